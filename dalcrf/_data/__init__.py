@@ -1,0 +1,1 @@
+"""The data layer: graphs and their features."""

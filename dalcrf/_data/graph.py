@@ -1,0 +1,263 @@
+"""The graph: features, edges and types, for one example or many."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+from jaxtyping import Array, Bool, Float, Int
+
+from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace, pad_rows
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.sparse import SparseRows, from_scipy, stack_rows
+
+
+class Graph(Pytree):
+    """Nodes and directed edges with features: an immutable pytree.
+
+    Args:
+        node_features: [nodes, d], dense or `scipy.sparse`.
+        edges: [edges, 2] node indices. It may be empty. A row of -1 is padding, and a repeated edge
+            counts twice. In an edge's table, rows are the labels of its first node.
+        edge_features: [edges, f], dense or `scipy.sparse`. The default is one constant 1.
+        node_types: [nodes]. Nodes of one type share weights. The default is all 0.
+        edge_types: [edges], likewise.
+        num_node_types: The default is the largest type + 1. Required when the types are traced.
+        num_edge_types: Likewise.
+        node_offsets: [nodes, labels], fixed scores that are added to the learned ones.
+        node_mask: [nodes]. False is padding, and takes the node's edges with it.
+
+    Example:
+        >>> Graph([[0.5], [1.0], [2.0]], [[0, 1], [1, 2]])
+        Graph(3 nodes × 1 features, 2 edges × 1 features)
+    """
+
+    node_features: Float[Array, "nodes features"] | SparseRows
+    edges: Int[Array, "edges 2"]
+    edge_features: Float[Array, "edges edge_features"] | SparseRows
+    node_types: Int[Array, " nodes"]
+    edge_types: Int[Array, " edges"]
+    node_offsets: Float[Array, "nodes labels"] | None
+    node_mask: Bool[Array, " nodes"]
+    graph_ids: Int[Array, " nodes"]
+    num_node_types: int = static()
+    num_edge_types: int = static()
+
+    def __init__(
+        self,
+        node_features: Any,
+        edges: Any,
+        edge_features: Any = None,
+        *,
+        node_types: Any = None,
+        edge_types: Any = None,
+        num_node_types: int | None = None,
+        num_edge_types: int | None = None,
+        node_offsets: Any = None,
+        node_mask: Any = None,
+    ) -> None:
+        node_features = _as_features(node_features, "node_features")
+        nodes = len(node_features)
+        edges = as_edges(edges, nodes)
+        if edge_features is None:
+            edge_features = np.ones((len(edges), 1), np.float32)
+        edge_features = _as_features(edge_features, "edge_features")
+        check_rows(edge_features, len(edges), "edge_features", "edges", ndim=2)
+        if node_offsets is not None:
+            node_offsets = as_floats(node_offsets, "node_offsets")
+            check_rows(node_offsets, nodes, "node_offsets", "nodes", ndim=2)
+        node_types, num_node_types = _as_types(node_types, num_node_types, nodes, "node")
+        edge_types, num_edge_types = _as_types(edge_types, num_edge_types, len(edges), "edge")
+        vars(self).update(
+            node_features=node_features,
+            edges=edges,
+            edge_features=edge_features,
+            node_types=node_types,
+            edge_types=edge_types,
+            node_offsets=node_offsets,
+            node_mask=as_mask(node_mask, nodes),
+            graph_ids=np.zeros(nodes, np.int32),
+            num_node_types=num_node_types,
+            num_edge_types=num_edge_types,
+        )
+
+    @property
+    def num_nodes(self) -> int:
+        """The number of nodes, padding included."""
+        return self.node_mask.shape[-1]
+
+    @property
+    def num_edges(self) -> int:
+        """The number of edges, padding included."""
+        return self.edges.shape[-2]
+
+    def __repr__(self) -> str:
+        if not hasattr(self.edges, "shape"):  # JAX also builds graphs of placeholders.
+            return "Graph(...)"
+        return (
+            f"Graph({self.num_nodes} nodes × {self.node_features.shape[-1]} features, "
+            f"{self.num_edges} edges × {self.edge_features.shape[-1]} features)"
+        )
+
+
+def batch(graphs: Iterable[Graph]) -> Graph:
+    """Join graphs into their disjoint union, with the nodes in order.
+
+    The union's `graph_ids` gives each node's position in `graphs`.
+
+    Example:
+        >>> pair = Graph([[0.0], [1.0]], [[0, 1]])
+        >>> union = batch([pair, pair])
+        >>> union.edges.tolist(), union.graph_ids.tolist()
+        ([[0, 1], [2, 3]], [0, 0, 1, 1])
+    """
+    graphs = list(graphs)
+    if not graphs:
+        raise ValueError("batch needs at least one graph.")
+    for position, graph in enumerate(graphs):
+        if not isinstance(graph, Graph):
+            raise TypeError(f"batch takes Graphs, but item {position} is a {type(graph).__name__}.")
+    xp = namespace(graphs)
+    sizes = [graph.num_nodes for graph in graphs]
+    starts = np.repeat(np.cumsum([0, *sizes[:-1]], dtype=np.int32), [graph.num_edges for graph in graphs])
+    edges = xp.concatenate([graph.edges for graph in graphs])
+
+    offsets = None
+    if widths := [graph.node_offsets.shape[1] for graph in graphs if graph.node_offsets is not None]:
+        zeros = [np.zeros((size, widths[0]), np.float32) for size in sizes]
+        given = [graph.node_offsets for graph in graphs]
+        offsets = _stack([z if g is None else g for z, g in zip(zeros, given, strict=True)], "node_offsets")
+
+    return Graph._assemble(
+        node_features=_stack([graph.node_features for graph in graphs], "node_features"),
+        edges=xp.where(edges < 0, edges, edges + starts[:, None]),
+        edge_features=_stack([graph.edge_features for graph in graphs], "edge_features"),
+        node_types=xp.concatenate([graph.node_types for graph in graphs]),
+        edge_types=xp.concatenate([graph.edge_types for graph in graphs]),
+        node_offsets=offsets,
+        node_mask=xp.concatenate([graph.node_mask for graph in graphs]),
+        graph_ids=np.repeat(np.arange(len(graphs), dtype=np.int32), sizes),
+        num_node_types=max(graph.num_node_types for graph in graphs),
+        num_edge_types=max(graph.num_edge_types for graph in graphs),
+    )
+
+
+def pad(graph: Graph, *, nodes: int | None = None, edges: int | None = None) -> Graph:
+    """Add masked nodes and edges until the graph has the given sizes. Padding changes no result.
+
+    Example:
+        >>> pad(Graph([[0.0], [1.0]], [[0, 1]]), nodes=3, edges=2).edges.tolist()
+        [[0, 1], [-1, -1]]
+    """
+    nodes = graph.num_nodes if nodes is None else nodes
+    edges = graph.num_edges if edges is None else edges
+    if nodes < graph.num_nodes or edges < graph.num_edges:
+        raise ValueError(f"Cannot pad {graph} down to {nodes} nodes and {edges} edges.")
+    padded = map_rows(graph, lambda rows: pad_rows(rows, nodes), lambda rows: pad_rows(rows, edges))
+    return padded._replace(
+        edges=pad_rows(graph.edges, edges, -1), graph_ids=pad_rows(graph.graph_ids, nodes, -1)
+    )
+
+
+def map_rows(graph: Graph, on_nodes: Any, on_edges: Any) -> Graph:
+    """Apply one function to every array with a row per node, and another to those with a row per edge."""
+    node_fields = ("node_features", "node_types", "node_offsets", "node_mask", "graph_ids")
+    return graph._replace(
+        **jax.tree.map(on_nodes, {name: getattr(graph, name) for name in node_fields}),
+        **jax.tree.map(on_edges, {n: getattr(graph, n) for n in ("edges", "edge_features", "edge_types")}),
+    )
+
+
+def as_edges(edges: Any, nodes: int) -> Any:
+    """Convert an edge list to int32 [edges, 2], and check its values unless they are traced."""
+    edges = as_array(edges)
+    if edges.size == 0:
+        return np.zeros((0, 2), np.int32)
+    if edges.ndim != 2 or edges.shape[1] != 2:
+        hint = " Transpose it." if edges.ndim == 2 and edges.shape[0] == 2 else ""
+        raise ValueError(f"edges must have shape [edges, 2], but has shape {list(edges.shape)}.{hint}")
+    edges = as_integers(edges, "edges")
+    if not is_traced(edges) and (bad := np.flatnonzero(bad_edges(edges, nodes))).size:
+        first, second = edges[bad[0]]
+        cause = (
+            "joins a node to itself"
+            if 0 <= first == second < nodes
+            else f"names a node outside 0 to {nodes - 1}; only (-1, -1) is padding"
+        )
+        raise ValueError(f"Edge {bad[0]}, ({first}, {second}), {cause}.")
+    return edges
+
+
+def bad_edges(edges: Any, nodes: int) -> Any:
+    """Mark the edges that are neither padding nor a pair of different nodes."""
+    first, second = edges[:, 0], edges[:, 1]
+    wrong = (first < 0) | (second < 0) | (first >= nodes) | (second >= nodes) | (first == second)
+    return wrong & ((first != -1) | (second != -1))
+
+
+def as_mask(mask: Any, nodes: int) -> Any:
+    """Convert a node mask to booleans. None keeps every node."""
+    if mask is None:
+        return np.ones(nodes, bool)
+    mask = as_array(mask)
+    check_rows(mask, nodes, "node_mask", "nodes")
+    if not is_traced(mask) and mask.dtype != bool and not np.isin(mask, (0, 1)).all():
+        raise ValueError("node_mask must hold True or False for each node, not indices or weights.")
+    return mask.astype(bool)
+
+
+def check_rows(array: Any, rows: int, name: str, unit: str, ndim: int = 1) -> None:
+    """Raise unless `array` has `ndim` axes and one row for each of `rows` nodes or edges."""
+    if len(array.shape) != ndim or array.shape[0] != rows:
+        wanted = f"[{rows}{', ...' * (ndim - 1)}]"
+        raise ValueError(
+            f"{name} has shape {list(array.shape)}, but there are {rows} {unit}: expected {wanted}."
+        )
+
+
+def _as_features(features: Any, name: str) -> Any:
+    if isinstance(features, SparseRows):
+        return features
+    sparse = scipy.sparse.issparse(features)
+    features = features if sparse else as_floats(features, name)
+    if not sparse and features.shape == (0,):
+        return features.reshape(0, 1)
+    if features.ndim != 2:
+        raise ValueError(f"{name} must have shape [rows, features], but has shape {list(features.shape)}.")
+    return from_scipy(features, name) if sparse else features
+
+
+def _as_types(types: Any, count: int | None, rows: int, kind: str) -> tuple[Any, int]:
+    if count is not None and count < 1:
+        raise ValueError(f"num_{kind}_types must be at least 1, not {count}.")
+    if types is None:
+        return np.zeros(rows, np.int32), int(count or 1)
+    types = as_integers(types, f"{kind}_types")
+    check_rows(types, rows, f"{kind}_types", f"{kind}s")
+    if is_traced(types):
+        if count is None:
+            raise ValueError(f"num_{kind}_types is required when {kind}_types is traced.")
+        return types, int(count)
+    count = int(count or types.max(initial=0) + 1)
+    if (bad := np.flatnonzero((types < 0) | (types >= count))).size:
+        raise ValueError(
+            f"{kind.capitalize()} {bad[0]} has type {types[bad[0]]}, but num_{kind}_types is {count}: "
+            f"types run from 0 to {count - 1}."
+        )
+    return types, count
+
+
+def _stack(parts: list[Any], name: str) -> Any:
+    """Stack rows of one width. An empty part has no say in the width."""
+    filled = {position: part for position, part in enumerate(parts) if len(part)}
+    if not filled:
+        return parts[0]
+    first = min(filled)
+    for position, part in filled.items():
+        if part.shape[1] != parts[first].shape[1]:
+            raise ValueError(
+                f"{name} has {parts[first].shape[1]} columns in graph {first}, "
+                f"but {part.shape[1]} in graph {position}."
+            )
+    return stack_rows(list(filled.values()), name)

@@ -1,0 +1,44 @@
+"""A base class for immutable pytrees with named fields."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+
+def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
+    """Declare a field that JAX compiles in, instead of tracing it."""
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
+class Pytree:
+    """Subclasses are frozen dataclasses that JAX can trace.
+
+    JAX rebuilds pytrees from tracers and placeholders, so rebuilding bypasses `__init__` and its checks.
+    """
+
+    def __init_subclass__(cls) -> None:
+        own = vars(cls)
+        dataclasses.dataclass(cls, frozen=True, eq=False, init="__init__" not in own)  # type: ignore[call-overload]
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        traced = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(self: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in traced]
+            return leaves, tuple(getattr(self, name) for name in fixed)
+
+        def unflatten(constants: Any, leaves: Any) -> Pytree:
+            return cls._assemble(**dict(zip(fixed + traced, (*constants, *leaves), strict=True)))
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    @classmethod
+    def _assemble(cls, **fields: Any) -> Self:
+        self = object.__new__(cls)
+        vars(self).update(fields)
+        return self
+
+    def _replace(self, **changes: Any) -> Self:
+        return self._assemble(**(vars(self) | changes))

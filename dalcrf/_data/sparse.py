@@ -1,0 +1,80 @@
+"""Sparse features as a pytree."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from jaxtyping import Array, Float, Int
+
+from dalcrf._data.arrays import as_floats, namespace
+from dalcrf._data.memory import require_memory
+from dalcrf._data.pytree import Pytree, static
+
+
+class SparseRows(Pytree):
+    """A sparse matrix whose rows are padded with zeros to one length, so that they move like dense rows."""
+
+    columns: Int[Array, "rows entries"]
+    values: Float[Array, "rows entries"]
+    width: int = static()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.width
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def tocsr(self) -> scipy.sparse.csr_array:
+        """Return the matrix in SciPy's form."""
+        rows, slots = np.nonzero(self.values)
+        values, columns = np.asarray(self.values), np.asarray(self.columns)
+        return scipy.sparse.csr_array((values[rows, slots], (rows, columns[rows, slots])), self.shape)
+
+
+def from_scipy(matrix: Any, name: str) -> SparseRows:
+    """Convert anything that `scipy.sparse.csr_array` takes."""
+    matrix = scipy.sparse.csr_array(matrix, copy=True)
+    matrix.sum_duplicates()
+    values = as_floats(matrix.data, name)
+    lengths = np.diff(matrix.indptr)
+    longest = int(lengths.max(initial=1))
+    _require_room(len(lengths), longest, name)
+    filled = np.arange(longest) < lengths[:, None]
+    columns, padded = np.zeros(filled.shape, np.int32), np.zeros(filled.shape, values.dtype)
+    columns[filled], padded[filled] = matrix.indices, values
+    return SparseRows(columns, padded, matrix.shape[1])  # type: ignore[arg-type]
+
+
+def stack_rows(parts: list[Any], name: str) -> Any:
+    """Stack feature matrices of one width. The result is sparse if any part is."""
+    xp = namespace(parts)
+    if not any(isinstance(part, SparseRows) for part in parts):
+        return xp.concatenate(parts)
+    parts = [part if isinstance(part, SparseRows) else from_scipy(part, name) for part in parts]
+    longest = max(part.values.shape[1] for part in parts)
+    _require_room(sum(map(len, parts)), longest, name)
+
+    def stack(arrays: list[Any]) -> Any:
+        return xp.concatenate(
+            [a if a.shape[1] == longest else xp.pad(a, [(0, 0), (0, longest - a.shape[1])]) for a in arrays]
+        )
+
+    return SparseRows(stack([p.columns for p in parts]), stack([p.values for p in parts]), parts[0].width)
+
+
+def stored_values(features: Any) -> Any:
+    """Return the numbers that dense or sparse features store, one row per clique."""
+    return features.values if isinstance(features, SparseRows) else features
+
+
+def _require_room(rows: int, longest: int, name: str) -> None:
+    require_memory(
+        9 * rows * longest,
+        f"Padding the {rows:,} sparse rows of {name} to the longest, which has {longest:,} entries,",
+        "Drop entries from the longest rows.",
+    )

@@ -1,0 +1,1 @@
+"""The shell: estimators, graph builders, saved files and the demo."""

@@ -1,0 +1,1 @@
+"""The task layer: validate, pad, call a solver and wrap its result."""
