@@ -31,7 +31,7 @@ def as_array(values: Any) -> Any:
 
 def float_type(*arrays: Any) -> np.dtype:
     """Return JAX's canonical float type for these arrays, at least float32."""
-    return jax.dtypes.canonicalize_dtype(jnp.result_type(np.float32, *(array.dtype for array in arrays)))
+    return jnp.result_type(np.float32, *(jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays))
 
 
 def as_floats(values: Any, name: str) -> Any:
