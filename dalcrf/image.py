@@ -1,0 +1,134 @@
+"""Graphs over the regions of an image.
+
+An image is an array or a PIL image: grey, RGB, RGBA or palette, as unsigned integers or as floats from
+0 to 1. Alpha is ignored.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+from jaxtyping import Int
+
+from dalcrf._data.arrays import as_floats, as_integers, is_traced
+from dalcrf._data.graph import Graph
+from dalcrf._shell.builders import grid_edges
+from dalcrf._shell.image_graphs import RegionGraph, majority
+from dalcrf._shell.pixels import as_label_image, as_rgb, check_finite, check_plane, similarity
+
+__all__ = ["region_graph", "region_labels"]
+
+
+def region_graph(image: Any, segments: Any, *, features: Any = None) -> RegionGraph:
+    """Build a graph with a node per region, and an edge between regions that touch.
+
+    Nodes come in the order of their ids. An edge runs from the upper region to the lower, and has three
+    features: 1; the likeness exp(−β‖difference‖²) of the mean colours, as in `dalcrf.grid`; and how
+    squarely the first region lies above the second, from 0 (side by side) to 1. To learn that sky lies
+    above road with few weights, fit with `pairwise=("symmetric", "symmetric", "antisymmetric")`.
+
+    Args:
+        image: [height, width] or [height, width, channels].
+        segments: [height, width] region ids, such as those of `skimage.segmentation.slic`. Any integers do.
+        features: Maps of shape [rows, columns, d] that cover the image at any resolution, such as a
+            network's, to average over each region; they may be traced. Or [regions, d], to use as given.
+            The default is 8 numbers: the mean and the standard deviation of red, green and blue, and the
+            centre's row and column as shares of the height and width.
+
+    Returns:
+        A `Graph` that also has `segments`, the node of each pixel. Its `node_labels(mask)` is
+        `region_labels`, and its `to_image(values)` paints predictions or marginals over the regions.
+
+    Example:
+        >>> graph = region_graph([[0.1, 0.1], [0.9, 0.8]], [[7, 7], [3, 5]])
+        >>> graph.edges.tolist()
+        [[0, 1], [2, 0], [2, 1]]
+        >>> graph.to_image(["road", "car", "sky"]).tolist()
+        [['sky', 'sky'], ['road', 'car']]
+    """
+    rgb = as_rgb(image).astype(np.float64)
+    check_finite(rgb, "image")
+    segments, regions = _number(segments)
+    check_plane(segments, (rgb.shape[0], rgb.shape[1]), "segments", ndim=2)
+    colours = _pool(rgb, segments)
+    centres = _pool(np.dstack(np.indices(segments.shape)) + 0.5, segments)
+
+    if features is None:
+        features = np.hstack([colours, _spread(rgb, colours, segments), centres / segments.shape])
+    elif not scipy.sparse.issparse(features):
+        features = as_floats(features, "features")
+    if features.ndim == 3:
+        features = _pool(features, segments)
+    elif features.ndim != 2 or features.shape[0] != regions:
+        raise ValueError(
+            f"features must be maps of shape [rows, columns, d], or have a row for each of the {regions} "
+            f"regions, but has shape {list(features.shape)}."
+        )
+
+    edges = _touching(segments, centres)
+    down, right = (centres[edges[:, 1]] - centres[edges[:, 0]]).T
+    above = np.sin(np.arctan2(down, np.abs(right)))
+    edge_features = np.stack([np.ones(len(edges)), similarity(colours, edges), above], axis=1)
+    return RegionGraph._assemble(**vars(Graph(features, edges, edge_features)), segments=segments)
+
+
+def region_labels(mask: Any, segments: Any, *, void: Any = None) -> Int[np.ndarray, " regions"]:
+    """Give each region its commonest label, in the order of `region_graph`'s nodes.
+
+    Args:
+        mask: [height, width] integer labels. A palette image gives its indices.
+        segments: [height, width] region ids.
+        void: A label, or a list of labels, that does not vote. Negative labels never vote.
+
+    Returns:
+        The labels, with -1 for a region that is all void. A tie goes to the smaller label.
+
+    Example:
+        >>> region_labels([[2, 255, 255, 255]], [[0, 0, 0, 1]], void=255).tolist()
+        [2, -1]
+    """
+    segments, regions = _number(segments)
+    return majority(as_label_image(mask, (segments.shape[0], segments.shape[1]), void), segments, regions)
+
+
+def _number(segments: Any) -> tuple[np.ndarray, int]:
+    """Renumber the regions from 0 in the order of their ids, and count them."""
+    segments = as_integers(segments, "segments")
+    if segments.ndim != 2 or not segments.size:
+        raise ValueError(f"segments must have shape [height, width], but has shape {list(segments.shape)}.")
+    ids, nodes = np.unique(segments, return_inverse=True)
+    return nodes.reshape(segments.shape).astype(np.int32), len(ids)
+
+
+def _pool(maps: Any, segments: np.ndarray) -> Any:
+    """Average [rows, columns, d] maps over each region. A pixel reads the cell that holds its centre."""
+    rows, columns = (
+        (2 * np.arange(pixels) + 1) * cells // (2 * pixels)
+        for pixels, cells in zip(segments.shape, maps.shape[:2], strict=True)
+    )
+    nodes, cells = segments.ravel(), (rows[:, None] * maps.shape[1] + columns).ravel()
+    areas, flat = np.bincount(nodes), maps.reshape(-1, maps.shape[2])
+    counts = scipy.sparse.csr_array((np.ones(len(nodes)), (nodes, cells)), (len(areas), len(flat))).tocoo()
+    if is_traced(maps):
+        sums = jax.ops.segment_sum(counts.data[:, None] * flat[counts.col], counts.row, len(areas))
+        return sums / areas[:, None]
+    return counts @ flat / areas[:, None]
+
+
+def _spread(rgb: np.ndarray, colours: np.ndarray, segments: np.ndarray) -> np.ndarray:
+    """Return each region's standard deviation of colour."""
+    # Noise and resampling overshoot a little. Values far outside mean another scale.
+    if np.abs(rgb).max() > 4:
+        raise ValueError(
+            f"image has values from {rgb.min():g} to {rgb.max():g}: scale them to [0, 1], or store as uint8."
+        )
+    return np.sqrt(_pool((rgb - colours[segments]) ** 2, segments))
+
+
+def _touching(segments: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """List each pair of neighbouring regions once: the upper first, or the left if they are level."""
+    pairs = segments.ravel()[grid_edges(*segments.shape)]
+    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
+    down, right = (centres[pairs[:, 1]] - centres[pairs[:, 0]]).T
+    return np.where((np.where(down == 0, right, down) < 0)[:, None], pairs[:, ::-1], pairs)

@@ -1,0 +1,103 @@
+import jax
+import numpy as np
+import PIL.Image
+import pytest
+import skimage
+
+from dalcrf import batch, pad
+from dalcrf.datasets import make_shapes
+from dalcrf.image import region_graph, region_labels
+
+PIXELS = skimage.util.img_as_ubyte(make_shapes(1, shape=(24, 32), noise=0.05)[0][0]) // 64 * 64
+SEGMENTS = 7 * skimage.segmentation.slic(PIXELS, 20, compactness=40) - 20
+IDS = np.unique(SEGMENTS)
+
+
+def assert_same(first, second):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), first, second)
+
+
+def test_nodes_hold_each_regions_colour_and_position():
+    for row, region in zip(region_graph(PIXELS, SEGMENTS).node_features, IDS, strict=True):
+        colours, centre = PIXELS[region == SEGMENTS] / 255, np.argwhere(region == SEGMENTS).mean(axis=0)
+        np.testing.assert_allclose(
+            row, [*colours.mean(0), *colours.std(0), *(centre + 0.5) / (24, 32)], atol=1e-6
+        )
+
+
+def test_edges_match_scikit_images_adjacency_graph():
+    graph = region_graph(PIXELS, SEGMENTS)
+    expected = skimage.graph.RAG(graph.segments, connectivity=1).edges
+    assert sorted(map(sorted, graph.edges.tolist())) == sorted(map(sorted, expected))
+
+
+def test_edges_point_down_and_measure_contrast_and_direction():
+    graph = region_graph([[0.0, 0.0], [1.0, 0.0]], [[3, 2], [1, 0]])
+    assert graph.edges.tolist() == [[1, 0], [2, 0], [3, 1], [3, 2]]
+    assert_same(graph.edge_features, np.array([[1, 1 / np.e, 0], [1, 1, 1], [1, 1 / np.e, 1], [1, 1, 0]]))
+
+
+def test_one_region_and_concentric_regions_are_finite():
+    assert region_graph(np.zeros((3, 3)), np.zeros((3, 3), int)).num_edges == 0
+    assert region_graph(np.zeros((3, 3)), np.pad([[1]], 1)).edge_features.tolist() == [[1, 1, 0]]
+
+
+def test_stored_pixels_give_the_same_graph_as_floats():
+    photo, grey = PIL.Image.fromarray(PIXELS), PIXELS[..., 0]
+    rgba, deep = photo.convert("RGBA"), grey * np.uint16(257)
+    for stored in (PIXELS, PIXELS * np.uint16(257), photo, rgba, np.asarray(rgba), photo.quantize()):
+        assert_same(region_graph(stored, SEGMENTS), region_graph(PIXELS / 255, SEGMENTS))
+    for stored in (grey, PIL.Image.fromarray(grey).convert("LA"), PIL.Image.fromarray(deep)):
+        assert_same(region_graph(stored, SEGMENTS), region_graph(np.dstack([grey / 255] * 3), SEGMENTS))
+
+
+def test_coarse_feature_maps_pool_as_if_enlarged():
+    maps = np.random.default_rng(0).normal(size=(6, 4, 5)).astype(np.float32)
+    enlarged = maps.repeat(4, axis=0).repeat(8, axis=1)
+    expected = np.array([enlarged[region == SEGMENTS].mean(axis=0) for region in IDS])
+
+    def pool(features):
+        return region_graph(PIXELS, SEGMENTS, features=features).node_features
+
+    for pooled in (pool(maps), jax.jit(pool)(maps), pool(enlarged), pool(expected)):
+        assert_same(pooled, expected)
+
+
+def test_labels_are_the_majority_of_pixels_that_are_not_void():
+    mask = np.random.default_rng(0).choice([-100, 0, 3, 200, 255], SEGMENTS.shape)
+    mask[IDS[2] == SEGMENTS] = 255
+    votes = [mask[(region == SEGMENTS) & (mask >= 0) & (mask != 255)] for region in IDS]
+    expected = [np.bincount(vote).argmax() if len(vote) else -1 for vote in votes]
+    assert region_labels(mask, SEGMENTS, void=255).tolist() == expected
+    assert region_labels([[1, 2]], [[0, 1]], void=[1, 2]).tolist() == [-1, -1]
+
+
+def test_labels_return_to_the_image_through_padding():
+    graph = region_graph(PIXELS, SEGMENTS)
+    padded, mask = pad(graph, nodes=40), SEGMENTS % 3
+    labels = padded.node_labels(mask)
+    assert (labels[len(IDS) :] == -1).all()
+    np.testing.assert_array_equal(padded.to_image(labels), mask)
+    assert batch([graph, padded]).num_nodes == len(IDS) + 40
+
+
+def test_superpixels_keep_most_labels_of_a_real_photograph(data):
+    photo, mask = (PIL.Image.open(data / "samples" / f"0016E5_07959{end}.png") for end in ("", "_label"))
+    graph = region_graph(photo, skimage.segmentation.slic(np.asarray(photo), 500))
+    assert np.mean(graph.to_image(graph.node_labels(mask, void=11)) == np.asarray(mask)) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: region_graph(PIXELS, SEGMENTS.T), r"segments has shape \[32, 24\].*\[24, 32\]"),
+        (lambda: region_graph(PIXELS.astype(float), SEGMENTS), r"scale them to \[0, 1\]"),
+        (lambda: region_graph(PIXELS.transpose(2, 0, 1), SEGMENTS), "channels last"),
+        (lambda: region_graph([[0, np.nan]], [[0, 1]]), "not finite at row 0, column 1"),
+        (lambda: region_graph([[0, 1]], [[0, 1]], features=np.ones((3, 2))), "each of the 2 regions"),
+        (lambda: region_labels(PIXELS, SEGMENTS), r"labels has shape \[24, 32, 3\]"),
+    ],
+)
+def test_bad_input_names_its_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
