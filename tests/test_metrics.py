@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from sklearn.base import BaseEstimator
+from sklearn.metrics import accuracy_score, jaccard_score
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+from dalcrf import metrics
+
+
+@pytest.mark.parametrize(
+    "classes", [np.array([7, 9, 200, 255], np.uint8), np.array(["a", "bb", "c", "void"])]
+)
+def test_accuracy_and_iou_match_scikit_learn_on_ragged_labels(classes):
+    rng, shapes, void = np.random.default_rng(0), [(4, 5), (0,), (9,), (2, 3)], classes[-1]
+    truth, predicted = ([rng.choice(classes, shape) for shape in shapes] for _ in range(2))
+    true, guessed = (np.concatenate([example.ravel() for example in side]) for side in (truth, predicted))
+    true, guessed = true[true != void], guessed[true != void]
+    accuracy, iou = (
+        accuracy_score(true, guessed),
+        jaccard_score(true, guessed, labels=classes[:3], average="macro"),
+    )
+    assert metrics.token_accuracy(truth, predicted, ignore_label=void) == pytest.approx(accuracy)
+    assert metrics.mean_iou(truth, predicted, ignore_label=void) == pytest.approx(iou)
+
+
+def test_void_labels_are_left_out():
+    assert metrics.token_accuracy([0, -1, 1, -100], [0, 1, 0, 0]) == 0.5
+    assert metrics.span_f1([["B-A", -100, "I-A"], []], [["B-A", "O", "I-A"], []], ignore_label=-100) == 1
+
+
+@pytest.mark.parametrize(
+    ("truth", "predicted", "expected"),
+    [
+        ("B-A I-A O", "I-A I-A O", 1),
+        ("B-A I-A B-A", "I-A I-A I-A", 0),
+        ("B-A B-B I-B", "B-A I-B I-B", 1),
+        ("B-A I-A O B-B", "B-A I-A O O", 2 / 3),
+        ("B-A E-A S-A", "B-A I-A B-A", 1),
+        ("B-A-X I-A-X", "B-A-X I-A-Y", 0),
+        ("B I O B", "B I B I", 1 / 2),
+        ("O O", "O O", 0),
+        ("B-A | I-A", "B-A | O", 2 / 3),
+    ],
+)
+def test_spans_follow_conlleval(truth, predicted, expected):
+    truth, predicted = ([sentence.split() for sentence in side.split("|")] for side in (truth, predicted))
+    assert metrics.span_f1(truth, predicted) == pytest.approx(expected)
+
+
+class Constant(BaseEstimator):
+    def __init__(self, tag="O", ignore_label="?"):
+        self.tag, self.ignore_label = tag, ignore_label
+
+    def fit(self, examples, labels):
+        self.fitted_ = True
+        return self
+
+    def predict(self, examples):
+        return [[self.tag] * len(example) for example in examples]
+
+
+@pytest.mark.parametrize("name", ["token_accuracy", "span_f1", "mean_iou"])
+def test_scorers_drive_a_grid_search_and_use_the_estimators_ignore_label(name):
+    labels = [["B-A"] * length + ["?"] for length in range(1, 5)]
+    scorer = getattr(metrics, f"{name}_scorer")
+    search = GridSearchCV(make_pipeline(Constant()), {"constant__tag": ["O", "B-A"]}, scoring=scorer, cv=2)
+    assert search.fit(labels, labels).cv_results_["mean_test_score"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("truth", "predicted", "error", "message"),
+    [
+        ([["O"], ["O"]], [["O"]], ValueError, "2 examples, but predicted has 1"),
+        ([["O"], ["O"]], [["O"], ["O", "O"]], ValueError, r"Example 1 .* \[1\].* \[2\]"),
+        ([["1"]], [[1]], TypeError, "text never equals a number"),
+        ([[-1]], [[0]], ValueError, "nothing to score"),
+        ([["NOUN"]], [["NOUN"]], ValueError, "but got 'NOUN'"),
+    ],
+)
+def test_bad_input_names_its_cause(truth, predicted, error, message):
+    with pytest.raises(error, match=message):
+        metrics.span_f1(truth, predicted)
