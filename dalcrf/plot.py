@@ -1,0 +1,170 @@
+"""Pictures of predictions, fits and models. Each function returns its matplotlib figure."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from dalcrf._shell.pixels import as_rgb, check_plane
+
+__all__ = ["convergence", "pair_weights", "segmentation"]
+
+
+def segmentation(
+    image: Any,
+    predicted: Any,
+    truth: Any = None,
+    *,
+    label_names: Sequence[str] | Mapping[Any, str] | None = None,
+    ignore_label: Any = None,
+    title: str = "Predicted",
+    axes: Sequence[Axes] | None = None,
+) -> Figure:
+    """Show an image, its predicted labels and the true ones side by side, with one legend.
+
+    Args:
+        image: An array or a PIL image.
+        predicted: [height, width] labels of any type. Or a dict from titles to such arrays, to compare.
+        truth: [height, width] true labels.
+        label_names: The name of each label, looked up by the label.
+        ignore_label: A label to leave blank, as negative labels are.
+        title: The title of a single prediction.
+        axes: One for each panel. The default is a new figure.
+
+    Example:
+        >>> figure = segmentation(np.eye(2), [[0, 1], [1, 1]], [[0, 1], [1, 0]], label_names=["sky", "sea"])
+        >>> [ax.get_title() for ax in figure.axes]
+        ['Image', 'Predicted', 'Truth']
+    """
+    rgb = as_rgb(image)
+    height, width = rgb.shape[:2]
+    named = list(predicted.items()) if isinstance(predicted, Mapping) else [(title, predicted)]
+    named += [] if truth is None else [("Truth", truth)]
+    panels = [(name, np.asarray(labels)) for name, labels in named]
+    for name, labels in panels:
+        check_plane(labels, (height, width), name, ndim=2)
+    present = np.unique([labels for _, labels in panels]).tolist()
+    classes = [c for c in present if c != ignore_label and not (isinstance(c, int | float) and c < 0)]
+    names, colours = _names(classes, label_names), _colours(classes)
+
+    if axes is None:
+        size = 3 * (len(panels) + 1) + 1, 3 * min(height / width, 2) + 0.5
+        axes = plt.subplots(1, len(panels) + 1, figsize=size, layout="constrained")[1]
+    if len(axes) != len(panels) + 1:
+        raise ValueError(f"There are {len(panels) + 1} panels to draw, but {len(axes)} axes.")
+    pictures = [("Image", (rgb / max(rgb.max(), 1)).clip(0, 1))]
+    for name, labels in panels:
+        picture = np.zeros((height, width, 4))
+        for label, colour in zip(classes, colours, strict=True):
+            picture[labels == label] = colour
+        pictures.append((name, picture))
+    for ax, (name, picture) in zip(axes, pictures, strict=True):
+        ax.imshow(picture, interpolation="nearest")
+        ax.set_title(name, parse_math=False)
+        ax.set_axis_off()
+
+    # Names are set afterwards, because a legend drops those that start with an underscore.
+    patches = [Patch(color=colour, label="label") for colour in colours]
+    columns = len(classes) // 12 + 1
+    legend = axes[-1].legend(
+        handles=patches, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, ncols=columns
+    )
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)
+    return _figure(axes[0])
+
+
+def convergence(result: Any, *, title: str = "", ax: Axes | None = None) -> Figure:
+    """Plot a fit's relative duality gap and its constraint residual against epochs, on a log scale.
+
+    The relative gap, gap / primal, is what `tolerance` bounds.
+
+    Args:
+        result: What `dalcrf.fit` returned.
+        title: The title.
+        ax: The axes to draw on. The default is a new figure.
+    """
+    valid = np.asarray(result.history["valid"], bool)
+    if valid.ndim != 1:
+        raise ValueError(f"convergence plots one fit, but the history has shape {list(valid.shape)}.")
+    epoch, primal, gap, residual = (
+        np.asarray(result.history[name])[valid] for name in ("epoch", "primal", "gap", "residual")
+    )
+    ax = ax or plt.subplots(figsize=(5.5, 3.5), layout="constrained")[1]
+    ax.plot(epoch, gap / np.where(primal > 0, primal, np.nan), marker=".", label="relative duality gap")
+    ax.plot(epoch, residual, marker=".", label="constraint residual")
+    ax.set_yscale("log", nonpositive="mask")
+    ax.set_xlabel("epoch")
+    ax.set_title(title, parse_math=False)
+    ax.grid(alpha=0.3)
+    ax.legend(frameon=False)
+    return _figure(ax)
+
+
+def pair_weights(
+    model: Any,
+    *,
+    edge_type: int = 0,
+    feature: int = 0,
+    label_names: Sequence[str] | None = None,
+    title: str = "",
+    ax: Axes | None = None,
+) -> Figure:
+    """Show one table of edge weights: red pairs of labels are favoured, and blue ones avoided.
+
+    Args:
+        model: A `dalcrf.Model`, or a fitted `CRFClassifier`, whose classes then name the labels.
+        edge_type: Which type of edge. In a grid, 0 is to the right and 1 is down.
+        feature: Which edge feature. In the built-in graphs, 0 is the constant.
+        label_names: A name for each label.
+        title: The title.
+        ax: The axes to draw on. The default is a new figure.
+    """
+    weights = np.asarray(getattr(model, "model_", model).edge_weights)
+    types, features, labels, _ = weights.shape
+    for name, index, count in (("edge_type", edge_type, types), ("feature", feature, features)):
+        if not 0 <= index < count:
+            raise ValueError(f"{name} must be from 0 to {count - 1} for this model, not {index}.")
+    given = getattr(model, "classes_", range(labels)) if label_names is None else label_names
+    names = [str(name) for name in given]
+    if len(names) != labels:
+        raise ValueError(f"The model has {labels} labels, but there are {len(names)} names.")
+
+    side = min(3 + labels / 6, 12)
+    ax = ax or plt.subplots(figsize=(side + 1, side), layout="constrained")[1]
+    table = weights[edge_type, feature]
+    limit = np.abs(table[np.isfinite(table)]).max(initial=0) or 1
+    heat = ax.imshow(table.clip(-limit, limit), cmap="RdBu_r", vmin=-limit, vmax=limit)
+    ax.set_xticks(range(labels), names, parse_math=False, rotation=90 if max(map(len, names)) > 2 else 0)
+    ax.set_yticks(range(labels), names, parse_math=False)
+    ax.set(xlabel="label of the second node", ylabel="label of the first node")
+    ax.set_title(title, parse_math=False)
+    ax.figure.colorbar(heat, ax=ax, label="weight")
+    return _figure(ax)
+
+
+def _names(classes: list[Any], label_names: Any) -> list[str]:
+    try:
+        return [str(label if label_names is None else label_names[label]) for label in classes]
+    except (LookupError, TypeError):
+        raise ValueError(f"label_names must name every label in {classes}, but is {label_names}.") from None
+
+
+def _colours(classes: list[Any]) -> np.ndarray:
+    """Return an RGBA colour per class. Small integer labels keep their colours from figure to figure."""
+    palette = np.concatenate(
+        [plt.get_cmap("tab20")(np.r_[0:20:2, 1:20:2]), plt.get_cmap("tab20b")(np.r_[:20])]
+    )
+    if all(type(label) is int and label < len(palette) for label in classes):
+        return palette[classes]
+    if len(classes) <= len(palette):
+        return palette[: len(classes)]
+    return plt.get_cmap("turbo")(np.linspace(0, 1, len(classes)))
+
+
+def _figure(ax: Axes) -> Figure:
+    return ax.figure.figure
