@@ -1,0 +1,147 @@
+import itertools
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+from dalcrf.io import read_uai
+
+NETWORK = """MARKOV
+3
+2 3 2
+6
+1 0
+2 0 1
+2 1 0
+0
+1 0
+2 2 1
+
+2  0.5 2
+6  1 2 3 4 0 6
+6  7 8 9 1e1 11 12
+1  3
+2  5 7
+6  1 2 3 4 5 6
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="network.uai"):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / name
+
+    return write
+
+
+def test_scores_are_the_log_of_the_product_of_factors(write):
+    nodes, pairs, edges = read_uai(write(NETWORK))
+    assert edges.tolist() == [[0, 1], [2, 1]]
+    for a, b, c in itertools.product(range(3), repeat=3):
+        product = 0
+        if a < 2 and c < 2:
+            product = (
+                3 * [0.5 * 5, 2 * 7][a] * [1, 2, 3, 4, 0, 6][3 * a + b] * (7 + 2 * b + a) * (1 + 3 * c + b)
+            )
+        score = nodes[0, a] + nodes[1, b] + nodes[2, c] + pairs[0, a, b] + pairs[1, c, b]
+        assert np.exp(score) == pytest.approx(product)
+    assert np.isneginf(nodes[[0, 2], 2]).all() and np.isneginf(pairs[:, 2]).all()
+
+
+def test_a_network_may_have_no_factors(write):
+    assert [part.shape for part in read_uai(write("MARKOV 1 4 0"))] == [(1, 4), (0, 4, 4), (0, 2)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("\n", "\r\n"), ("\n", "\r"), ("\n", " \n\n"), (" ", "\t "), ("M", "\ufeffM")]
+)
+def test_line_ends_and_spacing_do_not_matter(write, old, new):
+    np.testing.assert_equal(read_uai(write(NETWORK.replace(old, new))), read_uai(write(NETWORK)))
+
+
+@pytest.mark.parametrize("evidence", [{0: 1, 1: 0}, "2 0 1 1 0", "2\n0 1\n1 0\n", "1\r\n2 0 1 1 0\r\n\r\n"])
+def test_evidence_forbids_the_other_values(write, evidence):
+    expected = read_uai(write(NETWORK))[0]
+    expected[0, 0] = expected[1, 1:] = -np.inf
+    evidence = write(evidence, "evid") if isinstance(evidence, str) else evidence
+    np.testing.assert_array_equal(read_uai(write(NETWORK), evidence=evidence)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "message"),
+    [
+        ("2\n1 0 1\n1 1 0\n", "2 samples"),
+        ("2\n0\n1 1 0\n", "2 samples"),
+        ("2 0 1 1", "cut off or holds several samples"),
+        ("2 0 1", "cut off"),
+        ("", "cut off"),
+        ("1 0 1 1 0", "unexpected '1'"),
+        ("2 0 1 0 0", "variable 0 is set to both 1 and 0"),
+        ({-1: 0}, "variable -1, outside 0 to 2"),
+        ({0: 2}, "variable 0 to 2, outside 0 to 1"),
+    ],
+)
+def test_bad_evidence_names_its_cause(write, evidence, message):
+    with pytest.raises(ValueError, match=message):
+        read_uai(write(NETWORK), evidence=write(evidence, "evid") if isinstance(evidence, str) else evidence)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("MARKOV", "BAYES", "only MARKOV .* 'BAYES'"),
+        ("2 2 1\n", "3 2 1 0\n", "line 10: factor 5 joins 3 variables"),
+        ("2 2 1\n", "2 1 1\n", r"factor 5 needs different variables .* \[1, 1\]"),
+        ("2 2 1\n", "2 3 1\n", r"from 0 to 2, but has \[3, 1\]"),
+        ("2 3 2\n", "2 0 2\n", "label count of variable 1 must be an integer of at least 1"),
+        ("0.5", "0,5", "line 12: table 0 holds '0,5', not a number"),
+        ("0.5", "-0.5", "holds -0.5; entries must be finite and not negative"),
+        ("0.5", "nan", "holds nan"),
+        ("2  5 7", "3  5 7 1", "table 4 has 3 entries, but its variables need 2"),
+        ("4 5 6\n", "4 5 6\n7", "line 18: unexpected '7'"),
+    ],
+)
+def test_bad_files_name_their_cause(write, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read_uai(write(NETWORK.replace(old, new)))
+
+
+def test_a_file_cut_off_at_any_word_says_so(write):
+    words = NETWORK.split()
+    for length in range(len(words)):
+        with pytest.raises(ValueError, match="cut off"):
+            read_uai(write(" ".join(words[:length])))
+
+
+def test_other_encodings_are_refused(write):
+    with pytest.raises(ValueError, match="not UTF-8"):
+        read_uai(write(NETWORK.encode("utf-16")))
+
+
+def test_huge_tables_are_refused_before_allocating(write):
+    with pytest.raises(MemoryError, match="10,000,000 labels"):
+        read_uai(write("MARKOV 2 10000000 2 1 2 0 1"))
+
+
+def test_competition_networks_have_their_published_sizes(data):
+    for name, variables, labels, edges in [
+        ("Segmentation_11", 228, 2, 617),
+        ("ObjectDetection_12", 60, 16, 150),
+    ]:
+        path = data / "uai" / f"{name}.uai"
+        shapes = [part.shape for part in read_uai(path, evidence=f"{path}.evid")]
+        assert shapes == [(variables, labels), (edges, labels, labels), (edges, 2)]
+
+
+def test_elimination_gives_a_grids_published_partition_function(data):
+    nodes, pairs, edges = read_uai(data / "uai" / "Grids_12.uai")
+    # The table has an axis for each of the last 11 nodes, the newest last.
+    table = np.zeros((1,) * 11)
+    for node in range(100):
+        table = logsumexp(table, axis=0)[..., None] + nodes[node]
+        for edge in np.flatnonzero(edges.max(axis=1) == node):
+            shape = np.ones(11, int)
+            shape[edges[edge] - node - 1] = 2
+            table = table + (pairs[edge] if edges[edge, 1] == node else pairs[edge].T).reshape(shape)
+    assert logsumexp(table) / np.log(10) == pytest.approx(303.086, abs=1e-3)
