@@ -53,7 +53,8 @@ def make_shapes(
             normals = np.exp(2j * np.pi * (np.arange(sides) / sides + rng.random()))
             reach = ((points - centre)[..., None] * normals).real.max(axis=-1)
             mask[reach < radius * rng.uniform(0.85, 1.15) * np.cos(np.pi / sides) ** 0.5] = label
-    hues = 0.02 + np.arange(num_labels - 1) / (num_labels - 0.3)
+    # By default amber, green and red, like the labels in `plot.segmentation`.
+    hues = np.geomspace(0.11, 0.97, num_labels - 1)
     colours = np.array([(0.2, 0.22, 0.3), *(colorsys.hsv_to_rgb(hue, 0.65, 0.85) for hue in hues)])
     images = colours[masks] + rng.normal(0, noise, (*masks.shape, 3))
     return images.clip(0, 1).astype(np.float32), masks

@@ -52,7 +52,7 @@ def region_graph(image: Any, segments: Any, *, features: Any = None) -> RegionGr
     segments, regions = _number(segments)
     check_plane(segments, (rgb.shape[0], rgb.shape[1]), "segments", ndim=2)
     colours = _pool(rgb, segments)
-    centres = _pool(np.dstack(np.indices(segments.shape)) + 0.5, segments)
+    centres = _pool(np.indices(segments.shape).transpose(1, 2, 0) + 0.5, segments)
 
     if features is None:
         features = np.hstack([colours, _spread(rgb, colours, segments), centres / segments.shape])
