@@ -70,4 +70,4 @@ def sum_by(index: Any, values: Any, length: int) -> Any:
     """Add up the scalars in `values` that share an index."""
     if is_traced(index, values):
         return jax.ops.segment_sum(values.ravel(), index.ravel(), length)
-    return np.bincount(np.ravel(index), np.ravel(values), length).astype(values.dtype)
+    return np.bincount(np.ravel(index), np.ravel(values), length)[:length].astype(values.dtype)

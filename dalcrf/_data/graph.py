@@ -155,7 +155,7 @@ def pad(graph: Graph, *, nodes: int | None = None, edges: int | None = None) -> 
     if nodes < graph.num_nodes or edges < graph.num_edges:
         raise ValueError(f"Cannot pad {graph} down to {nodes} nodes and {edges} edges.")
     padded = map_rows(graph, lambda rows: pad_rows(rows, nodes), lambda rows: pad_rows(rows, edges))
-    return padded._replace(
+    return padded.replace(
         edges=pad_rows(graph.edges, edges, -1), graph_ids=pad_rows(graph.graph_ids, nodes, -1)
     )
 
@@ -163,7 +163,7 @@ def pad(graph: Graph, *, nodes: int | None = None, edges: int | None = None) -> 
 def map_rows(graph: Graph, on_nodes: Any, on_edges: Any) -> Graph:
     """Apply one function to every array with a row per node, and another to those with a row per edge."""
     node_fields = ("node_features", "node_types", "node_offsets", "node_mask", "graph_ids")
-    return graph._replace(
+    return graph.replace(
         **jax.tree.map(on_nodes, {name: getattr(graph, name) for name in node_fields}),
         **jax.tree.map(on_edges, {n: getattr(graph, n) for n in ("edges", "edge_features", "edge_types")}),
     )

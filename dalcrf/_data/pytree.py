@@ -40,5 +40,8 @@ class Pytree:
         vars(self).update(fields)
         return self
 
-    def _replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed. The new values are not checked."""
+        if unknown := changes.keys() - vars(self).keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
         return self._assemble(**(vars(self) | changes))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Float, Int
@@ -28,6 +29,13 @@ class SparseRows(Pytree):
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def widened(self, entries: int) -> "SparseRows":
+        """Pad the rows to `entries` stored values."""
+        if entries == self.values.shape[1]:
+            return self
+        widths = [(0, 0), (0, entries - self.values.shape[1])]
+        return jax.tree.map(lambda array: namespace(array).pad(array, widths), self)
 
     def tocsr(self) -> scipy.sparse.csr_array:
         """Return the matrix in SciPy's form."""
@@ -58,13 +66,7 @@ def stack_rows(parts: list[Any], name: str) -> Any:
     parts = [part if isinstance(part, SparseRows) else from_scipy(part, name) for part in parts]
     longest = max(part.values.shape[1] for part in parts)
     _require_room(sum(map(len, parts)), longest, name)
-
-    def stack(arrays: list[Any]) -> Any:
-        return xp.concatenate(
-            [a if a.shape[1] == longest else xp.pad(a, [(0, 0), (0, longest - a.shape[1])]) for a in arrays]
-        )
-
-    return SparseRows(stack([p.columns for p in parts]), stack([p.values for p in parts]), parts[0].width)
+    return jax.tree.map(lambda *arrays: xp.concatenate(arrays), *(part.widened(longest) for part in parts))
 
 
 def stored_values(features: Any) -> Any:

@@ -1,0 +1,66 @@
+"""Derivatives that do not exist, or are not implemented, must never pass for zero."""
+
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+@jax.custom_jvp
+def first_order_only(tree: Any) -> Any:
+    """Return `tree`, and raise if it is differentiated. For use inside a derivative rule."""
+    return tree
+
+
+@first_order_only.defjvp
+def _refuse_higher_order(primals: Any, tangents: Any) -> NoReturn:
+    raise NotImplementedError(
+        "dalcrf has first derivatives of tables and weights, and second derivatives of values and losses, "
+        "but none higher."
+    )
+
+
+@jax.custom_jvp
+def diagnostic(outputs: Any, inputs: Any) -> Any:
+    """Return `outputs`, which depend on `inputs` through the solver's path, and so have no derivative.
+
+    They may travel through a differentiated function, as auxiliary output. Reverse mode raises if the
+    result depends on them. Forward mode cannot know that, so their tangents are NaN.
+    """
+    return outputs
+
+
+@diagnostic.defjvp
+def _diagnostic_jvp(primals: Any, tangents: Any) -> Any:
+    link = sum(leaf.sum() for leaf in jax.tree.leaves(tangents[1]) if leaf.dtype != jax.dtypes.float0)
+
+    def poison(zero: Array) -> Array:
+        if zero.dtype == jax.dtypes.float0:
+            return zero
+        return jnp.broadcast_to(_no_derivative.bind(jnp.asarray(link)).astype(zero.dtype), zero.shape)
+
+    return diagnostic(*primals), jax.tree.map(poison, tangents[0])
+
+
+def _transpose(cotangent: Any, _: Any) -> Any:
+    if isinstance(cotangent, ad.Zero):
+        return [None]
+    raise NotImplementedError(
+        "The gap, residual, history, bound and multipliers of a dalcrf result have no derivative. "
+        "Use jax.lax.stop_gradient on them, or return them with has_aux."
+    )
+
+
+def _not_a_number(link: Array) -> Array:
+    return jnp.full_like(link, jnp.nan)
+
+
+_no_derivative = Primitive("dalcrf_no_derivative")
+_no_derivative.def_impl(_not_a_number)
+_no_derivative.def_abstract_eval(lambda link: link)
+mlir.register_lowering(_no_derivative, mlir.lower_fun(_not_a_number, multiple_results=False))
+batching.defvectorized(_no_derivative)
+ad.deflinear2(_no_derivative, _transpose)

@@ -1,0 +1,36 @@
+"""How many blocks `IDAL` cuts a problem into."""
+
+import jax
+
+from dalcrf._maths.assembly import Layout, Sizes
+from dalcrf._maths.blocks import Blocks, bucket
+
+# The numbers in one block. On CPU a block's temporaries should stay in the cache; an accelerator wants the
+# largest blocks whose temporaries are still small beside its memory.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 150_000, 30_000_000
+
+
+def choose_layout(sizes: Sizes, blocks: int | None) -> Layout:
+    """Cut the nodes and the edges into `blocks` blocks each, or choose how many."""
+    tables = sizes.labels, sizes.labels**2
+    return Layout(
+        *(
+            _cut(*side, blocks, sizes.bucketed)
+            for side in zip(sizes[:2], tables, sizes.features, sizes.weights, strict=True)
+        )
+    )
+
+
+def _cut(cliques: int, table: int, features: int, weights: int, number: int | None, bucketed: bool) -> Blocks:
+    # Small problems take longer to compile than to solve, so they are always padded to share programs.
+    slots = bucket(cliques) if bucketed or cliques <= 1024 else cliques
+    if number is None:
+        limit = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+        number = min(-(-slots * table // limit), max(slots // 64, 1))
+        if weights:
+            # Blocks that share weights take longer steps the more of them there are, but each step also
+            # touches every weight.
+            number = min(
+                max(number, min(slots // 32, 8)), max(slots * table * max(features, 1) // (4 * weights), 4)
+            )
+    return Blocks.of(slots, number)._replace(cliques=cliques)

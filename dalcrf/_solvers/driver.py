@@ -1,0 +1,150 @@
+"""The one loop that runs every solver: a chunk of steps, a certificate, a verdict."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dalcrf._maths.blocks import scramble
+from dalcrf._maths.certificate import Certificate, certify
+from dalcrf._maths.problem import Problem, State
+from dalcrf._solvers.control import compiled, freeze, repeat
+from dalcrf._solvers.solver import BlockSolver
+from dalcrf._solvers.status import RUNNING, Status
+
+CHUNK = 10
+"""Multiplier steps between two certificates."""
+
+# A solve has stalled when its best gap has not fallen by a hundredth for this many steps, nor in the
+# latter half of the solve.
+_PATIENCE = 300
+
+HISTORY = ("primal", "dual", "gap", "residual", "violation", "inner_gap")
+
+
+class Goal(NamedTuple):
+    """When to stop.
+
+    Attributes:
+        relative: Converged means gap ≤ relative · primal + absolute.
+        absolute: See `relative`.
+        residual: The largest |Aμ| that edges which cannot be repaired may keep.
+        floor: No feasible point is worth less, so an upper bound below it proves that there is none.
+        max_steps: The most multiplier steps to take.
+        verdict: `RUNNING`, or a status that the input has already decided.
+    """
+
+    relative: Any
+    absolute: Any
+    residual: Any
+    floor: Any
+    max_steps: Any
+    verdict: Any
+
+
+class Run(NamedTuple):
+    """A solve in progress. The certificate is always that of the state."""
+
+    state: State
+    certificate: Certificate
+    steps: Array
+    status: Array
+    best_gap: Array
+    best_step: Array
+
+
+def begin(state: State) -> Run:
+    """Wrap a state that has no certificate yet. The first `advance` should take 0 steps, to give it one."""
+    unknown = np.array(np.inf, state.nodes.dtype)
+    certificate = Certificate(*[unknown] * len(Certificate._fields))  # type: ignore[arg-type]
+    return Run(state, certificate, np.int32(0), np.int32(RUNNING), unknown, np.int32(0))  # type: ignore[arg-type]
+
+
+def advance(
+    problem: Problem, solver: BlockSolver, goal: Goal, seed: Array, run: Run, first: Any, count: Any
+) -> Run:
+    """Take steps `first` to `first + count`, at most `CHUNK` of them, then certify and judge the result."""
+
+    def step(state: State, index: Array) -> tuple[State, None]:
+        # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
+        turns = (index < first + count).astype(np.int32)
+        key = jax.random.wrap_key_data(seed ^ scramble(index), impl="threefry2x32")
+        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, key), state), None
+
+    state, _ = lax.scan(step, run.state, first + jnp.arange(CHUNK, dtype=np.int32))
+    certificate, errors = certify(problem, state)
+    state = solver.review(problem, state, certificate, errors, count)
+
+    steps, gap = first + count, certificate.gap
+    improved = gap < 0.99 * run.best_gap
+    best_gap, best_step = jnp.where(improved, gap, run.best_gap), jnp.where(improved, steps, run.best_step)
+    close = gap <= goal.relative * certificate.primal + goal.absolute
+    verdicts = [
+        (goal.verdict != RUNNING, goal.verdict),
+        (~jnp.isfinite(gap + certificate.primal), Status.NON_FINITE),
+        (certificate.primal < goal.floor, Status.INFEASIBLE),
+        (close & (certificate.unrepaired <= goal.residual), Status.CONVERGED),
+        (steps - best_step > jnp.maximum(_PATIENCE, best_step), Status.STALLED),
+        (steps >= goal.max_steps, Status.OUT_OF_EPOCHS),
+    ]
+    status = jnp.int32(RUNNING)
+    for holds, verdict in reversed(verdicts):
+        status = jnp.where(holds, jnp.int32(verdict), status)
+    return Run(state, certificate, steps, status, best_gap, best_step)
+
+
+compiled_advance = compiled(advance, donate_argnames="run")
+
+
+def solve_on_host(
+    problem: Problem,
+    solver: BlockSolver,
+    goal: Goal,
+    seed: Array,
+    state: State,
+    *,
+    watch: Callable[[Run], bool] = lambda run: False,
+    advance: Callable[..., Run] = compiled_advance,
+) -> tuple[Run, dict[str, Any]]:
+    """Solve chunk by chunk, using up `state`. `watch` sees each run, and stops the solve by returning True."""
+    run, rows, first, count = begin(state), [], 0, 0
+    while True:
+        run = advance(problem, solver, goal, seed, run, np.int32(first), np.int32(count))
+        rows.append(jax.tree.map(np.array, _row(run)))
+        if watch(run) or int(run.status) != RUNNING:
+            return run, jax.tree.map(lambda *column: np.stack(column), *rows)
+        first += count
+        count = min(CHUNK, int(goal.max_steps) - first)
+
+
+def solve_in_trace(
+    problem: Problem, solver: BlockSolver, goal: Goal, seed: Array, state: State, *, rows: int = 0
+) -> tuple[Run, dict[str, Any]]:
+    """Solve inside one `lax.while_loop`. The history keeps the first `rows` certificates."""
+
+    def chunk(carry: Any) -> Any:
+        run, history, index = carry
+        first = jnp.maximum(index - 1, 0) * CHUNK
+        count = jnp.where(index == 0, 0, jnp.minimum(CHUNK, goal.max_steps - first)).astype(np.int32)
+        new = advance(problem, solver, goal, seed, run, first, count)
+        written = (
+            jax.tree.map(lambda column, x: column.at[index].set(x, mode="drop"), history, _row(new))
+            if rows
+            else history
+        )
+        return *freeze(run.status != RUNNING, (run, history), (new, written)), index + 1
+
+    run = begin(state)
+    history = jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), _row(run))
+    return repeat(lambda carry: carry[0].status == RUNNING, chunk, (run, history, np.int32(0)), traced=True)[
+        :2
+    ]
+
+
+def _row(run: Run) -> dict[str, Any]:
+    return {"epoch": run.steps, "valid": np.True_} | {
+        name: getattr(run.certificate, name) for name in HISTORY
+    }

@@ -1,0 +1,79 @@
+"""What the driver asks of a solver, and an adapter for solvers that know nothing of blocks."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from dalcrf._data.pytree import Pytree
+from dalcrf._maths.assembly import Layout, Sizes
+from dalcrf._maths.certificate import Certificate
+from dalcrf._maths.objective import Objective
+from dalcrf._maths.problem import Problem, State, Weights
+from dalcrf._maths.tables import cliques_first, cliques_last
+
+
+class BlockSolver(Pytree):
+    """A solver that works on the problem as it is stored: in blocks, with the clique axis last."""
+
+    @property
+    def passes(self) -> float:
+        """The epochs that one `step` takes."""
+        return 1
+
+    def layout(self, sizes: Sizes) -> Layout:
+        """Choose the blocks."""
+        return Layout.whole(sizes.nodes, sizes.edges)
+
+    def init(self, problem: Problem, state: State) -> State:
+        """Give a starting state its memory."""
+        raise NotImplementedError
+
+    def step(self, problem: Problem, state: State, key: Array) -> State:
+        """Run the inner loop, and take one multiplier step."""
+        raise NotImplementedError
+
+    def review(
+        self, problem: Problem, state: State, certificate: Certificate, errors: Weights, steps: Array
+    ) -> State:
+        """Learn from the certificate that followed `steps` steps, and from its fresh Ψ(μ - y)."""
+        return state
+
+
+class PlainSolver(BlockSolver):
+    """Runs an object whose `init` and `step` take an `Objective`, and a state with the clique axis first."""
+
+    inner: Any
+
+    @property
+    def passes(self) -> float:
+        return getattr(self.inner, "passes", 1)
+
+    def init(self, problem: Problem, state: State) -> State:
+        return _to_block(self.inner.init(Objective(problem), _from_block(state)))
+
+    def step(self, problem: Problem, state: State, key: Array) -> State:
+        return _to_block(self.inner.step(Objective(problem), _from_block(state), key))
+
+
+def as_block_solver(solver: Any) -> BlockSolver:
+    """Wrap any object with `init` and `step`. One that is no pytree is compiled in, with its settings."""
+    if isinstance(solver, BlockSolver):
+        return solver
+    return PlainSolver(_Constant(solver) if jax.tree_util.all_leaves([solver]) else solver)
+
+
+@jax.tree_util.register_static
+class _Constant:
+    """Hides an object from tracing. Each instance compiles afresh, since the object may have changed."""
+
+    def __init__(self, solver: Any) -> None:
+        self.init, self.step, self.passes = solver.init, solver.step, getattr(solver, "passes", 1)
+
+
+def _from_block(state: State) -> State:
+    return state.map_tables(lambda blocks: cliques_first(blocks[0]))
+
+
+def _to_block(state: State) -> State:
+    return state.map_tables(lambda tables: cliques_last(tables)[None])

@@ -1,0 +1,35 @@
+"""Why a solve stopped."""
+
+import enum
+
+RUNNING = -1
+
+
+class Status(enum.IntEnum):
+    """Why a solve stopped. It equals its integer code, which is what a traced result holds, and its text.
+
+    Example:
+        >>> str(Status.OUT_OF_EPOCHS), Status.CONVERGED == "converged"
+        ('out of epochs', True)
+    """
+
+    CONVERGED = 0
+    OUT_OF_EPOCHS = 1
+    STALLED = 2
+    NON_FINITE = 3
+    INFEASIBLE = 4
+    INVALID = 5
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("non_", "non-").replace("_", " ")
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == other if isinstance(other, str) else int(self).__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return str(self) != other if isinstance(other, str) else int(self).__ne__(other)
+
+    __hash__ = int.__hash__

@@ -1,0 +1,65 @@
+"""The container of saved models and checkpoints: one npz with a versioned JSON header, and no pickle."""
+
+import json
+import math
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dalcrf._data.memory import require_memory
+
+FORMAT = 1
+
+
+def write_archive(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    """Write to exactly `path`, atomically: whatever happens, it holds the earlier file or the whole new one."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+    text = json.dumps({"library": "dalcrf", "format": FORMAT, **header})
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("xb") as file:
+            np.savez(file, allow_pickle=False, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_archive(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return the header and the arrays, or raise an error that says what is wrong with the file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(
+                max(member.file_size, _declared_size(archive, member)) for member in archive.infolist()
+            )
+        require_memory(size, f"Loading {path}", "Load it on a larger machine.")
+        with np.load(path, allow_pickle=False) as file:
+            arrays = dict(file)
+        header = json.loads(arrays.pop("header").tobytes())
+        version = header["format"]
+        if header["library"] != "dalcrf" or not isinstance(version, int):
+            raise ValueError("another program wrote it")
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a dalcrf file, or it is cut off or damaged ({error}).") from error
+    if version > FORMAT:
+        raise ValueError(
+            f"{path} has format {version}, and this dalcrf reads up to format {FORMAT}. Upgrade dalcrf."
+        )
+    return header, arrays
+
+
+def _declared_size(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
+    """Return the bytes that NumPy would allocate for a member, which it does before reading them."""
+    with archive.open(member) as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    return math.prod(shape) * dtype.itemsize

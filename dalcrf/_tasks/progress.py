@@ -1,0 +1,54 @@
+"""Watching a fit on the host: the progress bar, and Ctrl-C."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dalcrf._solvers.driver import Run
+
+
+@contextlib.contextmanager
+def progress_bar(wanted: bool | None, max_epochs: int, passes: float) -> Iterator[Callable[[Run], None]]:
+    """Give a function that shows a run. By default there is a bar on a terminal or in a notebook."""
+    if wanted is None:
+        wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not wanted:
+        yield lambda run: None
+        return
+    from tqdm import tqdm
+
+    # There is no time to completion: a fit ends at its tolerance, mostly long before max_epochs.
+    with tqdm(total=max_epochs, bar_format="fit: epoch {n} of at most {total} [{elapsed}{postfix}]") as bar:
+
+        def show(run: Run) -> None:
+            gap, primal = float(run.certificate.gap), float(run.certificate.primal)
+            bar.set_postfix_str(f"relative gap {gap / primal if primal else gap:.1e}", refresh=False)
+            bar.update(round(int(run.steps) * passes) - bar.n)
+
+        yield show
+
+
+@contextlib.contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Turn the first Ctrl-C into an event, and let a second one through.
+
+    A chunk of epochs overwrites its state in place, so an interrupt inside one would lose that state.
+    """
+    pressed = threading.Event()
+    main = threading.current_thread() is threading.main_thread()
+    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield pressed
+        return
+
+    def note(*_: Any) -> None:
+        pressed.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,131 @@
+"""The method's own pieces, as pure functions for `jit`, `vmap` and `grad`.
+
+Node tables are [nodes, K], edge tables [edges, K, K] and multipliers [edges, 2, K]. The conjugates f* and f
+are an entropy's `value` and `conjugate`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dalcrf._data.arrays import as_floats
+from dalcrf._data.graph import Graph
+from dalcrf._maths.assembly import Layout
+from dalcrf._maths.certificate import Certificate, certify
+from dalcrf._maths.entropies import Gini
+from dalcrf._maths.entropy import Entropy
+from dalcrf._maths.linear_maps import consistency, consistency_adjoint, moments, moments_adjoint
+from dalcrf._maths.objective import Objective
+from dalcrf._maths.problem import Problem, State
+from dalcrf._maths.simplex import project
+from dalcrf._maths.unsupported import diagnostic
+from dalcrf._tasks.checks import Checks
+from dalcrf._tasks.learning_task import learning_task
+
+__all__ = [
+    "Certificate",
+    "Objective",
+    "State",
+    "augmented_dual",
+    "certificate",
+    "consistency",
+    "consistency_adjoint",
+    "moments",
+    "moments_adjoint",
+    "project_simplex",
+]
+
+
+def project_simplex(points: Any) -> Array:
+    """Project along the last axis onto the probability simplex, without sorting. Entries may be -inf.
+
+    Example:
+        >>> project_simplex([0.75, 0.25, -1.0]).tolist()
+        [0.75, 0.25, 0.0]
+    """
+    points = jnp.asarray(as_floats(points, "points"))
+    return project(points.reshape(-1, points.shape[-1]).T).T.reshape(points.shape)
+
+
+def augmented_dual(
+    graph: Graph,
+    labels: Any,
+    node_tables: Any,
+    edge_tables: Any,
+    multipliers: Any,
+    *,
+    penalty: Any = 1.0,
+    **objective: Any,
+) -> Array:
+    """Evaluate D_ρ(μ, ξ) = D(μ) - ⟨ξ, Aμ⟩ - ‖Aμ‖²/2ρ, for tables in their simplices.
+
+    `objective` takes `regularization`, `entropy`, `pairwise`, `sample_weight` and `margin`, as `fit` does.
+    An edge's weight multiplies its terms in Aμ too.
+    """
+    problem, state, valid = _as_block(graph, labels, node_tables, edge_tables, multipliers, **objective)
+    tables = (jnp.moveaxis(blocks[0], -1, 0) for blocks in (state.nodes, state.edges, state.multipliers))
+    return jnp.where(valid, Objective(problem).augmented_dual(*tables, penalty), jnp.nan)
+
+
+def certificate(
+    graph: Graph,
+    labels: Any,
+    node_tables: Any,
+    edge_tables: Any,
+    multipliers: Any,
+    *,
+    weights: Any = None,
+    **objective: Any,
+) -> Certificate:
+    """Bound the optimum from both sides, from any tables in their simplices and any multipliers.
+
+    `weights` are the (node, edge) weights whose objective `primal` bounds. The default is -Ψ(μ - y)/λ.
+    `objective` is as in `augmented_dual`.
+    """
+    problem, state, valid = _as_block(graph, labels, node_tables, edge_tables, multipliers, **objective)
+    return _certificate(problem, state.replace(weights=weights), valid)
+
+
+@jax.jit
+def _certificate(problem: Problem, state: State, valid: Any) -> Certificate:
+    inputs = problem, state
+    problem, state = jax.lax.stop_gradient(inputs)
+    weights = state.weights or Objective(problem).weights(
+        state.nodes[0].T, jnp.moveaxis(state.edges[0], -1, 0)
+    )
+    bounds, _ = certify(problem, state.replace(weights=(weights[0], problem.edges.features.tie(weights[1]))))
+    return diagnostic(jax.tree.map(lambda bound: jnp.where(valid, bound, jnp.nan), bounds), inputs)
+
+
+def _as_block(
+    graph: Graph,
+    labels: Any,
+    *tables: Any,
+    regularization: Any = 1.0,
+    entropy: Entropy = Gini(1.0),
+    pairwise: str | Sequence[str] = "full",
+    sample_weight: Any = None,
+    margin: Any = 0.0,
+) -> tuple[Problem, State, Any]:
+    nodes, edges, multipliers = (as_floats(array, "tables") for array in tables)
+    count, checks = nodes.shape[-1], Checks()
+    wanted = (graph.num_nodes, count), (graph.num_edges, count, count), (graph.num_edges, 2, count)
+    if (given := (nodes.shape, edges.shape, multipliers.shape)) != wanted:
+        raise ValueError(f"The node tables, edge tables and multipliers have shapes {given}, not {wanted}.")
+    task = learning_task(
+        checks,
+        graph,
+        labels,
+        num_labels=count,
+        regularization=regularization,
+        entropy=entropy,
+        pairwise=pairwise,
+        sample_weight=sample_weight,
+        margin=margin,
+    )
+    layout = Layout.whole(graph.num_nodes, graph.num_edges)
+    state = layout.deal(State(nodes, edges, multipliers, None))  # type: ignore[arg-type]
+    return *jax.tree.map(jnp.asarray, (task.problem(layout), state)), checks.valid
