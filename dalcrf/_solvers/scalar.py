@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
+from dalcrf._maths.entropy import Entropy
 from dalcrf._maths.objective import Objective
-from dalcrf._maths.problem import State
+from dalcrf._maths.problem import State, put, take
 from dalcrf._maths.tables import cliques_first, cliques_last, divide
 
 
@@ -38,6 +39,21 @@ class ScalarIDAL(Pytree):
         mismatch = objective.consistency(state.nodes, state.edges)
         return state.replace(multipliers=state.multipliers + mismatch / self.penalty)
 
+    def change(
+        self, entropy: Entropy, table: Array, scores: Array, degrees: Array, crowding: Array, coupling: Any
+    ) -> Array:
+        """Return what one step adds to a table, [K, 1] or [K, K, 1]. Override it to try another inner step.
+
+        Args:
+            entropy: h.
+            table: The clique's μ.
+            scores: The gradient of D_ρ in this table, less that of h.
+            degrees: As the entropy takes them.
+            crowding: ‖x‖²/λ, the curvature that the step meets through the weights.
+            coupling: The most that ‖Ad‖²/‖d‖² can be: a node's degree, or 2K for an edge.
+        """
+        return entropy.step(table, scores, crowding + coupling / self.penalty, degrees).change
+
     def ascend(self, objective: Objective, state: State, key: Array) -> State:
         """Run the inner loop alone: SDCA steps on D_ρ, with ξ fixed."""
         problem, (num_nodes, labels) = objective._problem, state.nodes.shape
@@ -52,7 +68,7 @@ class ScalarIDAL(Pytree):
         draws = jax.random.randint(key, (math.ceil(self.passes * cliques) + 1,), 0, cliques)
 
         def one(data: Any, index: Array) -> Any:
-            return jax.tree.map(lambda rows: rows[jnp.minimum(index, len(rows) - 1)][..., None], data)
+            return jax.tree.map(lambda rows: take(rows, index)[..., None], data)
 
         def choose(turn: Array) -> Any:
             drawn = draws[turn]
@@ -85,20 +101,21 @@ class ScalarIDAL(Pytree):
             (node, load), (edge, ends) = one(node_data, s), one(edge_data, e)
 
             def change(clique: Any, table: Array, scores: Array, coupling: Any) -> Array:
-                constant = (
-                    clique.weight * (clique.features.values**2).sum(0) / strength + coupling * stiffness
-                )
-                return entropy.step(table, scores, constant, clique.degrees).change
+                crowding = clique.weight * (clique.features.values**2).sum(0) / strength
+                return self.change(entropy, table, scores, clique.degrees, crowding, coupling)
 
             node_change, edge_change = lax.cond(
                 is_node,
                 lambda: (change(node, node_table, node_scores, load), jnp.zeros_like(edge_table)),
                 lambda: (jnp.zeros_like(node_table), change(edge, edge_table, edge_scores, 2 * labels)),
             )
+            # Slices, since XLA hands a scatter into a big array to its thread pool.
+            for end, shift in zip(ends, edge_marginals(edge_change) * (stiffness * edge.weight), strict=True):
+                pull = put(pull, end[0], take(pull, end[0]) + shift[:, 0])
             written = (
-                nodes.at[s].set((node_table + node_change)[..., 0]),
-                edges.at[e].set((edge_table + edge_change)[..., 0]),
-                add_at_ends(pull, ends, edge_marginals(edge_change) * (stiffness * edge.weight)),
+                put(nodes, s, (node_table + node_change)[..., 0]),
+                put(edges, e, (edge_table + edge_change)[..., 0]),
+                pull,
                 (
                     node.features.add_moments(weights[0], node_change * (-node.weight / strength)),
                     edge.features.add_moments(weights[1], edge_change * (-edge.weight / strength)),
