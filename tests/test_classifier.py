@@ -1,0 +1,379 @@
+"""CRFClassifier. Most cases have two classes, one feature and at most 32 nodes, so as to compile once."""
+
+import enum
+import itertools
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import scipy.sparse
+from PIL import Image
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+
+import dalcrf
+from dalcrf import CRFClassifier, Graph, chain
+
+FEATURES = [[-2.0, -1.0, 1.0, 2.0], [1.5, 0.5, -1.5], [-1.0, -2.0, 2.0], [2.0, 1.0, -1.0, -0.5]]
+CHAINS = [chain(np.c_[row]) for row in FEATURES]
+CODES = [(np.array(row) > 0).astype(int) for row in FEATURES]
+
+TEXT = ["in new york", "york is in new york", "in york", "new york is"]
+TAGS = [line.split() for line in ("O B-X I-X", "B-X O O B-X I-X", "O B-X", "B-X I-X O")]
+
+
+class Side(enum.Enum):
+    LEFT = "left"
+    RIGHT = "right"
+
+
+def named(first, second):
+    return [[(first, second)[code] for code in codes] for codes in CODES]
+
+
+def lists(arrays):
+    return [array.tolist() for array in arrays]
+
+
+def words(*lines):
+    return [[{"word": word} for word in line.split()] for line in lines]
+
+
+def assert_same_weights(model, other, atol=1e-5):
+    np.testing.assert_allclose(model.node_weights, other.node_weights, atol=atol)
+    np.testing.assert_allclose(model.edge_weights, other.edge_weights, atol=atol)
+
+
+@pytest.fixture(scope="module")
+def crf():
+    return CRFClassifier().fit(CHAINS, named("a", "b"))
+
+
+@pytest.fixture(scope="module")
+def tagger():
+    return CRFClassifier(constraints="BIO").fit(words(*TEXT), TAGS)
+
+
+def test_it_is_fit_on_the_union_with_a_constant_feature():
+    options = {"regularization": 0.5, "entropy": dalcrf.Gini(2.0), "pairwise": "potts", "margin": 1.0}
+    union = dalcrf.batch(chain(np.c_[row, np.ones(len(row))]) for row in FEATURES)
+    result = dalcrf.fit(union, np.concatenate(CODES), tolerance=1e-2, **options)
+    crf = CRFClassifier(tolerance=1e-2, **options).fit(CHAINS, CODES)
+    assert_same_weights(crf.model_, result.model)
+    kept = crf.certificate_
+    assert kept.converged and kept.epochs == result.epochs
+    np.testing.assert_allclose([kept.primal, kept.dual, kept.gap], [result.primal, result.dual, result.gap])
+    np.testing.assert_allclose(kept.history["gap"], result.history["gap"])
+    np.testing.assert_allclose(
+        np.concatenate(crf.predict_proba(CHAINS)), dalcrf.marginals(result.model, union), atol=1e-2
+    )
+
+
+def test_the_intercept_moves_the_boundary():
+    shifted = [chain(np.c_[row] + 10) for row in FEATURES]
+    assert CRFClassifier(regularization=0.01, tolerance=0.1).fit(shifted, CODES).score(shifted, CODES) == 1
+    plain = CRFClassifier(fit_intercept=False).fit(CHAINS, CODES)
+    assert plain.model_.node_weights.shape == (1, 1, 2) and plain.score(CHAINS, CODES) == 1
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [(7, 500), ("a", "bb"), (False, True), (0.5, 1.5), (("a", 1), ("b", 2)), (1, "one"), tuple(Side)],
+    ids=str,
+)
+def test_labels_come_back_in_kind(classes):
+    crf = CRFClassifier().fit(CHAINS, named(*classes))
+    predicted = lists(crf.predict(CHAINS))
+    assert predicted == named(*classes) and set(crf.classes_.tolist()) == set(classes)
+    assert [type(label) for label in predicted[0][1:3]] == [type(label) for label in classes]
+
+
+def test_narrow_integers_keep_their_type_and_do_not_overflow():
+    labels = np.arange(26, dtype=np.int8)
+    graph = chain(np.eye(26))
+    (predicted,) = CRFClassifier(tolerance=0.1).fit([graph], [labels]).predict([graph])
+    assert predicted.dtype == np.int8 and predicted.tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize("labels", [named("a", "a"), named(-1, 1)])
+def test_one_class_asks_for_two(labels):
+    with pytest.raises(ValueError, match="at least two classes.*negative"):
+        CRFClassifier().fit(CHAINS, labels)
+
+
+@pytest.mark.parametrize(("void", "ignore"), [(-1, None), (-100, None), (None, None), (np.nan, None), (9, 9)])
+def test_a_void_label_masks_its_node(void, ignore):
+    crf = CRFClassifier(ignore_label=ignore).fit(CHAINS, [[0, 0, 1, void], *CODES[1:]])
+    shorter = CRFClassifier().fit([chain(np.c_[FEATURES[0][:3]]), *CHAINS[1:]], [[0, 0, 1], *CODES[1:]])
+    assert crf.classes_.tolist() == [0, 1]
+    # Both fits stop within 1e-3 of the optimum.
+    assert crf.certificate_.primal == pytest.approx(shorter.certificate_.primal, rel=2e-3)
+    assert crf.score(CHAINS[:1], [[0, 1, void, void]]) == 0.5
+
+
+def test_a_number_among_text_labels_is_still_void():
+    for first in (["a", "a", "b", -100], np.array(["a", "a", "b", -100])):
+        crf = CRFClassifier(ignore_label=-100).fit(CHAINS, [first, *named("a", "b")[1:]])
+        assert crf.classes_.tolist() == ["a", "b"]
+
+
+def test_an_unmarked_255_warns():
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="ignore_label=255"):
+        CRFClassifier().fit(CHAINS[:1], [np.array([0, 0, 1, 255], np.uint8)])
+
+
+def test_empty_and_lone_examples_work(crf):
+    odd = [chain([]), chain([[2.0]]), Graph([[-2.0], [2.0]], [])]
+    assert lists(crf.predict(odd)) == [[], ["b"], ["a", "b"]]
+    assert [table.shape for table in crf.predict_proba(odd)] == [(0, 2), (1, 2), (2, 2)]
+    assert lists(crf.predict(odd[:1])) == [[]] and crf.predict([]) == []
+    assert_same_weights(CRFClassifier().fit([odd[0], *CHAINS], [[], *CODES]).model_, crf.model_)
+
+
+@pytest.mark.parametrize("method", ["map", "marginal"])
+def test_padding_is_never_given_a_class(method):
+    padded = dalcrf.pad(CHAINS[1], nodes=4, edges=5)
+    for classes, void in ((("a", "b"), None), ((3, 4), -1)):
+        labels = [*named(*classes), [*named(*classes)[1], "padding"]]
+        crf = CRFClassifier(method=method).fit([*CHAINS, padded], labels)
+        assert lists(crf.predict([padded])) == [[*named(*classes)[1], void]]
+
+
+def test_class_weights_offset_a_rare_class():
+    graph, labels = [Graph(np.ones((10, 1)), [])], [["common"] * 9 + ["rare"]]
+
+    def rare(sample_weight=None, **options):
+        crf = CRFClassifier(regularization=0.1, **options).fit(graph, labels, sample_weight=sample_weight)
+        return crf.predict_proba(graph)[0][0, 1]
+
+    assert rare() == pytest.approx(0.1, abs=0.03)
+    assert rare(class_weight={"common": 1, "rare": 1}) == rare(sample_weight=[1.0]) == rare()
+    assert rare(class_weight={"rare": 9}) == pytest.approx(0.5, abs=0.03)
+    assert rare(class_weight="balanced") == pytest.approx(0.5, abs=0.03)
+    assert rare(sample_weight=[[1] * 9 + [9]]) == rare(class_weight={"rare": 9})
+
+
+def test_an_example_of_weight_two_counts_twice(crf):
+    weighted = CRFClassifier().fit(CHAINS, CODES, sample_weight=[2, 1, 1, 1])
+    repeated = CRFClassifier().fit([CHAINS[0], *CHAINS], [CODES[0], *CODES])
+    assert weighted.certificate_.primal == pytest.approx(repeated.certificate_.primal, rel=2e-3)
+    wrong = [["b", "b", "a", "a"], ["b", "b", "a"]]
+    assert crf.score(CHAINS[:2], wrong, sample_weight=[1, 4]) == 12 / 16
+
+
+def test_known_labels_are_held(crf):
+    known = [["b", None, None, None]]
+    assert crf.predict(CHAINS[:1], known=known)[0][[0, 3]].tolist() == ["b", "b"]
+    np.testing.assert_allclose(crf.predict_proba(CHAINS[:1], known=known)[0][0], [0, 1], atol=1e-6)
+    with pytest.raises(ValueError, match=r"known\[0\] holds 'c'"):
+        crf.predict(CHAINS[:1], known=[["c", None, None, None]])
+
+
+def test_allowed_pairs_give_the_best_allowed_labelling(crf):
+    allowed = [("a", "a"), ("a", "b"), ("b", "b")]
+    ruled = pickle.loads(pickle.dumps(crf)).set_params(constraints=allowed)
+    for row, predicted in zip(FEATURES, ruled.predict(CHAINS), strict=True):
+        nodes, edges = map(np.asarray, dalcrf.scores(crf.model_, chain(np.c_[row, np.ones(len(row))])))
+        totals = {
+            y: nodes[range(len(y)), y].sum() + edges[range(len(y) - 1), y[:-1], y[1:]].sum()
+            for y in itertools.combinations_with_replacement((0, 1), len(row))
+        }
+        assert predicted.tolist() == ["ab"[code] for code in max(totals, key=totals.get)]
+    with pytest.warns(dalcrf.ConvergenceWarning), pytest.raises(ValueError, match="No labelling"):
+        ruled.predict(CHAINS[1:2], known=[["b", None, "a"]])
+    with pytest.warns(UserWarning, match="break the constraints in 2 places"):
+        ruled.fit(CHAINS, named("a", "b"))
+
+
+def test_bio_forbids_inside_tags_at_the_start_and_after_outside(tagger):
+    eager = pickle.loads(pickle.dumps(tagger))
+    weights = np.array(eager.model_.node_weights)
+    weights[0, -1, eager.classes_.tolist().index("I-X")] += 10
+    eager.model_ = eager.model_.replace(node_weights=weights)
+    sentences, known = words("york york", "in york"), [[None, None], ["O", None]]
+    assert lists(eager.predict(sentences, known=known)) == [["B-X", "I-X"], ["O", "B-X"]]
+    assert [table[0, 1] for table in eager.predict_proba(sentences, known=known)] == [0, 0]
+    eager.set_params(constraints=None)
+    assert lists(eager.predict(sentences, known=known)) == [["I-X", "I-X"], ["O", "I-X"]]
+
+
+def test_unseen_features_are_ignored(tagger):
+    assert lists(tagger.predict(words(*TEXT))) == TAGS
+    noisy = [[token | {"new": 3.0, "other": "x"} for token in sentence] for sentence in words(*TEXT)]
+    for first, second in zip(tagger.predict_proba(noisy), tagger.predict_proba(words(*TEXT)), strict=True):
+        np.testing.assert_array_equal(first, second)
+    assert [len(tags) for tags in tagger.predict([[], [{}], *words("unheard of")])] == [0, 1, 2]
+    assert set(tagger.vocabulary_) == {"word=in", "word=is", "word=new", "word=york"}
+
+
+@pytest.mark.parametrize(
+    ("token", "name"),
+    [
+        (lambda word: {word: True}, "in"),
+        (lambda word: {word: np.True_}, "in"),
+        (lambda word: {"word": [word]}, "word=in"),
+        (lambda word: {"this": {"word": {word: 1.0}}}, "this:word:in"),
+        (lambda word: [word], "in"),
+    ],
+)
+def test_tokens_take_the_forms_of_sklearn_crfsuite(tagger, token, name):
+    crf = CRFClassifier().fit([[token(word) for word in line.split()] for line in TEXT], TAGS)
+    assert crf.vocabulary_[name] == 0
+    assert_same_weights(crf.model_, tagger.model_)
+
+
+def test_sparse_features_give_the_dense_fit(tagger):
+    dense = [np.eye(4)[[tagger.vocabulary_[f"word={word}"] for word in line.split()]] for line in TEXT]
+    sparse = CRFClassifier().fit([chain(scipy.sparse.csr_array(rows)) for rows in dense], TAGS)
+    assert_same_weights(sparse.model_, tagger.model_)
+    primal = CRFClassifier().fit([*map(chain, dense)], TAGS).certificate_.primal
+    assert primal == pytest.approx(sparse.certificate_.primal, rel=2e-3)
+
+
+def test_a_million_sparse_columns_need_no_dense_copy(monkeypatch):
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "0.5")
+    graph = chain(
+        scipy.sparse.csr_array((np.ones(1000), (range(1000), range(0, 10**6, 1000))), (1000, 10**6))
+    )
+    labels = np.arange(1000) // 3 % 2
+    crf = CRFClassifier(regularization=0.1, tolerance=0.1).fit([graph], [labels])
+    assert crf.score([graph], [labels]) == 1
+
+
+def test_labels_of_a_grid_go_in_and_come_back_as_an_image():
+    image = np.array([[0, 1, 5, 6], [1, 0, 6, 5], [0, 5, 5, 6]], np.uint8)
+    truth = np.where(image > 3, 20, 10).astype(np.uint8)
+    mask = truth.copy()
+    mask[0, 0] = 255
+    grids = [dalcrf.grid(image)]
+    crf = CRFClassifier(ignore_label=255, regularization=0.1).fit(grids, [Image.fromarray(mask)])
+    (predicted,) = crf.predict([dalcrf.grid(image.astype(float))])
+    assert predicted.dtype == np.uint8 and predicted.tolist() == truth.tolist()
+    assert crf.predict_proba(grids)[0].shape == (3, 4, 2)
+    assert crf.score(grids, [mask]) == crf.score(grids, [mask.ravel()]) == 1
+    assert dalcrf.metrics.mean_iou_scorer(crf, grids, [mask]) == 1
+    assert_same_weights(clone(crf).fit(grids, [mask.ravel()]).model_, crf.model_)
+    with pytest.raises(ValueError, match=r"shape \[4, 3\].*\[12\] or \[3, 4\]"):
+        crf.fit(grids, [mask.T])
+
+
+def test_regions_learn_their_commonest_label_and_are_scored_by_pixel():
+    segments = np.array([[0, 0, 0, 1], [2, 2, 3, 3]])
+    regions = [dalcrf.image.region_graph(segments / 3, segments, features=[[-2.0], [-1.0], [1.0], [2.0]])]
+    mask = [["sky", "sky", "sea", "sky"], ["sea", "?", "sea", "sea"]]
+    crf = CRFClassifier(ignore_label="?").fit(regions, [mask], sample_weight=[np.ones((2, 4))])
+    assert lists(crf.predict(regions)) == [[["sky"] * 4, ["sea"] * 4]]
+    assert crf.score(regions, [mask]) == 6 / 7
+    assert_same_weights(clone(crf).fit(regions, [["sky", "sky", "sea", "sea"]]).model_, crf.model_)
+
+
+def test_large_sets_are_predicted_in_chunks(crf, monkeypatch):
+    whole = lists(crf.predict(CHAINS))
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "2e-5")
+    with pytest.raises(MemoryError):
+        dalcrf.predict(crf.model_, dalcrf.batch([chain(np.ones((4, 2)))] * 200))
+    assert lists(crf.predict(CHAINS * 50)) == whole * 50
+    known = [[None] * len(row) for row in FEATURES * 50]
+    known[-1][0] = "a"
+    assert lists(crf.predict(CHAINS * 50, known=known))[-1][0] == "a" != whole[-1][0]
+
+
+def test_what_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "16")
+    with pytest.raises(MemoryError, match=r"needs about 4\d\d.*GB.*16.00 GB.*DALCRF_MEMORY_LIMIT_GB"):
+        CRFClassifier().fit([chain(np.ones((100_000, 1)))], [np.arange(100_000) % 1000])
+
+
+def test_few_labels_warn_and_latent_keeps_their_edges():
+    features = np.repeat([1.0, -1.0], 13)
+    graphs, labels = [chain(np.c_[features])], [["a", *[None] * 24, "b"]]
+    with pytest.warns(UserWarning, match=r"0 of 25 edges.*latent=True"):
+        assert not CRFClassifier().fit(graphs, labels).model_.edge_weights.any()
+    with warnings.catch_warnings(action="error"):
+        (table,) = CRFClassifier(latent=True).fit(graphs, labels).model_.edge_weights[0]
+    assert table.trace() > table[::-1].trace()
+
+
+def test_running_out_of_epochs_warns_and_shows():
+    with pytest.warns(dalcrf.ConvergenceWarning, match="max_epochs"):
+        crf = CRFClassifier(max_epochs=1).fit(CHAINS, CODES)
+    assert crf.certificate_.status == "out of epochs" and not crf.certificate_.converged
+
+
+def test_it_clones_pickles_and_searches(crf):
+    assert lists(pickle.loads(pickle.dumps(crf)).predict(CHAINS)) == named("a", "b")
+    with pytest.raises(NotFittedError):
+        clone(crf).predict(CHAINS)
+    shifted, grid = [chain(np.c_[row] + 3) for row in FEATURES], {"regularization": [1e3, 0.1]}
+    for scoring in (None, dalcrf.metrics.token_accuracy_scorer):
+        search = GridSearchCV(crf, grid, cv=2, scoring=scoring, error_score="raise")
+        assert search.fit(shifted, named("a", "b")).best_params_ == {"regularization": 0.1}
+
+
+def test_reprs_are_short(crf):
+    assert repr(crf) == "CRFClassifier()"
+    assert repr(CRFClassifier(entropy=dalcrf.Shannon(2.0))) == "CRFClassifier(entropy=Shannon(strength=2.0))"
+    assert (
+        repr(crf.certificate_).startswith("Certificate(converged after") and len(repr(crf.certificate_)) < 99
+    )
+
+
+@pytest.mark.parametrize(
+    ("examples", "error", "message"),
+    [
+        ([CHAINS[0], chain([[1.0], [np.nan]])], ValueError, "node 1 of example 1"),
+        ([chain(np.ones((2, 3)))], ValueError, "3 node features, but training had 1"),
+        ([chain(np.ones((2, 1)), edge_types=[2])], ValueError, "type 2, but the model has 1"),
+        (CHAINS[0], TypeError, "Put it in a list"),
+        ([np.ones((2, 1))], TypeError, "dalcrf.chain"),
+        (words("a b")[0], TypeError, "Example 0 is a dict"),
+        (words("a b"), TypeError, "fitted on graphs"),
+        ([CHAINS[0], *words("a b")], TypeError, "mix"),
+    ],
+)
+def test_predict_names_what_is_wrong(crf, examples, error, message):
+    with pytest.raises(error, match=message):
+        crf.predict(examples)
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "message"),
+    [
+        ({}, {"labels": CODES[:3]}, "3 entries, but there are 4 examples"),
+        ({}, {"labels": [CODES[1]] * 4}, r"labels\[0\] has shape \[3\].*\[4\]"),
+        ({}, {"examples": [chain([[np.nan], [1]])], "labels": [[0, 1]]}, "node 0 of example 0"),
+        ({}, {"examples": [[{"x": 1}, {"x": None}]], "labels": [[0, 1]]}, "node 1 of example 0"),
+        ({}, {"sample_weight": [1, -1, 1, 1]}, "example 1 has -1"),
+        ({}, {"sample_weight": [0, 0, 0, 0]}, "weight of 0"),
+        ({"class_weight": {"1": 2}}, {}, r"names '1', but the classes are \[0, 1\]"),
+        ({"class_weight": {1: -2}}, {}, "0 or more"),
+        ({"class_weight": "even"}, {}, "'balanced'"),
+        ({"constraints": "BIO"}, {}, "needs tags"),
+        ({"constraints": "IOB"}, {}, "allowed pairs"),
+        ({"constraints": [("a", "b")]}, {}, "allows no pair"),
+        ({"method": "best"}, {}, "'map' or 'marginal'"),
+        ({"regularization": 0}, {}, "regularization"),
+    ],
+)
+def test_fit_names_what_is_wrong(options, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        CRFClassifier(**options).fit(**{"examples": CHAINS, "labels": CODES} | arguments)
+
+
+def test_labels_of_another_type_are_not_scored_as_wrong(crf):
+    assert crf.score(CHAINS[:1], [["a", "a", "b", "unseen"]]) == 0.75
+    with pytest.raises(ValueError, match="nothing to score"):
+        crf.score(CHAINS, CODES)
+
+
+@pytest.mark.parametrize(
+    ("regularization", "scale", "mean"), [(1e-3, 1, 0), (1e3, 1, 0), (1, 1e4, 0), (1, 1, 1e4)]
+)
+def test_separable_data_converges_or_says_what_to_try(regularization, scale, mean):
+    examples = [chain(np.c_[row] * scale + mean) for row in FEATURES]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        certificate = CRFClassifier(regularization=regularization).fit(examples, CODES).certificate_
+    advice = [warning for warning in caught if "regularization" in str(warning.message)]
+    assert certificate.gap <= 1e-3 * certificate.primal if certificate.converged else advice
