@@ -1,4 +1,4 @@
-"""Graphs over the regions of an image.
+"""Graphs over the regions of an image, and the clean-up of a segmentation.
 
 An image is an array or a PIL image: grey, RGB, RGBA or palette, as unsigned integers or as floats from
 0 to 1. Alpha is ignored.
@@ -9,15 +9,80 @@ from typing import Any
 import jax
 import numpy as np
 import scipy.sparse
-from jaxtyping import Int
+from jaxtyping import Array, Float, Int
 
-from dalcrf._data.arrays import as_floats, as_integers, is_traced
+from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace
 from dalcrf._data.graph import Graph
-from dalcrf._shell.builders import grid_edges
+from dalcrf._maths.entropies import Gini
+from dalcrf._maths.entropy import Entropy
+from dalcrf._shell.builders import grid, grid_edges
 from dalcrf._shell.image_graphs import RegionGraph, majority
 from dalcrf._shell.pixels import as_label_image, as_rgb, check_finite, check_plane, similarity
+from dalcrf._tasks.checks import Checks
+from dalcrf._tasks.infer import infer
 
-__all__ = ["region_graph", "region_labels"]
+__all__ = ["refine", "region_graph", "region_labels"]
+
+
+def refine(
+    probabilities: Any,
+    image: Any,
+    *,
+    strength: Any = 2.0,
+    entropy: Entropy = Gini(0.5),
+    tolerance: Any = 1e-3,
+    max_epochs: int = 1000,
+    key: Any = None,
+) -> Float[Array, "height width labels"]:
+    """Clean up a classifier's probabilities without training, so that labels change where the image does.
+
+    Neighbours that agree gain strength · exp(−β‖difference of colours‖²), against the log-probabilities.
+    The result is the marginals of that Potts model. It works under `jit` and `grad`.
+
+    Args:
+        probabilities: [height, width, labels], not logits. A probability of 0 stays 0, so to clean up
+            hard labels, first mix their one-hot rows with a little of the uniform distribution.
+        image: The image, of the same height and width.
+        strength: How much to smooth. At 0 every pixel keeps its most likely label.
+        entropy: The default is quick, and gives exact zeros. `Shannon(0.2)` keeps the scale of the
+            probabilities, since a pixel's entropy counts once for itself and once for each of four edges.
+        tolerance: That of `dalcrf.infer`.
+        max_epochs: Likewise.
+        key: Likewise.
+
+    Returns:
+        New probabilities. Their `argmax(-1)` is the cleaned segmentation.
+
+    Example:
+        >>> speckled = [[[0.9, 0.1], [0.4, 0.6], [0.9, 0.1], [0.4, 0.6]]]
+        >>> refine(speckled, [[0.0, 0.0, 0.0, 1.0]]).argmax(-1).tolist()
+        [[0, 0, 0, 1]]
+    """
+    probabilities, rgb, checks = as_floats(probabilities, "probabilities"), as_rgb(image), Checks()
+    check_plane(probabilities, (rgb.shape[0], rgb.shape[1]), "probabilities", ndim=3)
+    check_finite(rgb, "image")
+    strength = checks.number(strength, "strength", probabilities.dtype, zero=True)
+    graph, labels = grid(rgb, contrast=True), probabilities.shape[2]
+    rows = probabilities.reshape(graph.num_nodes, labels)
+    checks.refuse(
+        ~((rows >= 0) & (rows < np.inf)).all(axis=1) | ~(rows > 0).any(axis=1),
+        lambda node: (
+            f"probabilities must be finite, not negative and not all 0, but row {node // rgb.shape[1]}, "
+            f"column {node % rgb.shape[1]} has {rows[node]}. Pass logits through a softmax."
+        ),
+    )
+    xp = namespace(rows, checks.valid)
+    logs = xp.where(rows > 0, xp.log(xp.where(rows > 0, rows, 1)), -np.inf)
+    out = infer(
+        xp.where(checks.valid, logs, np.nan),
+        strength * as_array(graph.edge_features)[:, 1, None, None] * np.eye(labels, dtype=rows.dtype),
+        graph.edges,
+        entropy=entropy,
+        tolerance=tolerance,
+        max_epochs=max_epochs,
+        key=key,
+    )
+    return out.nodes.reshape(probabilities.shape)
 
 
 def region_graph(image: Any, segments: Any, *, features: Any = None) -> RegionGraph:

@@ -87,6 +87,12 @@ def convergence(result: Any, *, title: str = "", ax: Axes | None = None) -> Figu
         result: What `dalcrf.fit` returned.
         title: The title.
         ax: The axes to draw on. The default is a new figure.
+
+    Example:
+        >>> import dalcrf
+        >>> graph = dalcrf.Graph([[1.0], [0.2], [-0.1], [-1.0]], [[0, 1], [1, 2], [2, 3], [3, 0]])
+        >>> [line.get_label() for line in convergence(dalcrf.fit(graph, [0, 0, 1, 1])).axes[0].lines]
+        ['relative duality gap', 'constraint residual']
     """
     valid = np.asarray(result.history["valid"], bool)
     if valid.ndim != 1:
@@ -117,12 +123,19 @@ def pair_weights(
     """Show one table of edge weights: red pairs of labels are favoured, and blue ones avoided.
 
     Args:
-        model: A `dalcrf.Model`, or a fitted `CRFClassifier`, whose classes then name the labels.
+        model: A `dalcrf.Model`, an `nn.CRF`, or a fitted `CRFClassifier`, whose classes name the labels.
         edge_type: Which type of edge. In a grid, 0 is to the right and 1 is down.
         feature: Which edge feature. In the built-in graphs, 0 is the constant.
         label_names: A name for each label.
         title: The title.
         ax: The axes to draw on. The default is a new figure.
+
+    Example:
+        >>> import dalcrf
+        >>> graph = dalcrf.Graph([[1.0], [0.2], [-0.1], [-1.0]], [[0, 1], [1, 2], [2, 3], [3, 0]])
+        >>> figure = pair_weights(dalcrf.fit(graph, [0, 0, 1, 1]).model, label_names=["sky", "sea"])
+        >>> figure.axes[0].images[0].get_array().shape
+        (2, 2)
     """
     weights = np.asarray(getattr(model, "model_", model).edge_weights)
     types, features, labels, _ = weights.shape

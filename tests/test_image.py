@@ -2,11 +2,12 @@ import jax
 import numpy as np
 import PIL.Image
 import pytest
+import scipy.special
 import skimage
 
 from dalcrf import batch, pad
 from dalcrf.datasets import make_shapes
-from dalcrf.image import region_graph, region_labels
+from dalcrf.image import refine, region_graph, region_labels
 
 PIXELS = skimage.util.img_as_ubyte(make_shapes(1, shape=(24, 32), noise=0.05)[0][0]) // 64 * 64
 SEGMENTS = 7 * skimage.segmentation.slic(PIXELS, 20, compactness=40) - 20
@@ -101,3 +102,61 @@ def test_superpixels_keep_most_labels_of_a_real_photograph(data):
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.fixture(scope="module")
+def speckled():
+    """Probabilities that are wrong on a third of the pixels, a clean picture, and the truth."""
+    (image,), (truth,) = make_shapes(1, shape=(24, 32), noise=0.02)
+    logits = np.eye(4)[truth] + np.random.default_rng(0).normal(0, 0.8, (24, 32, 4))
+    return scipy.special.softmax(logits, axis=-1), image, truth
+
+
+def test_refine_removes_speckle_and_needs_the_image_to_keep_borders(speckled):
+    probabilities, image, truth = speckled
+    guided, blind = (refine(probabilities, guide) for guide in (image, np.zeros_like(image)))
+    np.testing.assert_allclose(guided.sum(-1), 1, atol=1e-5)
+    before, after, unguided = ((p.argmax(-1) == truth).mean() for p in (probabilities, guided, blind))
+    assert before < 0.7 < unguided < after
+    assert after > 0.99
+
+
+def test_refine_changes_no_label_at_strength_zero(speckled):
+    probabilities, image, _ = speckled
+    refined = refine(probabilities, image, strength=0, tolerance=1e-6)
+    np.testing.assert_array_equal(refined.argmax(-1), probabilities.argmax(-1))
+
+
+def test_refine_keeps_exact_zeros_and_reads_pixels_as_stored(speckled):
+    probabilities, image, truth = speckled
+    sparse, stored = np.where(probabilities < 0.1, 0, probabilities), skimage.util.img_as_ubyte(image)
+    refined = refine(sparse, PIL.Image.fromarray(stored).convert("RGBA"))
+    assert not refined[sparse == 0].any()
+    assert (refined.argmax(-1) == truth)[
+        np.take_along_axis(sparse, truth[..., None], -1)[..., 0] > 0
+    ].mean() > 0.9
+    np.testing.assert_allclose(refined, refine(sparse, stored / 255), atol=1e-3)
+
+
+def test_refine_has_finite_gradients_at_exact_zeros():
+    probabilities = np.array([[[1.0, 0.0], [0.4, 0.6]]], np.float32)
+    slope = jax.jit(jax.grad(lambda p, strength: refine(p, [[0, 0]], strength=strength)[0, 1, 0], (0, 1)))
+    to_probabilities, to_strength = slope(probabilities, 0.5)
+    assert np.isfinite(to_probabilities).all()
+    # The first pixel is fixed, so the second's share is 1/2 + (log(0.4 / 0.6) + strength) / 8γ.
+    np.testing.assert_allclose([to_strength, to_probabilities[0, 1, 0]], [1 / 4, 1 / 4 / 0.4], rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "options", "message"),
+    [
+        ([[[0.5, 0.5], [-1.0, 2.0]]], {}, "row 0, column 1.*softmax"),
+        ([[[0.0, 0.0], [0.5, 0.5]]], {}, "not all 0, but row 0, column 0"),
+        ([[[0.5, 0.5], [np.nan, 0.5]]], {}, "must be finite"),
+        ([[0.5, 0.5]], {}, r"shape \[1, 2\], but the image needs \[1, 2, ...\]"),
+        ([[[0.5, 0.5], [0.5, 0.5]]], {"strength": -1}, "strength must be finite and 0 or more"),
+    ],
+)
+def test_refine_names_bad_input(probabilities, options, message):
+    with pytest.raises(ValueError, match=message):
+        refine(probabilities, [[0.0, 1.0]], **options)

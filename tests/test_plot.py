@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
-from dalcrf import plot
+from dalcrf import Graph, fit, plot
 
 # Drawing fails if matplotlib reads this as maths.
 TEXT = r"_$\notacommand$"
@@ -52,6 +52,15 @@ def test_pair_weights_shows_the_chosen_table_centred_on_zero():
     assert ax.images[0].get_array().tolist() == [[-4, -3], [-2, -1]]
     assert ax.images[0].get_clim() == (-4, 4)
     assert [label.get_text() for label in ax.get_yticklabels()] == [TEXT, "b"]
+
+
+def test_a_real_fit_is_drawn_as_it_ended():
+    result = fit(Graph([[1.0], [0.2], [-0.1], [-1.0]], [[0, 1], [1, 2], [2, 3], [3, 0]]), [0, 0, 1, 1])
+    gap, residual = plot.convergence(result).axes[0].lines
+    np.testing.assert_allclose(gap.get_xydata()[-1], [result.epochs, result.gap / result.primal], rtol=1e-5)
+    assert residual.get_ydata()[-1] == result.residual
+    table = plot.pair_weights(result.model).axes[0].images[0].get_array()
+    np.testing.assert_array_equal(table, result.model.edge_weights[0, 0])
 
 
 @pytest.mark.parametrize(
