@@ -169,6 +169,12 @@ def map_rows(graph: Graph, on_nodes: Any, on_edges: Any) -> Graph:
     )
 
 
+def components(edges: np.ndarray, nodes: int) -> tuple[int, np.ndarray]:
+    """Count the connected components of edges with no padding, and give each node's."""
+    adjacency = scipy.sparse.coo_array((np.ones(len(edges), bool), tuple(edges.T)), (nodes, nodes))
+    return scipy.sparse.csgraph.connected_components(adjacency, directed=False)
+
+
 def as_edges(edges: Any, nodes: int) -> Any:
     """Convert an edge list to int32 [edges, 2], and check its values unless they are traced."""
     edges = as_array(edges)

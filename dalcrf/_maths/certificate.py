@@ -8,8 +8,8 @@ import optax
 from jax import Array, lax
 
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, repair, spread
-from dalcrf._maths.problem import Cliques, Problem, State, Weights, node_blocks, node_rows, take
-from dalcrf._maths.tables import divide, largest, total, totals
+from dalcrf._maths.problem import Cliques, Problem, State, Weights, in_big_loop, node_blocks, node_rows, take
+from dalcrf._maths.tables import divide, largest, stored, total, totals
 
 # A pair this many times max(γ, 1) below its table's best is treated like a forbidden one by the repair:
 # the rounding error that it would receive costs more than any tolerance.
@@ -46,28 +46,25 @@ def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
     zeros = jax.tree.map(jnp.zeros_like, state.weights)
 
     def edge_block(carry: Any, index: Array) -> Any:
-        pull, errors, repaired_errors = carry
+        (pull, errors, repaired_errors), index = carry, in_big_loop(index)
         edges, ends = problem.edges.block(index), take(problem.ends, index)
         tables, multipliers = take(state.edges, index), take(state.multipliers, index)
-        wanted = at_ends(rows, ends)
-        mismatch = jnp.where(edges.weight > 0, edge_marginals(tables) - wanted, 0)
+        wanted = stored(at_ends(rows, ends))
+        repaired, kept, mismatch = _repair_if_allowed(problem, edges, tables, wanted)
+        mismatch *= edges.weight > 0
         violation, price = totals(mismatch * mismatch, multipliers * mismatch)
         residual = largest(jnp.abs(mismatch))
-        repaired, kept = _repair_if_allowed(problem, edges, tables, wanted)
         scores = edges.scores(state.weights[1]) - spread(multipliers)
-        shortfall, value = _terms(problem, edges, repaired, scores)
-        lost = total(scores * (tables - repaired))
-        lost += problem.entropy.height(tables, edges.degrees) - problem.entropy.height(
-            repaired, edges.degrees
-        )
-        slack = kept * price
-        sums = jnp.stack([shortfall, value, lost, violation, slack, jnp.abs(slack)]) * edges.weight
+        shortfall = total(problem.entropy.shortfall(repaired, scores, edges.degrees))
+        value = edges.value(problem.entropy, repaired)
+        lost = edges.value(problem.entropy, tables) - value - price + kept * price
+        terms = shortfall, value, lost, violation, kept * price, kept * jnp.abs(price)
         carry = (
             add_at_ends(pull, ends, multipliers * edges.weight),
             errors + edges.errors(tables),
             repaired_errors + edges.errors(repaired),
         )
-        return carry, (sums.sum(1), jnp.stack([residual, kept * residual]).max(1))
+        return carry, (_weighted_sums(edges, terms), largest(jnp.stack([residual, kept * residual], 1)))
 
     start = jnp.zeros_like(rows), zeros[1], zeros[1]
     (pull, edge_errors, repaired_errors), (edge_sums, peaks) = lax.scan(
@@ -78,8 +75,10 @@ def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
     def node_block(errors: Array, index: Array) -> Any:
         cliques, tables = problem.nodes.block(index), take(nodes, index)
         scores = cliques.scores(state.weights[0]) + divide(take(pull, index), cliques.weight)
-        sums = jnp.stack(_terms(problem, cliques, tables, scores)) * cliques.weight
-        return errors + cliques.errors(tables), sums.sum(1)
+        shortfall = total(problem.entropy.shortfall(tables, scores, cliques.degrees))
+        return errors + cliques.errors(tables), _weighted_sums(
+            cliques, (shortfall, cliques.value(problem.entropy, tables))
+        )
 
     node_errors, node_sums = lax.scan(node_block, zeros[0], jnp.arange(len(nodes)))
 
@@ -107,7 +106,7 @@ def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
         gap=shortfall + doubt + imbalance(feasible),
         residual=residual,
         violation=violation,
-        inner_gap=shortfall - lost + imbalance(errors),
+        inner_gap=shortfall - lost - (weights[1] * (errors[1] - feasible[1])).sum() + imbalance(errors),
         unrepaired=unrepaired,
     )
     return certificate, errors
@@ -129,17 +128,18 @@ def _normalised(nodes: Array) -> Array:
     return nodes / nodes.sum(1, keepdims=True)
 
 
-def _terms(problem: Problem, cliques: Cliques, tables: Array, scores: Array) -> tuple[Array, Array]:
-    """Return per clique f(z) - ⟨z, μ⟩ - h(μ), and h(μ) + ⟨offsets, μ - y⟩."""
-    shortfall = problem.entropy.shortfall(tables, scores, cliques.degrees)
-    return total(shortfall), cliques.value(problem.entropy, tables)
+def _weighted_sums(cliques: Cliques, terms: tuple[Array, ...]) -> Array:
+    return jnp.matmul(jnp.stack(terms), cliques.weight, precision="highest")
 
 
-def _repair_if_allowed(problem: Problem, edges: Cliques, tables: Array, wanted: Array) -> tuple[Array, Any]:
-    """Repair the edges, but keep and mark those on which that would use a forbidden pair."""
-    repaired = repair(tables, wanted)
-    if edges.offsets is None:
-        return repaired, False
-    remote = edges.offsets < -_REMOTE * jnp.maximum(problem.entropy.strength, 1)
-    kept = total(jnp.where(remote, repaired, 0)) > 0
-    return jnp.where(kept, tables, repaired), kept
+def _repair_if_allowed(
+    problem: Problem, edges: Cliques, tables: Array, wanted: Array
+) -> tuple[Array, Any, Array]:
+    """Repair the edges, but keep and mark those on which that would use a forbidden pair. Also return Aμ."""
+    marginals = edge_marginals(tables)
+    repaired, kept = repair(tables, marginals, wanted), False
+    if edges.offsets is not None:
+        remote = edges.offsets < -_REMOTE * jnp.maximum(problem.entropy.strength, 1)
+        kept = total(jnp.where(remote, repaired, 0)) > 0  # type: ignore[assignment]
+        repaired = jnp.where(kept, tables, repaired)
+    return repaired, kept, marginals - wanted

@@ -6,7 +6,7 @@ Whatever lives at the ends of edges, such as multipliers, is [2, K, edges]: firs
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dalcrf._maths.tables import divide, sums, total
+from dalcrf._maths.tables import divide, stored, sums, total
 
 
 def edge_marginals(tables: Float[Array, "labels labels edges"]) -> Float[Array, "2 labels edges"]:
@@ -16,6 +16,7 @@ def edge_marginals(tables: Float[Array, "labels labels edges"]) -> Float[Array, 
 
 def spread(values: Float[Array, "2 labels edges"]) -> Float[Array, "labels labels edges"]:
     """Add the first end's values along rows and the second's along columns: Aᵀ on the edges."""
+    values = stored(values)
     return values[0][:, None] + values[1][None]
 
 
@@ -34,17 +35,19 @@ def add_at_ends(
 
 
 def repair(
-    tables: Float[Array, "labels labels edges"], nodes: Float[Array, "2 labels edges"]
+    tables: Float[Array, "labels labels edges"],
+    marginals: Float[Array, "2 labels edges"],
+    nodes: Float[Array, "2 labels edges"],
 ) -> Float[Array, "labels labels edges"]:
-    """Change edge tables a little, so that their marginals are exactly those of their nodes.
+    """Change edge tables a little, so that their `marginals` become exactly those of their `nodes`.
 
     This is the rounding of Altschuler, Weed and Rigollet (2017): scale down the rows, then the columns,
     that hold too much, and add the outer product of what rows and columns still lack.
     """
-    row_scale = jnp.minimum(divide(nodes[0], sums((tables,), 1)[0]), 1)[:, None]
+    row_scale = stored(jnp.minimum(divide(nodes[0], marginals[0]), 1))[:, None]
     (columns,) = sums((tables * row_scale,), 0)
     column_scale = jnp.minimum(divide(nodes[1], columns), 1)
-    scaled = tables * row_scale * column_scale
+    scaled = tables * row_scale * stored(column_scale)
     row_lack = jnp.maximum(nodes[0] - sums((scaled,), 1)[0], 0)
     column_lack = jnp.maximum(nodes[1] - columns, 0)
-    return scaled + row_lack[:, None] * divide(column_lack, total(column_lack))
+    return scaled + stored(row_lack)[:, None] * stored(divide(column_lack, total(column_lack)))

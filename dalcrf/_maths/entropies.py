@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from dalcrf._maths.consistency import edge_marginals, spread
 from dalcrf._maths.entropy import Entropy, Move, centre
@@ -97,7 +97,7 @@ class Shannon(Entropy):
         return -self.strength * _log(tables)
 
     def start(self, truth: Array, allowed: Array) -> Array:
-        uniform = jnp.broadcast_to(allowed, truth.shape).astype(truth.dtype)
+        uniform = allowed.astype(truth.dtype)
         return uniform / total(uniform)
 
     def step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
@@ -105,6 +105,10 @@ class Shannon(Entropy):
         proposed = _log_softmax((scores + stiffness * logs) / curvature)
         change = jnp.exp(proposed) - tables
         return Move(change, jnp.abs(change * (proposed - logs)), curvature)
+
+    def mirror(self, marginals: Array) -> Array:
+        # In logarithms, rare labels come to agree as fast as common ones. Below rounding they need not.
+        return jnp.log(marginals + jnp.finfo(marginals.dtype).eps)
 
     def shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
         best = _log_softmax(_relative(scores, self.strength))
@@ -127,10 +131,10 @@ def _log(tables: Array) -> Array:
 
 
 def _log_softmax(scores: Array) -> Array:
-    shifted = scores - lax.stop_gradient(largest(scores))
+    shifted = scores - largest(scores)
     return shifted - jnp.log(total(jnp.exp(shifted)))
 
 
 def _relative(scores: Array, strength: Any) -> Array:
     """Give scores in units of γ below their table's best, so that forbidden ones cannot overflow."""
-    return jnp.maximum(scores - lax.stop_gradient(largest(scores)), -1e15 * strength) / strength
+    return jnp.maximum(scores - largest(scores), -1e15 * strength) / strength

@@ -81,6 +81,10 @@ class Entropy(Pytree):
         change = jnp.maximum(self._excess(tables, scores, curvature, degrees), 0) - tables
         return Move(change, change * change, curvature)
 
+    def mirror(self, marginals: Array) -> Array:
+        """Map marginals to the coordinates in which `step` is a gradient step. Mismatches are measured there."""
+        return marginals
+
     def shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
         """Bound f(z) - ⟨z, μ⟩ - h(μ) from above, by terms that are not negative, one per entry.
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from dalcrf._data.pytree import Pytree, static
+from dalcrf._maths.tables import stored, sums
 
 TIES = ("full", "symmetric", "antisymmetric", "potts")
 
@@ -42,13 +43,15 @@ class Features(Pytree):
             flat = (matrix.at[self._rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0).T
         elif types * width <= _FUSED_COLUMNS:
             # A reshape after this sum would stop it from vectorising.
-            pairs = zip(weights.reshape(types * width, *table, 1), self._by_type(self.values), strict=True)
+            pairs = zip(
+                weights.reshape(types * width, *table, 1), stored(self._by_type(self.values)), strict=True
+            )
             return sum((row * x for row, x in pairs), jnp.zeros((*table, cliques), weights.dtype))
         elif width <= size:
             flat = _contract("fs,fc->sc", matrix, self._by_type(self.values))
         else:
             every_type = _contract("tfs,fc->tsc", matrix.reshape(types, width, size), self.values)
-            flat = (every_type * self._one_hot()[:, None]).sum(0)
+            flat = every_type[0] if types == 1 else sums((every_type * self._one_hot()[:, None],), 0)[0]
         return flat.reshape(*table, cliques)
 
     def scaled(self, factors: Array) -> "Features":
@@ -64,7 +67,7 @@ class Features(Pytree):
         if 0 < types * width <= _FUSED_COLUMNS:
             summed = jnp.stack([_contract("sc,c->s", flat, x) for x in self._by_type(self.values)])
         elif width <= len(flat):
-            summed = _contract("fc,sc->fs", self._by_type(self.values), flat)
+            summed = _contract("sc,fc->sf", flat, self._by_type(self.values)).T
         else:
             summed = _contract("fc,sc->fs", self.values, self._by_type(flat))
             summed = summed.reshape(width, types, len(flat)).swapaxes(0, 1)

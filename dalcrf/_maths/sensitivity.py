@@ -98,7 +98,7 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
         return tuple(pulls), optax.tree.add_scale(errors, problem.regularization, state.weights)
 
     pulls, direct = jax.jvp(conditions, (task,), (tangent,))[1]
-    errors, mismatch = imbalance(respond(pulls))
+    errors, mismatch = _transposable(lambda pulls: imbalance(respond(pulls)), pulls)
     target = optax.tree.add(errors, direct), mismatch
 
     linear = problem.replace(
@@ -115,11 +115,19 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
     step, _ = jax.scipy.sparse.linalg.cg(
         hessian, target, tol=epsilon**0.7, maxiter=_MAX_ITERATIONS, M=lambda x: optax.tree.div(x, diagonal)
     )
-    moved = respond(optax.tree.sub(pulls, _scores(linear, *step)))
+    moved = _transposable(
+        lambda pulls, step: respond(optax.tree.sub(pulls, _scores(linear, *step))), pulls, step
+    )
     moved = [
         jnp.where(c.weight > 0, tables, 0)[None] for c, tables in zip((nodes, edges), moved, strict=True)
     ]
     return layout.nodes.collect(moved[0]), layout.edges.collect(moved[1]), optax.tree.scale(-1, step[0])
+
+
+def _transposable(linear: Any, *tangents: Any) -> Any:
+    """Apply a linear function as its own derivative, in which sums take a form that reverse mode can transpose."""
+    zeros = jax.tree.map(lambda tangent: jnp.zeros(tangent.shape, tangent.dtype), tangents)
+    return jax.jvp(linear, zeros, tangents)[1]
 
 
 def _layout(task: Task) -> Layout:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._maths.tables import largest, totals
+from dalcrf._maths.tables import largest, sums, totals
 
 
 def threshold(points: Array, guess: Array) -> Array:
@@ -17,25 +17,25 @@ def threshold(points: Array, guess: Array) -> Array:
         guess: The entries expected to stay positive, at least one per table. A right guess takes two passes.
     """
 
-    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        level, count, _ = state
-        better, remaining = _level(points, points > level)
-        # τ never falls, so rounding cannot make the support cycle.
-        return jnp.fmax(level, better), remaining, (remaining != count) & (better > level)
+    def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        level, _ = state
+        # τ never falls, so rounding cannot make the support cycle. A settled support gives the same τ again.
+        better = jnp.fmax(level, _level(points, points > level))
+        return better, sums(((better > level).astype(points.dtype),), 0)[0]
 
-    level, _ = _level(points, guess)
-    start = level, jnp.zeros_like(level), level == level
-    return lax.while_loop(lambda state: state[2].any(), improve, start)[0]
+    return lax.while_loop(
+        lambda state: state[1] > 0, improve, (_level(points, guess), jnp.ones((), points.dtype))
+    )[0]
 
 
 def project(points: Array) -> Array:
     """Project each table onto the simplex. This is differentiable, and entries may be -inf."""
-    points = points - lax.stop_gradient(largest(points))
+    points = points - largest(points)
     frozen = lax.stop_gradient(points)
     support = frozen > threshold(frozen, frozen > -1)
-    return jnp.where(support, points - _level(points, support)[0], 0).clip(0)
+    return jnp.where(support, points - _level(points, support), 0).clip(0)
 
 
-def _level(points: Array, support: Array) -> tuple[Array, Array]:
+def _level(points: Array, support: Array) -> Array:
     mass, count = totals(jnp.where(support, points, 0), support.astype(points.dtype))
-    return (mass - 1) / count, count
+    return (mass - 1) / count

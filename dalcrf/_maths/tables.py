@@ -16,13 +16,8 @@ FORBIDDEN = -1e30
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def sums(arrays: tuple[Array, ...], axis: int) -> tuple[Array, ...]:
-    """Sum several arrays of one shape along one axis, in a single pass.
-
-    On CPU, XLA fuses and vectorises a reduction with several operands along one short axis. `jnp.sum`
-    takes a path that is 3 to 10 times slower.
-    """
-    zeros = tuple(jnp.zeros((), array.dtype) for array in arrays)
-    return lax.reduce(arrays, zeros, lambda a, b: tuple(map(lax.add, a, b)), (axis,))
+    """Sum several arrays of one shape along one axis, in a single pass."""
+    return _reduce(arrays, 0, lax.add, axis)
 
 
 @sums.defjvp
@@ -44,13 +39,53 @@ def total(tables: Array) -> Array:
 
 
 def largest(tables: Array) -> Array:
-    """Take each table's maximum."""
+    """Take each table's maximum, as a constant that has no derivative."""
     while tables.ndim > 1:
-        tables = tables.max(axis=-2)
+        (tables,) = _reduce((lax.stop_gradient(tables),), -jnp.inf, lax.max, tables.ndim - 2)
     return tables
 
 
-def divide(numerator: Array, denominator: Array, otherwise: Any = 0.0) -> Array:
+def _reduce(arrays: tuple[Array, ...], start: float, combine: Any, axis: int) -> tuple[Array, ...]:
+    """Reduce along one axis, by the path that XLA fuses and vectorises on CPU.
+
+    That path takes reductions with several operands over at most 32 entries, and is 3 to 10 times faster
+    than that of `jnp.sum`. So a lone operand gets a companion, and a long axis is split if it can be.
+    """
+    shape = arrays[0].shape
+    if 32 < shape[axis] <= 1024 and axis < len(shape) - 1 and (inner := _largest_factor(shape[axis])) > 1:
+        split = *shape[:axis], shape[axis] // inner, inner, *shape[axis + 1 :]
+        return _reduce(
+            _reduce(tuple(a.reshape(split) for a in arrays), start, combine, axis + 1), start, combine, axis
+        )
+    if len(arrays) == 1:
+        # The companion changes nothing, but XLA cannot know that, and so cannot drop it.
+        companion = jnp.where(arrays[0] == arrays[0], start, arrays[0])
+        return (combine(*_reduce((arrays[0], companion), start, combine, axis)),)
+    starts = tuple(jnp.full((), start, array.dtype) for array in arrays)
+    return lax.reduce(arrays, starts, lambda a, b: tuple(map(combine, a, b)), (axis,))
+
+
+def _largest_factor(length: int) -> int:
+    return max(factor for factor in range(1, 17) if length % factor == 0)
+
+
+@jax.custom_jvp
+def stored(array: Array) -> Array:
+    """Make XLA compute a small array once, before it is broadcast over tables.
+
+    Otherwise its whole recipe, lookups included, is fused into the loop over the tables, which then fails to
+    vectorise and runs up to 10 times slower. JAX 0.10 drops barriers before it fuses, but never repeats a
+    division, so this divides by a 1 that it cannot see through.
+    """
+    return lax.optimization_barrier(array / jnp.where(array == array, 1, array))
+
+
+@stored.defjvp
+def _stored_jvp(primals: Any, tangents: Any) -> Any:
+    return stored(*primals), *tangents
+
+
+def divide(numerator: Array | float, denominator: Array, otherwise: Any = 0.0) -> Array:
     """Divide where the denominator is positive, with no NaN elsewhere, in derivatives either."""
     positive = denominator > 0
     return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), otherwise)

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 Carry = TypeVar("Carry")
 
-# On CPU, the default level unrolls the sums over a table so far that they compile and run more slowly.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 2}
+# JAX 0.10 still has XLA's older CPU code generator, which compiles the solver in half the time.
+_CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 
 def in_trace() -> bool:

@@ -76,7 +76,7 @@ def advance(
 
     state, _ = lax.scan(step, run.state, first + jnp.arange(CHUNK, dtype=np.int32))
     certificate, errors = certify(problem, state)
-    state = solver.review(problem, state, certificate, errors, count)
+    state = solver._review(problem, state, certificate, errors, count)
 
     steps, gap = first + count, certificate.gap
     improved = gap < 0.99 * run.best_gap

@@ -1,7 +1,7 @@
-"""The tuned solver: IDAL on random blocks, with adaptive steps. docs/method.md derives it."""
+"""The tuned solver: IDAL on random blocks, with adaptive steps. docs/method.md lists the changes."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,31 +10,36 @@ from jax import Array, lax
 
 from dalcrf._data.pytree import static
 from dalcrf._maths.assembly import Layout, Sizes
-from dalcrf._maths.blocks import scramble
 from dalcrf._maths.certificate import Certificate
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
-from dalcrf._maths.problem import Cliques, Problem, State, Weights, node_blocks, node_rows, put, take
-from dalcrf._maths.tables import divide, sums, totals
-from dalcrf._solvers.blocking import choose_layout
+from dalcrf._maths.entropy import Move
+from dalcrf._maths.problem import Cliques, Problem, State, Weights, node_blocks, node_rows, take
+from dalcrf._maths.tables import divide, stored, sums, total
+from dalcrf._solvers.blocking import choose_layout, sweep
 from dalcrf._solvers.solver import BlockSolver
 
-T = dict(
-    stiff=2.5,
-    sig=0.004,
-    sigB=0.04,
-    c=0.3,
-    ex=1.0,
-    lp=0.1,
-    lup=1.2,
-    rmax=1e4,
-    Lf=0.7,
-    L0=4.0,
-    Lmin=1.0,
-    ti=1.0,
-    pw=0.25,
-    cap=2.0,
-    smin=1e-3,
-)
+# These were tuned for the fewest epochs on Potts grids, OCR, CamVid, Snakes, CoNLL-2000, Cora and inference
+# problems of many scales. They change the speed, and never the optimum.
+_STIFFNESS = 1.5  # The least 1/ρ, in units of the entropy's curvature.
+_STIFFNESS_RANGE = 1e4  # How far an edge may raise its 1/ρ above that.
+_BALANCE = 0.7  # An edge holds its 1/ρ when its violation is this share of its squared move.
+_PACE, _SETTLING = 0.2, 100  # 1/ρ changes by this share an epoch at first, and half of it after so many.
+_PROXIMAL, _PROXIMAL_OVER_BLOCKS = 0.004, 0.05  # The first σ is the larger, over the entropy's curvature.
+_OPTIMISM = 0.7  # The share of its last coupling that an edge's step allows for; the line search guards it.
+
+
+class _EdgeMemory(NamedTuple):
+    """What each edge keeps between epochs.
+
+    Attributes:
+        marginals: The row and column sums of its table.
+        stiffness: Its 1/ρ.
+        coupling: The ‖A d‖²/‖d‖² that its steps have met.
+    """
+
+    marginals: Array
+    stiffness: Array
+    coupling: Array
 
 
 class _Memory(NamedTuple):
@@ -44,25 +49,23 @@ class _Memory(NamedTuple):
         errors: Ψ(μ - y), as a running sum.
         proximal: σ.
         crowding: κ, the curvature that a block's steps meet through the weights they share.
-        marginals: The row and column sums of each edge table.
-        stiffness: Each edge's 1/ρ.
-        coupling: The ‖A d‖²/‖d‖² that each edge's steps have met.
+        age: The epochs since this solve began.
     """
 
     errors: Weights
-    proximal: tuple[Array, Array]
-    crowding: tuple[Array, Array]
-    marginals: Array
-    stiffness: Array
-    coupling: Array
+    proximal: tuple[Array, ...]
+    crowding: tuple[Array, ...]
+    age: Array
+    edges: _EdgeMemory
 
 
 class _Shared(NamedTuple):
-    """What the block steps of one sweep share: their weights, and that side's errors and crowding."""
+    """What the block steps of one sweep share. `metric` is H = 1 / (λ + σM)."""
 
     weights: Array
     errors: Array
     crowding: Array
+    metric: Array
 
 
 class IDAL(BlockSolver):
@@ -79,201 +82,164 @@ class IDAL(BlockSolver):
     penalty: Any = None
     proximal: Any = dataclasses.field(default=None, kw_only=True)
     blocks: int | None = static(None, kw_only=True)
-    t: Any = None
 
-    def layout(self, sizes: Sizes) -> Layout:
+    def _layout(self, sizes: Sizes) -> Layout:
         return choose_layout(sizes, self.blocks)
 
     def init(self, problem: Problem, state: State) -> State:
-        t = self.t or T
+        """Give a starting state its memory."""
 
-        def proximal(cliques: Cliques, tables: Array) -> Array:
-            if self.proximal is not None:
-                return self.proximal
-            modulus = jax.vmap(lambda degrees: _modulus(problem, tables[0], degrees))(cliques.degrees)
+        def first_proximal(cliques: Cliques, tables: Array) -> Array:
+            modulus = jax.vmap(functools.partial(_modulus, problem, tables[0]))(cliques.degrees)
             weighted, weight = problem.add_up(((cliques.weight * modulus).sum(), cliques.weight.sum()))
-            return jnp.maximum(t["sig"], t["sigB"] / len(tables)) * divide(weight, weighted, 1)
+            default = max(_PROXIMAL, _PROXIMAL_OVER_BLOCKS / len(tables)) * divide(weight, weighted, 1)
+            return default if self.proximal is None else self.proximal
 
-        sigma = proximal(problem.nodes, state.nodes), proximal(problem.edges, state.edges)
+        proximal = first_proximal(problem.nodes, state.nodes), first_proximal(problem.edges, state.edges)
+        sides = zip(state.weights, proximal, (state.nodes, state.edges), strict=True)
+        least = functools.partial(self._least_stiffness, problem, state.edges[0])
         memory = _Memory(
             errors=jax.tree.map(jnp.zeros_like, state.weights),
-            proximal=sigma,
-            crowding=tuple(
-                (w.size > 0) / (s * len(x))
-                for w, s, x in zip(state.weights, sigma, (state.nodes, state.edges), strict=True)
+            proximal=proximal,
+            crowding=tuple((weights.size > 0) / (sigma * len(tables)) for weights, sigma, tables in sides),
+            age=jnp.zeros((), state.nodes.dtype),
+            edges=_EdgeMemory(
+                marginals=lax.map(edge_marginals, state.edges),
+                stiffness=jax.vmap(least)(problem.edges.degrees),
+                coupling=jnp.full_like(problem.edges.weight, 4),
             ),
-            marginals=lax.map(edge_marginals, state.edges),
-            stiffness=jax.vmap(lambda degrees: self._least_stiffness(problem, state.edges[0], degrees))(
-                problem.edges.degrees
-            ),
-            coupling=jnp.full_like(problem.edges.weight, t["L0"]),
         )
         return state.replace(memory=memory)
 
     def step(self, problem: Problem, state: State, key: Array) -> State:
+        """Take a multiplier step and one epoch of block steps."""
         memory, strength, seeds = state.memory, problem.regularization, jax.random.key_data(key)
-        # Move the proximal centre to the current weights: w ← w - H (λw + Ψ(μ - y)), H = 1 / (λ + σM).
-        metrics = [
-            1 / (strength + sigma * gram) for sigma, gram in zip(memory.proximal, problem.gram, strict=True)
-        ]
-        on_nodes, on_edges = (
-            _Shared(weights - metric * (strength * weights + errors), errors, crowding)
-            for weights, metric, errors, crowding in zip(
-                state.weights, metrics, memory.errors, memory.crowding, strict=True
-            )
-        )
 
+        def recentre(weights: Array, errors: Array, crowding: Array, sigma: Array, gram: Array) -> _Shared:
+            metric = 1 / (strength + sigma * gram)
+            return _Shared(weights - metric * (strength * weights + errors), errors, crowding, metric)
+
+        on_nodes, on_edges = map(
+            recentre, state.weights, memory.errors, memory.crowding, memory.proximal, problem.gram
+        )
         rows = node_rows(state.nodes)
-        (edges, multipliers, marginals, stiffness, coupling), (on_edges, pull) = _sweep(
-            lambda index, block, carry: self._edge_step(problem, index, block, *carry, rows, metrics[1]),
-            (state.edges, state.multipliers, memory.marginals, memory.stiffness, memory.coupling),
+        # A penalty that never settled could keep the multipliers circling.
+        pace = 1 + _PACE / (1 + (memory.age / _SETTLING) ** 2)
+        (edges, multipliers, edge_memory), (on_edges, pull) = sweep(
+            functools.partial(self._edge_step, problem, rows, pace),
+            (state.edges, state.multipliers, memory.edges),
             (on_edges, jnp.zeros((len(rows), rows.shape[1] + 1), rows.dtype)),
             seeds[0],
         )
-        pull = node_blocks(pull, len(state.nodes))
-        nodes, on_nodes = _sweep(
-            lambda index, block, shared: _node_step(
-                problem, index, block, shared, take(pull, index), metrics[0]
-            ),
-            state.nodes,
-            on_nodes,
-            ~seeds[1],
-        )
-        weights, errors, crowding = zip(on_nodes, on_edges, strict=True)
-        memory = _Memory(errors, memory.proximal, crowding, marginals, stiffness, coupling)
+        node_step = functools.partial(_node_step, problem, node_blocks(pull, len(state.nodes)))
+        nodes, on_nodes = sweep(node_step, state.nodes, on_nodes, ~seeds[1])
+
+        weights, errors, crowding, _ = zip(on_nodes, on_edges, strict=True)
+        memory = _Memory(errors, memory.proximal, crowding, memory.age + 1, edge_memory)
         return State(nodes, edges, multipliers, weights, memory)
 
-    def review(
+    def _review(
         self, problem: Problem, state: State, certificate: Certificate, errors: Weights, steps: Array
     ) -> State:
-        t = self.t or T
-        strength = problem.regularization
-        imbalance = [
+        strength, memory = problem.regularization, state.memory
+        lags = [
             ((strength * w + e) ** 2).sum() / (2 * strength)
             for w, e in zip(state.weights, errors, strict=True)
         ]
-        rest = jnp.maximum(certificate.inner_gap - sum(imbalance), 0)
+        # σ falls while the weights lag behind the tables by more than the rest of the inner gap, and rounding.
+        rest = jnp.maximum(certificate.inner_gap - sum(lags), 0) + 1e-5 * jnp.abs(certificate.primal)
         factors = [
-            jnp.where(steps > 0, jnp.clip(divide(t["ti"] * rest, part, 1) ** t["pw"], 1 / t["cap"], 1), 1)
-            for part in imbalance
+            jnp.where(steps > 0, jnp.clip(divide(rest / 3, lag, 1) ** 0.25, 0.5, 1), 1) for lag in lags
         ]
-        proximal = tuple(sigma * factor for sigma, factor in zip(state.memory.proximal, factors, strict=True))
-        return state.replace(memory=state.memory._replace(errors=errors, proximal=proximal))
+        proximal = tuple(map(jnp.multiply, memory.proximal, factors))
+        return state.replace(
+            memory=memory._replace(errors=errors, proximal=proximal, age=memory.age * (steps > 0))
+        )
 
     def _least_stiffness(self, problem: Problem, tables: Array, degrees: Array) -> Array:
-        t = self.t or T
         modulus = _modulus(problem, tables, degrees)
-        return t["stiff"] * modulus if self.penalty is None else jnp.full_like(modulus, 1 / self.penalty)
+        return _STIFFNESS * modulus if self.penalty is None else jnp.full_like(modulus, 1 / self.penalty)
 
     def _edge_step(
-        self,
-        problem: Problem,
-        index: Array,
-        block: Any,
-        shared: _Shared,
-        pull: Array,
-        rows: Array,
-        metric: Array,
+        self, problem: Problem, rows: Array, pace: Array, index: Array, block: Any, carry: Any
     ) -> Any:
-        t = self.t or T
-        edges, ends = problem.edges.block(index), take(problem.ends, index)
-        tables, multipliers, marginals, stiffness, coupling = block
+        """Step on one block of edges, and add what they now ask of their nodes to `pull`."""
+        edges, ends, mirror = problem.edges.block(index), take(problem.ends, index), problem.entropy.mirror
+        (tables, multipliers, (marginals, stiffness, coupling)), (shared, pull) = block, carry
 
         # The multiplier step that closes the last epoch happens here, where the nodes are looked up anyway.
-        mismatch = marginals - at_ends(rows, ends)
+        wanted = stored(at_ends(rows, ends))
+        mismatch = mirror(marginals) - mirror(wanted)
         multipliers += stiffness * mismatch
         scores = edges.scores(shared.weights) - spread(multipliers + stiffness * mismatch)
         move = problem.entropy.step(
-            tables, scores, t["Lf"] * coupling * stiffness + shared.crowding, edges.degrees
+            tables, scores, _OPTIMISM * coupling * stiffness + shared.crowding, edges.degrees
         )
 
-        # Each sum has two operands, which keeps it on the fast path.
         proposed = tables + move.change
         (row_sums, by_row), (column_sums, by_column) = (
             sums((proposed, move.distance), axis) for axis in (1, 0)
         )
-        shift = jnp.stack([row_sums, column_sums]) - marginals
+        reached = jnp.stack([row_sums, column_sums])
+        moved, violation = (
+            (reached - marginals) * (mirror(reached) - mirror(marginals)),
+            (marginals - wanted) * mismatch,
+        )
         moved, violation, distance = sums(
-            (shift[0] ** 2 + shift[1] ** 2, mismatch[0] ** 2 + mismatch[1] ** 2, (by_row + by_column) / 2), 0
+            (moved[0] + moved[1], violation[0] + violation[1], (by_row + by_column) / 2), 0
         )
-        length, shared = _line_search(problem, edges, move, distance, stiffness * moved, shared, metric)
-        marginals += length * shift
+        length, shared = _line_search(problem, edges, move, distance, stiffness * moved, shared)
+        marginals += length * (reached - marginals)
 
-        coupling = jnp.clip(
-            (coupling + divide(moved, distance, coupling)) / 2, t["Lmin"], len(tables) / t["Lf"]
-        )
+        coupling = jnp.clip((coupling + divide(moved, distance, coupling)) / 2, 1, len(tables) / _OPTIMISM)
         least = self._least_stiffness(problem, tables, edges.degrees)
-        lag = (violation + 1e-12) / (t["c"] * length**2 * distance * (stiffness / least) ** t["ex"] + 1e-12)
+        lag = (violation + 1e-12) / (_BALANCE * length**2 * distance * jnp.sqrt(stiffness / least) + 1e-12)
+        eighth_root = jnp.sqrt(jnp.sqrt(jnp.sqrt(lag)))
         stiffness = jnp.clip(
-            stiffness * jnp.clip(lag ** t["lp"], 1 / t["lup"], t["lup"]), least, t["rmax"] * least
+            stiffness * jnp.clip(eighth_root, 1 / pace, pace), least, _STIFFNESS_RANGE * least
         )
 
         # The last column tells each node the total stiffness of its edges.
-        felt = jnp.concatenate([multipliers + stiffness * marginals, jnp.stack([stiffness] * 2)[:, None]], 1)
-        block = tables + length * move.change, multipliers, marginals, stiffness, coupling
-        return block, (shared, add_at_ends(pull, ends, felt * edges.weight))
+        prices = multipliers + stiffness * (mirror(marginals) - mirror(wanted))
+        asked = jnp.concatenate([prices, jnp.stack([stiffness] * 2)[:, None]], 1)
+        block = tables + length * move.change, multipliers, _EdgeMemory(marginals, stiffness, coupling)
+        return block, (shared, add_at_ends(pull, ends, asked * edges.weight))
 
 
 def _node_step(
-    problem: Problem, index: Array, tables: Array, shared: _Shared, pull: Array, metric: Array
-) -> Any:
+    problem: Problem, pull: Array, index: Array, tables: Array, shared: _Shared
+) -> tuple[Array, _Shared]:
     nodes = problem.nodes.block(index)
-    pull = pull * divide(1.0, nodes.weight)
-    scores, stiffness = nodes.scores(shared.weights) + pull[:-1] - pull[-1] * tables, pull[-1]
+    pull = take(pull, index) * divide(1.0, nodes.weight)
+    scores, stiffness = nodes.scores(shared.weights) + pull[:-1], pull[-1]
     move = problem.entropy.step(tables, scores, stiffness + shared.crowding, nodes.degrees)
-    moved, distance = totals(move.change**2, move.distance)
-    length, shared = _line_search(problem, nodes, move, distance, stiffness * moved, shared, metric)
+    distance = total(move.distance)
+    length, shared = _line_search(problem, nodes, move, distance, stiffness * distance, shared)
     return tables + length * move.change, shared
 
 
 def _line_search(
-    problem: Problem,
-    cliques: Cliques,
-    move: Any,
-    distance: Array,
-    bend: Array,
-    shared: _Shared,
-    metric: Array,
+    problem: Problem, cliques: Cliques, move: Move, distance: Array, bend: Array, shared: _Shared
 ) -> tuple[Array, _Shared]:
-    """Shorten each clique's step for its own curvature, then the block's for what they do to the weights."""
+    """Shorten each clique's move for its own curvature, then the block's for what it does to the weights."""
     slope = move.curvature * distance
     bend += problem.entropy.curvature(move.change, cliques.degrees)[1] * distance
     length = jnp.minimum(divide(slope, bend + shared.crowding * distance), 1)
     if shared.weights.size == 0:
         return length, shared
     share = cliques.weight * length
+    along = sums((share * slope, share * length * bend, share * length * distance), 0)
     errors, (slope, bend, distance) = problem.add_up(
-        (
-            cliques.features.scaled(share).moments(move.change),
-            sums((share * slope, share * length * bend, share * length * distance), 0),
-        )
+        (cliques.features.scaled(share).moments(move.change), along)
     )
-    crowding = (metric * errors**2).sum()
+    crowding = (shared.metric * errors**2).sum()
     scale = jnp.minimum(divide(slope, bend + crowding), 1)
-    return scale * length, _Shared(
-        shared.weights - scale * metric * errors,
-        shared.errors + scale * errors,
-        0.7 * shared.crowding + 0.3 * divide(crowding, distance, shared.crowding),
+    return scale * length, shared._replace(
+        weights=shared.weights - scale * shared.metric * errors,
+        errors=shared.errors + scale * errors,
+        crowding=0.7 * shared.crowding + 0.3 * divide(crowding, distance, shared.crowding),
     )
-
-
-def _sweep(update: Callable[[Array, Any, Any], Any], arrays: Any, carry: Any, seed: Array) -> Any:
-    """Update each block of the arrays once, in random order."""
-    count = len(jax.tree.leaves(arrays)[0])
-    order = jnp.argsort(scramble(jnp.arange(count, dtype=jnp.uint32) + seed))
-
-    def fetch(arrays: Any, turn: Any) -> Any:
-        return jax.tree.map(lambda blocks: take(blocks, order[jnp.minimum(turn, count - 1)]), arrays)
-
-    def visit(turn: Array, state: Any) -> Any:
-        # Each turn reads the next block after its own write. The other order makes XLA copy all blocks.
-        arrays, block, carry = state
-        block, carry = update(order[turn], block, carry)
-        arrays = jax.tree.map(lambda blocks, new: put(blocks, order[turn], new), arrays, block)
-        return arrays, fetch(arrays, turn + 1), carry
-
-    return lax.fori_loop(0, count, visit, (arrays, fetch(arrays, 0), carry))[::2]
 
 
 def _modulus(problem: Problem, tables: Array, degrees: Array) -> Array:
-    return jnp.broadcast_to(problem.entropy.curvature(tables, degrees)[1], tables.shape[-1:])
+    return jnp.broadcast_to(problem.entropy.curvature(tables, degrees)[0], tables.shape[-1:])

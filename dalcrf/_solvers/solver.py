@@ -21,7 +21,7 @@ class BlockSolver(Pytree):
         """The epochs that one `step` takes."""
         return 1
 
-    def layout(self, sizes: Sizes) -> Layout:
+    def _layout(self, sizes: Sizes) -> Layout:
         """Choose the blocks."""
         return Layout.whole(sizes.nodes, sizes.edges)
 
@@ -33,7 +33,7 @@ class BlockSolver(Pytree):
         """Run the inner loop, and take one multiplier step."""
         raise NotImplementedError
 
-    def review(
+    def _review(
         self, problem: Problem, state: State, certificate: Certificate, errors: Weights, steps: Array
     ) -> State:
         """Learn from the certificate that followed `steps` steps, and from its fresh Ψ(μ - y)."""

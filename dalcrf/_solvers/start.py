@@ -61,7 +61,7 @@ def _each_block(function: Any, cliques: Cliques, *arrays: Array) -> Array:
 
 
 def _allowed(cliques: Cliques) -> Any:
-    return True if cliques.offsets is None else cliques.offsets > FORBIDDEN
+    return cliques.truth() >= 0 if cliques.offsets is None else cliques.offsets > FORBIDDEN
 
 
 def _zero_prices(problem: Problem) -> Any:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array, lax
 
 from dalcrf._data.arrays import as_array, is_traced, namespace, pad_rows
-from dalcrf._maths.assembly import Task
+from dalcrf._data.graph import components
+from dalcrf._maths.assembly import Task, edge_weight
 from dalcrf._maths.blocks import bucket
 from dalcrf._maths.entropies import Gini
 from dalcrf._maths.forest import best_on_forest, peel
@@ -89,7 +89,7 @@ def decode(
     tolerance = checks.number(tolerance, "tolerance", nodes.dtype)
     posed = pose(checks, nodes, pairs, edges, mask.astype(nodes.dtype), Gini(1.0))
     settings = tolerance, np.int32(as_count(max_epochs, "max_epochs", 0)), as_seed(key)
-    forest = None if is_traced(edges, mask) else _is_forest(posed.task)
+    forest = _is_forest(edges, mask)
     if staged(posed, settings):
         best = _solve_in_trace(lax.stop_gradient((posed, *settings)), forest)
     else:
@@ -169,7 +169,7 @@ def _with_loops(
 ) -> _Best:
     """Lower γ in stages, each starting where the last one ended."""
     task, solver, xp = posed.task, IDAL(), jnp if traced else np
-    layout = solver.layout(task.sizes()._replace(bucketed=not traced))
+    layout = solver._layout(task.sizes()._replace(bucketed=not traced))
     scale, cliques = _typical_lead(task), task.weight.sum() + task.edge_weight().sum()
     problem = task.problem(layout) if traced else jax.device_put(task.problem(layout))
     solve = driver.solve_in_trace if traced else driver.solve_on_host
@@ -249,13 +249,15 @@ def _anneal(
     return jnp.where(after > before, found, labels), jnp.maximum(before, after)
 
 
-def _is_forest(task: Task) -> bool:
-    first, second = task.graph.edges[task.edge_weight() > 0].T
-    nodes = task.graph.num_nodes
-    if len(first) == 0 or len(first) >= nodes:
-        return len(first) == 0
-    adjacency = scipy.sparse.coo_array((np.ones(len(first), bool), (first, second)), (nodes, nodes))
-    return bool(len(first) == nodes - scipy.sparse.csgraph.connected_components(adjacency, directed=False)[0])
+def _is_forest(edges: Any, mask: Any) -> bool | None:
+    """Say whether the live edges form a forest, or None if that depends on traced values."""
+    if is_traced(edges):
+        return None
+    nodes = len(mask)
+    if is_traced(mask):
+        return _is_forest(edges, np.ones(nodes, bool)) or None
+    live = edges[edge_weight(edges, mask.astype(np.float32)) > 0]
+    return len(live) == nodes - components(live, nodes)[0]
 
 
 def _typical_lead(task: Task) -> Any:

@@ -170,7 +170,7 @@ def _solve(
 ) -> tuple[Any, Inference]:
     task, solver = posed.task, IDAL()
     frozen, floor, tolerance, warm = _frozen((task, posed.floor, tolerance, warm), traced)
-    layout = solver.layout(task.sizes()._replace(bucketed=not traced))
+    layout = solver._layout(task.sizes()._replace(bucketed=not traced))
     problem = frozen.problem(layout)
     cliques = frozen.weight.sum() + frozen.edge_weight().sum()
     allowed = tolerance * frozen.entropy.strength * cliques

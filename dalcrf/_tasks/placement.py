@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dalcrf._data.arrays import is_traced, pad_rows
-from dalcrf._data.graph import map_rows, pad
+from dalcrf._data.graph import components, map_rows, pad
 from dalcrf._maths.assembly import Layout, Task
 from dalcrf._maths.problem import Problem, State
 from dalcrf._solvers import driver
@@ -34,7 +33,7 @@ class OneDevice:
 
     def place(self, task: Task, solver: BlockSolver, warm: Snapshot | None) -> tuple[Problem, State]:
         """Return the problem and its starting state, on the device."""
-        self.layout = solver.layout(task.sizes())
+        self.layout = solver._layout(task.sizes())
         problem = task.problem(self.layout)
         problem = problem if is_traced(problem) else jax.device_put(problem)
         state = None
@@ -81,7 +80,7 @@ class OnMesh:
         counts = np.array([[len(nodes), len(edges)] for nodes, edges in self.members]).max(0)
         nodes, edges = (int(count) for count in self.gather(counts).max(0))
         task = _widen_sparse_rows(task, self)
-        self.layout = solver.layout(task.sizes()._replace(nodes=nodes, edges=edges))
+        self.layout = solver._layout(task.sizes()._replace(nodes=nodes, edges=edges))
 
         problems = [_part(task, *members, nodes, edges).problem(self.layout) for members in self.members]
         gram = jax.tree.map(lambda *parts: self.gather(sum(parts)).sum(0), *(p.gram for p in problems))
@@ -169,11 +168,8 @@ def _programs(mesh: Mesh) -> Any:
 def _share_out(task: Task, devices: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Give each device a run of components with about the same work. Return its nodes and its live edges."""
     live = np.flatnonzero(task.edge_weight() > 0)
-    first, second = np.asarray(task.graph.edges)[live].T
-    adjacency = scipy.sparse.coo_array(
-        (np.ones(len(live), bool), (first, second)), (task.graph.num_nodes,) * 2
-    )
-    count, component = scipy.sparse.csgraph.connected_components(adjacency, directed=False)
+    first = task.graph.edges[live, 0]
+    count, component = components(task.graph.edges[live], task.graph.num_nodes)
     work = np.bincount(component, minlength=count) + task.num_labels * np.bincount(
         component[first], minlength=count
     )
