@@ -76,7 +76,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
 
     def fit(self, X: Any, Y: Any, *, sample_weight: Any = None) -> Self:
         """Learn from features [rows, d] and labels [rows, labels], with an optional weight per row."""
-        vars(self).pop("model_", None)
+        self.__dict__.pop("model_", None)  # A fit that fails must not leave old weights beside new shapes.
         X = self._features(X, reset=True)
         Y = np.asarray(Y.toarray() if scipy.sparse.issparse(Y) else Y)
         codes = _as_codes(Y, X.shape[0], "Y")
