@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import jax
 import matplotlib
 import pytest
 
@@ -16,3 +17,10 @@ def data():
     if not folder.is_dir():
         pytest.skip(f"No real data in {folder}: set DALCRF_DATA to the folder that holds it.")
     return folder
+
+
+@pytest.fixture
+def float64():
+    """Run a test with JAX in double precision."""
+    with jax.enable_x64(True):
+        yield

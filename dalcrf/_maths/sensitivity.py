@@ -11,12 +11,14 @@ empty, and for Gini this projects dθ/2γ onto {Ad = 0, each table sums to 0, d 
 All arguments are a `Task` and its solved `State`, with the clique axis first.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
 
 from dalcrf._maths.assembly import Layout, Task
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
@@ -112,9 +114,11 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
         own = optax.tree.scale(problem.regularization, step[0]), 10 * epsilon * diagonal[1] * step[1]
         return optax.tree.add(imbalance(respond(_scores(linear, *step))), own)
 
-    step, _ = jax.scipy.sparse.linalg.cg(
-        hessian, target, tol=epsilon**0.7, maxiter=_MAX_ITERATIONS, M=lambda x: optax.tree.div(x, diagonal)
-    )
+    def solve(matrix: Any, target: Any) -> Any:
+        precondition = functools.partial(optax.tree.mul, jax.tree.map(jnp.reciprocal, diagonal))
+        return cg(matrix, target, tol=epsilon**0.7, maxiter=_MAX_ITERATIONS, M=precondition)[0]
+
+    step = lax.custom_linear_solve(hessian, target, solve, symmetric=True)
     moved = _transposable(
         lambda pulls, step: respond(optax.tree.sub(pulls, _scores(linear, *step))), pulls, step
     )

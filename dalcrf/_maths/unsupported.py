@@ -18,8 +18,7 @@ def first_order_only(tree: Any) -> Any:
 @first_order_only.defjvp
 def _refuse_higher_order(primals: Any, tangents: Any) -> NoReturn:
     raise NotImplementedError(
-        "dalcrf has first derivatives of tables and weights, and second derivatives of values and losses, "
-        "but none higher."
+        "dalcrf has first derivatives of its results, and second derivatives of `loss`, but none higher."
     )
 
 

@@ -18,9 +18,10 @@ from dalcrf._solvers.status import RUNNING, Status
 CHUNK = 10
 """Multiplier steps between two certificates."""
 
-# A solve has stalled when its best gap has not fallen by a hundredth for this many steps, nor in the
-# latter half of the solve.
+# A solve stops as stalled when its gap has not fallen by a hundredth for this many steps, nor in the latter
+# half of the solve. One that runs out of epochs is also called stalled if its gap has not halved in that time.
 _PATIENCE = 300
+_FALLS = np.array([0.99, 0.5])
 
 HISTORY = ("primal", "dual", "gap", "residual", "violation", "inner_gap")
 
@@ -46,7 +47,10 @@ class Goal(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A solve in progress. The certificate is always that of the state."""
+    """A solve in progress. The certificate is always that of the state.
+
+    `best_gap` and `best_step` note the last time that the gap fell by each of `_FALLS`.
+    """
 
     state: State
     certificate: Certificate
@@ -60,7 +64,7 @@ def begin(state: State) -> Run:
     """Wrap a state that has no certificate yet. The first `advance` should take 0 steps, to give it one."""
     unknown = np.array(np.inf, state.nodes.dtype)
     certificate = Certificate(*[unknown] * len(Certificate._fields))  # type: ignore[arg-type]
-    return Run(state, certificate, np.int32(0), np.int32(RUNNING), unknown, np.int32(0))  # type: ignore[arg-type]
+    return Run(state, certificate, np.int32(0), np.int32(RUNNING), np.full(2, unknown), np.zeros(2, np.int32))  # type: ignore[arg-type]
 
 
 def advance(
@@ -79,16 +83,17 @@ def advance(
     state = solver._review(problem, state, certificate, errors, count)
 
     steps, gap = first + count, certificate.gap
-    improved = gap < 0.99 * run.best_gap
+    improved = gap < _FALLS.astype(gap.dtype) * run.best_gap
     best_gap, best_step = jnp.where(improved, gap, run.best_gap), jnp.where(improved, steps, run.best_step)
     close = gap <= goal.relative * certificate.primal + goal.absolute
+    stuck, spent = steps - best_step > jnp.maximum(_PATIENCE, best_step), steps >= goal.max_steps
     verdicts = [
         (goal.verdict != RUNNING, goal.verdict),
         (~jnp.isfinite(gap + certificate.primal), Status.NON_FINITE),
         (certificate.primal < goal.floor, Status.INFEASIBLE),
         (close & (certificate.unrepaired <= goal.residual), Status.CONVERGED),
-        (steps - best_step > jnp.maximum(_PATIENCE, best_step), Status.STALLED),
-        (steps >= goal.max_steps, Status.OUT_OF_EPOCHS),
+        (stuck[0] | (stuck[1] & spent), Status.STALLED),
+        (spent, Status.OUT_OF_EPOCHS),
     ]
     status = jnp.int32(RUNNING)
     for holds, verdict in reversed(verdicts):

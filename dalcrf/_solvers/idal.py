@@ -142,15 +142,17 @@ class IDAL(BlockSolver):
         self, problem: Problem, state: State, certificate: Certificate, errors: Weights, steps: Array
     ) -> State:
         strength, memory = problem.regularization, state.memory
-        lags = [
-            ((strength * w + e) ** 2).sum() / (2 * strength)
-            for w, e in zip(state.weights, errors, strict=True)
-        ]
-        # σ falls while the weights lag behind the tables by more than the rest of the inner gap, and rounding.
-        rest = jnp.maximum(certificate.inner_gap - sum(lags), 0) + 1e-5 * jnp.abs(certificate.primal)
-        factors = [
-            jnp.where(steps > 0, jnp.clip(divide(rest / 3, lag, 1) ** 0.25, 0.5, 1), 1) for lag in lags
-        ]
+        squares = [(strength * w + e) ** 2 / 2 for w, e in zip(state.weights, errors, strict=True)]
+        rest = certificate.inner_gap - sum(part.sum() for part in squares) / strength
+        rest = jnp.maximum(rest, 0) + 1e-5 * jnp.abs(certificate.primal)
+
+        def factor(squares: Array, sigma: Array, gram: Array) -> Array:
+            """Lower σ while the weights lag behind the tables by more than the rest of the inner gap."""
+            # Along a huge feature that lag is the noise of single steps, which a lower σ would not cure.
+            lag = (squares / (strength + 1e-4 * sigma * gram)).sum()
+            return jnp.where(steps > 0, jnp.clip(divide(rest / 3, lag, 1) ** 0.25, 0.5, 1), 1)
+
+        factors = map(factor, squares, memory.proximal, problem.gram)
         proximal = tuple(map(jnp.multiply, memory.proximal, factors))
         return state.replace(
             memory=memory._replace(errors=errors, proximal=proximal, age=memory.age * (steps > 0))

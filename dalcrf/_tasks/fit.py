@@ -33,8 +33,8 @@ from dalcrf._tasks.progress import deferred_interrupt, progress_bar
 from dalcrf._tasks.results import FitResult, Interrupted
 
 _ADVICE = {
-    Status.OUT_OF_EPOCHS: "The bounds still hold. Resume with init=result, or raise max_epochs, tolerance or "
-    "regularization.",
+    Status.OUT_OF_EPOCHS: "The bounds still hold. Resume with init=result, raise max_epochs, tolerance or "
+    "regularization, or standardise the features.",
     Status.STALLED: "The bounds still hold. Raise regularization or tolerance, standardise the features, or "
     "use float64 (jax_enable_x64).",
 }

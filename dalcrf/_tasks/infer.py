@@ -6,8 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from dalcrf._data.arrays import as_array, as_integers, namespace
-from dalcrf._data.graph import check_rows
+from dalcrf._data.arrays import as_array, namespace
 from dalcrf._maths import sensitivity
 from dalcrf._maths.assembly import Layout
 from dalcrf._maths.certificate import feasible_tables
@@ -85,17 +84,36 @@ def infer(
     return _infer("infer", scores, None, None, entropy, tolerance, max_epochs, key, init)[1]
 
 
-def loss(node_scores: Any, edge_scores: Any, edges: Any, labels: Any, **options: Any) -> Array:
+def loss(
+    node_scores: Any,
+    edge_scores: Any,
+    edges: Any,
+    labels: Any,
+    *,
+    entropy: Entropy = Gini(1.0),
+    node_mask: Any = None,
+    sample_weight: Any = None,
+    tolerance: Any = 1e-5,
+    max_epochs: int = 1000,
+    key: Any = None,
+    init: Inference | None = None,
+) -> Array:
     """Return `infer`'s value less the true labels' score: the structured counterpart of cross-entropy.
 
-    It is summed over the graph, is never negative, and has the gradient μ - y in the scores. The options are
-    those of `loss_with_info`.
+    It is summed over the graph, is never negative, has the gradient μ - y in the scores, and has a Hessian.
+
+    Args:
+        labels: [nodes] integers. A negative label masks the node. Labels that are forbidden cost +inf.
+        sample_weight: [nodes]. An edge takes the mean of its ends' weights, or 0 if either is 0.
+
+    The other arguments are those of `infer`.
 
     Example:
         >>> round(float(loss([[9.0, 0.0], [9.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]], [[0, 1]], [0, 0])), 3)
         0.0
     """
-    return loss_with_info(node_scores, edge_scores, edges, labels, **options)[0]
+    scores = as_scores(node_scores, edge_scores, edges, node_mask)
+    return _infer("loss", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init)[0]
 
 
 def loss_with_info(
@@ -112,19 +130,9 @@ def loss_with_info(
     key: Any = None,
     init: Inference | None = None,
 ) -> tuple[Array, Inference]:
-    """Return `loss` and the inference behind it, for `has_aux=True`.
-
-    Args:
-        labels: [nodes] integers. A negative label masks the node. Labels that are forbidden cost +inf.
-        sample_weight: [nodes]. An edge takes the mean of its ends' weights, or 0 if either is 0.
-
-    The other arguments are those of `infer`.
-    """
+    """Return `loss` and the `Inference` behind it, for `has_aux=True`."""
     scores = as_scores(node_scores, edge_scores, edges, node_mask)
-    labels = as_integers(labels, "labels")
-    check_rows(labels, len(scores[0]), "labels", "nodes")
-    weight = None if sample_weight is None else as_array(sample_weight)
-    return _infer("loss", scores, labels, weight, entropy, tolerance, max_epochs, key, init)
+    return _infer("loss_with_info", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init)
 
 
 def _infer(
@@ -146,7 +154,7 @@ def _infer(
             f"init has {len(init.edges)} edges and {init.nodes.shape[1]} labels, "
             f"but this problem has {len(edges)} and {nodes.shape[1]}."
         )
-    if labels is not None:
+    if name != "infer":
         labels = checks.labels(labels, scores[3], nodes.shape[1])
     weight = checks.weight(weight, scores[3] if labels is None else labels >= 0, nodes.dtype)
     posed = pose(checks, *scores[:3], weight, entropy)
@@ -159,14 +167,23 @@ def _infer(
         *settings,
     )
     if staged(arguments):
-        return _solve_in_trace(*arguments)
+        # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
+        return _solve_in_trace(arguments, name != "loss")
     value, out = jax.device_put(_solve(*arguments, traced=False))
     warn_unless_converged(out, name, {})
     return value, out
 
 
 def _solve(
-    posed: Posed, labels: Any, warm: Any, tolerance: Any, max_epochs: Any, seed: Any, *, traced: bool
+    posed: Posed,
+    labels: Any,
+    warm: Any,
+    tolerance: Any,
+    max_epochs: Any,
+    seed: Any,
+    *,
+    traced: bool,
+    with_tables: bool = True,
 ) -> tuple[Any, Inference]:
     task, solver = posed.task, IDAL()
     frozen, floor, tolerance, warm = _frozen((task, posed.floor, tolerance, warm), traced)
@@ -183,8 +200,9 @@ def _solve(
     solved, run = _solution(problem, layout, run.state), jax.tree.map(as_array, run._replace(state=None))
     nodes, edges, value = solved.nodes, solved.edges, run.certificate.primal
     report = run.certificate.gap, run.certificate.residual, solved.multipliers
-    if traced:
+    if traced and with_tables:
         nodes, edges, _ = sensitivity.optimum(task, solved)
+    if traced:
         value, report = sensitivity.optimal_value(task, solved, value), diagnostic(report, task)
 
     xp = namespace(value)
@@ -210,9 +228,10 @@ def _solve(
     return unless_failed(excess - _frozen(xp.minimum(excess, 0), traced), np.inf), out
 
 
-@jax.jit
-def _solve_in_trace(*arguments: Any) -> tuple[Array, Inference]:
-    return _solve(*arguments, traced=True)
+@jax.jit(static_argnums=1)
+def _solve_in_trace(arguments: Any, with_tables: bool) -> tuple[Array, Any]:
+    value, out = _solve(*arguments, traced=True, with_tables=with_tables)
+    return value, out if with_tables else None
 
 
 def _solution(problem: Problem, layout: Layout, state: State) -> State:

@@ -1,0 +1,118 @@
+"""Implicit derivatives against central differences, in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dalcrf
+from tests import oracle
+from tests.oracle import near
+
+TIGHT = {"tolerance": 1e-13, "max_epochs": 20_000}
+STEP = 1e-5
+
+
+def check_against_differences(function, arguments, directions):
+    """Compare forward mode with differences along each argument, and reverse mode with forward mode."""
+    rng = np.random.default_rng(0)
+
+    @jax.jit
+    def both_modes(arguments, tangents, cotangents):
+        outputs, push = jax.linearize(function, *arguments)
+        return outputs, push(*tangents), jax.linear_transpose(push, *arguments)(cotangents)
+
+    cotangents = jax.tree.map(lambda x: rng.normal(size=x.shape), jax.eval_shape(function, *arguments))
+    for index in directions:
+        tangents = [
+            rng.normal(size=np.shape(x)) * (position == index) for position, x in enumerate(arguments)
+        ]
+        _, forward, reverse = both_modes(arguments, tangents, cotangents)
+        ahead, behind = (
+            both_modes(
+                [x + sign * STEP * t for x, t in zip(arguments, tangents, strict=True)], tangents, cotangents
+            )[0]
+            for sign in (1, -1)
+        )
+        for found, high, low in zip(forward, ahead, behind, strict=True):
+            expected = (high - low) / (2 * STEP)
+            np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max() + 1e-7)
+        assert all(np.isfinite(x).all() for x in reverse)
+        paired = sum(np.vdot(f, c) for f, c in zip(forward, cotangents, strict=True))
+        assert np.vdot(reverse[index], tangents[index]) == near(paired, rel=1e-6, abs=1e-9)
+
+
+@pytest.mark.parametrize("kind", [dalcrf.Gini, dalcrf.QuadraticTRW, dalcrf.Shannon])
+def test_inference_with_masks_and_forbidden_entries(float64, kind):
+    nodes, tables, edges = oracle.inference_problem(0, scale=1.5)
+    nodes[1, 2] = tables[3, 0, 1] = -np.inf
+    labels = np.array([0, 1, 2, 2, 1, 0, -1])
+
+    def function(nodes, tables, strength, weight):
+        loss, out = dalcrf.loss_with_info(
+            nodes, tables, edges, labels, entropy=kind(strength), sample_weight=weight, **TIGHT
+        )
+        return loss, out.value, out.nodes, out.edges
+
+    check_against_differences(function, [nodes, tables, np.array(0.6), np.linspace(1, 2, 7)], range(4))
+
+
+@pytest.mark.parametrize("kind", [dalcrf.Gini, dalcrf.Shannon])
+def test_fit_in_its_settings_features_offsets_and_weights(float64, kind):
+    graph, labels, options = oracle.learning_problem(0)
+
+    def function(regularization, strength, node_features, edge_features, offsets, weight, margin):
+        changed = graph.replace(
+            node_features=node_features, edge_features=edge_features, node_offsets=offsets
+        )
+        given = {"regularization": regularization, "sample_weight": weight, "margin": margin}
+        result = dalcrf.fit(changed, labels, entropy=kind(strength), **(options | given), **TIGHT)
+        return result.primal, result.dual, result.model.node_weights, result.model.edge_weights
+
+    data = graph.node_features, graph.edge_features, graph.node_offsets
+    arguments = [np.array(1.5), np.array(0.8), *data, options["sample_weight"], options["margin"]]
+    check_against_differences(function, arguments, range(7))
+
+
+def test_the_loss_has_gradient_mu_less_y_and_a_hessian_but_nothing_higher():
+    nodes, tables, edges = oracle.inference_problem(1)
+    labels = np.arange(7) % 3
+    gradient = jax.grad(lambda nodes: dalcrf.loss(nodes, tables[0], edges, labels, tolerance=1e-6))
+
+    def along(nodes):
+        return jax.jvp(gradient, (nodes,), (jnp.eye(7, 3),))
+
+    def marginals(nodes):
+        return dalcrf.infer(nodes, tables[0], edges, tolerance=1e-7).nodes
+
+    first, second = jax.jit(along)(nodes)
+    np.testing.assert_allclose(first, marginals(nodes) - np.eye(3)[labels], atol=2e-3)
+    step = 0.02 * np.eye(7, 3)
+    np.testing.assert_allclose(second, (marginals(nodes + step) - marginals(nodes - step)) / 0.04, atol=0.01)
+    with pytest.raises(NotImplementedError, match="none higher"):
+        jax.eval_shape(jax.grad(lambda nodes: along(nodes)[1][0, 0]), nodes)
+
+
+def test_diagnostics_are_never_a_silent_zero():
+    nodes, tables, edges = oracle.inference_problem(1)
+    graph = dalcrf.Graph(nodes, edges)
+    for function in (
+        lambda x: dalcrf.infer(x * nodes, tables, edges).gap,
+        lambda x: dalcrf.decode(x * nodes, tables[:1], edges[:1]).bound,
+        lambda x: dalcrf.fit(graph, np.arange(7) % 3, regularization=x).history["primal"][1],
+    ):
+        with pytest.raises(NotImplementedError, match="no derivative"):
+            jax.eval_shape(jax.grad(function), 1.0)
+
+
+def test_the_memory_of_a_gradient_does_not_grow_with_the_epochs():
+    nodes, tables, edges = oracle.inference_problem(1)
+
+    def saved(max_epochs):
+        def marginals(nodes):
+            return dalcrf.infer(nodes, tables, edges, max_epochs=max_epochs).nodes
+
+        residuals = jax.eval_shape(lambda nodes: jax.vjp(marginals, nodes)[1], nodes)
+        return sum(leaf.size for leaf in jax.tree.leaves(residuals))
+
+    assert 0 < saved(10) == saved(100_000)

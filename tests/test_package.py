@@ -1,0 +1,72 @@
+"""The public surface, and the wheel."""
+
+import inspect
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import dalcrf
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def public_api():
+    """List each public name, and each argument with its position and default, one per line."""
+
+    def describe(name, thing):
+        yield name
+        if inspect.ismodule(thing):
+            for member in thing.__all__:
+                yield from describe(f"{name}.{member}", getattr(thing, member))
+        elif inspect.isfunction(thing) or (inspect.isclass(thing) and not issubclass(thing, RESULTS)):
+            function = thing.__init__ if inspect.isclass(thing) else thing
+            given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+            for position, parameter in enumerate(given):
+                place = (
+                    position
+                    if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+                    else parameter.kind.name.lower()
+                )
+                default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+                yield f"{name}({parameter.name}: {place}{default})"
+        if inspect.isclass(thing):
+            ours = [base for base in thing.__mro__ if base.__module__.startswith("dalcrf")]
+            members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+            for member in sorted(members):
+                if not re.fullmatch(r"_.*|set_\w+_request", member):
+                    yield from describe(f"{name}.{member}", getattr(thing, member, None))
+
+    return list(describe("dalcrf", dalcrf))
+
+
+RESULTS = (
+    dalcrf.FitResult,
+    dalcrf.Inference,
+    dalcrf.Decoding,
+    dalcrf.Status,
+    dalcrf.ops.Objective,
+    tuple,
+    BaseException,
+)
+
+
+def test_the_public_api_is_the_pinned_one():
+    """A line may be added to the file. Removing or changing one breaks users' programs."""
+    assert sorted(public_api()) == sorted(PINNED.read_text(encoding="utf-8").splitlines())
+
+
+def test_the_wheel_imports_away_from_the_checkout_and_loads_no_heavy_library(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    subprocess.run(build, cwd=Path(__file__).parents[1], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {"dalcrf/py.typed", "dalcrf/__main__.py"} <= set(wheel.namelist())
+        wheel.extractall(tmp_path / "site")
+    program = "import sys, dalcrf; print(dalcrf.__file__, *{'flax', 'matplotlib', 'skimage', 'sklearn'} & set(sys.modules))"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True
+    )
+    assert printed.strip() == str(tmp_path / "site" / "dalcrf" / "__init__.py")
