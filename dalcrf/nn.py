@@ -122,7 +122,8 @@ class CRF(nnx.Module):
     ) -> tuple[Array, Inference]:
         """Return `loss` and the union's `Inference`, with `converged`, `gap` and `epochs`, for `has_aux`."""
         shape, graph, settings = self._pose(logits, options)
-        settings = {"entropy": self.entropy, "tolerance": _TRAINING_TOLERANCE} | settings
+        settings.setdefault("entropy", self.entropy)
+        settings.setdefault("tolerance", _TRAINING_TOLERANCE)
         return loss_with_info(
             *self._scores(graph),
             per_node(labels, shape, "labels"),
