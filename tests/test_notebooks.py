@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+# What each notebook tells its reader, checked in its own kernel after its last cell.
+CLAIMS = {
+    "01": """
+assert accuracy["CRF"] > max(accuracy["No edges"] + 0.1, 0.95), accuracy
+assert (result.model.edge_weights[0, 0].argmax(1) == np.arange(4)).all()
+assert result.converged and tighter.converged and tighter.gap < result.gap / 2
+assert result.dual <= tighter.primal and tighter.dual <= result.primal
+""",
+    "02": """
+assert bounds.gap[-1] < 1e-4 * bounds.primal[-1], bounds.gap[-1]
+np.testing.assert_allclose(bounds.primal[-1], result.primal, rtol=1e-4)
+np.testing.assert_allclose(ours, theirs, atol=5e-3)
+""",
+    "03": """
+assert accuracy["CRF layer"] > accuracy["Cross-entropy"] + 0.02, accuracy
+assert slopes[0] < 0 < slopes[-1]
+# Differences over a tenth of a decade are only this close to a slope.
+differences = np.gradient(losses, exponents)
+np.testing.assert_allclose(slopes[1:-1], differences[1:-1], atol=0.1 * np.abs(slopes).max())
+""",
+    "04": """
+assert (refined[marked] == scribbles[marked]).all()
+pieces = [skimage.measure.label(labels + 1).max() for labels in (alone, refined)]
+assert pieces[1] < pieces[0] / 2, pieces
+assert tag_accuracy > 0.9, tag_accuracy
+assert all(b[0] != "I" or a[2:] == b[2:] for row in tagged for a, b in zip(["O", *row], row))
+assert exact["MultiLabelCRF"] > exact["One logistic regression per label"], exact
+""",
+}
+
+
+def test_notebooks_open_with_one_install_cell_and_store_no_output():
+    notebooks = [nbformat.read(path, as_version=4) for path in NOTEBOOKS]
+    assert [path.name[:2] for path in NOTEBOOKS] == list(CLAIMS)
+    (install,) = {notebook.cells[0].source for notebook in notebooks}
+    assert "pip install" in install
+    assert not any(cell.get("outputs") for notebook in notebooks for cell in notebook.cells)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_draws_and_is_right(path, tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.name[:2]]))
+    try:
+        # Started in the checkout, the kernel finds dalcrf there and installs nothing.
+        nbclient.execute(notebook, cwd=ROOT, timeout=600)
+    finally:
+        nbformat.write(notebook, tmp_path / path.name)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not [output.text for output in outputs if "ConvergenceWarning" in output.get("text", "")]
