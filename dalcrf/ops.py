@@ -66,8 +66,10 @@ def augmented_dual(
     An edge's weight multiplies its terms in Aμ too.
     """
     problem, state, valid = _as_block(graph, labels, node_tables, edge_tables, multipliers, **objective)
-    tables = (jnp.moveaxis(blocks[0], -1, 0) for blocks in (state.nodes, state.edges, state.multipliers))
-    return jnp.where(valid, Objective(problem).augmented_dual(*tables, penalty), jnp.nan)
+    nodes, edges, prices = (
+        jnp.moveaxis(blocks[0], -1, 0) for blocks in (state.nodes, state.edges, state.multipliers)
+    )
+    return jnp.where(valid, Objective(problem).augmented_dual(nodes, edges, prices, penalty), jnp.nan)
 
 
 def certificate(
@@ -127,5 +129,5 @@ def _as_block(
         margin=margin,
     )
     layout = Layout.whole(graph.num_nodes, graph.num_edges)
-    state = layout.deal(State(nodes, edges, multipliers, None))  # type: ignore[arg-type]
+    state = layout.deal(State(nodes, edges, multipliers, None))
     return *jax.tree.map(jnp.asarray, (task.problem(layout), state)), checks.valid

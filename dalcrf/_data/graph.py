@@ -169,7 +169,7 @@ def map_rows(graph: Graph, on_nodes: Any, on_edges: Any) -> Graph:
     )
 
 
-def components(edges: np.ndarray, nodes: int) -> tuple[int, np.ndarray]:
+def components(edges: Any, nodes: int) -> tuple[int, np.ndarray]:
     """Count the connected components of edges with no padding, and give each node's."""
     adjacency = scipy.sparse.coo_array((np.ones(len(edges), bool), tuple(edges.T)), (nodes, nodes))
     return scipy.sparse.csgraph.connected_components(adjacency, directed=False)

@@ -6,7 +6,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 
 
-def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
+def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
     """Declare a field that JAX compiles in, instead of tracing it."""
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 

@@ -90,7 +90,7 @@ class Task(Pytree):
     regularization: Any
     edge_offsets: Any
     num_labels: int = static()
-    ties: tuple[str, ...] = static(("full",))
+    ties: tuple[str, ...] = static(default=("full",))
 
     def edge_weight(self) -> Any:
         """Give each edge the mean weight of its ends, or 0 if either is masked."""

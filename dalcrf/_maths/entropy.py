@@ -82,7 +82,7 @@ class Entropy(Pytree):
         return Move(change, change * change, curvature)
 
     def mirror(self, marginals: Array) -> Array:
-        """Map marginals to the coordinates in which `step` is a gradient step. Mismatches are measured there."""
+        """Map marginals to the coordinates in which `step` is a gradient step, and Aμ is measured."""
         return marginals
 
     def shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:

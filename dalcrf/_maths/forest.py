@@ -11,7 +11,7 @@ from jax import Array, lax
 
 
 class Peeling(NamedTuple):
-    """An order in which to remove leaves. Turn i cuts `edge` between `leaf` and `parent`, if it is `active`."""
+    """An order in which to remove leaves. Each `active` turn cuts `edge`, between `leaf` and `parent`."""
 
     leaf: Array
     parent: Array

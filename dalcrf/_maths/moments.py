@@ -32,7 +32,7 @@ class Features(Pytree):
     columns: Int[Array, "entries cliques"] | None
     types: Int[Array, " cliques"]
     shape: tuple[int, ...] = static()
-    ties: tuple[str, ...] = static(("full",))
+    ties: tuple[str, ...] = static(default=("full",))
 
     def scores(self, weights: Array) -> Array:
         """Apply Ψᵀ to weights that satisfy their ties, giving a table of scores per clique."""

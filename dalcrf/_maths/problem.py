@@ -83,7 +83,7 @@ class Problem(Pytree):
     entropy: Entropy
     regularization: Any
     gram: Weights
-    axis: str | None = static(None)
+    axis: str | None = static(default=None)
 
     def add_up(self, partial: Any) -> Any:
         """Complete sums over cliques with those of the other devices."""
@@ -109,10 +109,10 @@ class State(Pytree):
         memory: Any pytree that the solver wants to keep between steps.
     """
 
-    nodes: Array
-    edges: Array
-    multipliers: Array
-    weights: Weights
+    nodes: Any
+    edges: Any
+    multipliers: Any
+    weights: Any
     memory: Any = None
 
     def map_tables(self, function: Any) -> "State":

@@ -35,7 +35,8 @@ class Scores(Pytree):
     def of(cls, task: Task) -> "Scores":
         """Take the scores of an inference task."""
         tables = task.edge_offsets.reshape(-1, task.num_labels, task.num_labels)
-        return cls(task.graph.node_offsets, tables, task.graph.edges.clip(0), task.edge_weight() > 0)  # type: ignore[arg-type]
+        nodes: Any = task.graph.node_offsets
+        return cls(nodes, tables, task.graph.edges.clip(0), task.edge_weight() > 0)
 
     def padded(self, nodes: int, edges: int) -> "Scores":
         """Add nodes that score 0, and edges that do not count."""

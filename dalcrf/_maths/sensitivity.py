@@ -55,7 +55,7 @@ def _optimal_value_jvp(primals: Any, tangents: Any) -> Any:
 
 @jax.jit
 def _value_tangent(task: Task, nodes: Array, edges: Array, weights: Weights, tangent: Task) -> Array:
-    solved = _layout(task).deal(State(nodes, edges, None, weights))  # type: ignore[arg-type]
+    solved = _layout(task).deal(State(nodes, edges, None, weights))
 
     def lagrangian(task: Task) -> Array:
         problem = task.problem(_layout(task))
@@ -129,7 +129,7 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
 
 
 def _transposable(linear: Any, *tangents: Any) -> Any:
-    """Apply a linear function as its own derivative, in which sums take a form that reverse mode can transpose."""
+    """Apply a linear function as its own derivative, a form that reverse mode can transpose."""
     zeros = jax.tree.map(lambda tangent: jnp.zeros(tangent.shape, tangent.dtype), tangents)
     return jax.jvp(linear, zeros, tangents)[1]
 
@@ -148,7 +148,7 @@ def _scores(problem: Problem, weights: Weights, multipliers: Array) -> tuple[Arr
     empty = jnp.zeros((len(nodes.weight), multipliers.shape[1]), multipliers.dtype)
     pull = add_at_ends(empty, problem.ends[0], multipliers * edges.weight).T
     return (
-        nodes.scores(weights[0]) + pull * divide(1.0, nodes.weight),  # type: ignore[arg-type]
+        nodes.scores(weights[0]) + pull * divide(1.0, nodes.weight),
         edges.scores(edges.features.tie(weights[1])) - spread(multipliers),
     )
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 FORBIDDEN = -1e30
-"""Stands for a score of -inf. Its entry holds exactly 0, and unlike -inf it gives 0 when multiplied by that."""
+"""Stands for a score of -inf. Its entry holds exactly 0, which times -inf would be NaN."""
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

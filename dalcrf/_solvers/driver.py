@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dalcrf._data.arrays import as_array
 from dalcrf._maths.blocks import scramble
 from dalcrf._maths.certificate import Certificate, certify
 from dalcrf._maths.problem import Problem, State
@@ -19,7 +20,7 @@ CHUNK = 10
 """Multiplier steps between two certificates."""
 
 # A solve stops as stalled when its gap has not fallen by a hundredth for this many steps, nor in the latter
-# half of the solve. One that runs out of epochs is also called stalled if its gap has not halved in that time.
+# half of the solve. One that runs out of epochs is also called stalled if its gap has not halved in as long.
 _PATIENCE = 300
 _FALLS = np.array([0.99, 0.5])
 
@@ -54,17 +55,17 @@ class Run(NamedTuple):
 
     state: State
     certificate: Certificate
-    steps: Array
-    status: Array
-    best_gap: Array
-    best_step: Array
+    steps: Any
+    status: Any
+    best_gap: Any
+    best_step: Any
 
 
 def begin(state: State) -> Run:
     """Wrap a state that has no certificate yet. The first `advance` should take 0 steps, to give it one."""
-    unknown = np.array(np.inf, state.nodes.dtype)
-    certificate = Certificate(*[unknown] * len(Certificate._fields))  # type: ignore[arg-type]
-    return Run(state, certificate, np.int32(0), np.int32(RUNNING), np.full(2, unknown), np.zeros(2, np.int32))  # type: ignore[arg-type]
+    unknown: Any = np.array(np.inf, state.nodes.dtype)
+    certificate = Certificate(*[unknown] * len(Certificate._fields))
+    return Run(state, certificate, np.int32(0), np.int32(RUNNING), np.full(2, unknown), np.zeros(2, np.int32))
 
 
 def advance(
@@ -114,7 +115,7 @@ def solve_on_host(
     watch: Callable[[Run], bool] = lambda run: False,
     advance: Callable[..., Run] = compiled_advance,
 ) -> tuple[Run, dict[str, Any]]:
-    """Solve chunk by chunk, using up `state`. `watch` sees each run, and stops the solve by returning True."""
+    """Solve chunk by chunk, using up `state`. `watch` sees each run, and returns True to stop."""
     run, rows, first, count = begin(state), [], 0, 0
     while True:
         run = advance(problem, solver, goal, seed, run, np.int32(first), np.int32(count))
@@ -147,6 +148,11 @@ def solve_in_trace(
     return repeat(lambda carry: carry[0].status == RUNNING, chunk, (run, history, np.int32(0)), traced=True)[
         :2
     ]
+
+
+def readable(run: Run) -> Run:
+    """Bring all but the state to NumPy, unless it is traced, so that using it compiles nothing."""
+    return Run(run.state, *jax.tree.map(as_array, run[1:]))
 
 
 def _row(run: Run) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class IDAL(BlockSolver):
 
     penalty: Any = None
     proximal: Any = dataclasses.field(default=None, kw_only=True)
-    blocks: int | None = static(None, kw_only=True)
+    blocks: int | None = static(default=None, kw_only=True)
 
     def _layout(self, sizes: Sizes) -> Layout:
         return choose_layout(sizes, self.blocks)

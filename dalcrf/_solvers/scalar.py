@@ -27,7 +27,7 @@ class ScalarIDAL(Pytree):
     """
 
     penalty: Any = 1.0
-    passes: float = static(1, kw_only=True)
+    passes: float = static(default=1, kw_only=True)
 
     def init(self, objective: Objective, state: State) -> State:
         """Set w = w(μ)."""

@@ -9,6 +9,7 @@ from jax import Array, lax
 from dalcrf._maths.consistency import add_at_ends, spread
 from dalcrf._maths.problem import Cliques, Problem, State, node_blocks
 from dalcrf._maths.tables import FORBIDDEN, divide, total
+from dalcrf._solvers.control import compiled
 from dalcrf._solvers.solver import BlockSolver
 
 
@@ -34,6 +35,7 @@ def start_learning(problem: Problem, solver: BlockSolver, warm: State | None) ->
     return solver.init(problem, state)
 
 
+@compiled
 def start_inference(problem: Problem, solver: BlockSolver, multipliers: Array | None) -> State:
     """Start each clique at its own maximiser, given earlier multipliers if there are any."""
     zeros, weights = _zero_prices(problem)

@@ -18,7 +18,7 @@ FORMAT = 1
 
 
 def write_archive(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
-    """Write to exactly `path`, atomically: whatever happens, it holds the earlier file or the whole new one."""
+    """Write to exactly `path`, which at every moment holds the earlier file or the whole new one."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")

@@ -1,4 +1,4 @@
-"""Checkpoints of a fit: its tables, multipliers and weights, from which any later fit of the data can start."""
+"""Checkpoints of a fit: its tables, multipliers and weights, from which a later fit can start."""
 
 import hashlib
 import os
@@ -41,10 +41,11 @@ class Checkpoint:
         header, arrays = read_archive(self.path)
         if any(header.get(name) != value for name, value in self.header.items()):
             raise ValueError(
-                f"{self.path} is not a checkpoint of this graph and these labels. Delete it, or choose another path."
+                f"{self.path} is not a checkpoint of this graph and these labels. "
+                "Delete it, or choose another path."
             )
         weights = arrays["node_weights"], arrays["edge_weights"]
-        state = State(arrays["nodes"], arrays["edges"], arrays["multipliers"], weights)  # type: ignore[arg-type]
+        state = State(arrays["nodes"], arrays["edges"], arrays["multipliers"], weights)
         return state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))
 
     def write(self, state: State, layout: Layout) -> None:

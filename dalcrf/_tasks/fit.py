@@ -117,10 +117,11 @@ def fit(
     steps = math.floor(as_count(max_epochs, "max_epochs", 0) / block_solver.passes)
     seconds = checks.number(checkpoint_every, "checkpoint_every", np.float64, zero=True)
     warm, seed = _warm_start(init, task), as_seed(key)
-    goal = driver.Goal(tolerance, *np.array([0, np.inf, -np.inf], dtype), np.int32(steps), checks.verdict())
+    zero = np.zeros((), dtype)
+    goal = driver.Goal(tolerance, zero, zero + np.inf, zero - np.inf, np.int32(steps), checks.verdict())
     require_memory(
         task.sizes().memory(copies=1 if warm is None and mesh is None else 2),
-        f"Learning on {graph.num_edges:,} edges and {graph.num_nodes:,} nodes with {task.num_labels:,} labels",
+        f"Learning {task.num_labels:,} labels on {graph.num_nodes:,} nodes and {graph.num_edges:,} edges",
         "Use fewer labels or edges (superpixels, for images), or several hosts with mesh=.",
     )
     warn_if_edges_are_lost(task)
@@ -175,7 +176,7 @@ def _fit_on_host(
         run, history = driver.solve_on_host(
             problem, solver, goal, seed, state, watch=watch, advance=placement.advance
         )
-        run = jax.tree.map(np.asarray, run._replace(state=None))._replace(state=run.state)
+        run = driver.readable(run)
         result = jax.device_put(_result(task, solver, run, history, *snapshot(run)))
     if pressed.is_set() or run.status == RUNNING:
         raise Interrupted(result)
@@ -217,7 +218,7 @@ def _result(
         return xp.ceil(steps * solver.passes).astype(np.int32)
 
     return FitResult(
-        model=Model(*state.weights, entropy=task.entropy),
+        model=Model(state.weights[0], state.weights[1], task.entropy),
         primal=certificate.primal,
         dual=certificate.dual,
         gap=certificate.gap,

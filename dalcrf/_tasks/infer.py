@@ -21,10 +21,9 @@ from dalcrf._solvers.idal import IDAL
 from dalcrf._solvers.start import start_inference
 from dalcrf._solvers.status import Status
 from dalcrf._tasks.checks import Checks, as_count, as_seed
-from dalcrf._tasks.inference_task import Posed, as_scores, pose
+from dalcrf._tasks.inference_task import Posed, as_scores, pose, unless_failed
 from dalcrf._tasks.outcome import Outcome, warn_unless_converged
 
-compiled_start = compiled(start_inference)
 _feasible_tables = compiled(feasible_tables)
 
 
@@ -146,7 +145,7 @@ def _infer(
     key: Any,
     init: Any,
 ) -> tuple[Array, Inference]:
-    checks, (nodes, _, edges, _) = Checks(), scores
+    checks, (nodes, pairs, edges, mask) = Checks(), scores
     if init is not None and not isinstance(init, Inference):
         raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
     if init is not None and init._multipliers.shape != (len(edges), 2, nodes.shape[1]):
@@ -155,9 +154,9 @@ def _infer(
             f"but this problem has {len(edges)} and {nodes.shape[1]}."
         )
     if name != "infer":
-        labels = checks.labels(labels, scores[3], nodes.shape[1])
-    weight = checks.weight(weight, scores[3] if labels is None else labels >= 0, nodes.dtype)
-    posed = pose(checks, *scores[:3], weight, entropy)
+        labels = checks.labels(labels, mask, nodes.shape[1])
+    weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
+    posed = pose(checks, nodes, pairs, edges, weight, entropy)
     tolerance = checks.number(tolerance, "tolerance", nodes.dtype, zero=True)
     settings = tolerance, np.int32(as_count(max_epochs, "max_epochs", 0)), as_seed(key)
     arguments = (
@@ -194,10 +193,10 @@ def _solve(
     goal = driver.Goal(0 * tolerance, allowed, tolerance, floor, max_epochs, posed.verdict)
     if not traced:
         problem, warm = jax.device_put(problem), warm if warm is None else np.asarray(warm)
-    state = compiled_start(problem, solver, None if warm is None else layout.edges.deal(warm))
+    state = start_inference(problem, solver, None if warm is None else layout.edges.deal(warm))
     run, _ = (driver.solve_in_trace if traced else driver.solve_on_host)(problem, solver, goal, seed, state)
 
-    solved, run = _solution(problem, layout, run.state), jax.tree.map(as_array, run._replace(state=None))
+    solved, run = _solution(problem, layout, run.state), driver.readable(run)
     nodes, edges, value = solved.nodes, solved.edges, run.certificate.primal
     report = run.certificate.gap, run.certificate.residual, solved.multipliers
     if traced and with_tables:
@@ -205,16 +204,11 @@ def _solve(
     if traced:
         value, report = sensitivity.optimal_value(task, solved, value), diagnostic(report, task)
 
-    xp = namespace(value)
-    infeasible, invalid = run.status == int(Status.INFEASIBLE), run.status == int(Status.INVALID)
-
-    def unless_failed(value: Any, if_infeasible: float) -> Any:
-        return xp.where(invalid, np.nan, xp.where(infeasible, if_infeasible, value))
-
+    xp, invalid = namespace(value), run.status == int(Status.INVALID)
     out = Inference(
         nodes=xp.where(invalid, np.nan, xp.where(task.weight[:, None] > 0, nodes, 0)),
         edges=xp.where(invalid, np.nan, xp.where(task.edge_weight()[:, None, None] > 0, edges, 0)),
-        value=unless_failed(value + posed.shift, -np.inf),
+        value=unless_failed(run.status, value + posed.shift, -np.inf),
         gap=report[0],
         residual=report[1],
         epochs=run.steps,
@@ -225,7 +219,7 @@ def _solve(
         return None, out
     excess = value - _true_score(posed, labels)
     # Only rounding can make this negative, so the correction has no derivative.
-    return unless_failed(excess - _frozen(xp.minimum(excess, 0), traced), np.inf), out
+    return unless_failed(run.status, excess - _frozen(xp.minimum(excess, 0), traced), np.inf), out
 
 
 @jax.jit(static_argnums=1)

@@ -85,6 +85,13 @@ def pose(checks: Checks, nodes: Any, pairs: Any, edges: Any, weight: Any, entrop
     return Posed(task, shift, (1.01 * floor - 1).astype(nodes.dtype), verdict)
 
 
+def unless_failed(status: Any, value: Any, if_infeasible: float) -> Any:
+    """Return `value`, but NaN for invalid input and `if_infeasible` where nothing is allowed."""
+    xp = namespace(status, value)
+    value = xp.where(status == int(Status.INFEASIBLE), if_infeasible, value)
+    return xp.where(status == int(Status.INVALID), np.nan, value)
+
+
 def _lower(tables: Any, weight: Any) -> tuple[Any, Any]:
     """Subtract each table's best score. Also return the weighted sums of the best and the worst allowed
     scores, and whether some table allows nothing; such a table becomes all 0."""

@@ -140,7 +140,7 @@ class OnMesh:
 def _programs(mesh: Mesh) -> Any:
     """Return `start_learning` and `advance`, run on every device of the mesh."""
     split, shared = PartitionSpec("examples"), PartitionSpec()
-    runs = driver.Run(split, *[shared] * (len(driver.Run._fields) - 1))  # type: ignore[arg-type]
+    runs = driver.Run._make([split] + [shared] * (len(driver.Run._fields) - 1))
     on_mesh = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)
 
     def own(tree: Any) -> Any:

@@ -158,7 +158,7 @@ def _edges_are_alike(graph: Graph, live: Any) -> bool:
 
 def _bucketed(graph: Graph, weights: Any) -> Graph:
     """Pad every size that varies between examples, so that they share compiled programs."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, own in zip(("node_features", "edge_features"), weights, strict=True):
         features = getattr(graph, name)
         if len(features) == 0:

@@ -50,7 +50,8 @@ def _race(
         if score >= peer.metrics[metric] or result.converged:
             break
     first, theirs = in_new_process(_first_fit, build, epochs), Time(peer.seconds, peer.cpu_seconds)
-    note = f"{score:.4f} against {peer.metrics[metric]:.4f}; {result.epochs} epochs, gap {result.gap / result.primal:.0e}"
+    gap = result.gap / result.primal
+    note = f"{score:.4f} against {peer.metrics[metric]:.4f}; {result.epochs} epochs, gap {gap:.0e}"
     return row(against, name, first, compiled, theirs, f"{theirs.wall / first.wall:.1f}× faster", note)
 
 
