@@ -25,7 +25,9 @@ class Workload(NamedTuple):
 
 def potts(count: int = 50, *, shape: tuple[int, int] = (10, 10), num_labels: int = 5) -> Workload:
     """Gaussian-mixture Potts grids."""
-    images, masks = dalcrf.datasets.make_potts_grids(count + 2, shape=shape, num_labels=num_labels, sweeps=20)
+    images, masks = dalcrf.datasets.make_potts_grids(
+        count + 2, shape=shape, num_labels=num_labels, num_features=max(10, num_labels)
+    )
     graphs = [
         dalcrf.Graph(features.with_bias(image).reshape(-1, image.shape[-1] + 1), dalcrf.grid_edges(*shape))
         for image in images

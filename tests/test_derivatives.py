@@ -74,6 +74,15 @@ def test_fit_in_its_settings_features_offsets_and_weights(float64, kind):
     check_against_differences(function, arguments, range(7))
 
 
+def test_reverse_mode_in_the_regularization_alone():
+    graph = dalcrf.Graph([[1.0], [1.0], [-1.0]], [[0, 1], [1, 2], [2, 0]])
+
+    def weight(value):
+        return dalcrf.fit(graph, [0, 1, 0], regularization=value, tolerance=1e-8).model.node_weights[0, 0, 0]
+
+    assert jax.jit(jax.grad(weight))(1.0) == near((weight(1.05) - weight(0.95)) / 0.1, rel=0.02)
+
+
 def test_the_loss_has_gradient_mu_less_y_and_a_hessian_but_nothing_higher():
     nodes, tables, edges = oracle.inference_problem(1)
     labels = np.arange(7) % 3

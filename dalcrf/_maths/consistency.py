@@ -3,10 +3,14 @@
 Whatever lives at the ends of edges, such as multipliers, is [2, K, edges]: first ends, then second ends.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from dalcrf._maths.tables import divide, stored, sums, total
+
+_IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def edge_marginals(tables: Float[Array, "labels labels edges"]) -> Float[Array, "2 labels edges"]:
@@ -24,14 +28,14 @@ def at_ends(
     rows: Float[Array, "nodes labels"], ends: Int[Array, "2 edges"]
 ) -> Float[Array, "2 labels edges"]:
     """Look up the nodes at both ends of each edge: -A on the nodes."""
-    return rows.at[ends].get(mode="promise_in_bounds", wrap_negative_indices=False).swapaxes(1, 2)
+    return stored(rows.at[ends].get(**_IN_BOUNDS)).swapaxes(1, 2)
 
 
 def add_at_ends(
     rows: Float[Array, "nodes labels"], ends: Int[Array, "2 edges"], values: Float[Array, "2 labels edges"]
 ) -> Float[Array, "nodes labels"]:
     """Add each end's values to its node: -Aᵀ on the nodes."""
-    return rows.at[ends].add(values.swapaxes(1, 2), mode="promise_in_bounds", wrap_negative_indices=False)
+    return rows.at[ends].add(stored(values).swapaxes(1, 2), **_IN_BOUNDS)
 
 
 def repair(

@@ -11,13 +11,13 @@ empty, and for Gini this projects dθ/2γ onto {Ad = 0, each table sums to 0, d 
 All arguments are a `Task` and its solved `State`, with the clique axis first.
 """
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
 from dalcrf._maths.assembly import Layout, Task
@@ -114,11 +114,16 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
         own = optax.tree.scale(problem.regularization, step[0]), 10 * epsilon * diagonal[1] * step[1]
         return optax.tree.add(imbalance(respond(_scores(linear, *step))), own)
 
-    def solve(matrix: Any, target: Any) -> Any:
-        precondition = functools.partial(optax.tree.mul, jax.tree.map(jnp.reciprocal, diagonal))
-        return cg(matrix, target, tol=epsilon**0.7, maxiter=_MAX_ITERATIONS, M=precondition)[0]
+    # One vector, since reverse mode wants all of the right-hand side to depend on the tangent.
+    scale, _ = ravel_pytree(jax.tree.map(lambda d, like: jnp.broadcast_to(d, like.shape), diagonal, target))
+    target, unravel = ravel_pytree(target)
 
-    step = lax.custom_linear_solve(hessian, target, solve, symmetric=True)
+    def solve(matrix: Any, target: Array) -> Array:
+        return cg(matrix, target, tol=epsilon**0.7, maxiter=_MAX_ITERATIONS, M=lambda x: x / scale)[0]
+
+    step = unravel(
+        lax.custom_linear_solve(lambda x: ravel_pytree(hessian(unravel(x)))[0], target, solve, symmetric=True)
+    )
     moved = _transposable(
         lambda pulls, step: respond(optax.tree.sub(pulls, _scores(linear, *step))), pulls, step
     )

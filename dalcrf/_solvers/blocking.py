@@ -15,7 +15,7 @@ from dalcrf._maths.problem import in_big_loop, put, take
 
 # The numbers in one block. On CPU a block's temporaries should stay in the cache; an accelerator wants the
 # largest blocks whose temporaries are still small beside its memory.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 150_000, 30_000_000
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 100_000, 30_000_000
 
 
 def choose_layout(sizes: Sizes, blocks: int | None) -> Layout:
