@@ -114,10 +114,10 @@ def main(argv: list[str] | None = None) -> None:
     parser = records.parser(__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     arguments = parser.parse_args(argv)
-    stops, reach = ((10, 20), 1) if arguments.quick else ((5, 20, 60, 200), 5)
     races = {name: {} for name in arguments.tasks}
     for name, traces in races.items():
         task = TASKS[name](arguments.data, arguments.out, arguments.quick)
+        stops, reach = ((10, 20), 1) if arguments.quick else (task.stops, 5)
         for family in SOLVERS:
             nearby = traces.get("ScalarIDAL", task).penalty  # A good start keeps the walk short.
             measure = functools.partial(

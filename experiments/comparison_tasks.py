@@ -16,12 +16,13 @@ Labelled = tuple[dalcrf.Graph, np.ndarray]
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """Training and test graphs with their labels, `fit`'s options, and the paper's penalty."""
+    """Training and test graphs with their labels, `fit`'s options, the paper's ρ, and the passes to test at."""
 
     train: Labelled
     test: Labelled
     objective: dict[str, Any]
     penalty: float
+    stops: tuple[int, ...] = (5, 20, 60, 200)
 
     def accuracy(self, model: dalcrf.Model) -> float:
         """Return the share of labelled test nodes whose largest marginal is the true label."""
@@ -41,7 +42,7 @@ def potts(folder: Path, out: Path, quick: bool, *, strength: float) -> Task:
 
 
 def msrc21(folder: Path, out: Path, quick: bool) -> Task:
-    """MSRC-21 superpixels: every 12th training image and every 8th test image."""
+    """MSRC-21 superpixels: every 20th training image and every 16th test image."""
     stages, limit = (0, 2) if quick else (2, None)
     train, test = region_features.load(
         folder, "msrc21", ("train", "test"), stages=stages, out=out, limit=limit
@@ -54,7 +55,7 @@ def msrc21(folder: Path, out: Path, quick: bool) -> Task:
         return graph, np.concatenate([graph.node_labels(mask) for graph, mask in pairs])
 
     objective = {"regularization": 10.0, "entropy": dalcrf.Gini(10.0), "num_labels": 21}
-    return Task(sample(train, 12), sample(test, 8), objective, 1.0)
+    return Task(sample(train, 20), sample(test, 16), objective, 1.0, stops=(10, 30, 100))
 
 
 def yeast(folder: Path, out: Path, quick: bool) -> Task:
