@@ -1,51 +1,72 @@
 """Certified fits on real data, with the default solver in float32: OCR, Yeast and CamVid."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
+import dalcrf
 from experiments import cli, workloads
 
 
 def row(name: str, work: workloads.Workload) -> dict[str, object]:
+    """Fit, and report the certificate and the test accuracy."""
     result = work.fit()
-    bounds = {
-        "dual": f"{result.dual:,.2f}",
-        "primal": f"{result.primal:,.2f}",
-        "gap": f"{result.gap / result.primal:.1e}",
-    }
     return {
         "data": name,
         "λ": work.options["regularization"],
         "epochs": int(result.epochs),
-        **bounds,
+        "dual": f"{result.dual:,.2f}",
+        "primal": f"{result.primal:,.2f}",
+        "gap": f"{result.gap / result.primal:.1e}",
         "test accuracy": work.score(result.model),
     }
 
 
-def camvid(folder: Path, images: int, test_images: int | None) -> dict[str, object]:
-    """Choose λ, and logistic regression's C, on the validation images."""
-    validation = workloads.camvid(folder, images, split="val", test_images=min(25, test_images or 25))
-    best = max(
-        (1.0, 10.0, 100.0),
-        key=lambda value: validation.score(validation.fit(regularization=value, tolerance=1e-2).model),
+def camvid(folder: Path, images: int, quick: bool) -> dict[str, object]:
+    """Choose λ and how to predict, and logistic regression's C, on validation images."""
+    limits = {"train": images, "val": 1 if quick else 15, "test": 1 if quick else None}
+    grids = (
+        workloads.camvid_grids(folder, split, downscale=4, limit=limit) for split, limit in limits.items()
     )
-    work = workloads.camvid(folder, images, test_images=test_images)
+    train, validation, test = (([_with_colour_contrast(g) for g in graphs], masks) for graphs, masks in grids)
+    graph, labels = workloads.joined(*train)
 
-    def pixels(split: str, limit: int | None) -> tuple[np.ndarray, np.ndarray]:
-        graph, labels = workloads.joined(*workloads.camvid_grids(folder, split, downscale=4, limit=limit))
-        return graph.node_features[labels >= 0], labels[labels >= 0]
+    scores, result = {}, None
+    for value in (10.0, 1.0):
+        result = dalcrf.fit(graph, labels, num_labels=11, regularization=value, tolerance=2e-2, init=result)
+        for method in ("map", "marginal"):
+            scores[value, method] = workloads.accuracy(
+                result.model, *validation, method=method, tolerance=1e-2
+            )
+    value, method = max(scores, key=scores.__getitem__)
 
-    train, held_out = pixels("train", images), pixels("val", test_images)
-    rivals = [
-        LogisticRegression(C=value, solver="newton-cholesky").fit(*train) for value in (0.01, 0.1, 1.0, 10.0)
-    ]
-    rival = max(rivals, key=lambda model: model.score(*held_out))
-    found = row(
-        f"CamVid, {images} images at 40×30", work._replace(options=work.options | {"regularization": best})
+    def score(model: dalcrf.Model) -> float:
+        return workloads.accuracy(model, *test, method=method, tolerance=1e-3)
+
+    work = workloads.Workload(graph, labels, {"num_labels": 11, "regularization": value}, score)
+    rivals = (
+        LogisticRegression(C=value, solver="newton-cholesky").fit(*_pixels(train))
+        for value in (0.01, 0.1, 1, 10)
     )
-    return found | {"logistic regression": rival.score(*pixels("test", test_images))}
+    rival = max(rivals, key=lambda model: model.score(*_pixels(validation)))
+    return row(f"CamVid, {images} images, by {method}", work) | {
+        "logistic regression": rival.score(*_pixels(test))
+    }
+
+
+def _with_colour_contrast(graph: dalcrf.Graph) -> dalcrf.Graph:
+    """Add to each edge the difference of its pixels' colours, with and without its sign."""
+    first, second = graph.node_features[:, :3][graph.edges.T]
+    return graph.replace(
+        edge_features=np.hstack([graph.edge_features, second - first, np.abs(second - first)])
+    )
+
+
+def _pixels(examples: Any) -> tuple[np.ndarray, np.ndarray]:
+    graph, labels = workloads.joined(*examples)
+    return graph.node_features[labels >= 0].astype(np.float64), labels[labels >= 0]
 
 
 def main(arguments: list[str] | None = None) -> list[dict[str, object]]:
@@ -54,7 +75,7 @@ def main(arguments: list[str] | None = None) -> list[dict[str, object]]:
     rows = [
         row("OCR, fold 1", workloads.ocr(options.data, limit=limit)),
         row("Yeast, complete graph", workloads.yeast(options.data, limit=limit)),
-        camvid(options.data, *((1, 1) if options.quick else (50, None))),
+        camvid(options.data, 1 if options.quick else 50, options.quick),
     ]
     cli.print_table(rows)
     return rows

@@ -70,12 +70,10 @@ def camvid_grids(
     return [dalcrf.grid(features.pixels(image), contrast=image) for image in images], masks
 
 
-def camvid(
-    folder: Path, images: int = 10, *, split: str = "test", test_images: int | None = None
-) -> Workload:
-    """CamVid at 40×30, scored on `split`."""
-    train = camvid_grids(folder, "train", downscale=4, limit=images)
-    return _workload(train, camvid_grids(folder, split, downscale=4, limit=test_images), num_labels=11)
+def camvid(folder: Path, images: int = 10) -> Workload:
+    """CamVid at 40×30."""
+    train, test = (camvid_grids(folder, split, downscale=4, limit=images) for split in ("train", "test"))
+    return _workload(train, test, num_labels=11)
 
 
 def snakes(folder: Path, *, limit: int | None = None) -> Workload:

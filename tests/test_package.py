@@ -19,7 +19,7 @@ def public_api():
     def describe(name, thing):
         yield name
         if inspect.ismodule(thing):
-            for member in thing.__all__:
+            for member in set(dir(thing)) - {"__version__"} if thing is dalcrf else thing.__all__:
                 yield from describe(f"{name}.{member}", getattr(thing, member))
         elif inspect.isfunction(thing) or (inspect.isclass(thing) and not issubclass(thing, RESULTS)):
             function = thing.__init__ if inspect.isclass(thing) else thing
@@ -31,7 +31,7 @@ def public_api():
                     else parameter.kind.name.lower()
                 )
                 default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
-                yield f"{name}({parameter.name}: {place}{default})"
+                yield re.sub(r" at 0x\w+", "", f"{name}({parameter.name}: {place}{default})")
         if inspect.isclass(thing):
             ours = [base for base in thing.__mro__ if base.__module__.startswith("dalcrf")]
             members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}

@@ -62,6 +62,7 @@ while True:
     resumed = dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, tolerance=1e-5, checkpoint=path)
     cold = dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, tolerance=1e-5)
     assert resumed.epochs < cold.epochs
+    assert list(tmp_path.iterdir()) == [path]
     assert resumed.primal == pytest.approx(float(cold.primal), rel=1e-5)
 
 

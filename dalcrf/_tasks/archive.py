@@ -1,5 +1,6 @@
 """The container of saved models and checkpoints: one npz with a versioned JSON header, and no pickle."""
 
+import glob
 import json
 import math
 import os
@@ -31,6 +32,13 @@ def write_archive(path: str | os.PathLike[str], header: Mapping[str, Any], array
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partial_writes(path: str | os.PathLike[str]) -> None:
+    """Delete what killed processes left while writing to `path`."""
+    target = Path(path).resolve()
+    for partial in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
         partial.unlink(missing_ok=True)
 
 

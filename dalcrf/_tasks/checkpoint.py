@@ -11,7 +11,7 @@ import numpy as np
 from dalcrf._maths.assembly import Layout, Task
 from dalcrf._maths.blocks import Blocks
 from dalcrf._maths.problem import State
-from dalcrf._tasks.archive import read_archive, write_archive
+from dalcrf._tasks.archive import read_archive, remove_partial_writes, write_archive
 
 
 class Checkpoint:
@@ -23,6 +23,7 @@ class Checkpoint:
             raise FileNotFoundError(
                 f"Cannot write {self.path}: the folder {self.path.parent} does not exist."
             )
+        remove_partial_writes(self.path)
         # Any state of the right shape is a valid start. The digest only protects another fit's file.
         digest = hashlib.sha256(repr((task.num_labels, task.weight_shapes())).encode())
         for array in (task.graph.edges, task.labels):

@@ -14,6 +14,7 @@ PARTS = {
     "compile": solvers.compiling,
     "scale": scale.growth,
     "predict": scale.predicting,
+    "layer": scale.training_step,
     "crfsuite": libraries.against_crfsuite,
     "pystruct": libraries.against_pystruct,
 }

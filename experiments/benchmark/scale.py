@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import dalcrf
-from experiments import workloads
+from experiments import end_to_end, workloads
 from experiments.benchmark.clock import Time, best_of, in_new_process, peak_bytes, row, timed
 
 
@@ -50,6 +50,16 @@ def predicting(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         note = f"{work.graph.num_nodes / compiled.wall:,.0f} nodes a second"
         yield row(
             "fit", f"predict, {name}", first, compiled, fit, f"{compiled.wall / fit.wall:.2f}× the time", note
+        )
+
+
+def training_step(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Time a small network's training step through the layer, beside cross-entropy."""
+    for name in end_to_end.TASKS:
+        cost = end_to_end.step_cost(options.data, name, steps=3 if options.quick else 30)
+        ours, plain = cost["CRF layer, ms"] / 1000, cost["cross-entropy, ms"] / 1000
+        yield row(
+            "cross-entropy", f"a training step, {name}", "", ours, plain, f"{ours / plain:.0f}× the time"
         )
 
 
