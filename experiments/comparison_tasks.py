@@ -16,7 +16,7 @@ Labelled = tuple[dalcrf.Graph, np.ndarray]
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """Training and test graphs with their labels, `fit`'s options, the paper's ρ, and the passes to test at."""
+    """Labelled training and test graphs, `fit`'s options, the paper's ρ, and the passes to test at."""
 
     train: Labelled
     test: Labelled
