@@ -55,7 +55,7 @@ def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
         violation, price = totals(mismatch * mismatch, multipliers * mismatch)
         residual = largest(jnp.abs(mismatch))
         scores = edges.scores(state.weights[1]) - spread(multipliers)
-        shortfall = total(problem.entropy.shortfall(repaired, scores, edges.degrees))
+        shortfall = total(problem.entropy._shortfall(repaired, scores, edges.degrees))
         value = edges.value(problem.entropy, repaired)
         lost = edges.value(problem.entropy, tables) - value - price + kept * price
         terms = shortfall, value, lost, violation, kept * price, kept * jnp.abs(price)
@@ -75,7 +75,7 @@ def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
     def node_block(errors: Array, index: Array) -> Any:
         cliques, tables = problem.nodes.block(index), take(nodes, index)
         scores = cliques.scores(state.weights[0]) + divide(take(pull, index), cliques.weight)
-        shortfall = total(problem.entropy.shortfall(tables, scores, cliques.degrees))
+        shortfall = total(problem.entropy._shortfall(tables, scores, cliques.degrees))
         return errors + cliques.errors(tables), _weighted_sums(
             cliques, (shortfall, cliques.value(problem.entropy, tables))
         )

@@ -31,10 +31,10 @@ class Gini(Entropy):
     def gradient(self, tables: Array, degrees: Array) -> Array:
         return -2 * self.strength * tables
 
-    def maximiser(self, scores: Array, degrees: Array) -> Array:
+    def _maximiser(self, scores: Array, degrees: Array) -> Array:
         return project(_relative(scores, self.strength) / 2)
 
-    def response(self, tables: Array, change: Array, degrees: Array) -> Array:
+    def _response(self, tables: Array, change: Array, degrees: Array) -> Array:
         return centre(change, tables > 0) / (2 * self.strength)
 
 
@@ -96,32 +96,32 @@ class Shannon(Entropy):
     def gradient(self, tables: Array, degrees: Array) -> Array:
         return -self.strength * _log(tables)
 
-    def start(self, truth: Array, allowed: Array) -> Array:
+    def _start(self, truth: Array, allowed: Array) -> Array:
         uniform = allowed.astype(truth.dtype)
         return uniform / total(uniform)
 
-    def step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
+    def _step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
         curvature, logs = stiffness + self.strength, _log(tables)
         proposed = _log_softmax((scores + stiffness * logs) / curvature)
         change = jnp.exp(proposed) - tables
         return Move(change, jnp.abs(change * (proposed - logs)), curvature)
 
-    def mirror(self, marginals: Array) -> Array:
+    def _mirror(self, marginals: Array) -> Array:
         # In logarithms, rare labels come to agree as fast as common ones. Below rounding they need not.
         return jnp.log(marginals + jnp.finfo(marginals.dtype).eps)
 
-    def shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
+    def _shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
         best = _log_softmax(_relative(scores, self.strength))
         return self.strength * (tables * (_log(tables) - best) + (jnp.exp(best) - tables))
 
-    def maximiser(self, scores: Array, degrees: Array) -> Array:
+    def _maximiser(self, scores: Array, degrees: Array) -> Array:
         return jnp.exp(_log_softmax(_relative(scores, self.strength)))
 
-    def response(self, tables: Array, change: Array, degrees: Array) -> Array:
+    def _response(self, tables: Array, change: Array, degrees: Array) -> Array:
         mean, mass = totals(tables * change, tables)
         return tables * (change - mean / mass) / self.strength
 
-    def mobility(self, tables: Array, degrees: Array) -> Array:
+    def _mobility(self, tables: Array, degrees: Array) -> Array:
         return tables / self.strength
 
 

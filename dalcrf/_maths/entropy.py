@@ -30,7 +30,7 @@ class Entropy(Pytree):
     """A strongly concave function h of each clique's table, 0 at one-hot tables.
 
     To add one, subclass this and define `height` and `curvature`. Annotated fields become traced
-    settings. Everything else has a default that is right for any smooth h, and can be overridden for speed.
+    settings. The `gradient` comes from automatic differentiation, unless you define it too.
 
     Only `value` and `conjugate` have the clique axis first. The other methods get node tables as
     [K, cliques] with `degrees` [cliques], and edge tables as [K, K, cliques] with the `degrees` of both
@@ -63,7 +63,7 @@ class Entropy(Pytree):
         shape = as_floats(scores, "scores").shape
         inner, degrees = _inward(scores, degrees)
         inner = jnp.maximum(inner, FORBIDDEN)
-        best = self.maximiser(inner, degrees)
+        best = self._maximiser(inner, degrees)
         value = total(jnp.where(best > 0, inner, 0) * best) + self.height(best, degrees)
         return value.reshape(shape[:-1][:1]), cliques_first(best).reshape(shape)
 
@@ -71,21 +71,21 @@ class Entropy(Pytree):
         """Return ∇h, up to a constant per table."""
         return jax.grad(lambda tables: self.height(tables, degrees).sum())(tables)
 
-    def start(self, truth: Array, allowed: Array) -> Array:
+    def _start(self, truth: Array, allowed: Array) -> Array:
         """Return the tables from which learning starts, given the one-hot true ones."""
         return truth
 
-    def step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
+    def _step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
         """Raise ⟨scores, μ⟩ + h(μ) by a proximal step, held back by `stiffness`/2 times the distance."""
         curvature = stiffness + self.curvature(tables, degrees)[1]
         change = jnp.maximum(self._excess(tables, scores, curvature, degrees), 0) - tables
         return Move(change, change * change, curvature)
 
-    def mirror(self, marginals: Array) -> Array:
-        """Map marginals to the coordinates in which `step` is a gradient step, and Aμ is measured."""
+    def _mirror(self, marginals: Array) -> Array:
+        """Map marginals to the coordinates in which `_step` is a gradient step, and Aμ is measured."""
         return marginals
 
-    def shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
+    def _shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
         """Bound f(z) - ⟨z, μ⟩ - h(μ) from above, by terms that are not negative, one per entry.
 
         h lies below its tangent at μ less half its modulus times the squared distance, and maximising that
@@ -95,11 +95,11 @@ class Entropy(Pytree):
         excess = self._excess(tables, scores, modulus, degrees)
         return modulus * ((jnp.maximum(excess, 0) - tables) ** 2 / 2 + tables * jnp.maximum(-excess, 0))
 
-    def maximiser(self, scores: Array, degrees: Array) -> Array:
+    def _maximiser(self, scores: Array, degrees: Array) -> Array:
         """Return the table that maximises ⟨scores, μ⟩ + h(μ)."""
-        return _maximiser(self, scores, degrees)
+        return _ascend(self, scores, degrees)
 
-    def response(self, tables: Array, change: Array, degrees: Array) -> Array:
+    def _response(self, tables: Array, change: Array, degrees: Array) -> Array:
         """Return how the maximiser, now at `tables`, moves with a small change of the scores."""
         low, high = self.curvature(tables, degrees)
         support = tables > 0
@@ -116,7 +116,7 @@ class Entropy(Pytree):
 
         return lax.custom_linear_solve(bend, change, solve, symmetric=True)
 
-    def mobility(self, tables: Array, degrees: Array) -> Array:
+    def _mobility(self, tables: Array, degrees: Array) -> Array:
         """Estimate how far each entry moves per unit of its own score. This only preconditions."""
         return (tables > 0) / self.curvature(tables, degrees)[1]
 
@@ -134,7 +134,7 @@ def centre(change: Array, support: Array) -> Array:
 
 
 @jax.custom_jvp
-def _maximiser(entropy: Entropy, scores: Array, degrees: Array) -> Array:
+def _ascend(entropy: Entropy, scores: Array, degrees: Array) -> Array:
     low, high = entropy.curvature(scores, degrees)
 
     def ascend(_: Array, tables: Array) -> Array:
@@ -143,14 +143,14 @@ def _maximiser(entropy: Entropy, scores: Array, degrees: Array) -> Array:
     return lax.fori_loop(0, _rounds(low, high, scores), ascend, project(scores / high))
 
 
-@_maximiser.defjvp
-def _maximiser_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+@_ascend.defjvp
+def _ascend_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     entropy, _, degrees = primals
-    best = _maximiser(*primals)
+    best = _ascend(*primals)
     _, pull = jax.jvp(
         lambda entropy, scores: scores + entropy.gradient(best, degrees), primals[:2], tangents[:2]
     )
-    return best, entropy.response(best, pull, degrees)
+    return best, entropy._response(best, pull, degrees)
 
 
 def _rounds(low: Any, high: Any, like: Array) -> Array:

@@ -79,13 +79,13 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
 
     # The support comes from the maximisers, since the iterate keeps traces of entries that are leaving it.
     # Maximisers in turn have entries as large as the residual where ξ sits at the end of its interval.
-    best = tuple(map(entropy.maximiser, _scores(problem, *point), degrees))
+    best = tuple(map(entropy._maximiser, _scores(problem, *point), degrees))
     residual = jnp.abs(_consistency(problem, best) * (edges.weight > 0)).max()
     noise = jnp.minimum(3 * residual + 10 * jnp.finfo(residual.dtype).eps, 1e-3)
     support = tuple(jnp.where(tables > noise * largest(tables), tables, 0) for tables in best)
 
     def respond(scores: Any) -> Any:
-        return tuple(map(entropy.response, support, scores, degrees))
+        return tuple(map(entropy._response, support, scores, degrees))
 
     def imbalance(moved: Any) -> Any:
         errors = tuple(
@@ -106,7 +106,7 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
     linear = problem.replace(
         nodes=problem.nodes.replace(offsets=None), edges=problem.edges.replace(offsets=None)
     )
-    diagonal = _diagonal(problem, tuple(map(entropy.mobility, support, degrees)))
+    diagonal = _diagonal(problem, tuple(map(entropy._mobility, support, degrees)))
     epsilon = float(jnp.finfo(residual.dtype).eps)
 
     def hessian(step: Any) -> Any:

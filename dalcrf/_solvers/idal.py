@@ -166,7 +166,7 @@ class IDAL(BlockSolver):
         self, problem: Problem, rows: Array, pace: Array, index: Array, block: Any, carry: Any
     ) -> Any:
         """Step on one block of edges, and add what they now ask of their nodes to `pull`."""
-        edges, ends, mirror = problem.edges.block(index), take(problem.ends, index), problem.entropy.mirror
+        edges, ends, mirror = problem.edges.block(index), take(problem.ends, index), problem.entropy._mirror
         (tables, multipliers, (marginals, stiffness, coupling)), (shared, pull) = block, carry
 
         # The multiplier step that closes the last epoch happens here, where the nodes are looked up anyway.
@@ -174,7 +174,7 @@ class IDAL(BlockSolver):
         mismatch = mirror(marginals) - mirror(wanted)
         multipliers += stiffness * mismatch
         scores = edges.scores(shared.weights) - spread(multipliers + stiffness * mismatch)
-        move = problem.entropy.step(
+        move = problem.entropy._step(
             tables, scores, _OPTIMISM * coupling * stiffness + shared.crowding, edges.degrees
         )
 
@@ -214,7 +214,7 @@ def _node_step(
     nodes = problem.nodes.block(index)
     pull = take(pull, index) * divide(1.0, nodes.weight)
     scores, stiffness = nodes.scores(shared.weights) + pull[:-1], pull[-1]
-    move = problem.entropy.step(tables, scores, stiffness + shared.crowding, nodes.degrees)
+    move = problem.entropy._step(tables, scores, stiffness + shared.crowding, nodes.degrees)
     distance = total(move.distance)
     length, shared = _line_search(problem, nodes, move, distance, stiffness * distance, shared)
     return tables + length * move.change, shared

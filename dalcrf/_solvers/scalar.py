@@ -52,7 +52,7 @@ class ScalarIDAL(Pytree):
             crowding: ‖x‖²/λ, the curvature that the step meets through the weights.
             coupling: The most that ‖Ad‖²/‖d‖² can be: a node's degree, or 2K for an edge.
         """
-        return entropy.step(table, scores, crowding + coupling / self.penalty, degrees).change
+        return entropy._step(table, scores, crowding + coupling / self.penalty, degrees).change
 
     def ascend(self, objective: Objective, state: State, key: Array) -> State:
         """Run the inner loop alone: SDCA steps on D_ρ, with ξ fixed."""

@@ -18,7 +18,7 @@ def start_learning(problem: Problem, solver: BlockSolver, warm: State | None) ->
 
     def cold(cliques: Cliques) -> Array:
         truth = cliques.truth()
-        return problem.entropy.start(truth + (cliques.labels < 0) / truth[..., 0].size, _allowed(cliques))
+        return problem.entropy._start(truth + (cliques.labels < 0) / truth[..., 0].size, _allowed(cliques))
 
     def allowed_part(nodes: Cliques, tables: Array) -> Array:
         kept = jnp.where(_allowed(nodes), tables, 0)
@@ -46,10 +46,12 @@ def start_inference(problem: Problem, solver: BlockSolver, multipliers: Array | 
     pull, _ = lax.scan(lambda pull, block: (add_at_ends(pull, *block), None), empty, (problem.ends, prices))
 
     def node_tables(nodes: Cliques, pull: Array) -> Array:
-        return problem.entropy.maximiser(nodes.scores(weights[0]) + divide(pull, nodes.weight), nodes.degrees)
+        return problem.entropy._maximiser(
+            nodes.scores(weights[0]) + divide(pull, nodes.weight), nodes.degrees
+        )
 
     def edge_tables(edges: Cliques, prices: Array) -> Array:
-        return problem.entropy.maximiser(edges.scores(weights[1]) - spread(prices), edges.degrees)
+        return problem.entropy._maximiser(edges.scores(weights[1]) - spread(prices), edges.degrees)
 
     nodes = _each_block(node_tables, problem.nodes, node_blocks(pull, blocks))
     return solver.init(
