@@ -87,7 +87,9 @@ def _evaluate(problem: Problem, point: Any) -> tuple[jax.Array, Any, State]:
         def block(errors: jax.Array, index: jax.Array) -> Any:
             index = in_big_loop(index)
             cliques = (problem.nodes, problem.edges)[side].block(index)
-            tables = entropy._maximiser(cliques.scores(weights[side]) + extra(cliques, index), cliques.degrees)
+            tables = entropy._maximiser(
+                cliques.scores(weights[side]) + extra(cliques, index), cliques.degrees
+            )
             value = jnp.vdot(cliques.weight, cliques.value(entropy, tables))
             return errors + cliques.errors(tables), (value, tables, edge_marginals(tables) if side else None)
 
