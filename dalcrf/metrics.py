@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from dalcrf._shell.labels import is_void
+
 __all__ = [
     "mean_iou",
     "mean_iou_scorer",
@@ -126,8 +128,6 @@ def _examples(labels: Any) -> list[np.ndarray]:
 
 
 def _ignored(labels: np.ndarray, ignore_label: Any) -> np.ndarray:
-    negative = labels < 0 if labels.dtype.kind in "if" else np.zeros(labels.shape, bool)
-    if ignore_label is None:
-        return negative
-    # NumPy stores the -100 of ["B-NP", -100] as text.
-    return negative | (labels == (str(ignore_label) if labels.dtype.kind == "U" else ignore_label))
+    values = labels.ravel().tolist()
+    void = {value for value in set(values) if is_void(value, ignore_label)}
+    return np.fromiter((value in void for value in values), bool, len(values)).reshape(labels.shape)

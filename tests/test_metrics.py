@@ -81,3 +81,8 @@ def test_scorers_drive_a_grid_search_and_use_the_estimators_ignore_label(name):
 def test_bad_input_names_its_cause(truth, predicted, error, message):
     with pytest.raises(error, match=message):
         metrics.span_f1(truth, predicted)
+
+
+def test_what_the_estimators_take_for_no_label_is_not_scored():
+    assert metrics.token_accuracy([["a", None, "b"]], [["a", "a", "a"]]) == 0.5
+    assert metrics.token_accuracy([[1.0, np.nan, 0.0]], [[1, 1, 1]]) == 0.5

@@ -112,6 +112,17 @@ def test_the_certificate_brackets_the_optimum_from_any_point(float64):
         assert bounds.gap == near(bounds.primal - bounds.dual)
 
 
+def test_tables_outside_their_simplices_cannot_fake_a_dual(float64):
+    graph, labels, options = oracle.learning_problem(0)
+    nodes, edges, multipliers = random_point(np.random.default_rng(0), 9, 14, 3)
+    nodes, edges = 3 * nodes - 0.5, 3 * edges - 0.2
+    found = ops.certificate(graph, labels, nodes, edges, multipliers, **options)
+    assert found.dual == near(
+        ops.certificate(graph, labels, nodes.clip(0), edges.clip(0), multipliers, **options).dual
+    )
+    assert found.dual < oracle.learn(graph, labels, **options)[0] < found.primal
+
+
 def test_the_augmented_dual_follows_its_definition(float64):
     rng = np.random.default_rng(0)
     graph, labels = dalcrf.Graph(rng.normal(size=(5, 2)), oracle.loopy_edges(rng, 5, 7)), np.arange(5) % 3

@@ -48,7 +48,7 @@ def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
     def edge_block(carry: Any, index: Array) -> Any:
         (pull, errors, repaired_errors), index = carry, in_big_loop(index)
         edges, ends = problem.edges.block(index), take(problem.ends, index)
-        tables, multipliers = take(state.edges, index), take(state.multipliers, index)
+        tables, multipliers = jnp.maximum(take(state.edges, index), 0), take(state.multipliers, index)
         wanted = stored(at_ends(rows, ends))
         repaired, kept, mismatch = _repair_if_allowed(problem, edges, tables, wanted)
         mismatch *= edges.weight > 0
@@ -125,6 +125,8 @@ def feasible_tables(problem: Problem, state: State) -> tuple[Array, Array]:
 
 
 def _normalised(nodes: Array) -> Array:
+    # Here and in the edges, clipping keeps the dual true even if a solver has left the simplex.
+    nodes = jnp.maximum(nodes, 0)
     return nodes / nodes.sum(1, keepdims=True)
 
 

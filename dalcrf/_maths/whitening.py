@@ -52,14 +52,14 @@ def gram_diagonal(features: Any, types: Any, weight: Any, num_types: int) -> Any
 
 def eigenbasis(matrices: Any, ties: tuple[str, ...]) -> Any:
     """Return a rotation per type, which mixes only features that are tied alike."""
-    xp, width = namespace(matrices), matrices.shape[-1]
+    xp = namespace(matrices)
     if len(set(ties)) == 1:
         return xp.linalg.eigh(matrices)[1]
     basis = 0
     for name in sorted(set(ties)):
-        members = np.flatnonzero(np.array(ties) == name)
-        embed = np.eye(width, dtype=matrices.dtype)[members]
-        basis += embed.T @ xp.linalg.eigh(matrices[:, members][:, :, members])[1] @ embed
+        members = np.array(ties) == name
+        own, place = xp.linalg.eigh(matrices[:, members][:, :, members])[1], np.cumsum(members) - 1
+        basis += own[:, place][:, :, place] * np.outer(members, members)
     return basis
 
 

@@ -24,7 +24,7 @@ def find_classes(labels: list[np.ndarray], examples: list[Any], ignore_label: An
     """Return the labels in use, in their own type, and sorted if they have an order."""
     used = [y[live(x) if y.ndim == 1 else shaped(x, live(x))] for x, y in zip(examples, labels, strict=True)]
     seen = dict.fromkeys(label for y in used for label in _distinct(y)[0])
-    found = [label for label in seen if not _is_void(label, ignore_label)]
+    found = [label for label in seen if not is_void(label, ignore_label)]
     if len(found) < 2:
         raise ValueError(
             f"Learning needs at least two classes, but the labels hold only {found}. "
@@ -46,7 +46,7 @@ def encode(labels: np.ndarray, classes: np.ndarray, ignore_label: Any) -> np.nda
     """Return each label's place in `classes`: `VOID` for no label, and len(classes) for an unknown one."""
     distinct, inverse = _distinct(labels)
     places = {label: place for place, label in enumerate(classes.tolist())}
-    codes = [VOID if _is_void(label, ignore_label) else places.get(label, len(places)) for label in distinct]
+    codes = [VOID if is_void(label, ignore_label) else places.get(label, len(places)) for label in distinct]
     return np.array(codes, np.int32)[inverse].reshape(labels.shape)
 
 
@@ -151,7 +151,8 @@ def _distinct(labels: np.ndarray) -> tuple[list[Any], Any]:
     return list(places), inverse
 
 
-def _is_void(label: Any, ignore_label: Any) -> bool:
+def is_void(label: Any, ignore_label: Any) -> bool:
+    """Say whether a Python value means that a node has no label."""
     if label is None or (isinstance(label, int | float) and not label >= 0):
         return True
     # In an array of text, NumPy stores -100 as "-100".
