@@ -221,7 +221,7 @@ def test_fit_lowers_for_cuda_and_tpu():
     fit = jax.jit(lambda graph, labels: dalcrf.fit(graph, labels, **options).primal)
     exported = jax.export.export(fit, platforms=["cuda", "tpu"])(graph, labels)
     assert exported.platforms == ("cuda", "tpu")
-    products = [line for line in exported.mlir_module().splitlines() if "dot_general" in line]
+    products = [line for line in exported.mlir_module().splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
 
 
