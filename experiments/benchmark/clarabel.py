@@ -24,8 +24,8 @@ def solve(work: Workload, tolerance: float) -> tuple[float, Time]:
         cp.Maximize(entropy - squares / (2 * work.options["regularization"])),
         [cp.sum(nodes, axis=1) == 1, edges @ rows == nodes[first], edges @ columns == nodes[second]],
     )
-    program, chain, inverse = problem.get_problem_data("CLARABEL")
     settings = {"tol_gap_rel": tolerance, "tol_feas": tolerance}
+    program, chain, inverse = problem.get_problem_data("CLARABEL", solver_opts=settings)
     solution, time = timed(lambda: chain.solve_via_data(problem, program, solver_opts=settings))
     problem.unpack_results(solution, chain, inverse)
     return problem.value, time
