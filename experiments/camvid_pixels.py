@@ -1,4 +1,4 @@
-"""Learn on all 367 CamVid training images at pixel level, to a gap of 1e-2. It needs about 14 GB."""
+"""Learn on all 367 CamVid training images at pixel level, to a gap of 1e-2."""
 
 import functools
 

@@ -103,7 +103,7 @@ def conll2000(folder: Path, *, limit: int | None = None) -> Workload:
         predicted = tags[np.asarray(dalcrf.predict(model, chains(test, vectorizer.transform)))]
         return dalcrf.metrics.span_f1(test_tags, np.split(predicted, np.cumsum([len(s) for s in test])[:-1]))
 
-    return Workload(graph, labels, {}, score)
+    return Workload(graph, labels, {"regularization": 0.3}, score)
 
 
 def joined(graphs: list[dalcrf.Graph], labels: Any) -> tuple[dalcrf.Graph, np.ndarray]:

@@ -116,13 +116,13 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
 
     # One vector, since reverse mode wants all of the right-hand side to depend on the tangent.
     scale, _ = ravel_pytree(jax.tree.map(lambda d, like: jnp.broadcast_to(d, like.shape), diagonal, target))
-    target, unravel = ravel_pytree(target)
+    vector, unravel = ravel_pytree(target)
 
     def solve(matrix: Any, target: Array) -> Array:
         return cg(matrix, target, tol=epsilon**0.7, maxiter=_MAX_ITERATIONS, M=lambda x: x / scale)[0]
 
     step = unravel(
-        lax.custom_linear_solve(lambda x: ravel_pytree(hessian(unravel(x)))[0], target, solve, symmetric=True)
+        lax.custom_linear_solve(lambda x: ravel_pytree(hessian(unravel(x)))[0], vector, solve, symmetric=True)
     )
     moved = _transposable(
         lambda pulls, step: respond(optax.tree.sub(pulls, _scores(linear, *step))), pulls, step
