@@ -24,7 +24,9 @@ class Blocks(NamedTuple):
     def of(cls, cliques: int, number: int = 1) -> "Blocks":
         """Cut `cliques` cliques into at most `number` blocks. There is always at least one slot."""
         size = max(-(-cliques // number), 1)
-        run = 1 if number == 1 or size < 128 else 8 if size < 512 else 16 if size < 1024 else 32
+        # Many blocks mean that the nodes have outgrown the cache, and then runs are as long as they can be.
+        longest = 64 if number >= 64 and size >= 512 else 32 if size >= 1024 else 16 if size >= 512 else 8
+        run = 1 if number == 1 or size < 128 else longest
         if run > 1:
             size = (-(-size // run) | 1) * run  # An odd multiple, so that rows do not collide in the cache.
         return cls(cliques, max(-(-cliques // size), 1), size, run)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, repair, spread
 from dalcrf._maths.problem import Cliques, Problem, State, Weights, in_big_loop, node_blocks, node_rows, take
-from dalcrf._maths.tables import divide, largest, stored, total, totals
+from dalcrf._maths.tables import divide, largest, total, totals
 
 # A pair this many times max(γ, 1) below its table's best is treated like a forbidden one by the repair:
 # the rounding error that it would receive costs more than any tolerance.
@@ -49,7 +49,7 @@ def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
         (pull, errors, repaired_errors), index = carry, in_big_loop(index)
         edges, ends = problem.edges.block(index), take(problem.ends, index)
         tables, multipliers = jnp.maximum(take(state.edges, index), 0), take(state.multipliers, index)
-        wanted = stored(at_ends(rows, ends))
+        wanted = at_ends(rows, ends)
         repaired, kept, mismatch = _repair_if_allowed(problem, edges, tables, wanted)
         mismatch *= edges.weight > 0
         violation, price = totals(mismatch * mismatch, multipliers * mismatch)

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dalcrf._maths.tables import divide, stored, sums, total
+from dalcrf._maths.tables import alone, divide, stored, sums, total
 
 _IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -28,14 +28,14 @@ def at_ends(
     rows: Float[Array, "nodes labels"], ends: Int[Array, "2 edges"]
 ) -> Float[Array, "2 labels edges"]:
     """Look up the nodes at both ends of each edge: -A on the nodes."""
-    return stored(rows.at[ends].get(**_IN_BOUNDS)).swapaxes(1, 2)
+    return alone(rows.at[ends].get(**_IN_BOUNDS).swapaxes(1, 2))
 
 
 def add_at_ends(
     rows: Float[Array, "nodes labels"], ends: Int[Array, "2 edges"], values: Float[Array, "2 labels edges"]
 ) -> Float[Array, "nodes labels"]:
     """Add each end's values to its node: -Aᵀ on the nodes."""
-    return rows.at[ends].add(stored(values).swapaxes(1, 2), **_IN_BOUNDS)
+    return rows.at[ends].add(alone(values).swapaxes(1, 2), **_IN_BOUNDS)
 
 
 def repair(

@@ -9,7 +9,7 @@ from jax import Array, lax
 from dalcrf._data.arrays import as_floats
 from dalcrf._data.pytree import Pytree
 from dalcrf._maths.simplex import project, threshold
-from dalcrf._maths.tables import FORBIDDEN, cliques_first, cliques_last, total, totals
+from dalcrf._maths.tables import FORBIDDEN, apart, cliques_first, cliques_last, positive, total, totals
 
 
 class Move(NamedTuple):
@@ -78,7 +78,7 @@ class Entropy(Pytree):
     def _step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
         """Raise ⟨scores, μ⟩ + h(μ) by a proximal step, held back by `stiffness`/2 times the distance."""
         curvature = stiffness + self.curvature(tables, degrees)[1]
-        change = jnp.maximum(self._excess(tables, scores, curvature, degrees), 0) - tables
+        change = positive(self._excess(tables, scores, curvature, degrees)) - tables
         return Move(change, change * change, curvature)
 
     def _mirror(self, marginals: Array) -> Array:
@@ -93,7 +93,7 @@ class Entropy(Pytree):
         """
         modulus = self.curvature(tables, degrees)[0]
         excess = self._excess(tables, scores, modulus, degrees)
-        return modulus * ((jnp.maximum(excess, 0) - tables) ** 2 / 2 + tables * jnp.maximum(-excess, 0))
+        return modulus * ((positive(excess) - tables) ** 2 / 2 + tables * positive(-excess))
 
     def _maximiser(self, scores: Array, degrees: Array) -> Array:
         """Return the table that maximises ⟨scores, μ⟩ + h(μ)."""
@@ -123,7 +123,7 @@ class Entropy(Pytree):
     def _excess(self, tables: Array, scores: Array, curvature: Any, degrees: Array) -> Array:
         """Take a gradient step and subtract the simplex's threshold. The positive part is the projection."""
         points = tables + (scores + self.gradient(tables, degrees)) * (1 / curvature)
-        return points - threshold(points, tables > 0)
+        return apart(points) - threshold(points, tables > 0)
 
 
 def centre(change: Array, support: Array) -> Array:

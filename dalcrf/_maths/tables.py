@@ -85,6 +85,35 @@ def _stored_jvp(primals: Any, tangents: Any) -> Any:
     return stored(*primals), *tangents
 
 
+@jax.custom_jvp
+def alone(array: Array) -> Array:
+    """Keep XLA from fusing what makes this array with what uses it, as even `stored` may.
+
+    On CPU, arithmetic that shares a loop with a transposition is not vectorised. Nothing fuses across a
+    `while_loop`, and this one never runs.
+    """
+
+    def fence(array: Array) -> Array:
+        return lax.while_loop(lambda array: array.ravel()[0] > jnp.inf, jnp.negative, array)
+
+    return lax.platform_dependent(array, cpu=fence, default=lambda array: array) if array.size else array
+
+
+@alone.defjvp
+def _alone_jvp(primals: Any, tangents: Any) -> Any:
+    return alone(*primals), *tangents
+
+
+def apart(array: Array) -> Array:
+    """Keep XLA from writing a result over this array, since a loop that works in place is not vectorised."""
+    return jnp.where(array[:1] == array[:1], array, jnp.nan)
+
+
+def positive(array: Array) -> Array:
+    """Return max(array, 0), keeping NaN. On CPU this is several times faster than `jnp.maximum`."""
+    return jnp.where(array < 0, 0, array)
+
+
 def divide(numerator: Array | float, denominator: Array, otherwise: Any = 0.0) -> Array:
     """Divide where the denominator is positive, with no NaN elsewhere, in derivatives either."""
     positive = denominator > 0
