@@ -1,3 +1,4 @@
+import re
 import warnings
 
 import jax
@@ -9,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import dalcrf
 from dalcrf._solvers import driver
+from dalcrf._tasks.placement import OneDevice
 from tests import oracle
 from tests.oracle import near
 
@@ -209,11 +211,44 @@ def test_fit_under_jit_and_vmap_matches_the_host_and_flags_bad_input():
     assert np.isnan(batched.primal[2:]).all() and np.isnan(batched.model.node_weights[2:]).all()
     for index in range(2):
         single = fit(values[index], TRIANGLE_LABELS)
-        assert batched.epochs[index] == single.epochs
-        valid = batched.history["valid"][index]
-        np.testing.assert_allclose(
-            batched.history["primal"][index][valid], single.history["primal"], rtol=1e-3
-        )
+        assert (
+            batched.epochs[index] == -(-single.epochs // 10) * 10
+        )  # A batch certifies only every 10 epochs.
+        primals = batched.history["primal"][index][batched.history["valid"][index]]
+        np.testing.assert_allclose(primals, single.history["primal"], rtol=1e-3)
+
+
+def test_a_fit_stops_between_certificates_and_its_path_does_not_depend_on_the_tolerance():
+    longest = dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, regularization=0.1, tolerance=1e-6)
+    ends = []
+    for tolerance in np.geomspace(1e-1, 1e-5, 13):
+        result = dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, regularization=0.1, tolerance=tolerance)
+        *earlier, last = result.history["epoch"].tolist()
+        assert result.gap <= tolerance * result.primal
+        assert earlier == list(range(0, last, 10)) and last == result.epochs
+        rows = slice(len(earlier))
+        np.testing.assert_allclose(result.history["primal"][rows], longest.history["primal"][rows], rtol=1e-5)
+        ends.append(last)
+    assert any(last % 10 for last in ends)
+
+
+@pytest.mark.parametrize("solver", [dalcrf.IDAL(blocks=32), dalcrf.ScalarIDAL()], ids=["blocks", "scalar"])
+def test_no_inner_step_copies_all_the_tables(solver, monkeypatch):
+    programs = []
+
+    def advance(*arguments):
+        programs.append(jax.jit(driver.advance).lower(*arguments).compile().as_text())
+        raise StopIteration
+
+    monkeypatch.setattr(OneDevice, "advance", staticmethod(advance))
+    with pytest.raises(StopIteration):
+        dalcrf.fit(dalcrf.chain(np.ones((2000, 1))), np.arange(2000) % 7, solver=solver)
+    # The inner loop's body is the computation that writes one block, or one clique, into the tables.
+    tables = r"f32\[(?:32,7,7,63|1999,7,7)\]\S*"
+    bodies = [
+        part for part in programs[0].split("\n\n") if re.search(rf"update.slice\S* = {tables} fusion", part)
+    ]
+    assert bodies and not any(re.search(rf"= {tables} copy\(", body) for body in bodies)
 
 
 def test_fit_lowers_for_cuda_and_tpu():

@@ -34,7 +34,12 @@ def work(folder, process=0, processes=1, port=None):
         "mesh": jax.make_mesh((jax.device_count(),), ("data",)),
         "checkpoint": f"{folder}/state",
     }
+    compiled = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, _, fun_name="", **__: compiled.append(fun_name) if "backend_compile" in event else None
+    )
     result, again = dalcrf.fit(graph, labels, **options), dalcrf.fit(graph, labels, **options)
+    assert sum("advance" in name for name in compiled) == 1, compiled
     report = {name: float(getattr(result, name)) for name in ("primal", "dual", "gap")}
     report |= {
         "weights": result.model.edge_weights.tolist(),

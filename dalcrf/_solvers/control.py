@@ -66,6 +66,17 @@ def _any_member_batched(size: int, batched: Any, flags: Array) -> tuple[Array, b
     return _any_member(flags.any()), False
 
 
+@jax.custom_batching.custom_vmap
+def unless_batched(own: Array, shared: Array) -> Array:
+    """Return `own`, or under `vmap` the value that all members of the batch share."""
+    return own
+
+
+@unless_batched.def_vmap
+def _unless_batched_batched(size: int, batched: Any, own: Array, shared: Array) -> tuple[Array, bool]:
+    return shared, batched[1]
+
+
 def freeze(done: Any, old: Carry, new: Carry) -> Carry:
     """Inside `repeat`, keep `old` for the members of a batch that are done. Unbatched, this is `new`."""
     return jax.tree.map(lambda old, new: _freeze(done, old, new), old, new)

@@ -93,7 +93,7 @@ def _with_loops(request: Request, scores: Scores, traced: bool) -> Best:
         going, best, state, strength = carry
         allowed, epochs = _STAGE_TOLERANCE * strength * cliques, request.max_epochs - best.epochs
         goal = driver.Goal(zero, allowed, zero + _STAGE_TOLERANCE, request.floor, epochs, request.verdict)
-        run = driver.readable(solve(problem.replace(entropy=Gini(strength)), solver, goal, seed, state)[0])
+        run, _ = solve(problem.replace(entropy=Gini(strength)), solver, goal, seed, state)
         multipliers = pad_rows(layout.edges.collect(as_array(run.state.multipliers)), len(scores.ends))
         preference = pad_rows(
             2 * strength * layout.nodes.collect(as_array(run.state.nodes)), len(scores.nodes)
@@ -115,7 +115,8 @@ def _with_loops(request: Request, scores: Scores, traced: bool) -> Best:
     best = repeat(lambda carry: carry[0], stage, (np.True_, nothing, state, strength), traced=traced)[1]
 
     rounds = xp.minimum(_SEARCH_WORK / (cliques * task.num_labels), _SEARCH_ROUNDS).astype(np.int32)
-    rounds = rounds * (wanted & (best.bound > best.score + close))
+    # The bound's own error grows with the graph, and a gap that small leaves the search nothing to find.
+    rounds = rounds * (wanted & (best.bound > best.score + close * cliques**0.5))
     labels, score = map(as_array, _anneal(scores, best.labels, rounds, seed))
     lost = (score == -np.inf) & (best.status == _CONVERGED)
     return best._replace(

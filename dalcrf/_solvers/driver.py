@@ -8,21 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import as_array
 from dalcrf._maths.blocks import scramble
 from dalcrf._maths.certificate import Certificate, certify
 from dalcrf._maths.problem import Problem, State
-from dalcrf._solvers.control import compiled, freeze, repeat
+from dalcrf._solvers.control import compiled, freeze, repeat, unless_batched
 from dalcrf._solvers.solver import BlockSolver
 from dalcrf._solvers.status import RUNNING, Status
 
 CHUNK = 10
-"""Multiplier steps between two certificates."""
+"""The most multiplier steps between two certificates. Each multiple of it gets one, and a row of history."""
 
 # A solve stops as stalled when its gap has not fallen by a hundredth for this many steps, nor in the latter
 # half of the solve. One that runs out of epochs is also called stalled if its gap has not halved in as long.
 _PATIENCE = 300
 _FALLS = np.array([0.99, 0.5])
+
+_FIRST_RATE = 0.5  # The guess, before any step, at how much each step lowers the logarithm of the gap.
+_CAUTION = 1.3  # Gaps fall ever more slowly, so the steps that a trend predicts are stretched by this.
+_CERTIFICATE_COST = 3  # An extra certificate must promise to save this many steps.
 
 HISTORY = ("primal", "dual", "gap", "residual", "violation", "inner_gap")
 
@@ -50,7 +53,8 @@ class Goal(NamedTuple):
 class Run(NamedTuple):
     """A solve in progress. The certificate is always that of the state.
 
-    `best_gap` and `best_step` note the last time that the gap fell by each of `_FALLS`.
+    `best_gap` and `best_step` note the last time that the gap fell by each of `_FALLS`. `ahead` is how
+    many steps to take before the next certificate.
     """
 
     state: State
@@ -59,13 +63,15 @@ class Run(NamedTuple):
     status: Any
     best_gap: Any
     best_step: Any
+    ahead: Any
 
 
 def begin(state: State) -> Run:
-    """Wrap a state that has no certificate yet. The first `advance` should take 0 steps, to give it one."""
+    """Wrap a state that has no certificate yet. The first `advance` takes 0 steps, to give it one."""
     unknown: Any = np.array(np.inf, state.nodes.dtype)
     certificate = Certificate(*[unknown] * len(Certificate._fields))
-    return Run(state, certificate, np.int32(0), np.int32(RUNNING), np.full(2, unknown), np.zeros(2, np.int32))
+    zero = np.int32(0)
+    return Run(state, certificate, zero, np.int32(RUNNING), np.full(2, unknown), np.full(2, zero), zero)
 
 
 def advance(
@@ -81,25 +87,41 @@ def advance(
 
     state, _ = lax.scan(step, run.state, first + jnp.arange(CHUNK, dtype=np.int32))
     certificate, errors = certify(problem, state)
-    state = solver._review(problem, state, certificate, errors, count)
-
     steps, gap = first + count, certificate.gap
+    state = solver._review(problem, state, certificate, errors, steps)
+
     improved = gap < _FALLS.astype(gap.dtype) * run.best_gap
     best_gap, best_step = jnp.where(improved, gap, run.best_gap), jnp.where(improved, steps, run.best_step)
-    close = gap <= goal.relative * certificate.primal + goal.absolute
+    allowed = goal.relative * certificate.primal + goal.absolute
     stuck, spent = steps - best_step > jnp.maximum(_PATIENCE, best_step), steps >= goal.max_steps
     verdicts = [
         (goal.verdict != RUNNING, goal.verdict),
         (~jnp.isfinite(gap + certificate.primal), Status.NON_FINITE),
         (certificate.primal < goal.floor, Status.INFEASIBLE),
-        (close & (certificate.unrepaired <= goal.residual), Status.CONVERGED),
+        ((gap <= allowed) & (certificate.unrepaired <= goal.residual), Status.CONVERGED),
         (stuck[0] | (stuck[1] & spent), Status.STALLED),
         (spent, Status.OUT_OF_EPOCHS),
     ]
     status = jnp.int32(RUNNING)
     for holds, verdict in reversed(verdicts):
         status = jnp.where(holds, jnp.int32(verdict), status)
-    return Run(state, certificate, steps, status, best_gap, best_step)
+    ahead = steps_ahead(steps, count, run.certificate.gap / gap, gap / allowed)
+    return Run(state, certificate, steps, status, best_gap, best_step, ahead)
+
+
+def steps_ahead(steps: Any, count: Any, fall: Any, excess: Any) -> Array:
+    """Go to the next multiple of `CHUNK`, or stop once on the way if the goal should be met by then.
+
+    Args:
+        steps: The steps taken in all.
+        count: The steps since the last certificate.
+        fall: The factor by which those lowered the gap.
+        excess: The factor by which it must still fall.
+    """
+    rate = jnp.where(count > 0, jnp.log(fall) / count, _FIRST_RATE)
+    needed = jnp.ceil(_CAUTION * jnp.log(excess) / rate)
+    early = (steps % CHUNK == 0) & (rate > 0) & (needed > 0) & (needed <= CHUNK - _CERTIFICATE_COST)
+    return jnp.where(early, needed, CHUNK - steps % CHUNK).astype(np.int32)
 
 
 compiled_advance = compiled(advance, donate_argnames="run")
@@ -116,14 +138,15 @@ def solve_on_host(
     advance: Callable[..., Run] = compiled_advance,
 ) -> tuple[Run, dict[str, Any]]:
     """Solve chunk by chunk, using up `state`. `watch` sees each run, and returns True to stop."""
-    run, rows, first, count = begin(state), [], 0, 0
+    run, rows = begin(state), {}
     while True:
-        run = advance(problem, solver, goal, seed, run, np.int32(first), np.int32(count))
-        rows.append(jax.tree.map(np.array, _row(run)))
-        if watch(run) or int(run.status) != RUNNING:
-            return run, jax.tree.map(lambda *column: np.stack(column), *rows)
-        first += count
-        count = min(CHUNK, int(goal.max_steps) - first)
+        count = np.int32(min(run.ahead, goal.max_steps - run.steps))
+        run = advance(problem, solver, goal, seed, run, run.steps, count)
+        # As NumPy values these compile nothing when used, and match those that `advance` was compiled for.
+        run = Run(run.state, *jax.tree.map(np.array, run[1:]))
+        rows[int(_row_number(run.steps))] = _row(run)
+        if watch(run) or run.status != RUNNING:
+            return run, jax.tree.map(lambda *column: np.stack(column), *rows.values())
 
 
 def solve_in_trace(
@@ -132,27 +155,24 @@ def solve_in_trace(
     """Solve inside one `lax.while_loop`. The history keeps the first `rows` certificates."""
 
     def chunk(carry: Any) -> Any:
-        run, history, index = carry
-        first = jnp.maximum(index - 1, 0) * CHUNK
-        count = jnp.where(index == 0, 0, jnp.minimum(CHUNK, goal.max_steps - first)).astype(np.int32)
-        new = advance(problem, solver, goal, seed, run, first, count)
-        written = (
-            jax.tree.map(lambda column, x: column.at[index].set(x, mode="drop"), history, _row(new))
-            if rows
-            else history
-        )
-        return *freeze(run.status != RUNNING, (run, history), (new, written)), index + 1
+        run, history, first = carry
+        # The members of a batch share their counters, so they cannot each choose when to certify.
+        count = unless_batched(run.ahead, jnp.where(first < 0, 0, CHUNK))
+        first = jnp.maximum(first, 0)
+        count = jnp.minimum(count, goal.max_steps - first).astype(np.int32)
+        new, written = advance(problem, solver, goal, seed, run, first, count), history
+        if rows:
+            index = _row_number(first + count)
+            written = jax.tree.map(lambda column, x: column.at[index].set(x, mode="drop"), history, _row(new))
+        return *freeze(run.status != RUNNING, (run, history), (new, written)), first + count
 
     run = begin(state)
-    history = jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), _row(run))
-    return repeat(lambda carry: carry[0].status == RUNNING, chunk, (run, history, np.int32(0)), traced=True)[
-        :2
-    ]
+    start = run, jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), _row(run)), np.int32(-1)
+    return repeat(lambda carry: carry[0].status == RUNNING, chunk, start, traced=True)[:2]
 
 
-def readable(run: Run) -> Run:
-    """Bring all but the state to NumPy, unless it is traced, so that using it compiles nothing."""
-    return Run(run.state, *jax.tree.map(as_array, run[1:]))
+def _row_number(steps: Any) -> Any:
+    return -(-steps // CHUNK)
 
 
 def _row(run: Run) -> dict[str, Any]:

@@ -13,9 +13,10 @@ from dalcrf._maths.assembly import Layout, Sizes
 from dalcrf._maths.certificate import Certificate
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
 from dalcrf._maths.entropy import Move
-from dalcrf._maths.problem import Cliques, Problem, State, Weights, node_blocks, node_rows, take
-from dalcrf._maths.tables import divide, stored, sums, total
+from dalcrf._maths.problem import Cliques, Problem, State, Weights, node_rows, take
+from dalcrf._maths.tables import alone, divide, stored, sums, total, totals
 from dalcrf._solvers.blocking import choose_layout, sweep
+from dalcrf._solvers.driver import CHUNK
 from dalcrf._solvers.solver import BlockSolver
 
 # These were tuned for the fewest epochs on Potts grids, OCR, CamVid, Snakes, CoNLL-2000, Cora and inference
@@ -131,7 +132,7 @@ class IDAL(BlockSolver):
             (on_edges, jnp.zeros((len(rows), rows.shape[1] + 1), rows.dtype)),
             seeds[0],
         )
-        node_step = functools.partial(_node_step, problem, node_blocks(pull, len(state.nodes)))
+        node_step = functools.partial(_node_step, problem, pull.reshape(len(state.nodes), -1, pull.shape[1]))
         nodes, on_nodes = sweep(node_step, state.nodes, on_nodes, ~seeds[1])
 
         weights, errors, crowding, _ = zip(on_nodes, on_edges, strict=True)
@@ -145,12 +146,13 @@ class IDAL(BlockSolver):
         squares = [(strength * w + e) ** 2 / 2 for w, e in zip(state.weights, errors, strict=True)]
         rest = certificate.inner_gap - sum(part.sum() for part in squares) / strength
         rest = jnp.maximum(rest, 0) + 1e-5 * jnp.abs(certificate.primal)
+        due = (steps > 0) & (steps % CHUNK == 0)  # So that the path does not depend on the tolerance.
 
         def factor(squares: Array, sigma: Array, gram: Array) -> Array:
             """Lower σ while the weights lag behind the tables by more than the rest of the inner gap."""
             # Along a huge feature that lag is the noise of single steps, which a lower σ would not cure.
             lag = (squares / (strength + 1e-4 * sigma * gram)).sum()
-            return jnp.where(steps > 0, jnp.clip(divide(rest / 3, lag, 1) ** 0.25, 0.5, 1), 1)
+            return jnp.where(due, jnp.clip(divide(rest / 3, lag, 1) ** 0.25, 0.5, 1), 1)
 
         factors = map(factor, squares, memory.proximal, problem.gram)
         proximal = tuple(map(jnp.multiply, memory.proximal, factors))
@@ -170,7 +172,7 @@ class IDAL(BlockSolver):
         (tables, multipliers, (marginals, stiffness, coupling)), (shared, pull) = block, carry
 
         # The multiplier step that closes the last epoch happens here, where the nodes are looked up anyway.
-        wanted = stored(at_ends(rows, ends))
+        wanted = at_ends(rows, ends)
         mismatch = mirror(marginals) - mirror(wanted)
         multipliers += stiffness * mismatch
         scores = edges.scores(shared.weights) - spread(multipliers + stiffness * mismatch)
@@ -183,13 +185,9 @@ class IDAL(BlockSolver):
             sums((proposed, move.distance), axis) for axis in (1, 0)
         )
         reached = jnp.stack([row_sums, column_sums])
-        moved, violation = (
-            (reached - marginals) * (mirror(reached) - mirror(marginals)),
-            (marginals - wanted) * mismatch,
-        )
-        moved, violation, distance = sums(
-            (moved[0] + moved[1], violation[0] + violation[1], (by_row + by_column) / 2), 0
-        )
+        shift = (reached - marginals) * (mirror(reached) - mirror(marginals))
+        moved, violation = totals(shift, (marginals - wanted) * mismatch)
+        distance = jnp.add(*sums((by_row, by_column), 0)) / 2
         length, shared = _line_search(problem, edges, move, distance, stiffness * moved, shared)
         marginals += length * (reached - marginals)
 
@@ -212,7 +210,7 @@ def _node_step(
     problem: Problem, pull: Array, index: Array, tables: Array, shared: _Shared
 ) -> tuple[Array, _Shared]:
     nodes = problem.nodes.block(index)
-    pull = take(pull, index) * divide(1.0, nodes.weight)
+    pull = alone(take(pull, index).T) * divide(1.0, nodes.weight)
     scores, stiffness = nodes.scores(shared.weights) + pull[:-1], pull[-1]
     move = problem.entropy._step(tables, scores, stiffness + shared.crowding, nodes.degrees)
     distance = total(move.distance)
@@ -228,7 +226,7 @@ def _line_search(
     bend += problem.entropy.curvature(move.change, cliques.degrees)[1] * distance
     length = jnp.minimum(divide(slope, bend + shared.crowding * distance), 1)
     if shared.weights.size == 0:
-        return length, shared
+        return stored(length), shared
     share = cliques.weight * length
     along = sums((share * slope, share * length * bend, share * length * distance), 0)
     errors, (slope, bend, distance) = problem.add_up(
@@ -236,7 +234,7 @@ def _line_search(
     )
     crowding = (shared.metric * errors**2).sum()
     scale = jnp.minimum(divide(slope, bend + crowding), 1)
-    return scale * length, shared._replace(
+    return stored(scale * length), shared._replace(
         weights=shared.weights - scale * shared.metric * errors,
         errors=shared.errors + scale * errors,
         crowding=0.7 * shared.crowding + 0.3 * divide(crowding, distance, shared.crowding),

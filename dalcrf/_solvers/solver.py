@@ -36,7 +36,7 @@ class BlockSolver(Pytree):
     def _review(
         self, problem: Problem, state: State, certificate: Certificate, errors: Weights, steps: Array
     ) -> State:
-        """Learn from the certificate that followed `steps` steps, and from its fresh Ψ(μ - y)."""
+        """Learn from the certificate after `steps` steps in all, and from its fresh Ψ(μ - y)."""
         return state
 
 

@@ -176,7 +176,6 @@ def _fit_on_host(
         run, history = driver.solve_on_host(
             problem, solver, goal, seed, state, watch=watch, advance=placement.advance
         )
-        run = driver.readable(run)
         result = jax.device_put(_result(task, solver, run, history, *snapshot(run)))
     if pressed.is_set() or run.status == RUNNING:
         raise Interrupted(result)

@@ -196,7 +196,7 @@ def _solve(
     state = start_inference(problem, solver, None if warm is None else layout.edges.deal(warm))
     run, _ = (driver.solve_in_trace if traced else driver.solve_on_host)(problem, solver, goal, seed, state)
 
-    solved, run = _solution(problem, layout, run.state), driver.readable(run)
+    solved = _solution(problem, layout, run.state)
     nodes, edges, value = solved.nodes, solved.edges, run.certificate.primal
     report = run.certificate.gap, run.certificate.residual, solved.multipliers
     if traced and with_tables:

@@ -1,13 +1,14 @@
 """`optax.lbfgs` on the smooth primal in (w, ξ), with whitened weights.
 
 To be fair to it, it is built from the solver's own private parts: the same rotation, cache-sized blocks,
-projection, Ψ, compiler options and certificate.
+projection, Ψ, compiler options, certificate, and rule for when to certify.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
@@ -17,7 +18,7 @@ from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spre
 from dalcrf._maths.problem import Problem, State, in_big_loop, node_blocks, node_rows
 from dalcrf._maths.tables import divide
 from dalcrf._solvers.control import compiled
-from dalcrf._solvers.driver import CHUNK
+from dalcrf._solvers.driver import CHUNK, steps_ahead
 from dalcrf._tasks.checks import Checks
 from dalcrf._tasks.learning_task import learning_task, whiten
 from experiments.workloads import Workload
@@ -37,12 +38,12 @@ def solve(work: Workload, tolerance: float = 1e-3, max_iterations: int = 1000) -
     }
     task, _ = whiten(learning_task(Checks(), work.graph, work.labels, **(defaults | work.options)))
     problem = jax.device_put(task.problem(dalcrf.IDAL()._layout(task.sizes())))
-    carry = _start(problem)
-    for iterations in range(CHUNK, max_iterations + 1, CHUNK):  # noqa: B007
-        carry, bounds = _advance(problem, carry)
-        if bounds.gap <= tolerance * bounds.primal:
-            break
-    return bounds, iterations
+    carry, iterations, count, gap = _start(problem), 0, np.int32(CHUNK), np.inf
+    while True:
+        carry, bounds, ahead = _advance(problem, carry, iterations, count, np.float32(gap), tolerance)
+        iterations, count, gap = iterations + int(count), np.int32(ahead), float(bounds.gap)
+        if gap <= tolerance * float(bounds.primal) or iterations >= max_iterations:
+            return bounds, iterations
 
 
 @compiled
@@ -54,7 +55,7 @@ def _start(problem: Problem) -> Any:
 
 
 @compiled
-def _advance(problem: Problem, carry: Any) -> Any:
+def _advance(problem: Problem, carry: Any, done: Any, count: Any, last_gap: Any, tolerance: Any) -> Any:
     @jax.custom_vjp
     def objective(point: Any) -> jax.Array:
         return _evaluate(problem, point)[0]
@@ -64,16 +65,18 @@ def _advance(problem: Problem, carry: Any) -> Any:
         lambda gradient, scale: (optax.tree.scale(scale, gradient),),
     )
 
-    def iterate(carry: Any, _: None) -> Any:
+    def iterate(_: jax.Array, carry: Any) -> Any:
         point, memory = carry
         value, gradient = optax.value_and_grad_from_state(objective)(point, state=memory)
         update, memory = _OPTIMIZER.update(
             gradient, memory, point, value=value, grad=gradient, value_fn=objective
         )
-        return (optax.apply_updates(point, update), memory), None
+        return optax.apply_updates(point, update), memory
 
-    carry, _ = lax.scan(iterate, carry, length=CHUNK)
-    return carry, certify(problem, _evaluate(problem, carry[0])[2])[0]
+    carry = lax.fori_loop(0, count, iterate, carry)
+    bounds = certify(problem, _evaluate(problem, carry[0])[2])[0]
+    fall = jnp.where(done == 0, bounds.primal, last_gap) / bounds.gap
+    return carry, bounds, steps_ahead(done + count, count, fall, bounds.gap / (tolerance * bounds.primal))
 
 
 def _evaluate(problem: Problem, point: Any) -> tuple[jax.Array, Any, State]:

@@ -11,7 +11,7 @@ from experiments.benchmark import clarabel, lbfgs
 from experiments.benchmark.clock import Time, best_of, in_new_process, row, timed
 
 _SCALAR_PENALTIES = (0.1, 0.3, 1.0)
-_SCALAR_PATIENCE = 12  # ScalarIDAL gets this many times IDAL's time, for each penalty.
+_SCALAR_PATIENCE = 20  # ScalarIDAL gets this many times IDAL's time, for each penalty.
 
 
 def problems(options: argparse.Namespace) -> dict[str, Callable[[], workloads.Workload]]:
