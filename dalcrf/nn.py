@@ -13,11 +13,11 @@ from dalcrf._data.arrays import as_array, is_traced
 from dalcrf._data.graph import Graph
 from dalcrf._maths.entropies import Gini
 from dalcrf._maths.entropy import Entropy
-from dalcrf._maths.moments import Features, as_ties
+from dalcrf._maths.moments import as_ties, tie
 from dalcrf._shell.padded import per_node, union
 from dalcrf._tasks.checks import Checks, as_count
 from dalcrf._tasks.decode import Decoding, decode
-from dalcrf._tasks.infer import Inference, infer, loss_with_info
+from dalcrf._tasks.infer import Inference, infer, loss, loss_with_info
 from dalcrf._tasks.model import Model
 from dalcrf._tasks.predict import scores
 
@@ -96,16 +96,14 @@ class CRF(nnx.Module):
     @property
     def edge_weights(self) -> Array:
         """The kernel projected onto its ties: [types, f, K, K], as in `dalcrf.Model`."""
-        kernel = self.kernel[...]
-        no_edges = jnp.zeros((self.num_edge_features, 0)), None, jnp.zeros(0, int)
-        return Features(*no_edges, shape=kernel.shape, ties=self.pairwise).tie(kernel)
+        return tie(self.kernel[...], self.pairwise)
 
     def loss(self, logits: Any, labels: Any, **options: Any) -> Array:
         """Return `dalcrf.loss`, summed over the batch. A negative label masks its node.
 
         `labels`, and the option `sample_weight`, have the logits' shape without K.
         """
-        return self.loss_with_info(logits, labels, **options)[0]
+        return self._loss(loss, logits, labels, **options)
 
     def marginals(self, logits: Any, **options: Any) -> Array:
         """Return differentiable marginals in the shape of the logits, with zeros for masked nodes."""
@@ -121,16 +119,7 @@ class CRF(nnx.Module):
         self, logits: Any, labels: Any, *, sample_weight: Any = None, **options: Any
     ) -> tuple[Array, Inference]:
         """Return `loss` and the union's `Inference`, with `converged`, `gap` and `epochs`, for `has_aux`."""
-        shape, graph, settings = self._pose(logits, options)
-        settings.setdefault("entropy", self.entropy)
-        settings.setdefault("tolerance", _TRAINING_TOLERANCE)
-        return loss_with_info(
-            *self._scores(graph),
-            per_node(labels, shape, "labels"),
-            node_mask=graph.node_mask,
-            sample_weight=per_node(sample_weight, shape, "sample_weight"),
-            **settings,
-        )
+        return self._loss(loss_with_info, logits, labels, sample_weight=sample_weight, **options)
 
     def marginals_with_info(self, logits: Any, **options: Any) -> tuple[Array, Inference]:
         """Return `marginals` and the union's `Inference`."""
@@ -149,6 +138,20 @@ class CRF(nnx.Module):
         else:
             best = decode(*self._scores(graph), node_mask=graph.node_mask, **settings)
         return best.labels.reshape(shape[:-1]), best
+
+    def _loss(
+        self, function: Any, logits: Any, labels: Any, sample_weight: Any = None, **options: Any
+    ) -> Any:
+        shape, graph, settings = self._pose(logits, options)
+        settings.setdefault("entropy", self.entropy)
+        settings.setdefault("tolerance", _TRAINING_TOLERANCE)
+        return function(
+            *self._scores(graph),
+            per_node(labels, shape, "labels"),
+            node_mask=graph.node_mask,
+            sample_weight=per_node(sample_weight, shape, "sample_weight"),
+            **settings,
+        )
 
     def _pose(self, logits: Any, options: dict[str, Any]) -> tuple[tuple[int, ...], Graph, dict[str, Any]]:
         """Return the logits' shape, the batch as one graph, and the options that are left for the solve."""

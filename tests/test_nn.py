@@ -11,6 +11,8 @@ import dalcrf
 from dalcrf._shell.padded import union
 from dalcrf.nn import CRF
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 # Compiling dominates the time, so every solve is on two examples of four nodes and three labels.
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(0, 2, (2, 4, 3)).astype(np.float32)
@@ -47,6 +49,15 @@ def test_a_batch_is_its_examples_side_by_side(entropy):
         np.testing.assert_allclose(marginals[example], out.nodes.reshape(2, 4, 3)[example], atol=5e-3)
     np.testing.assert_allclose(loss, total, rtol=1e-5)
     assert not marginals[1, 3].any()
+
+
+def test_the_loss_has_the_hessian_of_the_marginals():
+    crf, direction = layer(tolerance=1e-7), LOGITS[::-1] / 2
+    gradient = jax.grad(lambda logits: crf.loss(logits, LABELS))
+    _, second = jax.jit(lambda logits: jax.jvp(gradient, (logits,), (direction,)))(LOGITS)
+    ahead, behind = (crf.marginals(LOGITS + sign * 0.02 * direction) for sign in (1, -1))
+    assert np.abs(second).max() > 0.05
+    np.testing.assert_allclose(second, (ahead - behind) / 0.04, atol=0.02)
 
 
 def test_training_follows_the_gradient_and_learns_what_the_logits_cannot_say():

@@ -119,7 +119,6 @@ class Task(Pytree):
         ends, weight = xp.maximum(graph.edges, 0), self.edge_weight()
         both = xp.broadcast_to(weight[:, None], ends.shape)
         degrees = sum_by(ends, (both > 0).astype(weight.dtype), graph.num_nodes)
-        load = sum_by(ends, both, graph.num_nodes) / xp.where(self.weight > 0, self.weight, 1)
         first, second = at_nodes(self.labels, ends).T
         pairs = xp.where((first < 0) | (second < 0), -1, first * labels + second)
 
@@ -137,7 +136,6 @@ class Task(Pytree):
                 self.ties,
             ),
             ends=layout.edges.deal(layout.nodes.position(ends)),
-            load=layout.nodes.deal(load),
             entropy=self.entropy,
             regularization=self.regularization,
             gram=(gram_diagonal(*node_side)[..., None], gram_diagonal(*edge_side)[..., None, None]),

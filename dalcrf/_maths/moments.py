@@ -40,7 +40,8 @@ class Features(Pytree):
         cliques, size = len(self.types), math.prod(table)
         matrix = weights.reshape(types * width, size)
         if self._looks_up():
-            flat = (matrix.at[self._rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0).T
+            terms = matrix.at[self._rows()].get(mode="promise_in_bounds") * self.values[..., None]
+            flat = sums((terms,), 0)[0].T
         elif types * width <= _FUSED_COLUMNS:
             # A reshape after this sum would stop it from vectorising.
             pairs = zip(
@@ -82,17 +83,8 @@ class Features(Pytree):
         return matrix.at[self._rows()].add(products, mode="promise_in_bounds").reshape(self.shape)
 
     def tie(self, weights: Array) -> Array:
-        """Project weights onto the subspace that their ties allow."""
-        tied = weights
-        for name in sorted(set(self.ties) - {"full"}):
-            if name == "potts":
-                labels = weights.shape[-1]
-                mean = jnp.trace(weights, axis1=2, axis2=3)[..., None, None] / labels
-                projected = mean * jnp.eye(labels, dtype=weights.dtype)
-            else:
-                projected = (weights + (1 if name == "symmetric" else -1) * weights.swapaxes(2, 3)) / 2
-            tied = jnp.where((np.array(self.ties) == name)[:, None, None], projected, tied)
-        return tied
+        """Project weights onto these features' ties."""
+        return tie(weights, self.ties)
 
     def _looks_up(self) -> bool:
         return self.columns is not None or self.shape[0] > _MATMUL_TYPES or len(self.types) == 1
@@ -111,6 +103,20 @@ class Features(Pytree):
         if types == 1:
             return rows
         return (self._one_hot()[:, None] * rows).reshape(types * len(rows), len(self.types))
+
+
+def tie(weights: Array, ties: tuple[str, ...]) -> Array:
+    """Project edge weights onto the subspace that their ties allow."""
+    tied = weights
+    for name in sorted(set(ties) - {"full"}):
+        if name == "potts":
+            labels = weights.shape[-1]
+            mean = jnp.trace(weights, axis1=2, axis2=3)[..., None, None] / labels
+            projected = mean * jnp.eye(labels, dtype=weights.dtype)
+        else:
+            projected = (weights + (1 if name == "symmetric" else -1) * weights.swapaxes(2, 3)) / 2
+        tied = jnp.where((np.array(ties) == name)[:, None, None], projected, tied)
+    return tied
 
 
 def as_ties(pairwise: Any, width: int) -> tuple[str, ...]:

@@ -69,7 +69,6 @@ class Problem(Pytree):
         nodes: The node cliques.
         edges: The edge cliques.
         ends: The position of each edge's ends among `node_rows`.
-        load: For each node, the total weight of its edges over its own weight.
         entropy: h.
         regularization: λ.
         gram: The diagonal of M = Σ a x xᵀ per type, shaped to broadcast against the weights.
@@ -79,7 +78,6 @@ class Problem(Pytree):
     nodes: Cliques
     edges: Cliques
     ends: Int[Array, "blocks 2 edges"]
-    load: Float[Array, "blocks nodes"]
     entropy: Entropy
     regularization: Any
     gram: Weights

@@ -17,7 +17,7 @@ from dalcrf._solvers.status import Status
 from dalcrf._tasks.decode import decode
 from dalcrf._tasks.infer import infer
 from dalcrf._tasks.outcome import warn
-from dalcrf._tasks.predict import scores
+from dalcrf._tasks.predict import solver_scores
 
 
 class CRFClassifier(Estimator):
@@ -184,11 +184,9 @@ class CRFClassifier(Estimator):
                 yield from (np.zeros((0, count), np.float32) if marginal else np.zeros(0, int) for _ in ends)
                 continue
             graph = self._graph(examples[chunk], chunk.start)
-            nodes, edges = map(np.asarray, scores(self.model_, graph))
+            nodes, edges = solver_scores(self.model_, graph, np.concatenate(held[chunk]), share=True)
             if rules is not None:
                 nodes, edges = rules.apply(graph, nodes, edges)
-            codes = np.concatenate(held[chunk])[:, None]
-            nodes = np.where((codes < 0) | (codes == np.arange(count)), nodes, -np.inf)
             options = {"node_mask": graph.node_mask, "key": self._key()}
             out: Any = (
                 infer(nodes, edges, graph.edges, entropy=self.model_.entropy, **options)

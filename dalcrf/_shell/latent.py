@@ -15,7 +15,7 @@ from dalcrf._tasks.fit import fit
 from dalcrf._tasks.learning_task import count_labels
 from dalcrf._tasks.model import Model
 from dalcrf._tasks.outcome import ConvergenceWarning, warn
-from dalcrf._tasks.predict import scores
+from dalcrf._tasks.predict import hold, scores
 from dalcrf._tasks.results import FitResult
 
 
@@ -127,8 +127,7 @@ def _complete(
     nodes, pairs = map(np.asarray, scores(model, graph))
     edges, weight = np.asarray(graph.edges), weight.astype(nodes.dtype)
     nodes, pairs = nodes * weight[:, None], pairs * edge_weight(edges, weight)[:, None, None]
-    held = np.where((known[:, None] < 0) | (known[:, None] == np.arange(model.num_labels)), nodes, -np.inf)
-    best = np.asarray(decode(held, pairs, edges, node_mask=graph.node_mask, key=key).labels)
+    best = np.asarray(decode(hold(nodes, known), pairs, edges, node_mask=graph.node_mask, key=key).labels)
 
     def total(labels: np.ndarray) -> float:
         terms = nodes[np.arange(len(nodes)), labels], pairs[np.arange(len(edges)), *labels[edges].T]

@@ -59,10 +59,12 @@ class ScalarIDAL(Pytree):
         problem, (num_nodes, labels) = objective._problem, state.nodes.shape
         entropy, strength, stiffness = problem.entropy, problem.regularization, 1 / self.penalty
         all_ends, all_edges = problem.ends[0], problem.edges.block(0)
+        incident = jnp.zeros_like(problem.nodes.weight).at[0, all_ends].add(all_edges.weight)
+        loads = divide(incident, problem.nodes.weight)
         # Rows, so that one clique's data is contiguous.
         node_data, edge_data = jax.tree.map(
             lambda array: cliques_first(array[0]),
-            ((problem.nodes, problem.load), (problem.edges, problem.ends)),
+            ((problem.nodes, loads), (problem.edges, problem.ends)),
         )
         cliques = num_nodes + len(state.edges)
         draws = jax.random.randint(key, (math.ceil(self.passes * cliques) + 1,), 0, cliques)

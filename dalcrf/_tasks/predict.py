@@ -32,7 +32,7 @@ def scores(model: Model, graph: Graph) -> tuple[Array, Array]:
         >>> scores(model, Graph([[2.0], [0.5]], [[0, 1]]))[0].tolist()
         [[2.0, -2.0], [0.5, -0.5]]
     """
-    return jax.device_put(_scores(model, graph, None, share=False))
+    return jax.device_put(solver_scores(model, graph, None, share=False))
 
 
 def marginals(
@@ -51,7 +51,7 @@ def marginals(
 
     The other options are those of `infer`, and so are the derivatives.
     """
-    nodes, edges = _scores(model, graph, known, share=True)
+    nodes, edges = solver_scores(model, graph, known, share=True)
     options = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     return infer(nodes, edges, graph.edges, entropy=model.entropy, node_mask=graph.node_mask, **options).nodes
 
@@ -86,13 +86,13 @@ def predict(
     given = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     options = {name: value for name, value in given.items() if value is not None}
     if method == "map":
-        nodes, edges = _scores(model, graph, known, share=True)
+        nodes, edges = solver_scores(model, graph, known, share=True)
         return decode(nodes, edges, graph.edges, node_mask=graph.node_mask, **options).labels
     tables = as_array(marginals(model, graph, known=known, **options))
     return jax.device_put(namespace(tables).where(tables.sum(1) > 0, tables.argmax(1), -1).astype(np.int32))
 
 
-def _scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tuple[Any, Any]:
+def solver_scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tuple[Any, Any]:
     """Return the scores. With `share`, edges that are all alike may get one [K, K] table."""
     checks = Checks()
     _check_shapes(model, graph)
@@ -126,9 +126,14 @@ def _scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tuple[Any
     if not share:
         nodes, edges = xp.where(graph.node_mask[:, None], nodes, 0), xp.where(live[:, None, None], edges, 0)
     if known is not None:
-        known = checks.labels(known, graph.node_mask, model.num_labels, "known")[:, None]
-        nodes = xp.where((known < 0) | (known == np.arange(model.num_labels)), nodes, -np.inf)
+        nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
     return xp.where(checks.valid, nodes, np.nan), edges
+
+
+def hold(node_scores: Any, known: Any) -> Any:
+    """Forbid all labels but the known one, at each node whose entry is not negative."""
+    allowed = (known[:, None] < 0) | (known[:, None] == np.arange(node_scores.shape[1]))
+    return namespace(node_scores, known).where(allowed, node_scores, -np.inf)
 
 
 def _check_shapes(model: Model, graph: Graph) -> None:
