@@ -30,3 +30,11 @@ def float64():
     """Run a test with JAX in double precision."""
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(scope="module")
+def quick_compile():
+    """Skip LLVM's optimiser, in a module whose problems are so small that compiling is all their time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

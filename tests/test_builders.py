@@ -7,6 +7,8 @@ import scipy.sparse
 from dalcrf import batch, pad
 from dalcrf._shell.builders import chain, chain_edges, grid, grid_edges
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
 
 

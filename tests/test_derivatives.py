@@ -9,6 +9,8 @@ import dalcrf
 from tests import oracle
 from tests.oracle import near
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 TIGHT = {"tolerance": 1e-13, "max_epochs": 20_000}
 STEP = 1e-5
 
