@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.arrays import namespace, pad_rows
@@ -38,12 +39,15 @@ class Blocks(NamedTuple):
             return xp.full((self.number, *array.shape[1:], self.size), fill, array.dtype)
         if self.number == 1:
             return xp.moveaxis(pad_rows(array, self.size, fill), 0, -1)[None]
-        rounds, within = xp.divmod(xp.arange(self.size, dtype=np.int32), self.run)
+        rounds = xp.arange(self.size // self.run, dtype=np.int32)
         turns = (xp.arange(self.number, dtype=np.int32)[:, None] - self._lead(rounds)) % self.number
-        source = (rounds * self.number + turns) * self.run + within
-        dealt = xp.moveaxis(xp.take(array, source, axis=0, mode="clip"), 1, -1)
-        used = (source < self.cliques).reshape(self.number, *[1] * (array.ndim - 1), self.size)
-        return xp.where(used, dealt, np.array(fill, array.dtype))
+        source = (rounds * self.number + turns)[..., None] * self.run + xp.arange(self.run, dtype=np.int32)
+        source = source.reshape(self.number, self.size)
+        if xp is jnp:
+            return jnp.moveaxis(jnp.take(array, source, axis=0, fill_value=fill), 1, -1)
+        dealt = np.take(array, source, axis=0, mode="clip")
+        dealt[source >= self.cliques] = fill
+        return np.moveaxis(dealt, 1, -1)
 
     def collect(self, array: Any) -> Any:
         """Undo `deal`."""

@@ -40,8 +40,7 @@ class Features(Pytree):
         cliques, size = len(self.types), math.prod(table)
         matrix = weights.reshape(types * width, size)
         if self._looks_up():
-            terms = matrix.at[self._rows()].get(mode="promise_in_bounds") * self.values[..., None]
-            flat = sums((terms,), 0)[0].T
+            flat = (matrix.at[self._rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0).T
         elif types * width <= _FUSED_COLUMNS:
             # A reshape after this sum would stop it from vectorising.
             pairs = zip(
@@ -55,9 +54,11 @@ class Features(Pytree):
             flat = every_type[0] if types == 1 else sums((every_type * self._one_hot()[:, None],), 0)[0]
         return flat.reshape(*table, cliques)
 
-    def scaled(self, factors: Array) -> "Features":
-        """Multiply each clique's features by a factor, which is cheaper than multiplying its table."""
-        return self.replace(values=self.values * factors)
+    def weighted_moments(self, factors: Array, tables: Array) -> Array:
+        """Apply Ψ with a factor per clique, which goes on its features or its table, whichever is smaller."""
+        if len(self.values) > math.prod(self.shape[2:]):
+            return self.moments(tables * factors)
+        return self.replace(values=self.values * factors).moments(tables)
 
     def moments(self, tables: Array) -> Array:
         """Apply Ψ: sum features ⊗ tables per type, and project the sum onto the ties."""

@@ -59,7 +59,7 @@ class Cliques(Pytree):
 
     def errors(self, tables: Array) -> Array:
         """Return Ψ(μ - y), weighted."""
-        return self.features.scaled(self.weight).moments(tables - self.truth())
+        return self.features.weighted_moments(self.weight, tables - self.truth())
 
 
 class Problem(Pytree):

@@ -89,7 +89,7 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> tuple[Array, Ar
 
     def imbalance(moved: Any) -> Any:
         errors = tuple(
-            c.features.scaled(c.weight).moments(m) for c, m in zip((nodes, edges), moved, strict=True)
+            c.features.weighted_moments(c.weight, m) for c, m in zip((nodes, edges), moved, strict=True)
         )
         return errors, -edges.weight * _consistency(problem, moved)
 

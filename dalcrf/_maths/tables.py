@@ -13,6 +13,8 @@ from jax import Array, lax
 FORBIDDEN = -1e30
 """Stands for a score of -inf. Its entry holds exactly 0, which times -inf would be NaN."""
 
+_WORTH_A_FENCE = 1000  # In `alone`, smaller arrays would gain less than the fence costs.
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def sums(arrays: tuple[Array, ...], axis: int) -> tuple[Array, ...]:
@@ -96,7 +98,9 @@ def alone(array: Array) -> Array:
     def fence(array: Array) -> Array:
         return lax.while_loop(lambda array: array.ravel()[0] > jnp.inf, jnp.negative, array)
 
-    return lax.platform_dependent(array, cpu=fence, default=lambda array: array) if array.size else array
+    if array.size < _WORTH_A_FENCE:
+        return array
+    return lax.platform_dependent(array, cpu=fence, default=lambda array: array)
 
 
 @alone.defjvp

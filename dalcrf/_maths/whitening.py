@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from dalcrf._data.arrays import is_traced, namespace, sum_by
 from dalcrf._data.sparse import SparseRows
@@ -31,8 +32,8 @@ def gram(features: Any, types: Any, weight: Any, num_types: int) -> Any:
         return jnp.einsum("ct,ci,cj->tij", shares, features, features, precision="highest")
     matrices = np.zeros((num_types, features.shape[1], features.shape[1]))
     for kind, rows in _groups(types):
-        chunk = features[rows].astype(np.float64)
-        matrices[kind] += (chunk.T * weight[rows]) @ chunk
+        chunk = features[rows] * np.sqrt(weight[rows, None], dtype=np.float64)
+        matrices[kind] += chunk.T @ chunk
     return matrices
 
 
@@ -44,10 +45,8 @@ def gram_diagonal(features: Any, types: Any, weight: Any, num_types: int) -> Any
         return sum_by(slots, squares, num_types * width).reshape(num_types, width)
     if is_traced(features, types, weight):
         return jax.ops.segment_sum(weight[:, None] * features**2, types, num_types)
-    diagonal = np.zeros((num_types, width), features.dtype)
-    for kind, rows in _groups(types):
-        diagonal[kind] += weight[rows] @ features[rows] ** 2
-    return diagonal
+    by_type = scipy.sparse.coo_array((weight, (types, np.arange(len(types)))), (num_types, len(types)))
+    return (by_type @ features**2).reshape(num_types, width)
 
 
 def eigenbasis(matrices: Any, ties: tuple[str, ...]) -> Any:

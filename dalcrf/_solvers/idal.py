@@ -230,7 +230,7 @@ def _line_search(
     share = cliques.weight * length
     along = sums((share * slope, share * length * bend, share * length * distance), 0)
     errors, (slope, bend, distance) = problem.add_up(
-        (cliques.features.scaled(share).moments(move.change), along)
+        (cliques.features.weighted_moments(share, move.change), along)
     )
     crowding = (shared.metric * errors**2).sum()
     scale = jnp.minimum(divide(slope, bend + crowding), 1)

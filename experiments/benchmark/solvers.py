@@ -58,8 +58,9 @@ def conic(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def compiling(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Time a first small fit, and a first small run of L-BFGS, each in a new process."""
-    ours, theirs = (in_new_process(_first_call, solver) for solver in (workloads.Workload.fit, lbfgs.solve))
+    """Time a first small fit, and the first ten iterations of L-BFGS on it, each in a new process."""
+    solvers = workloads.Workload.fit, functools.partial(lbfgs.solve, max_iterations=10)
+    ours, theirs = (in_new_process(_first_call, solver) for solver in solvers)
     yield row("L-BFGS", "first small fit", ours, "", theirs, f"{ours.wall / theirs.wall:.2f}× the time")
 
 
