@@ -35,13 +35,15 @@ def potts(count: int = 50, *, shape: tuple[int, int] = (10, 10), num_labels: int
     return _workload((graphs[:count], masks[:count]), (graphs[count:], masks[count:]), regularization=10.0)
 
 
-def ocr(folder: Path, size: Any = "small", *, limit: int | None = None) -> Workload:
+def ocr(
+    folder: Path, size: Any = "small", *, limit: int | None = None, regularization: float = 3.0
+) -> Workload:
     """OCR words as chains of pixels and a bias."""
     train, test = (
         ([dalcrf.chain(features.with_bias(word)) for word in words[:limit]], labels[:limit])
         for words, labels in data.ocr_split(folder, size)
     )
-    return _workload(train, test, num_labels=26, regularization=3.0)
+    return _workload(train, test, num_labels=26, regularization=regularization)
 
 
 def yeast(folder: Path, *, limit: int | None = None) -> Workload:

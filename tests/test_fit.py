@@ -249,6 +249,8 @@ def test_no_inner_step_copies_all_the_tables(solver, monkeypatch):
         part for part in programs[0].split("\n\n") if re.search(rf"update.slice\S* = {tables} fusion", part)
     ]
     assert bodies and not any(re.search(rf"= {tables} copy\(", body) for body in bodies)
+    # Nor may XLA take a loop over blocks for a small one, and compile it as one slow kernel.
+    assert not re.search(r"\[32,7,7,63\].*xla_cpu_small_call", programs[0])
 
 
 def test_fit_lowers_for_cuda_and_tpu():

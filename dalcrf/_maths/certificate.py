@@ -73,6 +73,7 @@ def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
     pull = node_blocks(pull, len(nodes))
 
     def node_block(errors: Array, index: Array) -> Any:
+        index = in_big_loop(index)
         cliques, tables = problem.nodes.block(index), take(nodes, index)
         scores = cliques.scores(state.weights[0]) + divide(take(pull, index), cliques.weight)
         shortfall = total(problem.entropy._shortfall(tables, scores, cliques.degrees))
@@ -118,6 +119,7 @@ def feasible_tables(problem: Problem, state: State) -> tuple[Array, Array]:
     rows = node_rows(nodes)
 
     def edge_block(index: Array) -> Array:
+        index = in_big_loop(index)
         wanted = at_ends(rows, take(problem.ends, index))
         return _repair_if_allowed(problem, problem.edges.block(index), take(state.edges, index), wanted)[0]
 

@@ -133,7 +133,7 @@ def in_big_loop(index: Array) -> Array:
     On CPU, JAX 0.12 would compile the whole loop as one serial kernel, which runs 4 times slower. It never
     does that to a loop with a sort.
     """
-    return lax.sort(jnp.stack([index, index]))[0]
+    return lax.sort(jnp.stack([index, index + 1]))[0]
 
 
 def put(blocks: Array, index: Any, block: Array) -> Array:

@@ -88,6 +88,8 @@ def _with_loops(request: Request, scores: Scores, traced: bool) -> Best:
     solve = driver.solve_in_trace if traced else driver.solve_on_host
     scale, cliques = _typical_lead(task), task.weight.sum() + task.edge_weight().sum()
     zero, close, wanted = 0 * scale, request.tolerance * scale, request.verdict == RUNNING
+    # A labelling this near the bound ends the search. The bound's own error grows with the graph.
+    near = close * cliques**0.5
 
     def stage(carry: Any) -> Any:
         going, best, state, strength = carry
@@ -102,7 +104,7 @@ def _with_loops(request: Request, scores: Scores, traced: bool) -> Best:
 
         labels = xp.where(score >= best.score, labels, best.labels)
         score, bound = xp.maximum(score, best.score), xp.minimum(bound, best.bound)
-        proven = wanted & (bound <= score + close)
+        proven = wanted & (bound <= score + near)
         status = xp.where(proven, _CONVERGED, run.status)
         again = wanted & ~proven & (status == _CONVERGED) & (strength > close)
         new = again, Best(labels, score, bound, run.certificate.residual, best.epochs + run.steps, status)
@@ -115,9 +117,10 @@ def _with_loops(request: Request, scores: Scores, traced: bool) -> Best:
     best = repeat(lambda carry: carry[0], stage, (np.True_, nothing, state, strength), traced=traced)[1]
 
     rounds = xp.minimum(_SEARCH_WORK / (cliques * task.num_labels), _SEARCH_ROUNDS).astype(np.int32)
-    # The bound's own error grows with the graph, and a gap that small leaves the search nothing to find.
-    rounds = rounds * (wanted & (best.bound > best.score + close * cliques**0.5))
-    labels, score = map(as_array, _anneal(scores, best.labels, rounds, seed))
+    rounds = rounds * (wanted & (best.bound > best.score + near))
+    labels, score = best.labels, best.score
+    if traced or rounds:
+        labels, score = map(as_array, _anneal(scores, labels, rounds, seed))
     lost = (score == -np.inf) & (best.status == _CONVERGED)
     return best._replace(
         labels=labels, score=score, status=xp.where(lost, np.int32(Status.STALLED), best.status)

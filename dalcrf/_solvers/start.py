@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dalcrf._maths.consistency import add_at_ends, spread
-from dalcrf._maths.problem import Cliques, Problem, State, node_blocks
+from dalcrf._maths.problem import Cliques, Problem, State, in_big_loop, node_blocks
 from dalcrf._maths.tables import FORBIDDEN, divide, total
 from dalcrf._solvers.control import compiled
 from dalcrf._solvers.solver import BlockSolver
@@ -61,7 +61,9 @@ def start_inference(problem: Problem, solver: BlockSolver, multipliers: Array | 
 
 def _each_block(function: Any, cliques: Cliques, *arrays: Array) -> Array:
     indices = jnp.arange(len(cliques.weight))
-    return lax.map(lambda block: function(cliques.block(block[0]), *block[1:]), (indices, *arrays))
+    return lax.map(
+        lambda block: function(cliques.block(in_big_loop(block[0])), *block[1:]), (indices, *arrays)
+    )
 
 
 def _allowed(cliques: Cliques) -> Any:

@@ -13,13 +13,15 @@ _LADDER = (10, 20, 30, 40, 60, 100, 200)
 
 
 def against_crfsuite(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """OCR to dalcrf's default gap, and CoNLL-2000 to CRFsuite's F1."""
+    """OCR to dalcrf's default gap and to CRFsuite's accuracy, and CoNLL-2000 to CRFsuite's F1."""
     from experiments.peers import crfsuite
 
     limit = 30 if options.quick else None
     peer = crfsuite.ocr(options.data, limit=limit)
     build = functools.partial(workloads.ocr, options.data, "large", limit=limit)
     yield _race("CRFsuite", "OCR, nine folds", build, peer, "accuracy", (1000,))
+    build = functools.partial(build, regularization=0.3)
+    yield _race("CRFsuite", "OCR, nine folds, to its accuracy", build, peer, "accuracy", _LADDER)
     peer = crfsuite.conll2000(options.data, limit=limit)
     build = functools.partial(workloads.conll2000, options.data, limit=limit)
     yield _race("CRFsuite", "CoNLL-2000, to its F1", build, peer, "f1", _LADDER)
