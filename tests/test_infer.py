@@ -139,3 +139,13 @@ def test_vmap_over_padded_examples_matches_each_alone():
 def test_bad_scores_name_their_cause(function, arguments, message):
     with pytest.raises(ValueError, match=message):
         function(*arguments)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shannon_converges_on_scores_a_hundred_times_its_strength(seed):
+    rng, edges = np.random.default_rng(seed), dalcrf.chain_edges(200)
+    nodes, pairs = 30 * rng.normal(size=(200, 6)), 30 * rng.normal(size=(199, 6, 6))
+    out = dalcrf.infer(nodes, pairs, edges, entropy=dalcrf.Shannon(0.3))
+    # The entropy adds at most γ log(entries) a clique to the best labelling's score.
+    best = dalcrf.decode(nodes, pairs, edges).score
+    assert out.converged and best <= out.value <= best + 0.3 * (200 + 2 * 199) * np.log(6)

@@ -42,6 +42,8 @@ class Entropy(Pytree):
 
     strength: Any = 1.0
 
+    _stiffening = 1e4  # How far an edge that is slow to agree with its nodes may raise its 1/ρ.
+
     def height(self, tables: Array, degrees: Array) -> Array:
         """Return h for each clique."""
         raise NotImplementedError(f"{type(self).__name__} must define height(tables, degrees).")

@@ -21,12 +21,11 @@ from dalcrf._solvers.solver import BlockSolver
 
 # These were tuned for the fewest epochs on Potts grids, OCR, CamVid, Snakes, CoNLL-2000, Cora and inference
 # problems of many scales. They change the speed, and never the optimum.
-_STIFFNESS = 1.5  # The least 1/ρ, in units of the entropy's curvature.
-_STIFFNESS_RANGE = 1e4  # How far an edge may raise its 1/ρ above that.
-_BALANCE = 0.7  # An edge holds its 1/ρ when its violation is this share of its squared move.
+_STIFFNESS = 1.2  # The least 1/ρ, in units of the entropy's curvature.
+_BALANCE = 0.6  # An edge holds its 1/ρ when its violation is this share of its squared move.
 _PACE, _SETTLING = 0.2, 100  # 1/ρ changes by this share an epoch at first, and half of it after so many.
-_PROXIMAL, _PROXIMAL_OVER_BLOCKS = 0.004, 0.05  # The first σ is the larger, over the entropy's curvature.
-_OPTIMISM = 0.7  # The share of its last coupling that an edge's step allows for; the line search guards it.
+_PROXIMAL, _PROXIMAL_OVER_BLOCKS = 0.006, 0.075  # The first σ is the larger, over the entropy's curvature.
+_OPTIMISM = 0.5  # The share of its last coupling that an edge's step allows for; the line search guards it.
 
 
 class _EdgeMemory(NamedTuple):
@@ -107,7 +106,7 @@ class IDAL(BlockSolver):
             edges=_EdgeMemory(
                 marginals=lax.map(edge_marginals, state.edges),
                 stiffness=jax.vmap(least)(problem.edges.degrees),
-                coupling=jnp.full_like(problem.edges.weight, 4),
+                coupling=jnp.full_like(problem.edges.weight, 3),
             ),
         )
         return state.replace(memory=memory)
@@ -149,10 +148,10 @@ class IDAL(BlockSolver):
         due = (steps > 0) & (steps % CHUNK == 0)  # So that the path does not depend on the tolerance.
 
         def factor(squares: Array, sigma: Array, gram: Array) -> Array:
-            """Lower σ while the weights lag behind the tables by more than the rest of the inner gap."""
+            """Lower σ while the weights lag the tables by over a tenth of the rest of the inner gap."""
             # Along a huge feature that lag is the noise of single steps, which a lower σ would not cure.
             lag = (squares / (strength + 1e-4 * sigma * gram)).sum()
-            return jnp.where(due, jnp.clip(divide(rest / 3, lag, 1) ** 0.25, 0.5, 1), 1)
+            return jnp.where(due, jnp.clip(divide(rest / 10, lag, 1) ** 0.25, 0.5, 1), 1)
 
         factors = map(factor, squares, memory.proximal, problem.gram)
         proximal = tuple(map(jnp.multiply, memory.proximal, factors))
@@ -196,7 +195,7 @@ class IDAL(BlockSolver):
         lag = (violation + 1e-12) / (_BALANCE * length**2 * distance * jnp.sqrt(stiffness / least) + 1e-12)
         eighth_root = jnp.sqrt(jnp.sqrt(jnp.sqrt(lag)))
         stiffness = jnp.clip(
-            stiffness * jnp.clip(eighth_root, 1 / pace, pace), least, _STIFFNESS_RANGE * least
+            stiffness * jnp.clip(eighth_root, 1 / pace, pace), least, problem.entropy._stiffening * least
         )
 
         # The last column tells each node the total stiffness of its edges.
