@@ -9,10 +9,10 @@ from experiments import cli
 from experiments.benchmark import libraries, scale, solvers
 
 PARTS = {
+    "scale": scale.growth,  # First, since a new process inherits its parent's record of peak memory.
     "solvers": solvers.same_problem,
     "clarabel": solvers.conic,
     "compile": solvers.compiling,
-    "scale": scale.growth,
     "predict": scale.predicting,
     "layer": scale.training_step,
     "crfsuite": libraries.against_crfsuite,

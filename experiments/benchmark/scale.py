@@ -59,7 +59,12 @@ def training_step(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         cost = end_to_end.step_cost(options.data, name, steps=3 if options.quick else 30)
         ours, plain = cost["CRF layer, ms"] / 1000, cost["cross-entropy, ms"] / 1000
         yield row(
-            "cross-entropy", f"a training step, {name}", "", ours, plain, f"{ours / plain:.0f}× the time"
+            "cross-entropy",
+            f"a training step, {name}",
+            "",
+            f"{ours:.3g}",
+            f"{plain:.3g}",
+            f"{ours / plain:.0f}× the time",
         )
 
 
