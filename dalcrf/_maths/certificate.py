@@ -8,7 +8,8 @@ import optax
 from jax import Array, lax
 
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, repair, spread
-from dalcrf._maths.problem import Cliques, Problem, State, Weights, in_big_loop, node_blocks, node_rows, take
+from dalcrf._maths.fusion import in_big_loop
+from dalcrf._maths.problem import Cliques, Problem, State, Weights, node_blocks, node_rows, take
 from dalcrf._maths.tables import divide, largest, total, totals
 
 # A pair this many times max(γ, 1) below its table's best is treated like a forbidden one by the repair:

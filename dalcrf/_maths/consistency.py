@@ -8,7 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dalcrf._maths.tables import alone, divide, stored, sums, total
+from dalcrf._maths.fusion import alone, stored
+from dalcrf._maths.tables import divide, sums, total
 
 _IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 

@@ -8,8 +8,9 @@ from jax import Array, lax
 
 from dalcrf._data.arrays import as_floats
 from dalcrf._data.pytree import Pytree
+from dalcrf._maths.fusion import apart
 from dalcrf._maths.simplex import project, threshold
-from dalcrf._maths.tables import FORBIDDEN, apart, cliques_first, cliques_last, positive, total, totals
+from dalcrf._maths.tables import FORBIDDEN, cliques_first, cliques_last, positive, total, totals
 
 
 class Move(NamedTuple):

@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._maths.tables import stored, sums
+from dalcrf._maths.fusion import stored
+from dalcrf._maths.tables import sums
 
 TIES = ("full", "symmetric", "antisymmetric", "potts")
 

@@ -127,15 +127,6 @@ def take(blocks: Array, index: Any) -> Array:
     return lax.dynamic_index_in_dim(blocks, index, keepdims=False, allow_negative_indices=False)
 
 
-def in_big_loop(index: Array) -> Array:
-    """Return a loop's block index, in a way that keeps XLA from taking the loop for a small one.
-
-    On CPU, JAX 0.12 would compile the whole loop as one serial kernel, which runs 4 times slower. It never
-    does that to a loop with a sort.
-    """
-    return lax.sort(jnp.stack([index, index + 1]))[0]
-
-
 def put(blocks: Array, index: Any, block: Array) -> Array:
     """Replace one block of an array."""
     return lax.dynamic_update_index_in_dim(blocks, block, index, 0, allow_negative_indices=False)

@@ -13,8 +13,6 @@ from jax import Array, lax
 FORBIDDEN = -1e30
 """Stands for a score of -inf. Its entry holds exactly 0, which times -inf would be NaN."""
 
-_WORTH_A_FENCE = 1000  # In `alone`, smaller arrays would gain less than the fence costs.
-
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def sums(arrays: tuple[Array, ...], axis: int) -> tuple[Array, ...]:
@@ -71,50 +69,8 @@ def _largest_factor(length: int) -> int:
     return max(factor for factor in range(1, 17) if length % factor == 0)
 
 
-@jax.custom_jvp
-def stored(array: Array) -> Array:
-    """Make XLA compute a small array once, before it is broadcast over tables.
-
-    Otherwise its whole recipe, lookups included, is fused into the loop over the tables, which then fails to
-    vectorise and runs up to 10 times slower. JAX 0.10 drops barriers before it fuses, but never repeats a
-    division, so this divides by a 1 that it cannot see through.
-    """
-    return lax.optimization_barrier(array / jnp.where(array == array, 1, array))
-
-
-@stored.defjvp
-def _stored_jvp(primals: Any, tangents: Any) -> Any:
-    return stored(*primals), *tangents
-
-
-@jax.custom_jvp
-def alone(array: Array) -> Array:
-    """Keep XLA from fusing what makes this array with what uses it, as even `stored` may.
-
-    On CPU, arithmetic that shares a loop with a transposition is not vectorised. Nothing fuses across a
-    `while_loop`, and this one never runs.
-    """
-
-    def fence(array: Array) -> Array:
-        return lax.while_loop(lambda array: array.ravel()[0] > jnp.inf, jnp.negative, array)
-
-    if array.size < _WORTH_A_FENCE:
-        return array
-    return lax.platform_dependent(array, cpu=fence, default=lambda array: array)
-
-
-@alone.defjvp
-def _alone_jvp(primals: Any, tangents: Any) -> Any:
-    return alone(*primals), *tangents
-
-
-def apart(array: Array) -> Array:
-    """Keep XLA from writing a result over this array, since a loop that works in place is not vectorised."""
-    return jnp.where(array[:1] == array[:1], array, jnp.nan)
-
-
 def positive(array: Array) -> Array:
-    """Return max(array, 0), keeping NaN. On CPU this is several times faster than `jnp.maximum`."""
+    """Return max(array, 0), keeping NaN. On CPU this takes fewer instructions than `jnp.maximum`."""
     return jnp.where(array < 0, 0, array)
 
 

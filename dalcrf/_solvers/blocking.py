@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from dalcrf._maths.assembly import Layout, Sizes
 from dalcrf._maths.blocks import Blocks, bucket, scramble
-from dalcrf._maths.problem import in_big_loop, put, take
+from dalcrf._maths.fusion import in_big_loop
+from dalcrf._maths.problem import put, take
 
 # The numbers in one block. On CPU a block's temporaries should stay in the cache; an accelerator wants the
 # largest blocks whose temporaries are still small beside its memory.

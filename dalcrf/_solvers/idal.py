@@ -13,8 +13,9 @@ from dalcrf._maths.assembly import Layout, Sizes
 from dalcrf._maths.certificate import Certificate
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
 from dalcrf._maths.entropy import Move
+from dalcrf._maths.fusion import alone, stored
 from dalcrf._maths.problem import Cliques, Problem, State, Weights, node_rows, take
-from dalcrf._maths.tables import alone, divide, stored, sums, total, totals
+from dalcrf._maths.tables import divide, sums, total, totals
 from dalcrf._solvers.blocking import choose_layout, sweep
 from dalcrf._solvers.driver import CHUNK
 from dalcrf._solvers.solver import BlockSolver

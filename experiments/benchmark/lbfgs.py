@@ -15,7 +15,8 @@ from jax import lax
 import dalcrf
 from dalcrf._maths.certificate import Certificate, certify
 from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
-from dalcrf._maths.problem import Problem, State, in_big_loop, node_blocks, node_rows
+from dalcrf._maths.fusion import in_big_loop
+from dalcrf._maths.problem import Problem, State, node_blocks, node_rows
 from dalcrf._maths.tables import divide
 from dalcrf._solvers.control import compiled
 from dalcrf._solvers.driver import CHUNK, steps_ahead

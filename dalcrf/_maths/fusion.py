@@ -1,0 +1,60 @@
+"""Identity functions that steer how XLA cuts a program into kernels on CPU. They change no value."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_WORTH_A_FENCE = 1000  # In `alone`, smaller arrays would gain less than the fence costs.
+
+
+@jax.custom_jvp
+def stored(array: Array) -> Array:
+    """Make XLA compute a small array once, before it is broadcast over tables.
+
+    Otherwise its whole recipe, lookups included, is fused into the loop over the tables, which then fails to
+    vectorise and runs up to 10 times slower. JAX 0.10 drops barriers before it fuses, but never repeats a
+    division, so this divides by a 1 that it cannot see through.
+    """
+    return lax.optimization_barrier(array / jnp.where(array == array, 1, array))
+
+
+@stored.defjvp
+def _stored_jvp(primals: Any, tangents: Any) -> Any:
+    return stored(*primals), *tangents
+
+
+@jax.custom_jvp
+def alone(array: Array) -> Array:
+    """Keep XLA from fusing what makes this array with what uses it, as even `stored` may.
+
+    On CPU, arithmetic that shares a loop with a transposition is not vectorised. Nothing fuses across a
+    `while_loop`, and this one never runs.
+    """
+
+    def fence(array: Array) -> Array:
+        return lax.while_loop(lambda array: array.ravel()[0] > jnp.inf, jnp.negative, array)
+
+    if array.size < _WORTH_A_FENCE:
+        return array
+    return lax.platform_dependent(array, cpu=fence, default=lambda array: array)
+
+
+@alone.defjvp
+def _alone_jvp(primals: Any, tangents: Any) -> Any:
+    return alone(*primals), *tangents
+
+
+def apart(array: Array) -> Array:
+    """Keep XLA from writing a result over this array, since a loop that works in place is not vectorised."""
+    return jnp.where(array[:1] == array[:1], array, jnp.nan)
+
+
+def in_big_loop(index: Array) -> Array:
+    """Return a loop's block index, in a way that keeps XLA from taking the loop for a small one.
+
+    On CPU, JAX 0.12 would compile the whole loop as one serial kernel, which runs 4 times slower. It never
+    does that to a loop with a sort.
+    """
+    return lax.sort(jnp.stack([index, index + 1]))[0]
