@@ -86,8 +86,8 @@ class Shannon(Entropy):
         [0.5, 0.5]
     """
 
-    # A mismatch of logarithms can be large where no step moves any mass. Stiffer edges then diverge.
-    _stiffening = 50.0
+    # A mismatch of logarithms can be large where no step moves any mass. Edges that stiffen too soon diverge.
+    _stiffening = 30.0
 
     def height(self, tables: Array, degrees: Array) -> Array:
         return -self.strength * total(tables * _log(tables))

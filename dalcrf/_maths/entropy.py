@@ -43,7 +43,7 @@ class Entropy(Pytree):
 
     strength: Any = 1.0
 
-    _stiffening = 1e4  # How far an edge that is slow to agree with its nodes may raise its 1/ρ.
+    _stiffening = float("inf")  # The factor by which an edge may raise its 1/ρ early in a solve.
 
     def height(self, tables: Array, degrees: Array) -> Array:
         """Return h for each clique."""

@@ -23,6 +23,7 @@ from dalcrf._solvers.solver import BlockSolver
 # These were tuned for the fewest epochs on Potts grids, OCR, CamVid, Snakes, CoNLL-2000, Cora and inference
 # problems of many scales. They change the speed, and never the optimum.
 _STIFFNESS = 1.2  # The least 1/ρ, in units of the entropy's curvature.
+_STIFFNESS_RANGE = 1e4  # How far an edge may raise its 1/ρ above that. An entropy may allow less at first.
 _BALANCE = 0.6  # An edge holds its 1/ρ when its violation is this share of its squared move.
 _PACE, _SETTLING = 0.2, 100  # 1/ρ changes by this share an epoch at first, and half of it after so many.
 _PROXIMAL, _PROXIMAL_OVER_BLOCKS = 0.006, 0.075  # The first σ is the larger, over the entropy's curvature.
@@ -125,9 +126,13 @@ class IDAL(BlockSolver):
         )
         rows = node_rows(state.nodes)
         # A penalty that never settled could keep the multipliers circling.
-        pace = 1 + _PACE / (1 + (memory.age / _SETTLING) ** 2)
+        settled = 1 + (memory.age / _SETTLING) ** 2
+        pace, ceiling = (
+            1 + _PACE / settled,
+            jnp.minimum(problem.entropy._stiffening * settled, _STIFFNESS_RANGE),
+        )
         (edges, multipliers, edge_memory), (on_edges, pull) = sweep(
-            functools.partial(self._edge_step, problem, rows, pace),
+            functools.partial(self._edge_step, problem, rows, pace, ceiling),
             (state.edges, state.multipliers, memory.edges),
             (on_edges, jnp.zeros((len(rows), rows.shape[1] + 1), rows.dtype)),
             seeds[0],
@@ -165,7 +170,7 @@ class IDAL(BlockSolver):
         return _STIFFNESS * modulus if self.penalty is None else jnp.full_like(modulus, 1 / self.penalty)
 
     def _edge_step(
-        self, problem: Problem, rows: Array, pace: Array, index: Array, block: Any, carry: Any
+        self, problem: Problem, rows: Array, pace: Array, ceiling: Array, index: Array, block: Any, carry: Any
     ) -> Any:
         """Step on one block of edges, and add what they now ask of their nodes to `pull`."""
         edges, ends, mirror = problem.edges.block(index), take(problem.ends, index), problem.entropy._mirror
@@ -195,9 +200,7 @@ class IDAL(BlockSolver):
         least = self._least_stiffness(problem, tables, edges.degrees)
         lag = (violation + 1e-12) / (_BALANCE * length**2 * distance * jnp.sqrt(stiffness / least) + 1e-12)
         eighth_root = jnp.sqrt(jnp.sqrt(jnp.sqrt(lag)))
-        stiffness = jnp.clip(
-            stiffness * jnp.clip(eighth_root, 1 / pace, pace), least, problem.entropy._stiffening * least
-        )
+        stiffness = jnp.clip(stiffness * jnp.clip(eighth_root, 1 / pace, pace), least, ceiling * least)
 
         # The last column tells each node the total stiffness of its edges.
         prices = multipliers + stiffness * (mirror(marginals) - mirror(wanted))
