@@ -1,5 +1,6 @@
 """What the solvers, the certificate and the derivatives ask of an entropy."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -126,7 +127,9 @@ class Entropy(Pytree):
     def _excess(self, tables: Array, scores: Array, curvature: Any, degrees: Array) -> Array:
         """Take a gradient step and subtract the simplex's threshold. The positive part is the projection."""
         points = tables + (scores + self.gradient(tables, degrees)) * (1 / curvature)
-        return apart(points) - threshold(points, tables > 0)
+        # Shortened steps leave traces on entries that have dropped out. Guessing those doubles the passes.
+        trace = min(1e-3, 0.5 / math.prod(tables.shape[:-1]))
+        return apart(points) - threshold(points, tables > trace)
 
 
 def centre(change: Array, support: Array) -> Array:
