@@ -11,7 +11,10 @@ from jax import Array, lax
 Carry = TypeVar("Carry")
 
 # JAX 0.10 still has XLA's older CPU code generator, which compiles the solver in half the time.
-_CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+_CPU_OPTIONS: dict[str, Any] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
+_ONE_THREAD_PER_KERNEL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def in_trace() -> bool:
@@ -24,14 +27,20 @@ def staged(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)) or in_trace()
 
 
-def compiled(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """Like `jax.jit`. JAX takes compiler options and donated buffers only at the top level."""
+def compiled(function: Callable[..., Any], *, blockwise: bool = False, **settings: Any) -> Callable[..., Any]:
+    """Like `jax.jit`. JAX takes compiler options and donated buffers only at the top level.
+
+    A `blockwise` function works on one cache-sized block at a time. XLA would share out each of its kernels
+    among the cores, and moving the block between their caches costs more than that gains.
+    """
     inner = jax.jit(function, **{name: value for name, value in settings.items() if "donate" not in name})
 
     @functools.cache
     def outer() -> Callable[..., Any]:
-        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-        return jax.jit(function, compiler_options=options, **settings)
+        options = _CPU_OPTIONS | (_ONE_THREAD_PER_KERNEL if blockwise else {})
+        return jax.jit(
+            function, compiler_options=options if jax.default_backend() == "cpu" else None, **settings
+        )
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -124,7 +124,7 @@ def steps_ahead(steps: Any, count: Any, fall: Any, excess: Any) -> Array:
     return jnp.where(early, needed, CHUNK - steps % CHUNK).astype(np.int32)
 
 
-compiled_advance = compiled(advance, donate_argnames="run")
+compiled_advance = compiled(advance, blockwise=True, donate_argnames="run")
 
 
 def solve_on_host(

@@ -161,7 +161,7 @@ def _programs(mesh: Mesh) -> Any:
     specs = split, shared, shared, shared, runs, shared, shared
     return (
         compiled(on_mesh(start, in_specs=(split, shared, split), out_specs=split)),
-        compiled(on_mesh(advance, in_specs=specs, out_specs=runs), donate_argnums=4),
+        compiled(on_mesh(advance, in_specs=specs, out_specs=runs), blockwise=True, donate_argnums=4),
     )
 
 
