@@ -1,7 +1,8 @@
 """`optax.lbfgs` on the smooth primal in (w, ξ), with whitened weights.
 
 To be fair to it, it is built from the solver's own private parts: the same rotation, cache-sized blocks,
-projection, Ψ, compiler options, certificate, and rule for when to certify.
+projection, Ψ, code generator, certificate, and rule for when to certify. It is not compiled `blockwise`,
+which does not speed it up: much of its work is on whole vectors.
 """
 
 from typing import Any

@@ -30,8 +30,8 @@ def same_problem(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         _, first = timed(work.fit)
         result, ours = best_of(3, work.fit)
 
-        lbfgs.solve(work, max_iterations=10)
-        (bounds, iterations), theirs = best_of(2, functools.partial(lbfgs.solve, work))
+        lbfgs.solve(work)
+        (bounds, iterations), theirs = best_of(3, functools.partial(lbfgs.solve, work))
         gap = float(bounds.gap / bounds.primal)
         note = f"{result.epochs} epochs against {iterations} iterations"
         yield row("L-BFGS", name, first, ours, theirs, _ratio(theirs, ours, gap), note)
