@@ -25,7 +25,8 @@ def solve(work: Workload, tolerance: float) -> tuple[float, Time]:
         [cp.sum(nodes, axis=1) == 1, edges @ rows == nodes[first], edges @ columns == nodes[second]],
     )
     settings = {"tol_gap_rel": tolerance, "tol_feas": tolerance}
-    program, chain, inverse = problem.get_problem_data("CLARABEL", solver_opts=settings)
+    # The default backend of cvxpy 1.10 takes memory quadratic in the edges to build this: over 24 GB.
+    program, chain, inverse = problem.get_problem_data("CLARABEL", canon_backend="CPP", solver_opts=settings)
     solution, time = timed(lambda: chain.solve_via_data(problem, program, solver_opts=settings))
     problem.unpack_results(solution, chain, inverse)
     return problem.value, time
