@@ -10,10 +10,11 @@ from jax import Array, lax
 
 Carry = TypeVar("Carry")
 
-# JAX 0.10 still has XLA's older CPU code generator, which compiles the solver in half the time.
-_CPU_OPTIONS: dict[str, Any] = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-)
+# XLA leaves AVX-512 unused unless asked. Processors without it keep their own width.
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 11):
+    # XLA's older CPU code generator is still there, and compiles the solver in half the time.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 _ONE_THREAD_PER_KERNEL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
