@@ -4,22 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dalcrf import ops
+from dalcrf._api.decode import Decoding, decode
+from dalcrf._api.fit import fit
+from dalcrf._api.infer import Inference, infer, loss, loss_with_info
+from dalcrf._api.latent import LatentResult, fit_latent
+from dalcrf._api.outcome import ConvergenceWarning
+from dalcrf._api.predict import marginals, predict, scores
+from dalcrf._api.results import FitResult, Interrupted
+from dalcrf._data.chains import chain, chain_edges
 from dalcrf._data.graph import Graph, batch, pad
-from dalcrf._maths.entropies import Gini, QuadraticTRW, Shannon
-from dalcrf._maths.entropy import Entropy
-from dalcrf._shell.builders import chain, chain_edges, grid, grid_edges
-from dalcrf._shell.latent import LatentResult, fit_latent
-from dalcrf._shell.storage import load, save
+from dalcrf._images.grids import grid, grid_edges
+from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.model import Model
 from dalcrf._solvers.idal import IDAL
 from dalcrf._solvers.scalar import ScalarIDAL
 from dalcrf._solvers.status import Status
-from dalcrf._tasks.decode import Decoding, decode
-from dalcrf._tasks.fit import fit
-from dalcrf._tasks.infer import Inference, infer, loss, loss_with_info
-from dalcrf._tasks.model import Model
-from dalcrf._tasks.outcome import ConvergenceWarning
-from dalcrf._tasks.predict import marginals, predict, scores
-from dalcrf._tasks.results import FitResult, Interrupted
+from dalcrf._storage import pickles as _pickles
+from dalcrf._storage.files import load, save
 
 if TYPE_CHECKING:
     from dalcrf import datasets as datasets
@@ -28,14 +30,20 @@ if TYPE_CHECKING:
     from dalcrf import metrics as metrics
     from dalcrf import nn as nn
     from dalcrf import plot as plot
-    from dalcrf._shell.classifier import CRFClassifier
-    from dalcrf._shell.multilabel import MultiLabelCRF
+    from dalcrf._estimators.classifier import CRFClassifier
+    from dalcrf._estimators.multilabel import MultiLabelCRF
 
 __version__ = "0.1.0"
 
 # These load scikit-learn, scikit-image, matplotlib or flax, so they are imported on first use.
 _LAZY_MODULES = ("datasets", "image", "io", "metrics", "nn", "plot")
-_LAZY_CLASSES = {"CRFClassifier": "dalcrf._shell.classifier", "MultiLabelCRF": "dalcrf._shell.multilabel"}
+_LAZY_CLASSES = {
+    "CRFClassifier": "dalcrf._estimators.classifier",
+    "MultiLabelCRF": "dalcrf._estimators.multilabel",
+    **_pickles.PARTS,
+}
+
+_pickles.answer_to_old_names()
 
 
 def __getattr__(name: str) -> Any:

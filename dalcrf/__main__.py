@@ -1,6 +1,6 @@
 """`python -m dalcrf` runs the demo."""
 
-from dalcrf._shell.demo import main
+from dalcrf._demo import main
 
 if __name__ == "__main__":
     main()

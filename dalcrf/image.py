@@ -11,15 +11,15 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Float, Int
 
+from dalcrf._api.checks import Checks
+from dalcrf._api.infer import infer
 from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace
 from dalcrf._data.graph import Graph
-from dalcrf._maths.entropies import Gini
-from dalcrf._maths.entropy import Entropy
-from dalcrf._shell.builders import grid, grid_edges
-from dalcrf._shell.image_graphs import RegionGraph, majority
-from dalcrf._shell.pixels import as_label_image, as_rgb, check_finite, check_plane, similarity
-from dalcrf._tasks.checks import Checks
-from dalcrf._tasks.infer import infer
+from dalcrf._images.graphs import RegionGraph, majority
+from dalcrf._images.grids import grid, grid_edges
+from dalcrf._images.pixels import as_label_image, as_rgb, check_finite, check_plane, similarity
+from dalcrf._method.entropies import Gini
+from dalcrf._method.entropy import Entropy
 
 __all__ = ["refine", "region_graph", "region_labels"]
 

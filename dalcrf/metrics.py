@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dalcrf._shell.labels import is_void
+from dalcrf._estimators.labels import is_void
 
 __all__ = [
     "mean_iou",

@@ -9,17 +9,17 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from dalcrf._api.checks import Checks, as_count
+from dalcrf._api.decode import Decoding, decode
+from dalcrf._api.infer import Inference, infer, loss, loss_with_info
+from dalcrf._api.predict import scores
 from dalcrf._data.arrays import as_array, is_traced
 from dalcrf._data.graph import Graph
-from dalcrf._maths.entropies import Gini
-from dalcrf._maths.entropy import Entropy
-from dalcrf._maths.moments import as_ties, tie
-from dalcrf._shell.padded import per_node, union
-from dalcrf._tasks.checks import Checks, as_count
-from dalcrf._tasks.decode import Decoding, decode
-from dalcrf._tasks.infer import Inference, infer, loss, loss_with_info
-from dalcrf._tasks.model import Model
-from dalcrf._tasks.predict import scores
+from dalcrf._layer.padded import per_node, union
+from dalcrf._method.entropies import Gini
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.model import Model
+from dalcrf._method.moments import as_ties, tie
 
 __all__ = ["CRF"]
 

@@ -11,19 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dalcrf._api.checks import Checks
+from dalcrf._api.learning_task import learning_task
+from dalcrf._api.linear_maps import consistency, consistency_adjoint, moments, moments_adjoint
+from dalcrf._autodiff.unsupported import diagnostic
 from dalcrf._data.arrays import as_floats
 from dalcrf._data.graph import Graph
-from dalcrf._maths.assembly import Layout
-from dalcrf._maths.certificate import Certificate, certify
-from dalcrf._maths.entropies import Gini
-from dalcrf._maths.entropy import Entropy
-from dalcrf._maths.linear_maps import consistency, consistency_adjoint, moments, moments_adjoint
-from dalcrf._maths.objective import Objective
-from dalcrf._maths.problem import Problem, State
-from dalcrf._maths.simplex import project
-from dalcrf._maths.unsupported import diagnostic
-from dalcrf._tasks.checks import Checks
-from dalcrf._tasks.learning_task import learning_task
+from dalcrf._kernels.simplex import project
+from dalcrf._method.certificate import Certificate, certify
+from dalcrf._method.entropies import Gini
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.objective import Objective
+from dalcrf._method.problem import Problem, State
+from dalcrf._method.task import Layout
 
 __all__ = [
     "Certificate",

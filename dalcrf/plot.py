@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from dalcrf._shell.pixels import as_rgb, check_plane
+from dalcrf._images.pixels import as_rgb, check_plane
 
 __all__ = ["convergence", "pair_weights", "segmentation"]
 

@@ -4,7 +4,7 @@ import runpy
 import PIL.Image
 import pytest
 
-from dalcrf._shell.demo import main
+from dalcrf._demo import main
 
 
 def test_the_demo_shows_the_gain_from_edges_and_draws_it(tmp_path, monkeypatch, capsys):

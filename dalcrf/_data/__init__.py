@@ -1,1 +1,1 @@
-"""The data layer: graphs and their features."""
+"""What is it about? Graphs, their features, and the arrays that hold them."""

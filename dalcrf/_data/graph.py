@@ -9,10 +9,12 @@ import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int
 
 from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace, pad_rows
+from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.sparse import SparseRows, from_scipy, stack_rows
 
 
+@public()
 class Graph(Pytree):
     """Nodes and directed edges with features: an immutable pytree.
 
@@ -101,6 +103,7 @@ class Graph(Pytree):
         )
 
 
+@public()
 def batch(graphs: Iterable[Graph]) -> Graph:
     """Join graphs into their disjoint union, with the nodes in order.
 
@@ -143,6 +146,7 @@ def batch(graphs: Iterable[Graph]) -> Graph:
     )
 
 
+@public()
 def pad(graph: Graph, *, nodes: int | None = None, edges: int | None = None) -> Graph:
     """Add masked nodes and edges until the graph has the given sizes. Padding changes no result.
 

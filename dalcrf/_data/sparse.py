@@ -9,9 +9,11 @@ from jaxtyping import Array, Float, Int
 
 from dalcrf._data.arrays import as_floats, namespace
 from dalcrf._data.memory import require_memory
+from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
 
 
+@public()
 class SparseRows(Pytree):
     """A sparse matrix whose rows are padded with zeros to one length, so that they move like dense rows."""
 

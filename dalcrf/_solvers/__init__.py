@@ -1,1 +1,1 @@
-"""The solver layer: one driver, and solvers that are an `init` and a `step`."""
+"""How is it solved? The driver, and the solvers that it runs."""

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._maths.assembly import Layout, Sizes
-from dalcrf._maths.blocks import Blocks, bucket, scramble
-from dalcrf._maths.fusion import in_big_loop
-from dalcrf._maths.problem import put, take
+from dalcrf._kernels.blocks import Blocks, bucket, scramble
+from dalcrf._kernels.fusion import in_big_loop
+from dalcrf._method.problem import put, take
+from dalcrf._method.task import Layout, Sizes
 
 # The numbers in one block. On CPU a block's temporaries should stay in the cache; an accelerator wants the
 # largest blocks whose temporaries are still small beside its memory.

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from dalcrf._data.arrays import as_array, namespace, pad_rows
-from dalcrf._maths.assembly import Task
-from dalcrf._maths.blocks import bucket, scramble
-from dalcrf._maths.entropies import Gini
-from dalcrf._maths.forest import best_on_forest, peel
-from dalcrf._maths.rounding import Scores, round_labels, search
+from dalcrf._kernels.blocks import bucket, scramble
+from dalcrf._messages.forest import best_on_forest, peel
+from dalcrf._messages.rounding import Scores, round_labels, search
+from dalcrf._method.entropies import Gini
+from dalcrf._method.task import Task
 from dalcrf._solvers import driver
 from dalcrf._solvers.control import compiled, freeze, repeat
 from dalcrf._solvers.idal import IDAL

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._maths.blocks import scramble
-from dalcrf._maths.certificate import Certificate, certify
-from dalcrf._maths.problem import Problem, State
+from dalcrf._kernels.blocks import scramble
+from dalcrf._method.certificate import Certificate, certify
+from dalcrf._method.problem import Problem, State
 from dalcrf._solvers.control import compiled, freeze, repeat, unless_batched
 from dalcrf._solvers.solver import BlockSolver
 from dalcrf._solvers.status import RUNNING, Status

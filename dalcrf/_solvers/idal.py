@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dalcrf._data.public import public
 from dalcrf._data.pytree import static
-from dalcrf._maths.assembly import Layout, Sizes
-from dalcrf._maths.certificate import Certificate
-from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
-from dalcrf._maths.entropy import Move
-from dalcrf._maths.fusion import alone, stored
-from dalcrf._maths.problem import Cliques, Problem, State, Weights, node_rows, take
-from dalcrf._maths.tables import divide, sums, total, totals
+from dalcrf._kernels.fusion import alone, stored
+from dalcrf._kernels.tables import divide, sums, total, totals
+from dalcrf._method.certificate import Certificate
+from dalcrf._method.consistency import add_at_ends, at_ends, edge_marginals, spread
+from dalcrf._method.entropy import Move
+from dalcrf._method.problem import Cliques, Problem, State, Weights, node_rows, take
+from dalcrf._method.task import Layout, Sizes
 from dalcrf._solvers.blocking import choose_layout, sweep
 from dalcrf._solvers.driver import CHUNK
 from dalcrf._solvers.solver import BlockSolver
@@ -70,6 +71,7 @@ class _Shared(NamedTuple):
     metric: Array
 
 
+@public()
 class IDAL(BlockSolver):
     """The default solver. Its settings adapt as it runs, so they rarely need a value.
 

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
-from dalcrf._maths.entropy import Entropy
-from dalcrf._maths.objective import Objective
-from dalcrf._maths.problem import State, put, take
-from dalcrf._maths.tables import cliques_first, cliques_last, divide
+from dalcrf._kernels.tables import cliques_first, cliques_last, divide
+from dalcrf._method.consistency import add_at_ends, at_ends, edge_marginals, spread
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.objective import Objective
+from dalcrf._method.problem import State, put, take
 
 
+@public()
 class ScalarIDAL(Pytree):
     """The paper's solver, for study and comparison. `IDAL` reaches the same optimum much sooner.
 

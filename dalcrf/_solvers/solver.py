@@ -6,11 +6,11 @@ import jax
 from jax import Array
 
 from dalcrf._data.pytree import Pytree
-from dalcrf._maths.assembly import Layout, Sizes
-from dalcrf._maths.certificate import Certificate
-from dalcrf._maths.objective import Objective
-from dalcrf._maths.problem import Problem, State, Weights
-from dalcrf._maths.tables import cliques_first, cliques_last
+from dalcrf._kernels.tables import cliques_first, cliques_last
+from dalcrf._method.certificate import Certificate
+from dalcrf._method.objective import Objective
+from dalcrf._method.problem import Problem, State, Weights
+from dalcrf._method.task import Layout, Sizes
 
 
 class BlockSolver(Pytree):

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._maths.consistency import add_at_ends, spread
-from dalcrf._maths.fusion import in_big_loop
-from dalcrf._maths.problem import Cliques, Problem, State, node_blocks
-from dalcrf._maths.tables import FORBIDDEN, divide, total
+from dalcrf._kernels.fusion import in_big_loop
+from dalcrf._kernels.tables import FORBIDDEN, divide, total
+from dalcrf._method.consistency import add_at_ends, spread
+from dalcrf._method.problem import Cliques, Problem, State, node_blocks
 from dalcrf._solvers.control import compiled
 from dalcrf._solvers.solver import BlockSolver
 

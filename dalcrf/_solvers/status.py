@@ -2,9 +2,12 @@
 
 import enum
 
+from dalcrf._data.public import public
+
 RUNNING = -1
 
 
+@public()
 class Status(enum.IntEnum):
     """Why a solve stopped. It equals its integer code, which is what a traced result holds, and its text.
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from experiments import cli
 from experiments.benchmark import libraries, scale, solvers
+from experiments.common import cli
 
 PARTS = {
     "scale": scale.growth,  # First, since a new process inherits its parent's record of peak memory.

@@ -4,7 +4,7 @@ import cvxpy as cp
 import numpy as np
 
 from experiments.benchmark.clock import Time, timed
-from experiments.workloads import Workload
+from experiments.common.workloads import Workload
 
 
 def solve(work: Workload, tolerance: float) -> tuple[float, Time]:

@@ -14,16 +14,16 @@ import optax
 from jax import lax
 
 import dalcrf
-from dalcrf._maths.certificate import Certificate, certify
-from dalcrf._maths.consistency import add_at_ends, at_ends, edge_marginals, spread
-from dalcrf._maths.fusion import in_big_loop
-from dalcrf._maths.problem import Problem, State, node_blocks, node_rows
-from dalcrf._maths.tables import divide
+from dalcrf._api.checks import Checks
+from dalcrf._api.learning_task import learning_task, whiten
+from dalcrf._kernels.fusion import in_big_loop
+from dalcrf._kernels.tables import divide
+from dalcrf._method.certificate import Certificate, certify
+from dalcrf._method.consistency import add_at_ends, at_ends, edge_marginals, spread
+from dalcrf._method.problem import Problem, State, node_blocks, node_rows
 from dalcrf._solvers.control import compiled
 from dalcrf._solvers.driver import CHUNK, steps_ahead
-from dalcrf._tasks.checks import Checks
-from dalcrf._tasks.learning_task import learning_task, whiten
-from experiments.workloads import Workload
+from experiments.common.workloads import Workload
 
 _OPTIMIZER = optax.lbfgs()
 

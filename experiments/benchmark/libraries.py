@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from experiments import workloads
 from experiments.benchmark.clock import Time, in_new_process, row, timed
+from experiments.common import workloads
 from experiments.peers import Outcome
 
 _LADDER = (10, 20, 30, 40, 60, 100, 200)

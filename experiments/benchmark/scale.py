@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 import dalcrf
-from experiments import end_to_end, workloads
 from experiments.benchmark.clock import Time, best_of, in_new_process, peak_bytes, row, timed
+from experiments.common import workloads
+from experiments.differentiable import end_to_end
 
 
 def growth(options: argparse.Namespace) -> Iterator[dict[str, Any]]:

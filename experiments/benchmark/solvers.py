@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import dalcrf
-from experiments import workloads
 from experiments.benchmark import clarabel, lbfgs
 from experiments.benchmark.clock import Time, best_of, in_new_process, row, timed
+from experiments.common import workloads
 
 _SCALAR_PENALTIES = (0.1, 0.3, 1.0)
 _SCALAR_PATIENCE = 20  # ScalarIDAL gets this many times IDAL's time, for each penalty.

@@ -10,7 +10,7 @@ import numpy as np
 import pycrfsuite
 
 from dalcrf.metrics import span_f1, token_accuracy
-from experiments import data, features
+from experiments.common import data, features
 from experiments.peers import Outcome
 
 Tagged = tuple[Sequence[list[dict[str, Any]]], Sequence[list[str]]]

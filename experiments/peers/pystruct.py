@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments import data, features
+from experiments.common import data, features
 from experiments.peers import Outcome
 
 _WORKER = Path(__file__).with_name("pystruct_worker.py")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from experiments import workloads
 from experiments.benchmark import clarabel, lbfgs
+from experiments.common import workloads
 
 
 def test_lbfgs_and_clarabel_find_the_optimum_of_fit():

@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from experiments import chain_likelihood
-from experiments.data import ocr_split
-from experiments.features import with_bias
+from experiments.common.data import ocr_split
+from experiments.common.features import with_bias
+from experiments.exactness import chain_likelihood
 from experiments.peers import pystruct
 
 

@@ -1,0 +1,196 @@
+"""Checks on what users pass in.
+
+Shapes are always checked. Concrete values raise an error that names the cause; traced ones cannot raise, so
+they add up to a flag, from which the solve gets the status `invalid`.
+"""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace
+from dalcrf._data.graph import Graph, bad_edges, check_rows
+from dalcrf._data.sparse import SparseRows, stored_values
+from dalcrf._method.entropies import QuadraticTRW
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.task import edge_weight
+from dalcrf._solvers.idal import IDAL
+from dalcrf._solvers.scalar import ScalarIDAL
+from dalcrf._solvers.status import RUNNING, Status
+
+
+class Checks:
+    """Checks the arguments of one call. `valid` says whether the traced ones passed."""
+
+    def __init__(self) -> None:
+        self.valid: Any = np.True_
+
+    def refuse(self, bad: Any, message: Callable[[int], str]) -> None:
+        """Refuse the input if any entry of `bad` is true. `message` gets the first one's row."""
+        if is_traced(bad):
+            self.valid = self.valid & ~bad.any()
+        elif np.any(bad):
+            raise ValueError(message(int(np.argwhere(np.atleast_1d(bad))[0, 0])))
+
+    def verdict(self, otherwise: Any = RUNNING) -> Any:
+        """Return the status `INVALID` if a traced check failed."""
+        return (
+            namespace(self.valid, otherwise)
+            .where(self.valid, otherwise, int(Status.INVALID))
+            .astype(np.int32)
+        )
+
+    def number(self, value: Any, name: str, dtype: Any, *, zero: bool = False) -> Any:
+        """Return a finite, positive scalar of the given type."""
+        number = as_floats(value, name).astype(dtype)
+        if number.shape != ():
+            raise ValueError(f"{name} must be one number, but has shape {list(number.shape)}.")
+        good = ((number >= 0) if zero else (number > 0)) & (number < np.inf)
+        wanted = "0 or more" if zero else "positive"
+        self.refuse(~good, lambda _: f"{name} must be finite and {wanted}, not {value}.")
+        return number
+
+    def entropy(self, entropy: Any, dtype: Any) -> Entropy:
+        """Return the entropy with all its settings in the given type, so that any values compile once."""
+        if not isinstance(entropy, Entropy):
+            raise TypeError(f"entropy must be an instance such as dalcrf.Gini(1.0), not {entropy!r}.")
+        self.number(entropy.strength, "The entropy's strength", dtype)
+        entropy = jax.tree.map(lambda leaf: as_array(leaf).astype(dtype), entropy)
+        if isinstance(entropy, QuadraticTRW):
+            epsilon = entropy.epsilon
+            self.refuse(
+                ~((epsilon >= 0) & (epsilon < 1)), lambda _: f"epsilon must be in [0, 1), not {epsilon}."
+            )
+        return entropy
+
+    def solver(self, solver: Any, dtype: Any) -> Any:
+        """Return the solver, with the settings of ours in the given type."""
+        if isinstance(solver, type) or not all(
+            callable(getattr(solver, name, None)) for name in ("init", "step")
+        ):
+            raise TypeError(
+                f"solver must be an object with init and step, such as dalcrf.IDAL(), not {solver!r}."
+            )
+        if not isinstance(solver, IDAL | ScalarIDAL):
+            return solver
+        self.number(solver.passes, "passes", dtype)
+        if isinstance(solver, IDAL) and solver.blocks is not None:
+            solver = solver.replace(blocks=as_count(solver.blocks, "blocks", 1))
+        return jax.tree.map_with_path(lambda path, value: self.number(value, path[0].name, dtype), solver)
+
+    def labels(self, labels: Any, mask: Any, num_labels: int, name: str = "labels") -> Any:
+        """Return int32 labels, with -1 for those that are negative or masked."""
+        labels = as_integers(labels, name)
+        check_rows(labels, len(mask), name, "nodes")
+        labels = namespace(labels, mask).where(mask & (labels >= 0), labels, -1)
+        self.refuse(
+            labels >= num_labels,
+            lambda node: (
+                f"Node {node} has {labels[node]} in {name}, but there are {num_labels} labels, "
+                f"0 to {num_labels - 1}. Mark void nodes with a negative label."
+            ),
+        )
+        return labels
+
+    def weight(self, sample_weight: Any, mask: Any, dtype: Any) -> Any:
+        """Return each node's weight, which is 0 where it is masked."""
+        if sample_weight is None:
+            return mask.astype(dtype)
+        weight = as_floats(sample_weight, "sample_weight").astype(dtype)
+        check_rows(weight, len(mask), "sample_weight", "nodes")
+        weight = namespace(weight, mask).where(mask, weight, 0)
+        self.refuse(
+            ~((weight >= 0) & (weight < np.inf)),
+            lambda node: f"sample_weight must be finite and 0 or more, but node {node} has {weight[node]}.",
+        )
+        return weight
+
+    def scores(self, scores: Any, live: Any, name: str, kind: str) -> Any:
+        """Return scores with zeros for the cliques that are not live. Only -inf may be non-finite."""
+        scores = _zero_unless(live, scores)
+        self.refuse(
+            ~(scores < np.inf),
+            lambda row: f"{name} holds NaN or +inf at {kind} {row}. Only -inf, which forbids, is allowed.",
+        )
+        return scores
+
+    def edges(self, edges: Any, nodes: int) -> Any:
+        """Return traced edges with the bad ones turned into padding. `as_edges` checks concrete ones."""
+        if not is_traced(edges):
+            return edges
+        bad = bad_edges(edges, nodes)
+        self.refuse(bad, str)
+        return namespace(edges).where(bad[:, None], -1, edges)
+
+    def graph(self, graph: Graph, live: Any, dtype: Any) -> Graph:
+        """Return a plain graph of the given float type, with zeros in all that is not live."""
+        graph = Graph._assemble(**{name: getattr(graph, name) for name in Graph.__dataclass_fields__})
+        graph = jax.tree.map(as_array, graph)
+        edges = self.edges(graph.edges, graph.num_nodes)
+        changes = {"edges": edges}
+        for kind, alive in (("node", live), ("edge", edge_weight(edges, live.astype(dtype)) > 0)):
+            changes[f"{kind}_features"] = self._features(
+                getattr(graph, f"{kind}_features"), alive, kind, dtype
+            )
+            types, count = getattr(graph, f"{kind}_types"), getattr(graph, f"num_{kind}_types")
+            if is_traced(types):
+                self.refuse(alive & ((types < 0) | (types >= count)), str)
+                changes[f"{kind}_types"] = types.clip(0, count - 1)
+        if graph.node_offsets is not None:
+            changes["node_offsets"] = self.scores(
+                graph.node_offsets.astype(dtype), live, "node_offsets", "node"
+            )
+        return graph.replace(**changes)
+
+    def _features(self, features: Any, live: Any, kind: str, dtype: Any) -> Any:
+        values = stored_values(features).astype(dtype, copy=False)
+        if is_traced(values, live) or not np.isfinite(values).all():
+            values = _zero_unless(live, values)
+            self.refuse(
+                ~namespace(values).isfinite(values),
+                lambda row: f"{kind}_features must be finite, but {kind} {row} has NaN or an infinity.",
+            )
+        return features.replace(values=values) if isinstance(features, SparseRows) else values
+
+
+def check_graph(graph: Any) -> None:
+    """Raise unless this is one Graph."""
+    if not isinstance(graph, Graph):
+        hint = " Join a list of graphs with dalcrf.batch." if isinstance(graph, list | tuple) else ""
+        raise TypeError(f"graph must be a dalcrf.Graph, not a {type(graph).__name__}.{hint}")
+
+
+def check_offsets(graph: Graph, num_labels: int) -> None:
+    """Raise unless the graph's offsets, if any, have a column per label."""
+    if graph.node_offsets is not None and graph.node_offsets.shape[1] != num_labels:
+        raise ValueError(
+            f"node_offsets has {graph.node_offsets.shape[1]} columns, but there are {num_labels} labels."
+        )
+
+
+def as_count(value: Any, name: str, least: int) -> int:
+    """Return a Python integer of at least `least`."""
+    if is_traced(value):
+        raise TypeError(f"{name} sets the size of arrays, so it cannot be traced. Make it a static argument.")
+    value = value.item() if np.shape(value) == () and hasattr(value, "item") else value
+    if not isinstance(value, numbers.Real) or not least <= float(value) < 2**31 or value != int(float(value)):
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(float(value))
+
+
+def as_seed(key: Any) -> Any:
+    """Return the two 32-bit words of a JAX key, new or old style. None gives those of `jax.random.key(0)`."""
+    if key is None:
+        return np.zeros(2, np.uint32)
+    if not hasattr(key, "dtype") or not (
+        key.dtype == np.uint32 or jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    ):
+        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r}.")
+    return as_array(jax.random.key_data(key))[-2:]
+
+
+def _zero_unless(live: Any, rows: Any) -> Any:
+    return namespace(live, rows).where(live.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)

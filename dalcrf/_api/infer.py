@@ -1,0 +1,258 @@
+"""Marginal inference on raw scores, and the loss built on it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from dalcrf._api.checks import Checks, as_count, as_seed
+from dalcrf._api.inference_task import Posed, as_scores, pose, unless_failed
+from dalcrf._api.outcome import Outcome, warn_unless_converged
+from dalcrf._autodiff import sensitivity
+from dalcrf._autodiff.unsupported import diagnostic
+from dalcrf._data.arrays import as_array, namespace
+from dalcrf._data.public import public
+from dalcrf._messages.rounding import Scores
+from dalcrf._method.certificate import feasible_tables
+from dalcrf._method.entropies import Gini
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.problem import Problem, State
+from dalcrf._method.task import Layout
+from dalcrf._solvers import driver
+from dalcrf._solvers.control import compiled, staged
+from dalcrf._solvers.idal import IDAL
+from dalcrf._solvers.start import start_inference
+from dalcrf._solvers.status import Status
+
+_feasible_tables = compiled(feasible_tables)
+
+
+@public()
+class Inference(Outcome):
+    """The maximiser and the maximum over the local polytope of ⟨θ, μ⟩ + Σ h(μ).
+
+    Attributes:
+        nodes: [nodes, K] marginals, with zeros for masked nodes.
+        edges: [edges, K, K] marginals, with zeros for masked edges.
+        value: An upper bound on the maximum, within `gap` of it.
+    """
+
+    nodes: Array
+    edges: Array
+    value: Array
+    _multipliers: Array
+
+    def __repr__(self) -> str:
+        return self._describe("value")
+
+
+@public()
+def infer(
+    node_scores: Any,
+    edge_scores: Any,
+    edges: Any,
+    *,
+    entropy: Entropy = Gini(1.0),
+    node_mask: Any = None,
+    tolerance: Any = 1e-5,
+    max_epochs: int = 1000,
+    key: Any = None,
+    init: Inference | None = None,
+) -> Inference:
+    """Compute marginals: the structured counterpart of a softmax.
+
+    It works under `jit` and `vmap`. The tables and the value have implicit derivatives in the scores and in
+    the entropy's settings, forward and reverse, whose memory does not grow with the epochs.
+
+    Args:
+        node_scores: [nodes, K]. A score of -inf forbids a label.
+        edge_scores: [edges, K, K], or one [K, K] for all edges. A score of -inf forbids a pair. Where pairs
+            are forbidden, `gap` is an estimate, and edge tables match their nodes within `tolerance`.
+        edges: [edges, 2]. A row of -1 is padding.
+        entropy: h, with its strength γ.
+        node_mask: [nodes]. False is padding, and takes the node's edges with it.
+        tolerance: Stop when gap ≤ tolerance · γ · the number of live cliques.
+        max_epochs: The most passes over the cliques.
+        key: A JAX key for the order of the steps.
+        init: An earlier result on the same edges, to start from.
+
+    Example:
+        >>> out = infer([[2.0, 0.0], [0.0, 0.0]], [[3.0, 0.0], [0.0, 3.0]], [[0, 1]])
+        >>> [round(float(p), 2) for p in out.nodes[:, 0]]
+        [0.67, 0.67]
+    """
+    scores = as_scores(node_scores, edge_scores, edges, node_mask)
+    return _infer("infer", scores, None, None, entropy, tolerance, max_epochs, key, init)[1]
+
+
+@public()
+def loss(
+    node_scores: Any,
+    edge_scores: Any,
+    edges: Any,
+    labels: Any,
+    *,
+    entropy: Entropy = Gini(1.0),
+    node_mask: Any = None,
+    sample_weight: Any = None,
+    tolerance: Any = 1e-5,
+    max_epochs: int = 1000,
+    key: Any = None,
+    init: Inference | None = None,
+) -> Array:
+    """Return `infer`'s value less the true labels' score: the structured counterpart of cross-entropy.
+
+    It is summed over the graph, is never negative, has the gradient μ - y in the scores, and has a Hessian.
+
+    Args:
+        labels: [nodes] integers. A negative label masks the node. Labels that are forbidden cost +inf.
+        sample_weight: [nodes]. An edge takes the mean of its ends' weights, or 0 if either is 0.
+
+    The other arguments are those of `infer`.
+
+    Example:
+        >>> round(float(loss([[9.0, 0.0], [9.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]], [[0, 1]], [0, 0])), 3)
+        0.0
+    """
+    scores = as_scores(node_scores, edge_scores, edges, node_mask)
+    return _infer("loss", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init)[0]
+
+
+@public()
+def loss_with_info(
+    node_scores: Any,
+    edge_scores: Any,
+    edges: Any,
+    labels: Any,
+    *,
+    entropy: Entropy = Gini(1.0),
+    node_mask: Any = None,
+    sample_weight: Any = None,
+    tolerance: Any = 1e-5,
+    max_epochs: int = 1000,
+    key: Any = None,
+    init: Inference | None = None,
+) -> tuple[Array, Inference]:
+    """Return `loss` and the `Inference` behind it, for `has_aux=True`."""
+    scores = as_scores(node_scores, edge_scores, edges, node_mask)
+    return _infer("loss_with_info", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init)
+
+
+def _infer(
+    name: str,
+    scores: Any,
+    labels: Any,
+    weight: Any,
+    entropy: Any,
+    tolerance: Any,
+    max_epochs: Any,
+    key: Any,
+    init: Any,
+) -> tuple[Array, Inference]:
+    checks, (nodes, pairs, edges, mask) = Checks(), scores
+    if init is not None and not isinstance(init, Inference):
+        raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
+    if init is not None and init._multipliers.shape != (len(edges), 2, nodes.shape[1]):
+        raise ValueError(
+            f"init has {len(init.edges)} edges and {init.nodes.shape[1]} labels, "
+            f"but this problem has {len(edges)} and {nodes.shape[1]}."
+        )
+    if name != "infer":
+        labels = checks.labels(labels, mask, nodes.shape[1])
+    weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
+    posed = pose(checks, nodes, pairs, edges, weight, entropy)
+    tolerance = checks.number(tolerance, "tolerance", nodes.dtype, zero=True)
+    settings = tolerance, np.int32(as_count(max_epochs, "max_epochs", 0)), as_seed(key)
+    arguments = (
+        posed._replace(verdict=checks.verdict(posed.verdict)),
+        labels,
+        init and init._multipliers,
+        *settings,
+    )
+    if staged(arguments):
+        # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
+        return _solve_in_trace(arguments, name != "loss")
+    value, out = jax.device_put(_solve(*arguments, traced=False))
+    warn_unless_converged(out, name, {})
+    return value, out
+
+
+def _solve(
+    posed: Posed,
+    labels: Any,
+    warm: Any,
+    tolerance: Any,
+    max_epochs: Any,
+    seed: Any,
+    *,
+    traced: bool,
+    with_tables: bool = True,
+) -> tuple[Any, Inference]:
+    task, solver = posed.task, IDAL()
+    frozen, floor, tolerance, warm = _frozen((task, posed.floor, tolerance, warm), traced)
+    layout = solver._layout(task.sizes()._replace(bucketed=not traced))
+    problem = frozen.problem(layout)
+    cliques = frozen.weight.sum() + frozen.edge_weight().sum()
+    allowed = tolerance * frozen.entropy.strength * cliques
+    goal = driver.Goal(0 * tolerance, allowed, tolerance, floor, max_epochs, posed.verdict)
+    if not traced:
+        problem, warm = jax.device_put(problem), warm if warm is None else np.asarray(warm)
+    state = start_inference(problem, solver, None if warm is None else layout.edges.deal(warm))
+    run, _ = (driver.solve_in_trace if traced else driver.solve_on_host)(problem, solver, goal, seed, state)
+
+    solved = _solution(problem, layout, run.state)
+    nodes, edges, value = solved.nodes, solved.edges, run.certificate.primal
+    report = run.certificate.gap, run.certificate.residual, solved.multipliers
+    if traced and with_tables:
+        nodes, edges, _ = sensitivity.optimum(task, solved)
+    if traced:
+        value, report = sensitivity.optimal_value(task, solved, value), diagnostic(report, task)
+
+    xp, invalid = namespace(value), run.status == int(Status.INVALID)
+    out = Inference(
+        nodes=xp.where(invalid, np.nan, xp.where(task.weight[:, None] > 0, nodes, 0)),
+        edges=xp.where(invalid, np.nan, xp.where(task.edge_weight()[:, None, None] > 0, edges, 0)),
+        value=unless_failed(run.status, value + posed.shift, -np.inf),
+        gap=report[0],
+        residual=report[1],
+        epochs=run.steps,
+        _code=run.status,
+        _multipliers=report[2],
+    )
+    if labels is None:
+        return None, out
+    excess = value - _true_score(posed, labels)
+    # Only rounding can make this negative, so the correction has no derivative.
+    return unless_failed(run.status, excess - _frozen(xp.minimum(excess, 0), traced), np.inf), out
+
+
+@jax.jit(static_argnums=1)
+def _solve_in_trace(arguments: Any, with_tables: bool) -> tuple[Array, Any]:
+    value, out = _solve(*arguments, traced=True, with_tables=with_tables)
+    return value, out if with_tables else None
+
+
+def _solution(problem: Problem, layout: Layout, state: State) -> State:
+    """Return the certified tables, with the clique axis first."""
+    nodes, edges = _feasible_tables(problem, state)
+    return layout.collect(jax.tree.map(as_array, State(nodes, edges, state.multipliers, state.weights)))
+
+
+def _true_score(posed: Posed, labels: Any) -> Any:
+    task = posed.task
+    xp = namespace(task, labels)
+    on_nodes, on_edges = Scores.of(task).terms(labels.clip(0, task.num_labels - 1))
+    weights = task.weight, task.edge_weight()
+    # A forbidden label scores -inf, which must not meet a weight's derivative.
+    terms = [xp.where(xp.isfinite(t), t, 0) for t in (on_nodes, on_edges)]
+    finite = xp.isfinite(on_nodes).all() & xp.isfinite(on_edges).all()
+    return (
+        (weights[0] * terms[0]).sum()
+        + (weights[1] * terms[1]).sum()
+        + xp.where(finite, 0, -np.inf).astype(terms[0].dtype)
+    )
+
+
+def _frozen(tree: Any, traced: bool) -> Any:
+    return jax.lax.stop_gradient(tree) if traced else tree

@@ -1,0 +1,154 @@
+"""Learning from partly labelled graphs."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from dalcrf._api.checks import Checks, as_count, check_graph, check_offsets
+from dalcrf._api.decode import decode
+from dalcrf._api.fit import fit
+from dalcrf._api.learning_task import count_labels
+from dalcrf._api.outcome import ConvergenceWarning, warn
+from dalcrf._api.predict import hold, scores
+from dalcrf._api.results import FitResult
+from dalcrf._data.arrays import as_floats, is_traced
+from dalcrf._data.graph import Graph
+from dalcrf._data.public import public
+from dalcrf._data.pytree import static
+from dalcrf._method.model import Model
+from dalcrf._method.task import edge_weight
+
+
+@public()
+class LatentResult(FitResult):
+    """The result of the last convex step of `fit_latent`.
+
+    Attributes:
+        labels: [nodes], the completed labels that the certificate is about, with -1 for masked nodes.
+        rounds: The number of convex steps on completed labels.
+        settled: Whether completing the labels once more would have gained less than the tolerance.
+    """
+
+    labels: Array | np.ndarray
+    rounds: int = static()
+    settled: bool = static()
+
+    __repr__ = FitResult.__repr__
+
+
+@public()
+def fit_latent(
+    graph: Graph,
+    labels: Any,
+    *,
+    guess: Any = None,
+    max_rounds: int = 20,
+    num_labels: int | None = None,
+    sample_weight: Any = None,
+    margin: Any = 0.0,
+    tolerance: Any = 1e-3,
+    key: Any = None,
+    **options: Any,
+) -> LatentResult:
+    """Learn a CRF from a partly labelled graph, keeping the unlabelled nodes as latent variables.
+
+    `fit` drops an unlabelled node with its edges. This minimises `fit`'s objective over the weights and the
+    missing labels together, by the concave-convex procedure: complete the labels by decoding with the known
+    ones held, `fit` to the completed labels from a warm start, and repeat. It cannot be traced.
+
+    **The certificate covers the last convex step alone.** `dual`, `gap`, `status` and `history` are about
+    `fit`'s problem on `result.labels`. The joint objective is not convex: `primal` bounds its value at the
+    model from above, but nothing bounds its minimum from below, and another `guess` may end lower.
+
+    Args:
+        graph: The training examples, joined by `batch`.
+        labels: [nodes] integers. A negative label marks a latent node.
+        guess: [nodes] labels that the latent nodes start from. Where there is none, or it is negative, they
+            are decoded under a model fitted to the labelled nodes alone.
+        max_rounds: The most convex steps to take on completed labels.
+        num_labels: As in `fit`.
+        sample_weight: As in `fit`. It also weighs the latent nodes.
+        margin: As in `fit`, but for the labelled nodes alone.
+        tolerance: That of each `fit`. The rounds stop when completing the labels again would lower the
+            objective by at most tolerance · primal.
+        key: As in `fit`.
+        **options: The other options of `fit`, such as `regularization` and `pairwise`.
+
+    Returns:
+        A `FitResult` that also has the completed `labels`, `rounds` and `settled`.
+
+    Example:
+        >>> graph = Graph([[1.0], [0.5], [-0.5], [-1.0]], [[0, 1], [2, 3]])
+        >>> fit_latent(graph, [0, -1, -1, 1]).labels.tolist()
+        [0, 0, 1, 1]
+    """
+    check_graph(graph)
+    if is_traced(graph, labels, guess, sample_weight, margin, tolerance, key, options):
+        raise TypeError("fit_latent cannot be used under jit, vmap or grad. Call fit on its .labels there.")
+    if "checkpoint" in options or "mesh" in options:
+        raise TypeError("fit_latent takes no checkpoint or mesh. To resume, pass the last labels as guess.")
+    checks, max_rounds = Checks(), as_count(max_rounds, "max_rounds", 1)
+    count = count_labels(graph, labels) if num_labels is None else as_count(num_labels, "num_labels", 1)
+    weight = checks.weight(sample_weight, np.asarray(graph.node_mask), np.float64)
+    graph = graph.replace(node_mask=weight > 0)
+    known = checks.labels(labels, graph.node_mask, count)
+    if not (known >= 0).any():
+        raise ValueError("No node has a label, so there is nothing to learn from.")
+    graph, result = _with_margin(graph, known, margin, count), options.pop("init", None)
+    options |= {"num_labels": count, "sample_weight": weight, "tolerance": tolerance, "key": key}
+
+    completed = known
+    if guess is not None:
+        completed = np.where(known < 0, checks.labels(guess, graph.node_mask, count, "guess"), known)
+    if (graph.node_mask & (completed < 0)).any():
+        model = fit(graph.replace(node_mask=completed >= 0), completed, **options).model
+        completed, _ = _complete(model, graph, weight, completed, completed, key)
+
+    for rounds in range(1, max_rounds + 1):
+        result = fit(graph, completed, init=result, **options)
+        better, gain = _complete(result.model, graph, weight, known, completed, key)
+        settled = bool(gain <= tolerance * float(result.primal))
+        if settled or rounds == max_rounds:
+            break
+        completed = better
+    if not settled:
+        warn(
+            f"fit_latent did not settle: {np.count_nonzero(better != completed):,} latent labels would still "
+            f"change after {rounds} rounds. Raise max_rounds or tolerance.",
+            ConvergenceWarning,
+        )
+    return LatentResult._assemble(**vars(result), labels=completed, rounds=rounds, settled=settled)
+
+
+def _complete(
+    model: Model, graph: Graph, weight: np.ndarray, known: np.ndarray, present: np.ndarray, key: Any
+) -> tuple[np.ndarray, float]:
+    """Return the best labels that keep the known ones, and how much more they score than the present ones."""
+    if not (graph.node_mask & (known < 0)).any():
+        return present, 0.0
+    nodes, pairs = map(np.asarray, scores(model, graph))
+    edges, weight = np.asarray(graph.edges), weight.astype(nodes.dtype)
+    nodes, pairs = nodes * weight[:, None], pairs * edge_weight(edges, weight)[:, None, None]
+    best = np.asarray(decode(hold(nodes, known), pairs, edges, node_mask=graph.node_mask, key=key).labels)
+
+    def total(labels: np.ndarray) -> float:
+        terms = nodes[np.arange(len(nodes)), labels], pairs[np.arange(len(edges)), *labels[edges].T]
+        return sum(term.sum(dtype=np.float64) for term in terms)
+
+    return best, total(best) - total(present)
+
+
+def _with_margin(graph: Graph, known: np.ndarray, margin: Any, count: int) -> Graph:
+    """Offset the labelled nodes. A margin that followed the latent labels could raise the objective."""
+    check_offsets(graph, count)
+    margin = as_floats(margin, "margin")
+    if margin.shape not in ((), (count, count)) or not np.isfinite(margin).all():
+        raise ValueError(f"margin must be a finite number or [{count}, {count}] table, not {margin}.")
+    if not margin.any():
+        return graph
+    table = margin if margin.ndim else margin * (1 - np.eye(count, dtype=margin.dtype))
+    costs = np.where(known[:, None] < 0, 0, table[known]).astype(graph.node_features.dtype)
+    return graph.replace(
+        node_offsets=costs if graph.node_offsets is None else costs + np.asarray(graph.node_offsets)
+    )

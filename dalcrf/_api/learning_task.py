@@ -1,0 +1,122 @@
+"""From the arguments of `fit` to a checked `Task`, and to its whitened form."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from dalcrf._api.checks import Checks, as_count, check_graph, check_offsets
+from dalcrf._api.outcome import warn
+from dalcrf._data.arrays import as_floats, as_integers, float_type, is_traced, namespace
+from dalcrf._data.graph import Graph, check_rows
+from dalcrf._method import whitening
+from dalcrf._method.moments import as_ties
+from dalcrf._method.task import Task, edge_weight
+
+_SUSPICIOUS_JUMP = (
+    64  # So many unused labels below the largest one suggest that it is a void marker or an id.
+)
+
+
+def learning_task(
+    checks: Checks,
+    graph: Graph,
+    labels: Any,
+    *,
+    num_labels: int | None,
+    regularization: Any,
+    entropy: Any,
+    pairwise: Any,
+    sample_weight: Any,
+    margin: Any,
+) -> Task:
+    """Check what defines the objective, and fold the masks into weights and the margin into offsets."""
+    check_graph(graph)
+    count = count_labels(graph, labels) if num_labels is None else as_count(num_labels, "num_labels", 1)
+    check_offsets(graph, count)
+    dtype = float_type(graph.node_features, graph.edge_features, *jax.tree.leaves(graph.node_offsets))
+    labels = checks.labels(labels, graph.node_mask, count)
+    weight = checks.weight(sample_weight, labels >= 0, dtype)
+    graph = checks.graph(graph, weight > 0, dtype)
+    if graph.node_offsets is not None:
+        checks.refuse(
+            (graph.node_offsets == -np.inf) & (labels[:, None] == np.arange(count)),
+            lambda node: f"node_offsets forbids the true label of node {node}, so the problem is infeasible.",
+        )
+    return Task(
+        graph=_add_margin(checks, graph, labels, margin, count, dtype),
+        labels=labels,
+        weight=weight,
+        entropy=checks.entropy(entropy, dtype),
+        regularization=checks.number(regularization, "regularization", dtype),
+        edge_offsets=None,
+        num_labels=count,
+        ties=as_ties(pairwise, graph.edge_features.shape[1]),
+    )
+
+
+def count_labels(graph: Graph, labels: Any) -> int:
+    """Infer K from the offsets, or else from the largest label."""
+    if graph.node_offsets is not None:
+        return graph.node_offsets.shape[1]
+    if is_traced(labels):
+        raise ValueError("num_labels is required when the labels are traced.")
+    labels = as_integers(labels, "labels")
+    check_rows(labels, graph.num_nodes, "labels", "nodes")
+    present = np.unique(labels[(labels >= 0) & (True if is_traced(graph.node_mask) else graph.node_mask)])
+    if not present.size:
+        raise ValueError("No node has a label, so num_labels cannot be inferred.")
+    if (unused := present[-1] - (present[-2] if len(present) > 1 else -1) - 1) > _SUSPICIOUS_JUMP:
+        raise ValueError(
+            f"The largest label is {present[-1]}, but the {unused} below it never occur. If it marks void "
+            f"nodes, make it negative. If labels are ids, number them from 0 or use CRFClassifier. If there "
+            f"really are {present[-1] + 1} labels, pass num_labels."
+        )
+    return int(present[-1]) + 1
+
+
+def warn_if_edges_are_lost(task: Task) -> None:
+    """Warn when unlabelled nodes take nearly all the edges with them."""
+    if is_traced(task.graph.edges, task.graph.node_mask, task.labels):
+        return
+    present, kept = (
+        np.count_nonzero(edge_weight(task.graph.edges, nodes.astype(np.float32)))
+        for nodes in (task.graph.node_mask, task.labels >= 0)
+    )
+    if present >= 20 and kept < present / 10:
+        warn(
+            f"Masking the unlabelled nodes leaves {kept:,} of {present:,} edges to learn from. "
+            "Use dalcrf.fit_latent, or CRFClassifier(latent=True), to keep those nodes as latent variables."
+        )
+
+
+def whiten(task: Task, add_up: Callable[[Any], Any] = lambda partial: partial) -> tuple[Task, Any]:
+    """Rotate dense features into M's eigenbasis. Return the new task, and the node and edge bases."""
+    graph, bases = task.graph, []
+    for kind, weight, ties in (("node", task.weight, ("full",)), ("edge", task.edge_weight(), task.ties)):
+        features, types = getattr(graph, f"{kind}_features"), getattr(graph, f"{kind}_types")
+        count, basis = getattr(graph, f"num_{kind}_types"), None
+        if whitening.worth_rotating(features, count):
+            matrices = add_up(whitening.gram(features, types, weight, count))
+            basis = whitening.eigenbasis(
+                jax.lax.stop_gradient(matrices) if is_traced(matrices) else matrices, ties
+            )
+            graph = graph.replace(**{f"{kind}_features": whitening.rotate_features(features, types, basis)})
+        bases.append(basis)
+    return task.replace(graph=graph), tuple(bases)
+
+
+def _add_margin(checks: Checks, graph: Graph, labels: Any, margin: Any, count: int, dtype: Any) -> Graph:
+    margin = as_floats(margin, "margin").astype(dtype)
+    if margin.shape not in ((), (count, count)):
+        raise ValueError(
+            f"margin must be a number or [{count}, {count}], but has shape {list(margin.shape)}."
+        )
+    xp = namespace(margin, labels)
+    checks.refuse(~xp.isfinite(margin), lambda _: "margin must be finite.")
+    if not is_traced(margin) and not margin.any():
+        return graph
+    table = margin if margin.ndim else margin * (1 - np.eye(count, dtype=dtype))
+    costs = xp.asarray(table)[labels.clip(0, count - 1)]
+    return graph.replace(node_offsets=costs if graph.node_offsets is None else costs + graph.node_offsets)

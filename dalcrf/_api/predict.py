@@ -1,0 +1,177 @@
+"""Applying a model to a graph."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from dalcrf._api.checks import Checks, check_graph, check_offsets
+from dalcrf._api.decode import decode
+from dalcrf._api.infer import infer
+from dalcrf._api.inference_task import require_room
+from dalcrf._api.linear_maps import moments_adjoint
+from dalcrf._data.arrays import as_array, float_type, is_traced, namespace
+from dalcrf._data.graph import Graph, pad
+from dalcrf._data.public import public
+from dalcrf._data.sparse import SparseRows
+from dalcrf._kernels.blocks import bucket
+from dalcrf._method.model import Model
+from dalcrf._method.task import edge_weight
+from dalcrf._solvers.control import compiled, staged
+
+_learned_scores = compiled(moments_adjoint)
+
+
+@public()
+def scores(model: Model, graph: Graph) -> tuple[Array, Array]:
+    """Return the node scores [nodes, K], offsets included, and the edge scores [edges, K, K].
+
+    Masked cliques score 0. Under a trace, input that would otherwise raise gives NaN.
+
+    Example:
+        >>> model = Model([[[1.0, -1.0]]], [[[[1.0, 0.0], [0.0, 1.0]]]])
+        >>> scores(model, Graph([[2.0], [0.5]], [[0, 1]]))[0].tolist()
+        [[2.0, -2.0], [0.5, -0.5]]
+    """
+    return jax.device_put(solver_scores(model, graph, None, share=False))
+
+
+@public()
+def marginals(
+    model: Model,
+    graph: Graph,
+    *,
+    known: Any = None,
+    tolerance: Any = 1e-5,
+    max_epochs: int = 1000,
+    key: Any = None,
+) -> Array:
+    """Return each node's marginals [nodes, K] under the model's entropy, with zeros for masked nodes.
+
+    Args:
+        known: [nodes] integers. A node whose entry is not negative is held at that label.
+
+    The other options are those of `infer`, and so are the derivatives.
+    """
+    nodes, edges = solver_scores(model, graph, known, share=True)
+    options = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
+    return infer(nodes, edges, graph.edges, entropy=model.entropy, node_mask=graph.node_mask, **options).nodes
+
+
+@public()
+def predict(
+    model: Model,
+    graph: Graph,
+    *,
+    method: str = "map",
+    known: Any = None,
+    tolerance: Any = None,
+    max_epochs: int | None = None,
+    key: Any = None,
+) -> Array:
+    """Return a label per node, with -1 for masked nodes.
+
+    Args:
+        method: "map" is `decode`'s best labelling, which is exact on forests. "marginal" is each node's
+            most likely label.
+        known: [nodes] integers. A node whose entry is not negative is held at that label.
+        tolerance: That of `decode` or `infer`, with their defaults.
+        max_epochs: Likewise.
+        key: Likewise.
+
+    Example:
+        >>> model = Model([[[1.0, -1.0]]], [[[[3.0, 0.0], [0.0, 3.0]]]])
+        >>> predict(model, Graph([[2.0], [-0.5]], [[0, 1]])).tolist()
+        [0, 0]
+    """
+    if method not in ("map", "marginal"):
+        raise ValueError(f"method must be 'map' or 'marginal', not {method!r}.")
+    given = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
+    options = {name: value for name, value in given.items() if value is not None}
+    if method == "map":
+        nodes, edges = solver_scores(model, graph, known, share=True)
+        return decode(nodes, edges, graph.edges, node_mask=graph.node_mask, **options).labels
+    tables = as_array(marginals(model, graph, known=known, **options))
+    return jax.device_put(namespace(tables).where(tables.sum(1) > 0, tables.argmax(1), -1).astype(np.int32))
+
+
+def solver_scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tuple[Any, Any]:
+    """Return the scores. With `share`, edges that are all alike may get one [K, K] table."""
+    checks = Checks()
+    _check_shapes(model, graph)
+    weights = as_array(model.node_weights), as_array(model.edge_weights)
+    dtype = float_type(graph.node_features, graph.edge_features, *weights)
+    require_room(graph.num_edges, model.num_labels, dtype)
+    checks.refuse(
+        ~namespace(weights).isfinite(weights[0].sum() + weights[1].sum()),
+        lambda _: "The model's weights are not finite.",
+    )
+    counts = {"num_node_types": len(weights[0]), "num_edge_types": len(weights[1])}
+    graph = checks.graph(graph.replace(**counts), as_array(graph.node_mask), dtype)
+    live = edge_weight(graph.edges, graph.node_mask.astype(dtype)) > 0
+    shared = share and _edges_are_alike(graph, live)
+
+    # Edges matter to the scores through their features and types alone.
+    rows = np.flatnonzero(live)[:1] if shared else slice(None)
+    bare = graph.replace(
+        node_offsets=None,
+        **{
+            name: jax.tree.map(lambda array: array[rows], getattr(graph, name))
+            for name in ("edges", "edge_features", "edge_types")
+        },
+    )
+    if not staged(bare, weights):
+        bare = _bucketed(bare, weights)
+    nodes, edges = map(as_array, _learned_scores(bare, tuple(w.astype(dtype, copy=False) for w in weights)))
+    xp = namespace(nodes, graph, known)
+    nodes = nodes[: graph.num_nodes] + (0 if graph.node_offsets is None else graph.node_offsets)
+    edges = edges[0] if shared else edges[: graph.num_edges]
+    if not share:
+        nodes, edges = xp.where(graph.node_mask[:, None], nodes, 0), xp.where(live[:, None, None], edges, 0)
+    if known is not None:
+        nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
+    return xp.where(checks.valid, nodes, np.nan), edges
+
+
+def hold(node_scores: Any, known: Any) -> Any:
+    """Forbid all labels but the known one, at each node whose entry is not negative."""
+    allowed = (known[:, None] < 0) | (known[:, None] == np.arange(node_scores.shape[1]))
+    return namespace(node_scores, known).where(allowed, node_scores, -np.inf)
+
+
+def _check_shapes(model: Model, graph: Graph) -> None:
+    if not isinstance(model, Model):
+        hint = " Pass its .model." if hasattr(model, "model") else ""
+        raise TypeError(f"model must be a dalcrf.Model, not a {type(model).__name__}.{hint}")
+    check_graph(graph)
+    check_offsets(graph, model.num_labels)
+    for kind, (types, width, *_) in (("node", model.node_weights.shape), ("edge", model.edge_weights.shape)):
+        rows, given = getattr(graph, f"{kind}_features").shape
+        if rows and given != width:
+            raise ValueError(f"The graph has {given} {kind} features, but the model has {width}.")
+        used = as_array(getattr(graph, f"{kind}_types"))
+        if not is_traced(used) and used.max(initial=0) >= types:
+            raise ValueError(
+                f"{kind.capitalize()} {used.argmax()} has type {used.max()}, but the model has {types} "
+                f"{kind} types, 0 to {types - 1}."
+            )
+
+
+def _edges_are_alike(graph: Graph, live: Any) -> bool:
+    if is_traced(graph.edge_features, graph.edge_types, live) or not live.any():
+        return False
+    arrays = jax.tree.leaves((graph.edge_features, graph.edge_types))
+    return all((array[live] == array[live.argmax()]).all() for array in arrays)
+
+
+def _bucketed(graph: Graph, weights: Any) -> Graph:
+    """Pad every size that varies between examples, so that they share compiled programs."""
+    changes: dict[str, Any] = {}
+    for name, own in zip(("node_features", "edge_features"), weights, strict=True):
+        features = getattr(graph, name)
+        if len(features) == 0:
+            changes[name] = np.zeros((0, own.shape[1]), features.dtype)
+        elif isinstance(features, SparseRows):
+            changes[name] = features.widened(bucket(features.values.shape[1]))
+    return pad(graph.replace(**changes), nodes=bucket(graph.num_nodes), edges=bucket(graph.num_edges))

@@ -1,0 +1,50 @@
+"""The result of `fit`."""
+
+from typing import Any
+
+from jax import Array
+
+from dalcrf._api.outcome import Outcome
+from dalcrf._data.public import public
+from dalcrf._data.pytree import static
+from dalcrf._method.model import Model
+from dalcrf._method.problem import State
+from dalcrf._method.task import Layout
+
+
+@public()
+class FitResult(Outcome):
+    """A learned model and its certificate: dual ≤ the optimum ≤ the model's objective ≤ primal.
+
+    The bounds hold whether or not the fit converged. A result keeps the solver's tables, so that it can be
+    passed as `init`; keep `result.model` alone to free them.
+
+    Attributes:
+        model: The weights.
+        primal: An upper bound on the model's objective.
+        dual: A lower bound on the best objective.
+        history: One entry per certificate of `epoch`, `primal`, `dual`, `gap`, `residual`, `violation`
+            (‖Aμ‖²) and `inner_gap`. Traced fits have spare entries, which `valid` marks False.
+    """
+
+    model: Model
+    primal: Array
+    dual: Array
+    history: dict[str, Any]
+    _state: State
+    _layout: Layout = static()
+
+    def __repr__(self) -> str:
+        return self._describe("primal", "dual")
+
+
+@public()
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `fit`. Its `result` is certified like any other, and can be passed as `init`."""
+
+    def __init__(self, result: FitResult) -> None:
+        super().__init__(
+            f"fit stopped after {int(result.epochs)} epochs. The result so far is this exception's `result`, "
+            "which in a notebook or prompt is sys.last_value.result. Pass it as init to resume."
+        )
+        self.result = result

@@ -1,0 +1,1 @@
+"""How do scikit-learn's users get their objects in?"""

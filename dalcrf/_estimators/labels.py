@@ -1,0 +1,159 @@
+"""Between users' labels, of any type and in an example's shape, and one integer code per node."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dalcrf._api.outcome import warn
+from dalcrf._estimators.examples import IMAGES, length, live, shaped
+
+VOID = -1
+
+
+def per_example(values: Any, examples: list[Any], name: str) -> list[np.ndarray]:
+    """Return an array per example, with an entry per node or, for an image, per pixel."""
+    return [
+        _as_array(entry, example, f"{name}[{number}]")
+        for number, (entry, example) in enumerate(_paired(values, examples, name))
+    ]
+
+
+def find_classes(labels: list[np.ndarray], examples: list[Any], ignore_label: Any) -> np.ndarray:
+    """Return the labels in use, in their own type, and sorted if they have an order."""
+    used = [y[live(x) if y.ndim == 1 else shaped(x, live(x))] for x, y in zip(examples, labels, strict=True)]
+    seen = dict.fromkeys(label for y in used for label in _distinct(y)[0])
+    found = [label for label in seen if not is_void(label, ignore_label)]
+    if len(found) < 2:
+        raise ValueError(
+            f"Learning needs at least two classes, but the labels hold only {found}. "
+            "None, NaN, negative numbers and ignore_label all mean that a node has no label."
+        )
+    try:
+        found = sorted(found)
+    except TypeError:
+        found = sorted(found, key=repr)
+    if ignore_label is None and len(found) > 2 and found[-1] == 255 and found[-2] in range(100):
+        warn(f"The classes jump from {found[-2]} to 255. If 255 marks void nodes, pass ignore_label=255.")
+    kinds, dtypes = set(map(type, found)), {y.dtype for y in used if y.size}
+    if len(kinds) > 1 or not kinds <= {bool, int, float, str, bytes}:
+        return np.fromiter(found, object)
+    return np.array(found, dtypes.pop() if len(dtypes) == 1 and np.dtype(object) not in dtypes else None)
+
+
+def encode(labels: np.ndarray, classes: np.ndarray, ignore_label: Any) -> np.ndarray:
+    """Return each label's place in `classes`: `VOID` for no label, and len(classes) for an unknown one."""
+    distinct, inverse = _distinct(labels)
+    places = {label: place for place, label in enumerate(classes.tolist())}
+    codes = [VOID if is_void(label, ignore_label) else places.get(label, len(places)) for label in distinct]
+    return np.array(codes, np.int32)[inverse].reshape(labels.shape)
+
+
+def node_codes(
+    labels: list[np.ndarray], examples: list[Any], classes: np.ndarray, ignore_label: Any
+) -> list[np.ndarray]:
+    """Encode each example's labels, with one code per node. A region takes its commonest."""
+    codes = (encode(y, classes, ignore_label) for y in labels)
+    return [
+        np.where(live(x), y if y.ndim == 1 else x.node_labels(y), VOID)
+        for x, y in zip(examples, codes, strict=True)
+    ]
+
+
+def decode(codes: np.ndarray, classes: np.ndarray, ignore_label: Any) -> np.ndarray:
+    """Undo `encode`. Padding gets `ignore_label`, or else -1 among numbers and None among other labels."""
+    if (codes != VOID).all():
+        return classes[codes]
+    numeric = classes.dtype.kind in "iuf"
+    void = VOID if ignore_label is None and numeric else ignore_label
+    alike = isinstance(void, numbers.Real) if numeric else classes.dtype.kind == "U" and isinstance(void, str)
+    choices = [*classes.tolist(), void]
+    return (np.array(choices) if alike else np.fromiter(choices, object))[codes]
+
+
+def class_weights(class_weight: Any, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Return the weight of each node's class, which is 1 for a node with no label."""
+    names = classes.tolist()
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        counts = np.bincount(codes[codes != VOID], minlength=len(names))
+        weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
+    elif class_weight is None or isinstance(class_weight, Mapping):
+        given = class_weight or {}
+        # A fold of cross-validation may lack a rare class, so a spare key alone is no mistake.
+        if (spare := given.keys() - names) and names - given.keys():
+            raise ValueError(f"class_weight names {spare.pop()!r}, but the classes are {names}.")
+        weights = np.array([given.get(name, 1) for name in names], float)
+        if not ((weights >= 0) & (weights < np.inf)).all():
+            raise ValueError(f"class_weight must be finite and 0 or more, not {class_weight}.")
+    else:
+        raise ValueError(f"class_weight must be None, 'balanced' or a dict by label, not {class_weight!r}.")
+    return np.append(weights, 1)[codes]
+
+
+def sample_weights(sample_weight: Any, examples: list[Any]) -> list[np.ndarray]:
+    """Return each example's weights, by node or by pixel, given those or one number for the example."""
+    given = np.ones(len(examples)) if sample_weight is None else sample_weight
+    spread = [
+        w if np.ndim(w) else np.full(length(x), w) for w, x in _paired(given, examples, "sample_weight")
+    ]
+    weights = [w.astype(float) for w in per_example(spread, examples, "sample_weight")]
+    for number, weight in enumerate(weights):
+        if (bad := weight[~((weight >= 0) & (weight < np.inf))]).size:
+            raise ValueError(
+                f"sample_weight must be finite and 0 or more, but example {number} has {bad[0]}."
+            )
+    return weights
+
+
+def node_means(example: Any, values: np.ndarray) -> np.ndarray:
+    """Average values by pixel over each node."""
+    if values.ndim == 1:
+        return values
+    nodes = shaped(example, np.arange(length(example))).ravel()
+    areas = np.bincount(nodes, minlength=length(example))
+    return np.bincount(nodes, values.ravel(), len(areas)) / np.maximum(areas, 1)
+
+
+def _paired(values: Any, examples: list[Any], name: str) -> Iterable[tuple[Any, Any]]:
+    if not np.iterable(values):
+        raise TypeError(f"{name} must be a list with an entry per example, not {values!r}.")
+    values = list(values)
+    if len(values) != len(examples):
+        raise ValueError(f"{name} has {len(values)} entries, but there are {len(examples)} examples.")
+    return zip(values, examples, strict=True)
+
+
+def _as_array(values: Any, example: Any, name: str) -> np.ndarray:
+    shapes = [(length(example),), *([example.shape] if isinstance(example, IMAGES) else [])]
+    # Lists become objects, since NumPy would turn ["a", -100] into text and a tuple into a row.
+    array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
+    if array.shape not in shapes and array.ndim > 1 and all(isinstance(row, tuple) for row in _rows(values)):
+        array = np.fromiter(values, object)
+    if array.shape not in shapes:
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{name} has shape {list(array.shape)}, but that example needs {wanted}.")
+    return array
+
+
+def _rows(values: Any) -> Any:
+    return values if isinstance(values, list | tuple) else [values]
+
+
+def _distinct(labels: np.ndarray) -> tuple[list[Any], Any]:
+    """Return the different labels as Python values, and each entry's place among them."""
+    if labels.dtype != object:
+        distinct, inverse = np.unique(labels, return_inverse=True)
+        return distinct.tolist(), inverse
+    places: dict[Any, int] = {}
+    values = (label.item() if hasattr(label, "dtype") else label for label in labels.flat)
+    inverse = np.fromiter((places.setdefault(label, len(places)) for label in values), int)
+    return list(places), inverse
+
+
+def is_void(label: Any, ignore_label: Any) -> bool:
+    """Say whether a Python value means that a node has no label."""
+    if label is None or (isinstance(label, int | float) and not label >= 0):
+        return True
+    # In an array of text, NumPy stores -100 as "-100".
+    return ignore_label is not None and label in (ignore_label, str(ignore_label))

@@ -1,0 +1,1 @@
+"""How does an image become a graph?"""

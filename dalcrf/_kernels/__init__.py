@@ -1,0 +1,1 @@
+"""How is it made fast? Stores, pair scores, sums, the projection, and every hint to XLA."""

@@ -1,0 +1,80 @@
+"""Dealing cliques into equal blocks, and collecting them again."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from dalcrf._data.arrays import namespace, pad_rows
+from dalcrf._data.public import public
+
+
+@public()
+class Blocks(NamedTuple):
+    """A fixed shuffle of `cliques` cliques into `number` blocks of `size` slots each.
+
+    Runs of `run` consecutive cliques are dealt like cards, each round starting at a pseudo-random block.
+    Every block is then a fair sample of the graph, whatever period its order has, while neighbours stay
+    close in memory: looking up nodes at random costs more than the rest of an edge's step.
+    """
+
+    cliques: int
+    number: int
+    size: int
+    run: int
+
+    @classmethod
+    def of(cls, cliques: int, number: int = 1) -> "Blocks":
+        """Cut `cliques` cliques into at most `number` blocks. There is always at least one slot."""
+        size = max(-(-cliques // number), 1)
+        # Many blocks mean that the nodes have outgrown the cache, and then runs are as long as they can be.
+        longest = 64 if number >= 64 and size >= 512 else 32 if size >= 1024 else 16 if size >= 512 else 8
+        run = 1 if number == 1 or size < 128 else longest
+        if run > 1:
+            size = (-(-size // run) | 1) * run  # An odd multiple, so that rows do not collide in the cache.
+        return cls(cliques, max(-(-cliques // size), 1), size, run)
+
+    def deal(self, array: Any, fill: Any = 0) -> Any:
+        """Turn [cliques, ...] into [blocks, ..., slots], with `fill` in the spare slots."""
+        xp = namespace(array)
+        if self.cliques == 0:
+            return xp.full((self.number, *array.shape[1:], self.size), fill, array.dtype)
+        if self.number == 1:
+            return xp.moveaxis(pad_rows(array, self.size, fill), 0, -1)[None]
+        rounds = xp.arange(self.size // self.run, dtype=np.int32)
+        turns = (xp.arange(self.number, dtype=np.int32)[:, None] - self._lead(rounds)) % self.number
+        source = (rounds * self.number + turns)[..., None] * self.run + xp.arange(self.run, dtype=np.int32)
+        source = source.reshape(self.number, self.size)
+        if xp is jnp:
+            return jnp.moveaxis(jnp.take(array, source, axis=0, fill_value=fill), 1, -1)
+        dealt = np.take(array, source, axis=0, mode="clip")
+        dealt[source >= self.cliques] = fill
+        return np.moveaxis(dealt, 1, -1)
+
+    def collect(self, array: Any) -> Any:
+        """Undo `deal`."""
+        xp = namespace(array)
+        rows = xp.moveaxis(array, -1, 1).reshape(self.number * self.size, *array.shape[1:-1])
+        return rows[: self.cliques] if self.number == 1 else rows[self.position(xp.arange(self.cliques))]
+
+    def position(self, clique: Any) -> Any:
+        """Return block · size + slot for each clique index."""
+        card, within = clique // self.run, clique % self.run
+        rounds = card // self.number
+        return (card + self._lead(rounds)) % self.number * self.size + rounds * self.run + within
+
+    def _lead(self, rounds: Any) -> Any:
+        return (scramble(rounds) >> 8).astype(np.int32) % self.number
+
+
+def bucket(size: int) -> int:
+    """Round a size up to a power of 2 from 32, or above 4096 to one of four steps between two powers."""
+    step = 1 << max((size - 1).bit_length() - (3 if size > 4096 else 0), 5)
+    return max(-(-size // step), 1) * step
+
+
+def scramble(integers: Any) -> Any:
+    """Map integers to pseudo-random uint32 values, one to one."""
+    hashed = integers.astype(np.uint32) * np.uint32(2654435769)
+    hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)
+    return hashed ^ (hashed >> 13)

@@ -1,0 +1,59 @@
+"""The kinds of fixed pair scores. Each answers the same questions, so nothing else asks which kind it has.
+
+Every array of a kind has the edge axis last. That axis has length 1 in an array that all edges share.
+"""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import numpy as np
+
+from dalcrf._data.arrays import namespace
+from dalcrf._data.pytree import Pytree
+from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, PerClique, Tensor
+
+
+class PairScores(Pytree):
+    """The scores of the pairs of labels on some edges. A kind must define `tables`.
+
+    The other methods are defined from it, at a cost of K² an edge. A kind with structure overrides them.
+    """
+
+    def tables(self) -> EdgeTables:
+        """Return every score. Rows are the labels of an edge's first node."""
+        raise NotImplementedError
+
+    def map_edges(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Apply a function to each array that differs between edges, such as to pick some of them."""
+        return jax.tree.map(lambda array: array if array.shape[-1] == 1 else function(array), self)
+
+    def at(self, labels: Ends) -> PerClique:
+        """Return each edge's score for the labels of its two ends."""
+        tables = self.tables()
+        return namespace(tables, labels).asarray(tables)[labels[0], labels[1], _own(tables, labels)]
+
+    def given(self, labels: Ends) -> AtEnds:
+        """Score the labels of each end against the label that the other end has."""
+        tables = self.tables()
+        xp, edge = namespace(tables, labels), _own(tables, labels)
+        tables = xp.asarray(tables)
+        return xp.stack([tables[:, labels[1], edge], tables[labels[0], :, edge].T])
+
+    def best(self, prices: AtEnds) -> PerClique:
+        """Return each edge's highest score, less the prices of the labels at its two ends."""
+        return (self.tables() - prices[0][:, None] - prices[1][None]).max((0, 1))
+
+
+class Tabled(PairScores):
+    """A table for each edge, or one for all."""
+
+    values: EdgeTables
+
+    def tables(self) -> EdgeTables:
+        return self.values
+
+
+def _own(tables: EdgeTables, labels: Ends) -> Tensor:
+    """Give each edge the position of its table."""
+    return namespace(tables, labels).arange(labels.shape[1], dtype=np.int32) * (tables.shape[-1] > 1)

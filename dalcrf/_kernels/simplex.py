@@ -1,0 +1,41 @@
+"""Projection onto the probability simplex, without sorting."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from dalcrf._kernels.tables import largest, sums, totals
+
+
+def threshold(points: Array, guess: Array) -> Array:
+    """Find for each table the τ at which max(points - τ, 0) sums to 1.
+
+    This is Michelot's iteration. Any non-empty set of entries gives a τ that is too low or exact, and the
+    entries above that τ give a better one.
+
+    Args:
+        points: Tables with the clique axis last.
+        guess: The entries expected to stay positive, at least one per table. A right guess takes two passes.
+    """
+
+    def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        level, _ = state
+        # τ never falls, so rounding cannot make the support cycle. A settled support gives the same τ again.
+        better = jnp.fmax(level, _level(points, points > level))
+        return better, sums(((better > level).astype(points.dtype),), 0)[0]
+
+    return lax.while_loop(
+        lambda state: state[1] > 0, improve, (_level(points, guess), jnp.ones((), points.dtype))
+    )[0]
+
+
+def project(points: Array) -> Array:
+    """Project each table onto the simplex. This is differentiable, and entries may be -inf."""
+    points = points - largest(points)
+    frozen = lax.stop_gradient(points)
+    support = frozen > threshold(frozen, frozen > -1)
+    return jnp.where(support, points - _level(points, support), 0).clip(0)
+
+
+def _level(points: Array, support: Array) -> Array:
+    mass, count = totals(jnp.where(support, points, 0), support.astype(points.dtype))
+    return (mass - 1) / count

@@ -1,0 +1,1 @@
+"""How does a network's padded batch get in?"""

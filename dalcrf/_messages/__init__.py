@@ -1,0 +1,1 @@
+"""What can be passed along an order of the nodes?"""

@@ -1,0 +1,147 @@
+"""The entropies that ship with the package."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from dalcrf._data.public import public
+from dalcrf._kernels.simplex import project
+from dalcrf._kernels.tables import largest, total, totals
+from dalcrf._method.consistency import edge_marginals, spread
+from dalcrf._method.entropy import Entropy, Move, centre
+
+
+@public()
+class Gini(Entropy):
+    """h(μ) = γ (1 - ‖μ‖²), the fastest entropy.
+
+    Its marginals have exact zeros, and are not calibrated probabilities.
+
+    Example:
+        >>> value, table = Gini(1.0).conjugate([1.0, 0.0, -3.0])
+        >>> float(value), table.tolist()
+        (1.125, [0.75, 0.25, 0.0])
+    """
+
+    def height(self, tables: Array, degrees: Array) -> Array:
+        return self.strength * (1 - total(tables * tables))
+
+    def curvature(self, tables: Array, degrees: Array) -> tuple[Any, Any]:
+        return 2 * self.strength, 2 * self.strength
+
+    def gradient(self, tables: Array, degrees: Array) -> Array:
+        return -2 * self.strength * tables
+
+    def _maximiser(self, scores: Array, degrees: Array) -> Array:
+        return project(_relative(scores, self.strength) / 2)
+
+    def _response(self, tables: Array, change: Array, degrees: Array) -> Array:
+        return centre(change, tables > 0) / (2 * self.strength)
+
+
+@public()
+class QuadraticTRW(Entropy):
+    """The quadratic, oriented, tree-reweighted entropy of Hu and Obozinski (2018).
+
+    A node t is a root, or the child of any one neighbour, with chance r_t = 1 / (degree + 1). With
+    R = r_s + r_t on the edge (s, t):
+
+        h_s = γ K r_s (1 - ‖μ_s‖²)
+        h_e = γ [ε K (r_t ‖row sums‖² + r_s ‖column sums‖²) - K² R ‖μ_e‖² + (K² - ε K) R]
+
+    Attributes:
+        epsilon: ε, at least 0 and below 1.
+    """
+
+    epsilon: Any = 0.5
+
+    def height(self, tables: Array, degrees: Array) -> Array:
+        labels, chance = len(tables), 1 / (degrees + 1)
+        impurity = 1 - total(tables * tables)
+        if tables.ndim == 2:
+            return self.strength * labels * chance * impurity
+        given = (chance[::-1] * (1 - (edge_marginals(tables) ** 2).sum(1))).sum(0)
+        return self.strength * labels * (labels * chance.sum(0) * impurity - self.epsilon * given)
+
+    def curvature(self, tables: Array, degrees: Array) -> tuple[Any, Any]:
+        labels, chance = len(tables), 1 / (degrees + 1)
+        if tables.ndim == 2:
+            return (2 * self.strength * labels * chance,) * 2
+        scale = 2 * self.strength * labels**2
+        return scale * (chance.sum(0) - self.epsilon * chance.max(0)), scale * chance.sum(0)
+
+    def gradient(self, tables: Array, degrees: Array) -> Array:
+        own = -self.curvature(tables, degrees)[1] * tables
+        if tables.ndim == 2:
+            return own
+        given = spread(edge_marginals(tables) / (degrees[::-1, None] + 1))
+        return own + 2 * self.strength * self.epsilon * len(tables) * given
+
+
+@public()
+class Shannon(Entropy):
+    """h(μ) = -γ Σ μ log μ, which gives no exact zeros.
+
+    With no edges and γ = 1, learning is multinomial logistic regression with C = 1/λ.
+
+    Example:
+        >>> Shannon(1.0).conjugate([2.0, 2.0])[1].tolist()
+        [0.5, 0.5]
+    """
+
+    # A mismatch of logarithms can be large where no step moves any mass. Edges that stiffen too soon diverge.
+    _stiffening = 30.0
+
+    def height(self, tables: Array, degrees: Array) -> Array:
+        return -self.strength * total(tables * _log(tables))
+
+    def curvature(self, tables: Array, degrees: Array) -> tuple[Any, Any]:
+        # Steps are entropic, so this is relative to the Kullback-Leibler divergence.
+        return self.strength, self.strength
+
+    def gradient(self, tables: Array, degrees: Array) -> Array:
+        return -self.strength * _log(tables)
+
+    def _start(self, truth: Array, allowed: Array) -> Array:
+        uniform = allowed.astype(truth.dtype)
+        return uniform / total(uniform)
+
+    def _step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
+        curvature, logs = stiffness + self.strength, _log(tables)
+        proposed = _log_softmax((scores + stiffness * logs) / curvature)
+        change = jnp.exp(proposed) - tables
+        return Move(change, jnp.abs(change * (proposed - logs)), curvature)
+
+    def _mirror(self, marginals: Array) -> Array:
+        # In logarithms, rare labels come to agree as fast as common ones. Below rounding they need not.
+        return jnp.log(marginals + jnp.finfo(marginals.dtype).eps)
+
+    def _shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
+        best = _log_softmax(_relative(scores, self.strength))
+        return self.strength * (tables * (_log(tables) - best) + (jnp.exp(best) - tables))
+
+    def _maximiser(self, scores: Array, degrees: Array) -> Array:
+        return jnp.exp(_log_softmax(_relative(scores, self.strength)))
+
+    def _response(self, tables: Array, change: Array, degrees: Array) -> Array:
+        mean, mass = totals(tables * change, tables)
+        return tables * (change - mean / mass) / self.strength
+
+    def _mobility(self, tables: Array, degrees: Array) -> Array:
+        return tables / self.strength
+
+
+def _log(tables: Array) -> Array:
+    """Take logarithms, with a floor so that an entry that underflowed can come back."""
+    return jnp.log(jnp.maximum(tables, 1e-30))
+
+
+def _log_softmax(scores: Array) -> Array:
+    shifted = scores - largest(scores)
+    return shifted - jnp.log(total(jnp.exp(shifted)))
+
+
+def _relative(scores: Array, strength: Any) -> Array:
+    """Give scores in units of γ below their table's best, so that forbidden ones cannot overflow."""
+    return jnp.maximum(scores - largest(scores), -1e15 * strength) / strength

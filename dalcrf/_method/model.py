@@ -1,0 +1,54 @@
+"""A learned model."""
+
+from typing import Any
+
+from jaxtyping import Array, Float
+
+from dalcrf._data.arrays import as_floats
+from dalcrf._data.public import public
+from dalcrf._data.pytree import Pytree
+from dalcrf._method.entropies import Gini
+from dalcrf._method.entropy import Entropy
+
+
+@public()
+class Model(Pytree):
+    """The weights of a CRF, and the entropy that its marginals use: an immutable pytree.
+
+    Args:
+        node_weights: [node types, d, K].
+        edge_weights: [edge types, f, K, K]. Rows are the labels of an edge's first node.
+        entropy: The one it was learned with.
+
+    Example:
+        >>> Model([[[1.0, -1.0]]], [[[[1.0, 0.0], [0.0, 1.0]]]])
+        Model(2 labels, node weights [1, 1, 2], edge weights [1, 1, 2, 2], Gini)
+    """
+
+    node_weights: Float[Array, "node_types features labels"]
+    edge_weights: Float[Array, "edge_types edge_features labels labels"]
+    entropy: Entropy
+
+    def __init__(self, node_weights: Any, edge_weights: Any, entropy: Entropy = Gini(1.0)) -> None:
+        nodes, edges = as_floats(node_weights, "node_weights"), as_floats(edge_weights, "edge_weights")
+        if nodes.ndim != 3 or edges.ndim != 4 or edges.shape[2:] != (nodes.shape[2],) * 2:
+            raise ValueError(
+                "A model needs node_weights [types, d, K] and edge_weights [types, f, K, K], "
+                f"but got {list(nodes.shape)} and {list(edges.shape)}."
+            )
+        if not isinstance(entropy, Entropy):
+            raise TypeError(f"entropy must be an instance such as dalcrf.Gini(1.0), not {entropy!r}.")
+        vars(self).update(node_weights=nodes, edge_weights=edges, entropy=entropy)
+
+    @property
+    def num_labels(self) -> int:
+        """K."""
+        return self.node_weights.shape[-1]
+
+    def __repr__(self) -> str:
+        if not hasattr(self.node_weights, "shape"):  # JAX also builds models of placeholders.
+            return "Model(...)"
+        return (
+            f"Model({self.num_labels} labels, node weights {list(self.node_weights.shape)}, "
+            f"edge weights {list(self.edge_weights.shape)}, {type(self.entropy).__name__})"
+        )

@@ -1,0 +1,1 @@
+"""Where and how does it run? Host or trace, devices, checkpoints and progress."""

@@ -1,0 +1,57 @@
+"""Checkpoints of a fit: its tables, multipliers and weights, from which a later fit can start."""
+
+import hashlib
+import os
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from dalcrf._kernels.blocks import Blocks
+from dalcrf._method.problem import State
+from dalcrf._method.task import Layout, Task
+from dalcrf._runtime.archive import read_archive, remove_partial_writes, write_archive
+
+
+class Checkpoint:
+    """One checkpoint file. With several processes, each has its own, ending in its index."""
+
+    def __init__(self, path: str | os.PathLike[str], task: Task, seconds: float) -> None:
+        self.path = Path(f"{os.fspath(path)}.{jax.process_index()}" if jax.process_count() > 1 else path)
+        if not self.path.parent.is_dir():
+            raise FileNotFoundError(
+                f"Cannot write {self.path}: the folder {self.path.parent} does not exist."
+            )
+        remove_partial_writes(self.path)
+        # Any state of the right shape is a valid start. The digest only protects another fit's file.
+        digest = hashlib.sha256(repr((task.num_labels, task.weight_shapes())).encode())
+        for array in (task.graph.edges, task.labels):
+            digest.update(np.ascontiguousarray(array, "<i4").data)
+        self.header = {"kind": "checkpoint", "data": digest.hexdigest()}
+        self.seconds, self.written = seconds, time.monotonic()
+
+    def due(self) -> bool:
+        """Say whether it is time to write."""
+        return time.monotonic() - self.written >= self.seconds
+
+    def read(self) -> tuple[State, Layout] | None:
+        """Return what was written, if anything."""
+        if not self.path.exists():
+            return None
+        header, arrays = read_archive(self.path)
+        if any(header.get(name) != value for name, value in self.header.items()):
+            raise ValueError(
+                f"{self.path} is not a checkpoint of this graph and these labels. "
+                "Delete it, or choose another path."
+            )
+        weights = arrays["node_weights"], arrays["edge_weights"]
+        state = State(arrays["nodes"], arrays["edges"], arrays["multipliers"], weights)
+        return state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))
+
+    def write(self, state: State, layout: Layout) -> None:
+        """Replace the file, atomically."""
+        arrays = {"nodes": state.nodes, "edges": state.edges, "multipliers": state.multipliers}
+        weights = {"node_weights": state.weights[0], "edge_weights": state.weights[1]}
+        write_archive(self.path, self.header | {"layout": layout}, arrays | weights)
+        self.written = time.monotonic()

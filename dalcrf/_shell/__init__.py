@@ -1,1 +1,0 @@
-"""The shell: estimators, graph builders, saved files and the demo."""

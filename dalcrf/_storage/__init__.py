@@ -1,0 +1,1 @@
+"""How is a model saved, and loaded again?"""

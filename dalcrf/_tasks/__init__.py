@@ -1,1 +1,0 @@
-"""The task layer: validate, pad, call a solver and wrap its result."""

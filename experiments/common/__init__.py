@@ -1,0 +1,1 @@
+"""What the experiments share: data, features, workloads and the command line."""

@@ -1,0 +1,1 @@
+"""Learning through the layer, and through `fit`."""

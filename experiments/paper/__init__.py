@@ -1,0 +1,1 @@
+"""The claims of Hu and Obozinski (2018), checked."""

@@ -1,0 +1,106 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dalcrf
+from experiments.exactness import exact
+from tests import oracle
+from tests.oracle import near
+
+
+def random_forest(rng, nodes):
+    order = rng.permutation(nodes)
+    pairs = [
+        rng.permutation([order[i], order[rng.integers(i)]]) for i in range(1, nodes) if rng.random() < 0.85
+    ]
+    return np.array(pairs).reshape(-1, 2)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_forests_are_decoded_exactly_ties_and_forbidden_pairs_included(seed):
+    rng = np.random.default_rng(seed)
+    edges = random_forest(rng, 6)
+    nodes, tables = rng.integers(2, size=(6, 3)), rng.choice([0, 1, 2, -np.inf], size=(len(edges), 3, 3))
+    best = dalcrf.decode(nodes, tables, edges)
+    assert best.score == best.bound == oracle.best_score(nodes, tables, edges)
+    assert best.score == oracle.score(nodes, tables, edges, np.asarray(best.labels))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_with_loops_the_bound_holds_and_is_near_the_relaxation(seed):
+    problem = oracle.inference_problem(seed, scale=10.0 ** (seed - 2))
+    best, optimum = dalcrf.decode(*problem), oracle.best_score(*problem)
+    assert best.score == near(oracle.score(*problem, np.asarray(best.labels)), rel=1e-5)
+    assert best.score == near(optimum, rel=1e-5)
+    assert best.bound == near(oracle.infer(*problem)[0], rel=2e-3)
+    with pytest.warns(dalcrf.ConvergenceWarning):
+        assert dalcrf.decode(*problem, max_epochs=0).bound >= optimum
+
+
+def test_a_frustrated_triangle_keeps_its_gap():
+    nodes, table = np.zeros((3, 3)), -np.eye(3)
+    nodes[:, 2] = -np.inf
+    best = dalcrf.decode(nodes, np.stack([table] * 3), [[0, 1], [1, 2], [2, 0]])
+    assert best.converged and best.score == -1
+    assert best.bound == near(0, abs=0.01)
+
+
+def test_direction_and_the_best_labelling_whatever_the_marginals():
+    flat = np.zeros((2, 2))
+    assert dalcrf.decode(flat, [[0, 5], [0, 0]], [[0, 1]]).labels.tolist() == [0, 1]
+    assert dalcrf.decode(flat, [[0, 5], [0, 0]], [[1, 0]]).labels.tolist() == [1, 0]
+    assert dalcrf.decode(flat, np.log([[0.40, 0.01], [0.30, 0.29]]), [[0, 1]]).labels.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("never", [-np.inf, -1e20])
+def test_a_forbidden_pair_is_never_decoded(never):
+    assert dalcrf.decode([[3, 0], [0, 1]], [[0, never], [0, 1]], [[0, 1]]).labels.tolist() == [0, 0]
+    nodes, tables, edges = oracle.inference_problem(0)
+    tables[:, range(3), range(3)] = never
+    assert dalcrf.decode(nodes, tables, edges).score == near(
+        oracle.best_score(nodes, tables, edges), rel=1e-5
+    )
+
+
+def test_no_allowed_labelling_is_reported():
+    with pytest.warns(dalcrf.ConvergenceWarning, match="infeasible"):
+        best = dalcrf.decode([[0, -np.inf], [-np.inf, 0]], [[0, -np.inf], [0, 0]], [[0, 1]])
+    assert best.score == best.bound == -np.inf
+
+
+def test_empty_and_masked_nodes():
+    assert dalcrf.decode(np.zeros((0, 2)), np.eye(2), []).labels.shape == (0,)
+    best = dalcrf.decode([[0, 1], [np.nan, 9], [2, 0]], np.eye(2), [[0, 1], [1, 2]], node_mask=[1, 0, 1])
+    assert (best.labels.tolist(), best.score) == ([1, -1, 0], 3)
+
+
+def test_a_long_chain_takes_linear_work():
+    nodes = np.zeros((200_000, 2))
+    nodes[-1, 1] = 1
+    assert dalcrf.decode(nodes, 1 - np.eye(2), dalcrf.chain_edges(len(nodes))).labels[:4].tolist() == [
+        0,
+        1,
+        0,
+        1,
+    ]
+
+
+def test_vmap_over_a_loopy_graph_a_forest_and_bad_edges():
+    nodes, tables, edges = oracle.inference_problem(0)
+    chain = np.where(np.arange(11)[:, None] < 6, edges, -1)
+    best = jax.jit(jax.vmap(lambda edges: dalcrf.decode(nodes, tables, edges)))(
+        jnp.stack([edges, chain, edges + 1])
+    )
+    expected = [oracle.best_score(nodes, tables, edges), oracle.best_score(nodes, tables[:6], edges[:6])]
+    np.testing.assert_allclose(best.score[:2], expected, rtol=1e-5)
+    assert best.gap[1] == near(0, abs=1e-5)
+    assert best.status.tolist() == [0, 0, dalcrf.Status.INVALID] and (best.labels[2] == -1).all()
+
+
+@pytest.mark.parametrize("name", ["Segmentation_11", "ObjectDetection_11", "Grids_12"])
+def test_competition_networks(data, name):
+    problem = dalcrf.io.read_uai(data / "uai" / f"{name}.uai")
+    best, optimum = dalcrf.decode(*problem), exact.best_labelling(*problem)[1]
+    assert best.score == near(optimum, rel=0.03 if name.startswith("Grids") else 1e-5)
+    assert best.bound == near(exact.relaxation_value(*problem), rel=0.01)
