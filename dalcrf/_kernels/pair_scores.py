@@ -11,7 +11,9 @@ import numpy as np
 
 from dalcrf._data.arrays import namespace
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, PerClique, Tensor
+from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
+from dalcrf._kernels.products import max_product, sum_product
+from dalcrf._kernels.tables import FORBIDDEN
 
 
 class PairScores(Pytree):
@@ -44,6 +46,32 @@ class PairScores(Pytree):
         """Return each edge's highest score, less the prices of the labels at its two ends."""
         return (self.tables() - prices[0][:, None] - prices[1][None]).max((0, 1))
 
+    def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
+        """Give each of the receiver's labels its best total of `sent` and pair score, over the sender's.
+
+        Args:
+            sent: [K, edges], the scores of the sender's labels. The highest is near 0.
+            backward: Whether the sender is the edge's second node, for all edges or for each.
+            temperature: If given, for all edges or for each, the maximum is T log Σ exp(· / T).
+
+        Returns:
+            [K, edges], no lower than `FORBIDDEN`.
+        """
+        tables = self.tables()
+        if isinstance(backward, bool):
+            tables = tables.swapaxes(0, 1) if backward else tables
+            return (
+                max_product(sent, tables) if temperature is None else sum_product(sent, tables, temperature)
+            )
+        xp = namespace(self, sent, backward)
+        if tables.shape[-1] == 1:
+            return xp.where(backward, *(self.message(sent, way, temperature) for way in (True, False)))
+        return Tabled(xp.where(backward, tables.swapaxes(0, 1), tables)).message(sent, False, temperature)
+
+    def scaled(self, factor: Scalar) -> "PairScores":
+        """Multiply every score by one positive number."""
+        return Tabled(scale(self.tables(), factor))
+
 
 class Tabled(PairScores):
     """A table for each edge, or one for all."""
@@ -52,6 +80,12 @@ class Tabled(PairScores):
 
     def tables(self) -> EdgeTables:
         return self.values
+
+
+def scale(scores: Tensor, factor: Scalar) -> Tensor:
+    """Multiply scores by a positive number. Forbidden ones become `FORBIDDEN`, with no derivative."""
+    xp, allowed = namespace(scores, factor), scores > FORBIDDEN
+    return xp.where(allowed, xp.maximum(xp.where(allowed, scores, 0) * factor, FORBIDDEN), FORBIDDEN)
 
 
 def _own(tables: EdgeTables, labels: Ends) -> Tensor:

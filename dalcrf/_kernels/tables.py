@@ -41,8 +41,13 @@ def total(tables: Array) -> Array:
 def largest(tables: Array) -> Array:
     """Take each table's maximum, as a constant that has no derivative."""
     while tables.ndim > 1:
-        (tables,) = _reduce((lax.stop_gradient(tables),), -jnp.inf, lax.max, tables.ndim - 2)
+        tables = largest_along(tables, tables.ndim - 2)
     return tables
+
+
+def largest_along(array: Array, axis: int) -> Array:
+    """Take the maximum along one axis, as a constant that has no derivative."""
+    return _reduce((lax.stop_gradient(array),), -jnp.inf, lax.max, axis)[0]
 
 
 def _reduce(arrays: tuple[Array, ...], start: float, combine: Any, axis: int) -> tuple[Array, ...]:

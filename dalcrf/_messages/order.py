@@ -1,0 +1,141 @@
+"""The breadth-first order of a graph, which directs every edge from an earlier node to a later one.
+
+Each connected component is searched from its lowest-numbered node. Nodes are ordered by their distance from
+that root, and then by number. So a component has the same order alone, in a batch and under a trace.
+
+Each loop here writes a big array and then reads what its next turn needs. The other order makes XLA copy the
+array every turn.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import lax
+
+from dalcrf._data.arrays import namespace
+from dalcrf._data.shapes import EdgeList, Labels, Mask, Tensor
+
+
+class Order(NamedTuple):
+    """The order of a graph's nodes.
+
+    Attributes:
+        root: For each node, the first node of its component.
+        level: For each node, the length of the longest directed path to it. Live edges lead to higher levels.
+        flipped: For each edge, whether its second node is the earlier one.
+    """
+
+    root: Labels
+    level: Labels
+    flipped: Mask
+
+
+def breadth_first(edges: EdgeList, live: Mask, num_nodes: int) -> Order:
+    """Order the nodes along the `live` edges, in time linear in their number. There must be a node."""
+    xp = namespace(edges, live)
+    if xp is np:
+        root, depth = _search_on_host(edges[live], num_nodes)
+    else:
+        root, depth = _search_in_trace(jnp.asarray(edges), jnp.asarray(live), num_nodes)
+    first, second = edges.T
+    lead = depth[first] - depth[second]
+    flipped = live & ((lead > 0) | ((lead == 0) & (first > second)))
+    if xp is np and lead[live].all():
+        return Order(root, depth, flipped)
+
+    earlier, later = xp.where(flipped, second, first), xp.where(flipped, first, second)
+    turns = xp.lexsort((later, depth[later]))
+    steps = xp.stack([earlier, xp.where(live, later, num_nodes)], 1)[turns]
+    level = (_levels_on_host if xp is np else _levels_in_trace)(steps, num_nodes + 1)
+    return Order(root, level[:num_nodes], flipped)
+
+
+def _search_on_host(edges: np.ndarray, num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each node's root, and its distance from it."""
+    nodes = np.arange(num_nodes, dtype=np.int32)
+    root, (first, second) = nodes.copy(), edges.T
+    root[np.maximum(first, second)] = np.minimum(first, second)
+    depth = (root != nodes).astype(np.int32)
+    if depth.sum() == len(edges):
+        # No node has two lower neighbours, as in chains. Then each jump doubles how far a node has looked.
+        while (further := depth[root]).any():
+            depth, root = depth + further, root[root]
+        return root, depth
+    graph = scipy.sparse.csr_array((np.ones(len(edges)), (first, second)), (num_nodes, num_nodes))
+    component = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+    roots = np.unique(component, return_index=True)[1].astype(np.int32)
+    distance = scipy.sparse.csgraph.dijkstra(graph, False, roots, unweighted=True, min_only=True)
+    return roots[component], distance.astype(np.int32)
+
+
+def _levels_on_host(steps: np.ndarray, size: int) -> np.ndarray:
+    level = [0] * size
+    for earlier, later in zip(*steps.T.tolist(), strict=True):
+        if level[later] <= level[earlier]:
+            level[later] = level[earlier] + 1
+    return np.array(level, np.int32)
+
+
+class _Search(NamedTuple):
+    """A breadth-first search that looks at one neighbour, or one possible root, a turn.
+
+    Attributes:
+        book: Each node's root and depth, or -1. The last row takes the writes that mean nothing.
+        queue: The nodes found. Those from `head` to `tail` have neighbours left to look at.
+        seen: How many neighbours of the node at `head` were looked at.
+        unrooted: The lowest node that may still be a root.
+        node: The node that the last turn found, or the last row.
+        entry: Its row of the book.
+    """
+
+    book: Tensor
+    queue: Tensor
+    head: Tensor
+    tail: Tensor
+    seen: Tensor
+    unrooted: Tensor
+    node: Tensor
+    entry: Tensor
+
+
+def _search_in_trace(edges: EdgeList, live: Mask, num_nodes: int) -> tuple[Labels, Labels]:
+    sources = jnp.where(live[:, None], edges, num_nodes).ravel()
+    neighbours = jnp.append(edges[:, ::-1].ravel()[jnp.argsort(sources)], np.int32(num_nodes))
+    degrees = jnp.zeros(num_nodes + 1, np.int32).at[sources].add(1)
+    offsets = jnp.cumsum(degrees, dtype=np.int32) - degrees
+
+    def turn(_: Tensor, search: _Search) -> _Search:
+        book = search.book.at[search.node].set(search.entry)
+        queue, tail = search.queue.at[search.tail].set(search.node), search.tail + (search.node < num_nodes)
+        idle, current = search.head == tail, queue[search.head]
+        looking = ~idle & (search.seen < degrees[current])
+        node = jnp.where(idle, search.unrooted, neighbours[offsets[current] + search.seen])
+        return _Search(
+            book=book,
+            queue=queue,
+            head=search.head + (~idle & ~looking),
+            tail=tail,
+            seen=jnp.where(looking, search.seen + 1, 0),
+            unrooted=jnp.minimum(search.unrooted + idle, num_nodes),
+            node=jnp.where((idle | looking) & (book[node, 0] < 0), node, num_nodes),
+            entry=jnp.where(
+                idle, node * np.array([1, 0], np.int32), book[current] + np.array([0, 1], np.int32)
+            ),
+        )
+
+    zero, nothing = jnp.int32(0), jnp.full((num_nodes + 1, 2), -1, np.int32)
+    start = _Search(nothing, jnp.zeros_like(degrees), zero, zero, zero, zero, zero + num_nodes, nothing[0])
+    book = lax.fori_loop(0, 2 * num_nodes + len(sources), turn, start).book
+    return book[:-1, 0], book[:-1, 1]
+
+
+def _levels_in_trace(steps: EdgeList, size: int) -> Labels:
+    def turn(carry: tuple[Labels, Tensor], step: tuple[Tensor, Tensor]) -> tuple[tuple[Labels, Tensor], None]:
+        (level, ends), (own, following) = carry, step
+        level = level.at[own[1]].set(jnp.maximum(ends[0] + 1, ends[1]))
+        return (level, level[following]), None
+
+    start = jnp.zeros(size, np.int32), jnp.zeros(2, np.int32)
+    return lax.scan(turn, start, (steps, jnp.roll(steps, -1, 0)))[0][0]
