@@ -13,7 +13,7 @@ from dalcrf._api.predict import marginals, predict, scores
 from dalcrf._api.results import FitResult, Interrupted
 from dalcrf._data.chains import chain, chain_edges
 from dalcrf._data.graph import Graph, batch, pad
-from dalcrf._images.grids import grid, grid_edges
+from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
 from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
@@ -94,4 +94,6 @@ __all__ = [
     "predict",
     "save",
     "scores",
+    "volume",
+    "volume_edges",
 ]

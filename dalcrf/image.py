@@ -1,7 +1,8 @@
 """Graphs over the regions of an image, and the clean-up of a segmentation.
 
-An image is an array or a PIL image: grey, RGB, RGBA or palette, as unsigned integers or as floats from
-0 to 1. Alpha is ignored.
+An image is an array or a PIL image: grey, RGB, RGBA or palette. Floats run from 0 to 1. Unsigned integers,
+int8 and int16 run up to their type's largest value. A second or fourth band is taken for alpha and ignored,
+with a warning if it varies. With `alpha=False` every band counts, and there may be any number.
 """
 
 from typing import Any
@@ -13,11 +14,12 @@ from jaxtyping import Array, Float, Int
 
 from dalcrf._api.checks import Checks
 from dalcrf._api.infer import infer
-from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace
+from dalcrf._data.arrays import as_array, as_floats, as_integers, namespace
 from dalcrf._data.graph import Graph
 from dalcrf._images.graphs import RegionGraph, majority
 from dalcrf._images.grids import grid, grid_edges
-from dalcrf._images.pixels import as_label_image, as_rgb, check_finite, check_plane, similarity
+from dalcrf._images.pixels import as_colours, as_label_image, check_finite, check_plane, similarity
+from dalcrf._images.probabilities import as_log_probabilities
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 
@@ -29,6 +31,7 @@ def refine(
     image: Any,
     *,
     strength: Any = 2.0,
+    alpha: bool = True,
     entropy: Entropy = Gini(0.5),
     tolerance: Any = 1e-3,
     max_epochs: int = 1000,
@@ -44,6 +47,7 @@ def refine(
             hard labels, first mix their one-hot rows with a little of the uniform distribution.
         image: The image, of the same height and width.
         strength: How much to smooth. At 0 every pixel keeps its most likely label.
+        alpha: Whether a second or fourth band of the image is alpha, and is ignored.
         entropy: The default is quick, and gives exact zeros. `Shannon(0.2)` keeps the scale of the
             probabilities, since a pixel's entropy counts once for itself and once for each of four edges.
         tolerance: That of `dalcrf.infer`.
@@ -58,34 +62,23 @@ def refine(
         >>> refine(speckled, [[0.0, 0.0, 0.0, 1.0]]).argmax(-1).tolist()
         [[0, 0, 0, 1]]
     """
-    probabilities, rgb, checks = as_floats(probabilities, "probabilities"), as_rgb(image), Checks()
-    check_plane(probabilities, (rgb.shape[0], rgb.shape[1]), "probabilities", ndim=3)
-    check_finite(rgb, "image")
-    strength = checks.number(strength, "strength", probabilities.dtype, zero=True)
-    graph, labels = grid(rgb, contrast=True), probabilities.shape[2]
-    rows = probabilities.reshape(graph.num_nodes, labels)
-    checks.refuse(
-        ~((rows >= 0) & (rows < np.inf)).all(axis=1) | ~(rows > 0).any(axis=1),
-        lambda node: (
-            f"probabilities must be finite, not negative and not all 0, but row {node // rgb.shape[1]}, "
-            f"column {node % rgb.shape[1]} has {rows[node]}. Pass logits through a softmax."
-        ),
-    )
-    xp = namespace(rows, checks.valid)
-    logs = xp.where(rows > 0, xp.log(xp.where(rows > 0, rows, 1)), -np.inf)
+    checks, colours = Checks(), as_colours(image, alpha)
+    logs = as_log_probabilities(checks, probabilities, colours)
+    strength = checks.number(strength, "strength", logs.dtype, zero=True)
+    graph, labels = grid(colours, contrast=True), logs.shape[2]
     out = infer(
-        xp.where(checks.valid, logs, np.nan),
-        strength * as_array(graph.edge_features)[:, 1, None, None] * np.eye(labels, dtype=rows.dtype),
+        namespace(logs, checks.valid).where(checks.valid, logs, np.nan).reshape(graph.num_nodes, labels),
+        strength * as_array(graph.edge_features)[:, 1, None, None] * np.eye(labels, dtype=logs.dtype),
         graph.edges,
         entropy=entropy,
         tolerance=tolerance,
         max_epochs=max_epochs,
         key=key,
     )
-    return out.nodes.reshape(probabilities.shape)
+    return out.nodes.reshape(logs.shape)
 
 
-def region_graph(image: Any, segments: Any, *, features: Any = None) -> RegionGraph:
+def region_graph(image: Any, segments: Any, *, features: Any = None, alpha: bool = True) -> RegionGraph:
     """Build a graph with a node per region, and an edge between regions that touch.
 
     Nodes come in the order of their ids. An edge runs from the upper region to the lower, and has three
@@ -99,7 +92,8 @@ def region_graph(image: Any, segments: Any, *, features: Any = None) -> RegionGr
         features: Maps of shape [rows, columns, d] that cover the image at any resolution, such as a
             network's, to average over each region; they may be traced. Or [regions, d], to use as given.
             The default is 8 numbers: the mean and the standard deviation of red, green and blue, and the
-            centre's row and column as shares of the height and width.
+            centre's row and column as shares of the height and width. Other bands give two numbers each.
+        alpha: Whether a second or fourth band of the image is alpha, and is ignored.
 
     Returns:
         A `Graph` that also has `segments`, the node of each pixel. Its `node_labels(mask)` is
@@ -112,10 +106,10 @@ def region_graph(image: Any, segments: Any, *, features: Any = None) -> RegionGr
         >>> graph.to_image(["road", "car", "sky"]).tolist()
         [['sky', 'sky'], ['road', 'car']]
     """
-    rgb = as_rgb(image).astype(np.float64)
-    check_finite(rgb, "image")
+    rgb = as_colours(image, alpha).astype(np.float64)
+    check_finite(Checks(), rgb, "image")
     segments, regions = _number(segments)
-    check_plane(segments, (rgb.shape[0], rgb.shape[1]), "segments", ndim=2)
+    check_plane(segments, rgb.shape[:2], "segments", ndim=2)
     colours = _pool(rgb, segments)
     centres = _pool(np.indices(segments.shape).transpose(1, 2, 0) + 0.5, segments)
 
@@ -144,7 +138,7 @@ def region_labels(mask: Any, segments: Any, *, void: Any = None) -> Int[np.ndarr
     Args:
         mask: [height, width] integer labels. A palette image gives its indices.
         segments: [height, width] region ids.
-        void: A label, or a list of labels, that does not vote. Negative labels never vote.
+        void: A label, or a list of labels, that does not vote. Negative labels, None and NaN never vote.
 
     Returns:
         The labels, with -1 for a region that is all void. A tie goes to the smaller label.
@@ -154,7 +148,7 @@ def region_labels(mask: Any, segments: Any, *, void: Any = None) -> Int[np.ndarr
         [2, -1]
     """
     segments, regions = _number(segments)
-    return majority(as_label_image(mask, (segments.shape[0], segments.shape[1]), void), segments, regions)
+    return majority(as_label_image(mask, segments.shape, void), segments, regions)
 
 
 def _number(segments: Any) -> tuple[np.ndarray, int]:
@@ -175,7 +169,7 @@ def _pool(maps: Any, segments: np.ndarray) -> Any:
     nodes, cells = segments.ravel(), (rows[:, None] * maps.shape[1] + columns).ravel()
     areas, flat = np.bincount(nodes), maps.reshape(-1, maps.shape[2])
     counts = scipy.sparse.csr_array((np.ones(len(nodes)), (nodes, cells)), (len(areas), len(flat))).tocoo()
-    if is_traced(maps):
+    if namespace(maps) is not np:
         sums = jax.ops.segment_sum(counts.data[:, None] * flat[counts.col], counts.row, len(areas))
         return sums / areas[:, None]
     return counts @ flat / areas[:, None]

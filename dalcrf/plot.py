@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from dalcrf._images.pixels import as_rgb, check_plane
+from dalcrf._images.missing import is_missing
+from dalcrf._images.pixels import as_colours, check_plane
 
 __all__ = ["convergence", "pair_weights", "segmentation"]
 
@@ -21,6 +22,7 @@ def segmentation(
     *,
     label_names: Sequence[str] | Mapping[Any, str] | None = None,
     ignore_label: Any = None,
+    alpha: bool = True,
     title: str = "Predicted",
     axes: Sequence[Axes] | None = None,
 ) -> Figure:
@@ -31,7 +33,9 @@ def segmentation(
         predicted: [height, width] labels of any type. Or a dict from titles to such arrays, to compare.
         truth: [height, width] true labels.
         label_names: The name of each label, looked up by the label.
-        ignore_label: A label to leave blank, as negative labels are.
+        ignore_label: A label to leave blank, as negative labels, None and NaN are.
+        alpha: Whether a second or fourth band is alpha, and is ignored. If not, any number of bands are
+            averaged, in order, into red, green and blue.
         title: The title of a single prediction.
         axes: One for each panel. The default is a new figure.
 
@@ -40,14 +44,16 @@ def segmentation(
         >>> [ax.get_title() for ax in figure.axes]
         ['Image', 'Predicted', 'Truth']
     """
-    rgb = as_rgb(image)
+    bands = as_colours(image, alpha)
+    thirds = np.array_split(bands if bands.shape[2] > 2 else bands[..., [0, 1, 1]], 3, axis=2)
+    rgb = np.stack([third.mean(axis=2) for third in thirds], axis=2)
     height, width = rgb.shape[:2]
     named = list(predicted.items()) if isinstance(predicted, Mapping) else [(title, predicted)]
     named += [] if truth is None else [("Truth", truth)]
     panels = [(name, np.asarray(labels)) for name, labels in named]
     for name, labels in panels:
         check_plane(labels, (height, width), name, ndim=2)
-    present = np.unique([labels for _, labels in panels]).tolist()
+    present = np.unique(np.concatenate([labels[~is_missing(labels)] for _, labels in panels])).tolist()
     classes = [c for c in present if c != ignore_label and not (isinstance(c, int | float) and c < 0)]
     names, colours = _names(classes, label_names), _colours(classes)
 
@@ -59,8 +65,9 @@ def segmentation(
     pictures = [("Image", (rgb / max(rgb.max(), 1)).clip(0, 1))]
     for name, labels in panels:
         picture = np.zeros((height, width, 4))
+        shown = np.nonzero(~is_missing(labels))
         for label, colour in zip(classes, colours, strict=True):
-            picture[labels == label] = colour
+            picture[*(axis[labels[shown] == label] for axis in shown)] = colour
         pictures.append((name, picture))
     for ax, (name, picture) in zip(axes, pictures, strict=True):
         ax.imshow(picture, interpolation="nearest")

@@ -76,3 +76,11 @@ def test_a_real_fit_is_drawn_as_it_ended():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_missing_labels_are_blank_and_every_band_can_show():
+    bands = np.dstack([np.zeros((1, 2, 3)), [[0.0, 1.0]]])
+    figure = plot.segmentation(bands, [["sky", "sea"]], [["sky", None]], alpha=False)
+    picture, predicted, truth = (ax.images[0].get_array() for ax in figure.axes)
+    assert picture[0, 1].tolist() == [0, 0, 1]
+    assert truth[0].tolist() == [predicted[0, 0].tolist(), [0, 0, 0, 0]]

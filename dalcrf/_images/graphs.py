@@ -1,5 +1,6 @@
 """Graphs that remember the image they came from."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,20 @@ from dalcrf._images.pixels import as_label_image
 
 @public()
 class GridGraph(Graph):
-    """A graph with one node per pixel, in row-major order. `dalcrf.grid` builds it."""
+    """A graph with one node per pixel, in row-major order. `dalcrf.grid` and `dalcrf.volume` build it."""
 
-    shape: tuple[int, int] = static()
+    shape: tuple[int, ...] = static()
 
     __repr__ = Graph.__repr__
 
     def node_labels(self, labels: Any, *, void: Any = None) -> Int[Array, " nodes"]:
-        """Turn [height, width] integers into a label per node. Negative, `void` and padding become -1."""
+        """Turn a label image into a label per node. Missing, negative, `void` and padding become -1."""
         return pad_rows(as_label_image(labels, self.shape, void).ravel(), self.num_nodes, -1)
 
     def to_image(self, values: Any) -> Any:
-        """Turn [nodes, ...] values into [height, width, ...]."""
+        """Turn [nodes, ...] values into [*shape, ...]."""
         values = _per_node(values, self)
-        return values[: self.shape[0] * self.shape[1]].reshape(*self.shape, *values.shape[1:])
+        return values[: math.prod(self.shape)].reshape(*self.shape, *values.shape[1:])
 
 
 @public()

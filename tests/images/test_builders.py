@@ -1,10 +1,12 @@
+import itertools
+
 import jax
 import numpy as np
 import PIL.Image
 import pytest
 import scipy.sparse
 
-from dalcrf import batch, chain, chain_edges, grid, grid_edges, pad
+from dalcrf import CRFClassifier, batch, chain, chain_edges, grid, grid_edges, pad, volume, volume_edges
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -97,3 +99,65 @@ def test_grids_of_different_shapes_batch():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("shape", "connectivity"), [((3, 4), 8), ((1, 3), 8), ((2, 3, 4), 6), ((3, 2, 4), 26), ((1, 0, 2), 26)]
+)
+def test_lattices_join_each_pair_of_neighbours_once_with_a_type_per_direction(shape, connectivity):
+    build, list_edges = (grid, grid_edges) if len(shape) == 2 else (volume, volume_edges)
+    graph, places = build(np.zeros(shape), connectivity=connectivity), np.array([*np.ndindex(shape)])
+    reach = 1 if connectivity == 6 else np.inf
+    pairs = itertools.combinations(range(len(places)), 2)
+    wanted = [[s, t] for s, t in pairs if np.linalg.norm(places[s] - places[t], reach) == 1]
+    assert sorted(graph.edges.tolist()) == wanted
+    np.testing.assert_array_equal(graph.edges, list_edges(*shape, connectivity=connectivity))
+    steps = {
+        (kind, *places[t] - places[s]) for (s, t), kind in zip(graph.edges, graph.edge_types, strict=True)
+    }
+    assert len(steps) == len(set(graph.edge_types)) <= graph.num_edge_types == connectivity // 2
+
+
+def test_a_volume_of_one_slice_is_a_grid():
+    flat, deep = grid(PIXELS, contrast=True, connectivity=8), volume([PIXELS], contrast=True, connectivity=26)
+    np.testing.assert_array_equal(flat.edges, deep.edges)
+    np.testing.assert_array_equal(flat.edge_features, deep.edge_features)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint32, np.uint64])
+def test_contrast_survives_the_whole_range_of_a_type(dtype):
+    stored = (PIXELS / 256 * np.iinfo(dtype).max).astype(dtype)
+    wanted = grid(PIXELS, contrast=True).edge_features
+    np.testing.assert_allclose(grid(PIXELS, contrast=stored).edge_features, wanted, atol=1e-3)
+
+
+def test_contrast_counts_the_last_band_unless_it_is_alpha():
+    bands = np.dstack([0 * PIXELS, PIXELS[..., 0]])
+    wanted, photo = grid(PIXELS[..., 0], contrast=True).edge_features, PIL.Image.fromarray(bands)
+    for graph in (grid(bands, contrast=True), grid(PIXELS, contrast=photo, alpha=False)):
+        np.testing.assert_allclose(graph.edge_features, wanted, rtol=1e-5)
+    with pytest.warns(UserWarning, match="alpha=False"):
+        assert (grid(bands, contrast=True, alpha=True).edge_features == 1).all()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [[2, None]],
+        [[2.0, np.nan]],
+        [[2, -100]],
+        np.ma.masked_equal(np.uint8([[2, 9]]), 9),
+        np.uint8([[2, 255]]),
+    ],
+)
+def test_missing_pixels_have_no_label(labels):
+    assert grid([[0, 0]]).node_labels(labels, void=255).tolist() == [2, -1]
+
+
+def test_the_estimator_cleans_up_noisy_volumes():
+    rng, truth = np.random.default_rng(0), np.indices((4, 4, 4))[0] // 2
+    scans = [volume(2 * truth - 1 + rng.normal(0, 1.2, truth.shape)) for _ in range(6)]
+    crf = CRFClassifier(pairwise="potts").fit(scans[:4], [truth] * 4)
+    assert crf.predict(scans[4:])[0].shape == truth.shape
+    alone = np.mean([(scan.node_features.reshape(truth.shape) > 0) == truth for scan in scans[4:]])
+    assert crf.score(scans[4:], [truth] * 2) > alone + 0.1

@@ -6,6 +6,7 @@ import scipy.special
 import skimage
 
 from dalcrf import batch, pad
+from dalcrf._images.pixels import as_colours
 from dalcrf.datasets import make_shapes
 from dalcrf.image import refine, region_graph, region_labels
 
@@ -160,3 +161,32 @@ def test_refine_has_finite_gradients_at_exact_zeros():
 def test_refine_names_bad_input(probabilities, options, message):
     with pytest.raises(ValueError, match=message):
         refine(probabilities, [[0.0, 1.0]], **options)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (1, 2, 1)])
+def test_one_channel_is_refused_with_the_way_to_stack_two(shape):
+    with pytest.raises(ValueError, match=r"np.dstack\(\[1 - p, p\]\)"):
+        refine(np.full(shape, 0.3), [[0.0, 1.0]])
+
+
+@pytest.mark.parametrize("bands", [2, 4])
+def test_a_border_in_the_last_band_counts_only_without_alpha(speckled, bands):
+    probabilities, _, truth = speckled
+    image = np.dstack([np.zeros((24, 32, bands - 1)), truth / 3])
+    with pytest.warns(UserWarning, match="alpha=False"):
+        assert_same(refine(probabilities, image), refine(probabilities, 0 * truth))
+    with pytest.warns(UserWarning, match="alpha=False"):
+        assert (region_graph(image, SEGMENTS).edge_features[:, 1] == 1).all()
+    wanted = refine(probabilities, truth / 3)
+    np.testing.assert_allclose(refine(probabilities, image, alpha=False), wanted, atol=1e-3)
+    regions = region_graph(image, SEGMENTS, alpha=False)
+    assert_same(regions.edge_features, region_graph(truth / 3, SEGMENTS).edge_features)
+    assert regions.node_features.shape[1] == 2 * bands + 2
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.uint32])
+def test_other_integers_stand_for_the_floats_of_scikit_image(dtype):
+    stored = (PIXELS / 255 * np.iinfo(dtype).max).astype(dtype)
+    floats = skimage.util.img_as_float(stored)
+    assert_same(region_graph(stored, SEGMENTS), region_graph(floats, SEGMENTS))
+    assert_same(jax.jit(as_colours, static_argnums=1)(stored, True), floats)
