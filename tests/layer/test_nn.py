@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import dalcrf
-from dalcrf._layer.padded import union
+from dalcrf._layer.padded import Structure, union
 from dalcrf.nn import CRF
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -119,8 +119,7 @@ def test_each_example_may_have_its_own_edges_and_weights():
 
 
 def test_a_traced_edge_cannot_reach_into_the_next_example():
-    rest = dict.fromkeys(["mask", "edge_features", "edge_types", "contrast"])
-    join = jax.jit(lambda edges: union(LOGITS, 1, edges=edges, **rest).edges)
+    join = jax.jit(lambda edges: union(LOGITS, 1, Structure(edges=edges)).edges)
     assert join(jnp.array([[[0, 3]], [[0, 3]]])).tolist() == [[0, 3], [4, 7]]
     with pytest.raises(ValueError, match="Edge 0"):
         layer()(LOGITS.reshape(8, 3), edges=join(jnp.array([[[0, 4]], [[0, 3]]])))

@@ -1,0 +1,163 @@
+"""The layer's options, against enumeration or against the plain layer on input prepared by hand."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import PIL.Image
+import pytest
+from flax import nnx
+
+import dalcrf
+from dalcrf.nn import CRF
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+# The shapes are those of test_nn.py, so that programs are shared.
+RNG = np.random.default_rng(1)
+LOGITS = RNG.normal(0, 2, (2, 4, 3)).astype(np.float32)
+LABELS = np.array([[0, 1, 2, 0], [1, 2, 0, 0]])
+MASK = np.array([[True] * 4, [True, True, True, False]])
+HOLES = np.array([[False, True, False, True], [True, True, False, True]])
+ALLOWED = np.array([[1, 1, 0], [0, 0, 1], [1, 0, 0]], bool)
+
+
+def layer(**options):
+    crf = CRF(3, kernel_init=nnx.initializers.normal(1.0), rngs=nnx.Rngs(0), **options)
+    if crf.boundaries:
+        crf.start_scores[...], crf.end_scores[...] = jnp.array([3.0, -4, 0]), jnp.array([-4.0, 3, 0])
+    return crf
+
+
+def enumerated(mask, table, start=(0, 0, 0), end=(0, 0, 0)):
+    """Decode the positions that the mask keeps as one chain."""
+    best = np.full(mask.shape, -1)
+    for row, logits, kept in zip(best, LOGITS, mask, strict=True):
+        paths = np.array([*itertools.product(range(3), repeat=kept.sum())])
+        inside = logits[np.flatnonzero(kept), paths].sum(1) + table[paths[:, :-1], paths[:, 1:]].sum(1)
+        row[kept] = paths[np.argmax(inside + np.array(start)[paths[:, 0]] + np.array(end)[paths[:, -1]])]
+    return best.tolist()
+
+
+def test_constraints_boundaries_and_skipping_decode_as_enumeration_does():
+    crf = layer(constraints=ALLOWED, boundaries=True)
+    scores = np.where(ALLOWED, crf.edge_weights[0, 0], -np.inf), crf.start_scores[...], crf.end_scores[...]
+    traced = nnx.jit(lambda crf, logits, mask: crf.decode(logits, mask=mask, skip_masked=True))
+    for mask in (MASK, HOLES):
+        logits, wanted = np.where(mask[..., None], LOGITS, np.nan), enumerated(mask, *scores)
+        assert crf.decode(logits, mask=mask, skip_masked=True).tolist() == wanted
+        assert traced(crf, logits, mask).tolist() == wanted != enumerated(mask, scores[0])
+    assert crf.decode(LOGITS, mask=MASK).tolist() == enumerated(MASK, *scores)
+    assert crf.loss(LOGITS, LABELS, mask=MASK) < np.inf == crf.loss(LOGITS, LABELS)
+
+
+def test_skipping_equals_closing_the_gaps_by_hand():
+    crf, weight, features = layer(boundaries=True), 1.0 + LABELS, RNG.uniform(1, 2, (2, 3, 1))
+    moved = np.arange(2)[:, None], np.array([[1, 3, 0, 2], [0, 1, 3, 2]])
+    by_hand = {"mask": HOLES[moved], "edge_features": features[[[0], [1]], [[2, 0, 0], [0, 2, 0]]]}
+    skipping = {"skip_masked": True, "edge_features": features}
+    wanted = crf.loss(LOGITS[moved], LABELS[moved], sample_weight=weight[moved], **by_hand)
+    got = crf.loss(LOGITS, np.where(HOLES, LABELS, -100), sample_weight=weight, **skipping)
+    assert got == pytest.approx(float(wanted))
+    np.testing.assert_allclose(
+        crf(LOGITS, mask=HOLES, **skipping)[moved], crf(LOGITS[moved], **by_hand), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("pairwise", ["full", "symmetric", "antisymmetric", "potts"])
+def test_a_forbidden_weight_survives_ties_features_and_padding_under_jit(pairwise):
+    crf = layer(pairwise=pairwise, num_edge_features=2)
+    forbidden = np.eye(3, dtype=bool) if pairwise == "potts" else ~(ALLOWED | ALLOWED.T)
+    crf.kernel[...] = jnp.where(forbidden, -np.inf, crf.kernel[...])
+    assert not np.isnan(crf.edge_weights).any()
+    features = np.tile([1.0, 0.0], (3, 1))
+    got = nnx.jit(lambda crf, mask, x: crf.decode(LOGITS, mask=mask, edge_features=x))(crf, MASK, features)
+    table = np.asarray(crf.edge_weights[0, 0])
+    assert (np.isneginf(table) == forbidden).all()
+    assert got.tolist() == enumerated(MASK, table)
+
+
+def test_forbidden_weights_leave_the_gradient_finite():
+    crf = layer(boundaries=True)
+    crf.kernel[...] = jnp.where(ALLOWED, crf.kernel[...], -np.inf)
+    step = nnx.jit(nnx.value_and_grad(lambda crf, mask: crf.loss(LOGITS, LABELS, mask=mask)))
+    value, slope = step(crf, MASK)
+    assert value == pytest.approx(float(crf.loss(LOGITS, LABELS, mask=MASK)), abs=0.02)
+    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(slope))
+    decoded = nnx.jit(lambda crf, mask: crf.decode(LOGITS, mask=mask))(crf, MASK)
+    assert decoded.tolist() == crf.decode(LOGITS, mask=MASK).tolist()
+
+
+def test_reductions_agree_with_each_example_alone():
+    crf, weight = layer(tolerance=1e-6), 1.0 + LABELS
+    alone = [
+        crf.loss(LOGITS, LABELS, mask=MASK & own, sample_weight=weight)
+        for own in np.eye(2, dtype=bool)[..., None]
+    ]
+    each = crf.loss(LOGITS, LABELS, mask=MASK, sample_weight=weight, reduction="none")
+    np.testing.assert_allclose(each, alone, rtol=1e-4)
+    mean = crf.loss(LOGITS, np.where(MASK, LABELS, -1), sample_weight=weight, reduction="mean")
+    assert mean == pytest.approx(float(sum(alone)) / 7, rel=1e-4)
+    assert crf.loss(LOGITS, 0 * LABELS - 1, reduction="mean") == 0
+
+
+def test_labels_may_be_missing_in_any_way_and_come_in_any_container():
+    crf = layer()
+    wanted = crf.loss(LOGITS, LABELS, mask=MASK)
+    for labels in (
+        np.where(MASK, LABELS, np.nan),
+        np.where(MASK, LABELS, None),
+        np.ma.array(LABELS, mask=~MASK),
+    ):
+        assert crf.loss(LOGITS, labels) == wanted
+    assert (
+        crf.loss(iter(LOGITS), iter(np.where(MASK, LABELS, 255).astype(np.uint8)), ignore_label=255) == wanted
+    )
+    pandas = pytest.importorskip("pandas")
+    assert (
+        crf.loss(pandas.Series(list(LOGITS)), pandas.DataFrame(LABELS, dtype="Int64").where(MASK)) == wanted
+    )
+
+
+@pytest.mark.parametrize(("shape", "connectivity"), [((2, 2), 8), ((2, 1, 2), 6), ((2, 1, 2), 26)])
+def test_lattices_match_the_model_on_the_builders_graph(shape, connectivity):
+    crf = layer(num_edge_types=connectivity // 2, num_edge_features=2, connectivity=connectivity)
+    logits, images = LOGITS.reshape(2, *shape, 3), RNG.uniform(size=(2, *shape, 3))
+    build = dalcrf.grid if len(shape) == 2 else dalcrf.volume
+    graphs = [
+        build(image, contrast=True, node_offsets=own, connectivity=connectivity)
+        for image, own in zip(images, logits, strict=True)
+    ]
+    wanted = dalcrf.marginals(dalcrf.Model(np.zeros((1, 3, 3)), crf.edge_weights), dalcrf.batch(graphs))
+    np.testing.assert_allclose(crf(logits, contrast=images).reshape(8, 3), wanted, atol=1e-3)
+
+
+def test_contrast_reads_a_list_of_palette_images_as_colours():
+    crf, images = layer(num_edge_features=2), RNG.integers(256, size=(2, 2, 2, 3), dtype=np.uint8)
+    logits, photos = LOGITS.reshape(2, 2, 2, 3), [PIL.Image.fromarray(image).quantize() for image in images]
+    np.testing.assert_array_equal(crf(logits, contrast=photos), crf(logits, contrast=images))
+
+
+def test_one_label_warns_that_it_is_no_sigmoid():
+    with pytest.warns(UserWarning, match="use 2 labels"):
+        CRF(1, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: layer(constraints=[(0, 1), (1, 2)]), r"must be \[3, 3\] booleans"),
+        (lambda: layer(constraints=np.where(ALLOWED, 0, -np.inf)), "booleans"),
+        (lambda: layer(constraints=np.zeros((3, 3))), "allows no pair"),
+        (lambda: layer().loss(LOGITS, LABELS, reduction="avg"), "reduction must be"),
+        (lambda: layer().loss([LOGITS[0], LOGITS[1, :3]], LABELS), "Pad them"),
+        (lambda: layer(boundaries=True)(LOGITS, edges=[[0, 1]]), "for chains"),
+        (lambda: layer()(LOGITS[None], skip_masked=True), "for chains"),
+        (lambda: layer(connectivity=8)(LOGITS), "for grids and volumes"),
+        (lambda: layer()(LOGITS[None], connectivity=6), "4 or 8 for an image"),
+    ],
+)
+def test_bad_input_names_its_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
