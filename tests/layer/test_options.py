@@ -49,7 +49,7 @@ def test_constraints_boundaries_and_skipping_decode_as_enumeration_does():
         assert crf.decode(logits, mask=mask, skip_masked=True).tolist() == wanted
         assert traced(crf, logits, mask).tolist() == wanted != enumerated(mask, scores[0])
     assert crf.decode(LOGITS, mask=MASK).tolist() == enumerated(MASK, *scores)
-    assert crf.loss(LOGITS, LABELS, mask=MASK) < np.inf == crf.loss(LOGITS, LABELS)
+    assert crf.loss(LOGITS, LABELS, mask=MASK) < np.inf == crf.loss(LOGITS, 2 - LABELS, mask=MASK)
 
 
 def test_skipping_equals_closing_the_gaps_by_hand():
