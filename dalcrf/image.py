@@ -12,18 +12,20 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Float, Int
 
-from dalcrf._api.checks import Checks
+from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.infer import infer
 from dalcrf._data.arrays import as_array, as_floats, as_integers, namespace
 from dalcrf._data.graph import Graph
+from dalcrf._data.memory import require_memory
 from dalcrf._images.graphs import RegionGraph, majority
 from dalcrf._images.grids import grid, grid_edges
+from dalcrf._images.long_range import Kernels, mean_field, working_entries
 from dalcrf._images.pixels import as_colours, as_label_image, check_finite, check_plane, similarity
 from dalcrf._images.probabilities import as_log_probabilities
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 
-__all__ = ["refine", "region_graph", "region_labels"]
+__all__ = ["refine", "refine_dense", "region_graph", "region_labels"]
 
 
 def refine(
@@ -76,6 +78,65 @@ def refine(
         key=key,
     )
     return out.nodes.reshape(logs.shape)
+
+
+def refine_dense(
+    probabilities: Any,
+    image: Any,
+    *,
+    strength: Any = 3.0,
+    reach: Any = 0.15,
+    colour: Any = 0.2,
+    smoothness: Any = 2.0,
+    alpha: bool = True,
+    landmarks: int = 256,
+    steps: int = 5,
+) -> Float[Array, "height width labels"]:
+    """Clean up a classifier's probabilities, so that pixels of like colour agree even when far apart.
+
+    It approximates the fully connected CRF of Krähenbühl and Koltun by a few steps of mean field. Unlike the
+    rest of dalcrf it has no certificate, and no tolerance. It works under `jit`, `vmap` and `grad`, with
+    derivatives in the probabilities, the image and the four numbers below.
+
+    Args:
+        probabilities: [height, width, labels], as for `refine`. A probability of 0 stays 0.
+        image: The image, of the same height and width. Its scale does not matter.
+        strength: What a label gains, in log-probability, if all pixels of like colour within reach have it.
+        reach: How far pixels hear each other, as a share of the image's longer side.
+        colour: How far their colours may differ, in standard deviations of the image's.
+        smoothness: What a label gains if all pixels within two of this one have it, whatever their colour.
+        alpha: Whether a second or fourth band of the image is alpha, and is ignored.
+        landmarks: The points of colour and position through which pixels talk. The time grows with them,
+            and a shorter `reach` needs more.
+        steps: Of mean field.
+
+    Returns:
+        New probabilities, which are overconfident. Their `argmax(-1)` is the cleaned segmentation.
+
+    Example:
+        >>> doubtful = [[[0.9, 0.1], [0.1, 0.9], [0.9, 0.1], [0.55, 0.45]]]
+        >>> refine_dense(doubtful, [[0.0, 1.0, 0.0, 1.0]], reach=2, smoothness=0).argmax(-1).tolist()
+        [[0, 1, 0, 1]]
+    """
+    checks, colours = Checks(), as_colours(image, alpha)
+    logs = as_log_probabilities(checks, probabilities, colours)
+    kernels = Kernels(
+        strength=checks.number(strength, "strength", logs.dtype, zero=True),
+        reach=checks.number(reach, "reach", logs.dtype),
+        colour=checks.number(colour, "colour", logs.dtype),
+        smoothness=checks.number(smoothness, "smoothness", logs.dtype, zero=True),
+    )
+    height, width, labels = logs.shape
+    landmarks, steps = as_count(landmarks, "landmarks", 1), as_count(steps, "steps", 0)
+    require_memory(
+        working_entries(height * width, labels, landmarks) * logs.dtype.itemsize,
+        f"Refining {height:,}×{width:,} pixels with {labels:,} labels and {landmarks:,} landmarks",
+        "Use a smaller image, or fewer landmarks.",
+    )
+    if not logs.size:
+        return jax.device_put(logs)
+    logs = namespace(logs, checks.valid).where(checks.valid, logs, np.nan)
+    return mean_field(logs, colours.astype(logs.dtype), kernels, landmarks=landmarks, steps=steps)
 
 
 def region_graph(image: Any, segments: Any, *, features: Any = None, alpha: bool = True) -> RegionGraph:
