@@ -22,7 +22,7 @@ from dalcrf._layer.kernel import edge_tables, tied
 from dalcrf._layer.padded import Structure, as_batch, examples_and_nodes, per_node, union
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.moments import as_ties
+from dalcrf._method.ties import as_ties
 
 __all__ = ["CRF"]
 

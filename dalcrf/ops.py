@@ -17,13 +17,15 @@ from dalcrf._api.linear_maps import consistency, consistency_adjoint, moments, m
 from dalcrf._autodiff.unsupported import diagnostic
 from dalcrf._data.arrays import as_floats
 from dalcrf._data.graph import Graph
+from dalcrf._data.shapes import Flag
 from dalcrf._kernels.simplex import project
+from dalcrf._kernels.tables import cliques_first
 from dalcrf._method.certificate import Certificate, certify
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
+from dalcrf._method.layout import Layout
 from dalcrf._method.objective import Objective
 from dalcrf._method.problem import Problem, State
-from dalcrf._method.task import Layout
 
 __all__ = [
     "Certificate",
@@ -66,10 +68,9 @@ def augmented_dual(
     An edge's weight multiplies its terms in Aμ too.
     """
     problem, state, valid = _as_block(graph, labels, node_tables, edge_tables, multipliers, **objective)
-    nodes, edges, prices = (
-        jnp.moveaxis(blocks[0], -1, 0) for blocks in (state.nodes, state.edges, state.multipliers)
-    )
-    return jnp.where(valid, Objective(problem).augmented_dual(nodes, edges, prices, penalty), jnp.nan)
+    nodes, edges, prices = _rows(state)
+    value = Objective(problem).augmented_dual(nodes, edges, prices, penalty)
+    return jnp.where(valid, value, jnp.nan)
 
 
 def certificate(
@@ -92,14 +93,16 @@ def certificate(
 
 
 @jax.jit
-def _certificate(problem: Problem, state: State, valid: Any) -> Certificate:
+def _certificate(problem: Problem, state: State, valid: Flag) -> Certificate:
     inputs = problem, state
     problem, state = jax.lax.stop_gradient(inputs)
-    weights = state.weights or Objective(problem).weights(
-        state.nodes[0].T, jnp.moveaxis(state.edges[0], -1, 0)
-    )
-    bounds, _ = certify(problem, state.replace(weights=(weights[0], problem.edges.features.tie(weights[1]))))
+    weights = state.weights or Objective(problem).weights(*_rows(state)[:2])
+    bounds = certify(problem, state.replace(weights=tuple(weights))).certificate
     return diagnostic(jax.tree.map(lambda bound: jnp.where(valid, bound, jnp.nan), bounds), inputs)
+
+
+def _rows(state: State) -> list[Array]:
+    return [cliques_first(blocks[0]) for blocks in (state.nodes, state.edges, state.multipliers)]
 
 
 def _as_block(
@@ -111,7 +114,7 @@ def _as_block(
     pairwise: str | Sequence[str] = "full",
     sample_weight: Any = None,
     margin: Any = 0.0,
-) -> tuple[Problem, State, Any]:
+) -> tuple[Problem, State, Flag]:
     nodes, edges, multipliers = (as_floats(array, "tables") for array in tables)
     count, checks = nodes.shape[-1], Checks()
     wanted = (graph.num_nodes, count), (graph.num_edges, count, count), (graph.num_edges, 2, count)

@@ -10,15 +10,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace
-from dalcrf._data.graph import Graph, bad_edges, check_rows
-from dalcrf._data.sparse import SparseRows, stored_values
+from dalcrf._data.arrays import as_array, as_concrete, as_floats, as_integers, namespace, refuse, surely
+from dalcrf._data.graph import Graph, bad_edges, check_rows, edge_weight
+from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Seed, Tensor
+from dalcrf._data.sparse import Rows, SparseRows, stored_values
 from dalcrf._method.entropies import QuadraticTRW
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.task import edge_weight
 from dalcrf._solvers.idal import IDAL
 from dalcrf._solvers.scalar import ScalarIDAL
+from dalcrf._solvers.solver import BlockSolver, Solver
 from dalcrf._solvers.status import RUNNING, Status
 
 
@@ -26,16 +28,14 @@ class Checks:
     """Checks the arguments of one call. `valid` says whether the traced ones passed."""
 
     def __init__(self) -> None:
-        self.valid: Any = np.True_
+        self.valid: Flag = np.True_
 
-    def refuse(self, bad: Any, message: Callable[[int], str]) -> None:
+    def refuse(self, bad: Tensor, message: Callable[[int], str] = str) -> None:
         """Refuse the input if any entry of `bad` is true. `message` gets the first one's row."""
-        if is_traced(bad):
-            self.valid = self.valid & ~bad.any()
-        elif np.any(bad):
-            raise ValueError(message(int(np.argwhere(np.atleast_1d(bad))[0, 0])))
+        refuse(bad, message)
+        self.valid = self.valid & ~namespace(bad).any(bad)
 
-    def verdict(self, otherwise: Any = RUNNING) -> Any:
+    def verdict(self, otherwise: Count = RUNNING) -> Count:
         """Return the status `INVALID` if a traced check failed."""
         return (
             namespace(self.valid, otherwise)
@@ -43,7 +43,7 @@ class Checks:
             .astype(np.int32)
         )
 
-    def number(self, value: Any, name: str, dtype: Any, *, zero: bool = False) -> Any:
+    def number(self, value: Any, name: str, dtype: DTypeLike, *, zero: bool = False) -> Scalar:
         """Return a finite, positive scalar of the given type."""
         number = as_floats(value, name).astype(dtype)
         if number.shape != ():
@@ -53,7 +53,7 @@ class Checks:
         self.refuse(~good, lambda _: f"{name} must be finite and {wanted}, not {value}.")
         return number
 
-    def entropy(self, entropy: Any, dtype: Any) -> Entropy:
+    def entropy(self, entropy: Any, dtype: DTypeLike) -> Entropy:
         """Return the entropy with all its settings in the given type, so that any values compile once."""
         if not isinstance(entropy, Entropy):
             raise TypeError(f"entropy must be an instance such as dalcrf.Gini(1.0), not {entropy!r}.")
@@ -66,7 +66,7 @@ class Checks:
             )
         return entropy
 
-    def solver(self, solver: Any, dtype: Any) -> Any:
+    def solver(self, solver: Any, dtype: DTypeLike) -> Solver | BlockSolver:
         """Return the solver, with the settings of ours in the given type."""
         if isinstance(solver, type) or not all(
             callable(getattr(solver, name, None)) for name in ("init", "step")
@@ -81,7 +81,7 @@ class Checks:
             solver = solver.replace(blocks=as_count(solver.blocks, "blocks", 1))
         return jax.tree.map_with_path(lambda path, value: self.number(value, path[0].name, dtype), solver)
 
-    def labels(self, labels: Any, mask: Any, num_labels: int, name: str = "labels") -> Any:
+    def labels(self, labels: Any, mask: Mask, num_labels: int, name: str = "labels") -> Labels:
         """Return int32 labels, with -1 for those that are negative or masked."""
         labels = as_integers(labels, name)
         check_rows(labels, len(mask), name, "nodes")
@@ -95,7 +95,7 @@ class Checks:
         )
         return labels
 
-    def weight(self, sample_weight: Any, mask: Any, dtype: Any) -> Any:
+    def weight(self, sample_weight: Any, mask: Mask, dtype: DTypeLike) -> PerClique:
         """Return each node's weight, which is 0 where it is masked."""
         if sample_weight is None:
             return mask.astype(dtype)
@@ -108,7 +108,7 @@ class Checks:
         )
         return weight
 
-    def scores(self, scores: Any, live: Any, name: str, kind: str) -> Any:
+    def scores(self, scores: Tensor, live: Mask, name: str, kind: str) -> Tensor:
         """Return scores with zeros for the cliques that are not live. Only -inf may be non-finite."""
         scores = _zero_unless(live, scores)
         self.refuse(
@@ -117,15 +117,13 @@ class Checks:
         )
         return scores
 
-    def edges(self, edges: Any, nodes: int) -> Any:
+    def edges(self, edges: EdgeList, nodes: int) -> EdgeList:
         """Return traced edges with the bad ones turned into padding. `as_edges` checks concrete ones."""
-        if not is_traced(edges):
-            return edges
         bad = bad_edges(edges, nodes)
-        self.refuse(bad, str)
-        return namespace(edges).where(bad[:, None], -1, edges)
+        self.refuse(bad)
+        return edges if surely(~bad.any()) else namespace(edges).where(bad[:, None], -1, edges)
 
-    def graph(self, graph: Graph, live: Any, dtype: Any) -> Graph:
+    def graph(self, graph: Graph, live: Mask, dtype: DTypeLike) -> Graph:
         """Return a plain graph of the given float type, with zeros in all that is not live."""
         graph = Graph._assemble(**{name: getattr(graph, name) for name in Graph.__dataclass_fields__})
         graph = jax.tree.map(as_array, graph)
@@ -136,8 +134,10 @@ class Checks:
                 getattr(graph, f"{kind}_features"), alive, kind, dtype
             )
             types, count = getattr(graph, f"{kind}_types"), getattr(graph, f"num_{kind}_types")
-            if is_traced(types):
-                self.refuse(alive & ((types < 0) | (types >= count)), str)
+            if not surely(((types >= 0) & (types < count)).all()):
+                self.refuse(
+                    alive & ((types < 0) | (types >= count)), lambda row: f"Row {row} has an unknown type."
+                )
                 changes[f"{kind}_types"] = types.clip(0, count - 1)
         if graph.node_offsets is not None:
             changes["node_offsets"] = self.scores(
@@ -145,9 +145,9 @@ class Checks:
             )
         return graph.replace(**changes)
 
-    def _features(self, features: Any, live: Any, kind: str, dtype: Any) -> Any:
+    def _features(self, features: Rows, live: Mask, kind: str, dtype: DTypeLike) -> Rows:
         values = stored_values(features).astype(dtype, copy=False)
-        if is_traced(values, live) or not np.isfinite(values).all():
+        if not surely(namespace(values).isfinite(values).all()):
             values = _zero_unless(live, values)
             self.refuse(
                 ~namespace(values).isfinite(values),
@@ -173,15 +173,17 @@ def check_offsets(graph: Graph, num_labels: int) -> None:
 
 def as_count(value: Any, name: str, least: int) -> int:
     """Return a Python integer of at least `least`."""
-    if is_traced(value):
-        raise TypeError(f"{name} sets the size of arrays, so it cannot be traced. Make it a static argument.")
+    as_concrete(
+        value,
+        TypeError(f"{name} sets the size of arrays, so it cannot be traced. Make it a static argument."),
+    )
     value = value.item() if np.shape(value) == () and hasattr(value, "item") else value
     if not isinstance(value, numbers.Real) or not least <= float(value) < 2**31 or value != int(float(value)):
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(float(value))
 
 
-def as_seed(key: Any) -> Any:
+def as_seed(key: Any) -> Seed:
     """Return the two 32-bit words of a JAX key, new or old style. None gives those of `jax.random.key(0)`."""
     if key is None:
         return np.zeros(2, np.uint32)
@@ -192,5 +194,5 @@ def as_seed(key: Any) -> Any:
     return as_array(jax.random.key_data(key))[-2:]
 
 
-def _zero_unless(live: Any, rows: Any) -> Any:
+def _zero_unless(live: Mask, rows: Tensor) -> Tensor:
     return namespace(live, rows).where(live.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)

@@ -2,30 +2,22 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.inference_task import Posed, as_scores, pose, unless_failed
+from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._autodiff import sensitivity
-from dalcrf._autodiff.unsupported import diagnostic
-from dalcrf._data.arrays import as_array, namespace
+from dalcrf._data.arrays import as_array, constant, namespace
 from dalcrf._data.public import public
+from dalcrf._data.shapes import Labels, Scalar
 from dalcrf._messages.rounding import Scores
-from dalcrf._method.certificate import feasible_tables
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.problem import Problem, State
-from dalcrf._method.task import Layout
-from dalcrf._solvers import driver
-from dalcrf._solvers.control import compiled, staged
-from dalcrf._solvers.idal import IDAL
-from dalcrf._solvers.start import start_inference
+from dalcrf._method.task import Task
+from dalcrf._runtime.backends import Host, Trace, backend_for
+from dalcrf._solvers.inference import Request, maximise
 from dalcrf._solvers.status import Status
-
-_feasible_tables = compiled(feasible_tables)
 
 
 @public()
@@ -63,7 +55,8 @@ def infer(
     """Compute marginals: the structured counterpart of a softmax.
 
     It works under `jit` and `vmap`. The tables and the value have implicit derivatives in the scores and in
-    the entropy's settings, forward and reverse, whose memory does not grow with the epochs.
+    the entropy's settings, forward and reverse, whose memory does not grow with the epochs. Where the linear
+    solve behind the tables' derivative fails, that derivative is NaN.
 
     Args:
         node_scores: [nodes, K]. A score of -inf forbids a label.
@@ -72,7 +65,8 @@ def infer(
         edges: [edges, 2]. A row of -1 is padding.
         entropy: h, with its strength γ.
         node_mask: [nodes]. False is padding, and takes the node's edges with it.
-        tolerance: Stop when gap ≤ tolerance · γ · the number of live cliques.
+        tolerance: Stop when each connected component's gap ≤ tolerance · γ · the number of its cliques.
+            The `gap` reported also holds the rounding of `value`, which can be more than that.
         max_epochs: The most passes over the cliques.
         key: A JAX key for the order of the steps.
         init: An earlier result on the same edges, to start from.
@@ -141,7 +135,7 @@ def loss_with_info(
 
 def _infer(
     name: str,
-    scores: Any,
+    scores: RawScores,
     labels: Any,
     weight: Any,
     entropy: Any,
@@ -161,98 +155,55 @@ def _infer(
     if name != "infer":
         labels = checks.labels(labels, mask, nodes.shape[1])
     weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
-    posed = pose(checks, nodes, pairs, edges, weight, entropy)
-    tolerance = checks.number(tolerance, "tolerance", nodes.dtype, zero=True)
-    settings = tolerance, np.int32(as_count(max_epochs, "max_epochs", 0)), as_seed(key)
-    arguments = (
-        posed._replace(verdict=checks.verdict(posed.verdict)),
-        labels,
-        init and init._multipliers,
-        *settings,
+    request = Request(
+        tolerance=checks.number(tolerance, "tolerance", nodes.dtype, zero=True),
+        max_epochs=np.int32(as_count(max_epochs, "max_epochs", 0)),
+        seed=as_seed(key),
+        multipliers=init and as_array(init._multipliers).astype(nodes.dtype),
     )
-    if staged(arguments):
-        # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
-        return _solve_in_trace(arguments, name != "loss")
-    value, out = jax.device_put(_solve(*arguments, traced=False))
+    posed = pose(checks, nodes, pairs, edges, weight, entropy)
+    backend = backend_for(posed, labels, request)
+    # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
+    value, out = backend.enter(_answer, posed, labels, request, with_tables=name != "loss")
     warn_unless_converged(out, name, {})
     return value, out
 
 
-def _solve(
-    posed: Posed,
-    labels: Any,
-    warm: Any,
-    tolerance: Any,
-    max_epochs: Any,
-    seed: Any,
-    *,
-    traced: bool,
-    with_tables: bool = True,
-) -> tuple[Any, Inference]:
-    task, solver = posed.task, IDAL()
-    frozen, floor, tolerance, warm = _frozen((task, posed.floor, tolerance, warm), traced)
-    layout = solver._layout(task.sizes()._replace(bucketed=not traced))
-    problem = frozen.problem(layout)
-    cliques = frozen.weight.sum() + frozen.edge_weight().sum()
-    allowed = tolerance * frozen.entropy.strength * cliques
-    goal = driver.Goal(0 * tolerance, allowed, tolerance, floor, max_epochs, posed.verdict)
-    if not traced:
-        problem, warm = jax.device_put(problem), warm if warm is None else np.asarray(warm)
-    state = start_inference(problem, solver, None if warm is None else layout.edges.deal(warm))
-    run, _ = (driver.solve_in_trace if traced else driver.solve_on_host)(problem, solver, goal, seed, state)
+def _answer(
+    backend: Host | Trace, posed: Posed, labels: Labels | None, request: Request, *, with_tables: bool
+) -> tuple[Scalar, Inference]:
+    task, xp = posed.task.by_component(), backend.xp
+    run, solved = maximise(backend, *constant((task, request)), posed.verdict)
+    value, certificate = backend.optimal_value(task, solved, run.certificate.primal), run.certificate
+    gap = certificate.primal - certificate.dual + 2 * posed.rounding
+    # Edges that could not be repaired, and still disagree, leave no lower bound.
+    gap = xp.where(certificate.unrepaired > request.tolerance, np.inf, gap)
+    gap, residual, multipliers = backend.diagnostic((gap, certificate.residual, solved.multipliers), task)
+    nodes, edges, _ = backend.optimum(task, solved) if with_tables else (solved.nodes, solved.edges, None)
 
-    solved = _solution(problem, layout, run.state)
-    nodes, edges, value = solved.nodes, solved.edges, run.certificate.primal
-    report = run.certificate.gap, run.certificate.residual, solved.multipliers
-    if traced and with_tables:
-        nodes, edges, _ = sensitivity.optimum(task, solved)
-    if traced:
-        value, report = sensitivity.optimal_value(task, solved, value), diagnostic(report, task)
-
-    xp, invalid = namespace(value), run.status == int(Status.INVALID)
+    invalid = run.status == int(Status.INVALID)
     out = Inference(
         nodes=xp.where(invalid, np.nan, xp.where(task.weight[:, None] > 0, nodes, 0)),
         edges=xp.where(invalid, np.nan, xp.where(task.edge_weight()[:, None, None] > 0, edges, 0)),
-        value=unless_failed(run.status, value + posed.shift, -np.inf),
-        gap=report[0],
-        residual=report[1],
+        value=unless_failed(run.status, value + posed.shift + posed.rounding, -np.inf),
+        gap=gap,
+        residual=residual,
         epochs=run.steps,
         _code=run.status,
-        _multipliers=report[2],
+        _multipliers=multipliers,
     )
     if labels is None:
         return None, out
-    excess = value - _true_score(posed, labels)
+    excess = value - _true_score(task, labels)
     # Only rounding can make this negative, so the correction has no derivative.
-    return unless_failed(run.status, excess - _frozen(xp.minimum(excess, 0), traced), np.inf), out
+    return unless_failed(run.status, excess - constant(xp.minimum(excess, 0)), np.inf), out
 
 
-@jax.jit(static_argnums=1)
-def _solve_in_trace(arguments: Any, with_tables: bool) -> tuple[Array, Any]:
-    value, out = _solve(*arguments, traced=True, with_tables=with_tables)
-    return value, out if with_tables else None
-
-
-def _solution(problem: Problem, layout: Layout, state: State) -> State:
-    """Return the certified tables, with the clique axis first."""
-    nodes, edges = _feasible_tables(problem, state)
-    return layout.collect(jax.tree.map(as_array, State(nodes, edges, state.multipliers, state.weights)))
-
-
-def _true_score(posed: Posed, labels: Any) -> Any:
-    task = posed.task
+def _true_score(task: Task, labels: Labels) -> Scalar:
     xp = namespace(task, labels)
     on_nodes, on_edges = Scores.of(task).terms(labels.clip(0, task.num_labels - 1))
-    weights = task.weight, task.edge_weight()
     # A forbidden label scores -inf, which must not meet a weight's derivative.
     terms = [xp.where(xp.isfinite(t), t, 0) for t in (on_nodes, on_edges)]
     finite = xp.isfinite(on_nodes).all() & xp.isfinite(on_edges).all()
-    return (
-        (weights[0] * terms[0]).sum()
-        + (weights[1] * terms[1]).sum()
-        + xp.where(finite, 0, -np.inf).astype(terms[0].dtype)
-    )
-
-
-def _frozen(tree: Any, traced: bool) -> Any:
-    return jax.lax.stop_gradient(tree) if traced else tree
+    total = (task.weight * terms[0]).sum() + (task.edge_weight() * terms[1]).sum()
+    return total + xp.where(finite, 0, -np.inf).astype(total.dtype)

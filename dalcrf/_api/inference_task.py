@@ -2,16 +2,23 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import as_floats, float_type, is_traced, namespace
-from dalcrf._data.graph import Graph, as_edges, as_mask
+from dalcrf._data.arrays import as_floats, constant, float_type, namespace
+from dalcrf._data.graph import Graph, as_edges, as_mask, edge_weight
 from dalcrf._data.memory import require_memory
-from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.task import Task, edge_weight
+from dalcrf._data.shapes import Count, EdgeList, Mask, NodeRows, PerClique, Scalar, Tensor
+from dalcrf._kernels.pair_scores import Tabled
+from dalcrf._kernels.scores import lower
+from dalcrf._kernels.tables import FORBIDDEN, cliques_last
+from dalcrf._method.rounding import epsilon
+from dalcrf._method.task import Task
 from dalcrf._solvers.status import RUNNING, Status
+
+RawScores = tuple[NodeRows, Tensor, EdgeList, Mask]
+"""The node scores, the edge scores, the edges and the node mask."""
 
 
 class Posed(NamedTuple):
@@ -20,17 +27,17 @@ class Posed(NamedTuple):
     Attributes:
         task: Each table's best score is 0, since float32 could not hold the differences otherwise.
         shift: What that took from the objective.
-        floor: A value below that of any feasible point of the task.
+        rounding: The most that adding it back can cost.
         verdict: `RUNNING`, or the status that the input decides.
     """
 
     task: Task
-    shift: Any
-    floor: Any
-    verdict: Any
+    shift: Scalar
+    rounding: Scalar
+    verdict: Count
 
 
-def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) -> tuple[Any, Any, Any, Any]:
+def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) -> RawScores:
     """Convert the arguments that `infer`, `loss` and `decode` share, and check their shapes and size."""
     nodes, pairs = as_floats(node_scores, "node_scores"), as_floats(edge_scores, "edge_scores")
     if nodes.ndim != 2 or nodes.shape[1] == 0:
@@ -52,7 +59,7 @@ def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) ->
     )
 
 
-def require_room(edges: int, labels: int, dtype: Any) -> None:
+def require_room(edges: int, labels: int, dtype: DTypeLike) -> None:
     """Refuse inference whose edge tables, with their scores and working copies, do not fit in memory."""
     require_memory(
         6 * edges * labels**2 * np.dtype(dtype).itemsize,
@@ -61,46 +68,47 @@ def require_room(edges: int, labels: int, dtype: Any) -> None:
     )
 
 
-def pose(checks: Checks, nodes: Any, pairs: Any, edges: Any, weight: Any, entropy: Any) -> Posed:
-    """Check the values of converted scores, and make the task."""
+def pose(
+    checks: Checks, nodes: NodeRows, pairs: Tensor, edges: EdgeList, weight: PerClique, entropy: Any
+) -> Posed:
+    """Check the values of converted scores, and make the task. Call it after all other checks."""
     edges = checks.edges(edges, len(nodes))
     pair_weight = edge_weight(edges, weight)
-    if shared := pairs.ndim == 2:
+    if pairs.ndim == 2:
         pairs, pair_weight = pairs[None], pair_weight.sum(keepdims=True)
-    nodes, node_summary = _lower(checks.scores(nodes, weight > 0, "node_scores", "node"), weight)
-    pairs, pair_summary = _lower(checks.scores(pairs, pair_weight > 0, "edge_scores", "edge"), pair_weight)
-    shift, floor, dead = (a + b for a, b in zip(node_summary, pair_summary, strict=True))
+    nodes, node_best = lower(checks.scores(nodes, weight > 0, "node_scores", "node").T)
+    pairs = checks.scores(pairs, pair_weight > 0, "edge_scores", "edge")
+    pair_scores, pair_best = Tabled(cliques_last(pairs)).lowered()
 
-    no_features = [np.zeros((rows, 0), nodes.dtype) for rows in (len(nodes), len(edges))]
+    xp, entropy = namespace(node_best, pair_best, weight, edges), checks.entropy(entropy, nodes.dtype)
+    best, weights = xp.concatenate([node_best, pair_best]), xp.concatenate([weight, pair_weight])
+    dead, shifts = (best <= FORBIDDEN).any(), weights * xp.where(best > FORBIDDEN, best, 0)
     task = Task(
-        graph=Graph(no_features[0], edges, no_features[1], node_offsets=nodes),
-        labels=np.full(len(nodes), -1, np.int32),
+        graph=_bare_graph(nodes.T, edges),
+        labels=np.full(len(weight), -1, np.int32),
         weight=weight,
-        entropy=checks.entropy(entropy, nodes.dtype),
+        entropy=entropy,
         regularization=np.ones((), nodes.dtype),
-        edge_offsets=pairs[0] if shared else pairs,
-        num_labels=nodes.shape[1],
+        num_labels=len(nodes),
+        edge_offsets=pair_scores,
     )
-    verdict = checks.verdict(namespace(dead).where(dead, np.int32(Status.INFEASIBLE), np.int32(RUNNING)))
-    return Posed(task, shift, (1.01 * floor - 1).astype(nodes.dtype), verdict)
+    verdict = checks.verdict(xp.where(dead, np.int32(Status.INFEASIBLE), np.int32(RUNNING)))
+    return Posed(task, shifts.sum(), 2 * epsilon(shifts) * constant(xp.abs(shifts)).sum(), verdict)
 
 
-def unless_failed(status: Any, value: Any, if_infeasible: float) -> Any:
+def unless_failed(status: Count, value: Tensor, if_infeasible: float) -> Tensor:
     """Return `value`, but NaN for invalid input and `if_infeasible` where nothing is allowed."""
     xp = namespace(status, value)
     value = xp.where(status == int(Status.INFEASIBLE), if_infeasible, value)
     return xp.where(status == int(Status.INVALID), np.nan, value)
 
 
-def _lower(tables: Any, weight: Any) -> tuple[Any, Any]:
-    """Subtract each table's best score. Also return the weighted sums of the best and the worst allowed
-    scores, and whether some table allows nothing; such a table becomes all 0."""
-    xp, axes = namespace(tables, weight), tuple(range(1, tables.ndim))
-    best = (jax.lax.stop_gradient(tables) if is_traced(tables) else tables).max(axes, keepdims=True)
-    dead = best <= FORBIDDEN
-    best = xp.where(dead, 0, best)
-    tables = tables - best
-    if is_traced(dead) or dead.any():
-        tables = xp.where(dead, 0, tables)
-    worst = tables.min(axes, where=tables > FORBIDDEN, initial=0)
-    return tables, ((weight * best.ravel()).sum(), (weight * worst).sum(), dead.any())
+def _bare_graph(offsets: NodeRows, edges: EdgeList) -> Graph:
+    """Make a graph with no features out of parts that have been checked."""
+    empty = Graph(np.zeros((len(offsets), 0), offsets.dtype), [])
+    return empty.replace(
+        edges=edges,
+        edge_features=np.zeros((len(edges), 0), offsets.dtype),
+        edge_types=np.zeros(len(edges), np.int32),
+        node_offsets=offsets,
+    )

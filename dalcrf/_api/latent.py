@@ -2,22 +2,24 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, check_graph, check_offsets
 from dalcrf._api.decode import decode
 from dalcrf._api.fit import fit
-from dalcrf._api.learning_task import count_labels
-from dalcrf._api.outcome import ConvergenceWarning, warn
+from dalcrf._api.learning_task import count_labels, with_margin
+from dalcrf._api.outcome import ConvergenceWarning
 from dalcrf._api.predict import hold, scores
 from dalcrf._api.results import FitResult
-from dalcrf._data.arrays import as_floats, is_traced
-from dalcrf._data.graph import Graph
+from dalcrf._data.arrays import as_array
+from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.public import public
 from dalcrf._data.pytree import static
 from dalcrf._method.model import Model
-from dalcrf._method.task import edge_weight
+from dalcrf._runtime.backends import TRACE, backend_for
+from dalcrf._runtime.notices import warn
 
 
 @public()
@@ -84,7 +86,7 @@ def fit_latent(
         [0, 0, 1, 1]
     """
     check_graph(graph)
-    if is_traced(graph, labels, guess, sample_weight, margin, tolerance, key, options):
+    if backend_for(graph, labels, guess, sample_weight, margin, tolerance, key, options) is TRACE:
         raise TypeError("fit_latent cannot be used under jit, vmap or grad. Call fit on its .labels there.")
     if "checkpoint" in options or "mesh" in options:
         raise TypeError("fit_latent takes no checkpoint or mesh. To resume, pass the last labels as guess.")
@@ -95,7 +97,12 @@ def fit_latent(
     known = checks.labels(labels, graph.node_mask, count)
     if not (known >= 0).any():
         raise ValueError("No node has a label, so there is nothing to learn from.")
-    graph, result = _with_margin(graph, known, margin, count), options.pop("init", None)
+    check_offsets(graph, count)
+    # Only the labelled nodes get a margin. One that followed the latent labels could raise the objective.
+    graph = with_margin(
+        checks, jax.tree.map(as_array, graph), known, margin, count, graph.node_features.dtype
+    )
+    result = options.pop("init", None)
     options |= {"num_labels": count, "sample_weight": weight, "tolerance": tolerance, "key": key}
 
     completed = known
@@ -137,18 +144,3 @@ def _complete(
         return sum(term.sum(dtype=np.float64) for term in terms)
 
     return best, total(best) - total(present)
-
-
-def _with_margin(graph: Graph, known: np.ndarray, margin: Any, count: int) -> Graph:
-    """Offset the labelled nodes. A margin that followed the latent labels could raise the objective."""
-    check_offsets(graph, count)
-    margin = as_floats(margin, "margin")
-    if margin.shape not in ((), (count, count)) or not np.isfinite(margin).all():
-        raise ValueError(f"margin must be a finite number or [{count}, {count}] table, not {margin}.")
-    if not margin.any():
-        return graph
-    table = margin if margin.ndim else margin * (1 - np.eye(count, dtype=margin.dtype))
-    costs = np.where(known[:, None] < 0, 0, table[known]).astype(graph.node_features.dtype)
-    return graph.replace(
-        node_offsets=costs if graph.node_offsets is None else costs + np.asarray(graph.node_offsets)
-    )

@@ -1,22 +1,31 @@
-"""From the arguments of `fit` to a checked `Task`, and to its whitened form."""
+"""From the arguments of `fit` to a checked `Task`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dalcrf._api.checks import Checks, as_count, check_graph, check_offsets
-from dalcrf._api.outcome import warn
-from dalcrf._data.arrays import as_floats, as_integers, float_type, is_traced, namespace
-from dalcrf._data.graph import Graph, check_rows
-from dalcrf._method import whitening
-from dalcrf._method.moments import as_ties
-from dalcrf._method.task import Task, edge_weight
-
-_SUSPICIOUS_JUMP = (
-    64  # So many unused labels below the largest one suggest that it is a void marker or an id.
+from dalcrf._data.arrays import (
+    as_array,
+    as_concrete,
+    as_floats,
+    as_integers,
+    float_type,
+    namespace,
+    possibly,
+    surely,
 )
+from dalcrf._data.graph import Graph, check_rows, edge_weight
+from dalcrf._data.shapes import Labels
+from dalcrf._kernels.scores import lowered_rows
+from dalcrf._method.task import Task
+from dalcrf._method.ties import as_ties
+from dalcrf._runtime.notices import warn
+
+# So many unused labels below the largest one suggest that it is a void marker or an id.
+_SUSPICIOUS_JUMP = 64
 
 
 def learning_task(
@@ -45,12 +54,11 @@ def learning_task(
             lambda node: f"node_offsets forbids the true label of node {node}, so the problem is infeasible.",
         )
     return Task(
-        graph=_add_margin(checks, graph, labels, margin, count, dtype),
+        graph=with_margin(checks, graph, labels, margin, count, dtype),
         labels=labels,
         weight=weight,
         entropy=checks.entropy(entropy, dtype),
         regularization=checks.number(regularization, "regularization", dtype),
-        edge_offsets=None,
         num_labels=count,
         ties=as_ties(pairwise, graph.edge_features.shape[1]),
     )
@@ -60,11 +68,10 @@ def count_labels(graph: Graph, labels: Any) -> int:
     """Infer K from the offsets, or else from the largest label."""
     if graph.node_offsets is not None:
         return graph.node_offsets.shape[1]
-    if is_traced(labels):
-        raise ValueError("num_labels is required when the labels are traced.")
-    labels = as_integers(labels, "labels")
+    needed = ValueError("num_labels is required when the labels are traced.")
+    labels = as_concrete(as_integers(labels, "labels"), needed)
     check_rows(labels, graph.num_nodes, "labels", "nodes")
-    present = np.unique(labels[(labels >= 0) & (True if is_traced(graph.node_mask) else graph.node_mask)])
+    present = np.unique(labels[(labels >= 0) & possibly(as_array(graph.node_mask))])
     if not present.size:
         raise ValueError("No node has a label, so num_labels cannot be inferred.")
     if (unused := present[-1] - (present[-2] if len(present) > 1 else -1) - 1) > _SUSPICIOUS_JUMP:
@@ -78,45 +85,32 @@ def count_labels(graph: Graph, labels: Any) -> int:
 
 def warn_if_edges_are_lost(task: Task) -> None:
     """Warn when unlabelled nodes take nearly all the edges with them."""
-    if is_traced(task.graph.edges, task.graph.node_mask, task.labels):
-        return
+    xp = namespace(task.graph.edges, task.graph.node_mask, task.labels)
     present, kept = (
-        np.count_nonzero(edge_weight(task.graph.edges, nodes.astype(np.float32)))
+        xp.count_nonzero(edge_weight(task.graph.edges, nodes.astype(np.float32)))
         for nodes in (task.graph.node_mask, task.labels >= 0)
     )
-    if present >= 20 and kept < present / 10:
+    if surely((present >= 20) & (kept < present / 10)):
         warn(
             f"Masking the unlabelled nodes leaves {kept:,} of {present:,} edges to learn from. "
             "Use dalcrf.fit_latent, or CRFClassifier(latent=True), to keep those nodes as latent variables."
         )
 
 
-def whiten(task: Task, add_up: Callable[[Any], Any] = lambda partial: partial) -> tuple[Task, Any]:
-    """Rotate dense features into M's eigenbasis. Return the new task, and the node and edge bases."""
-    graph, bases = task.graph, []
-    for kind, weight, ties in (("node", task.weight, ("full",)), ("edge", task.edge_weight(), task.ties)):
-        features, types = getattr(graph, f"{kind}_features"), getattr(graph, f"{kind}_types")
-        count, basis = getattr(graph, f"num_{kind}_types"), None
-        if whitening.worth_rotating(features, count):
-            matrices = add_up(whitening.gram(features, types, weight, count))
-            basis = whitening.eigenbasis(
-                jax.lax.stop_gradient(matrices) if is_traced(matrices) else matrices, ties
-            )
-            graph = graph.replace(**{f"{kind}_features": whitening.rotate_features(features, types, basis)})
-        bases.append(basis)
-    return task.replace(graph=graph), tuple(bases)
-
-
-def _add_margin(checks: Checks, graph: Graph, labels: Any, margin: Any, count: int, dtype: Any) -> Graph:
+def with_margin(
+    checks: Checks, graph: Graph, labels: Labels, margin: Any, count: int, dtype: DTypeLike
+) -> Graph:
+    """Add each labelled node's margin to its offsets, and take out their constant, which changes nothing."""
     margin = as_floats(margin, "margin").astype(dtype)
     if margin.shape not in ((), (count, count)):
         raise ValueError(
             f"margin must be a number or [{count}, {count}], but has shape {list(margin.shape)}."
         )
-    xp = namespace(margin, labels)
+    xp, offsets = namespace(margin, labels), graph.node_offsets
     checks.refuse(~xp.isfinite(margin), lambda _: "margin must be finite.")
-    if not is_traced(margin) and not margin.any():
-        return graph
-    table = margin if margin.ndim else margin * (1 - np.eye(count, dtype=dtype))
-    costs = xp.asarray(table)[labels.clip(0, count - 1)]
-    return graph.replace(node_offsets=costs if graph.node_offsets is None else costs + graph.node_offsets)
+    offsets = None if offsets is None else lowered_rows(offsets)
+    if not surely(~margin.any()):
+        table = lowered_rows(margin if margin.ndim else margin * (1 - np.eye(count, dtype=dtype)))
+        costs = xp.where(labels[:, None] < 0, 0, xp.asarray(table)[labels.clip(0, count - 1)])
+        offsets = costs if offsets is None else costs + offsets
+    return graph.replace(node_offsets=offsets)

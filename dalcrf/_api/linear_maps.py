@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from dalcrf._data.graph import Graph, as_edges
+from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.public import public
+from dalcrf._data.shapes import Weights
+from dalcrf._data.sparse import Rows, SparseRows, stored_values
+from dalcrf._kernels.features import Features
 from dalcrf._kernels.tables import cliques_first, cliques_last
-from dalcrf._method.consistency import add_at_ends, at_ends, edge_marginals, spread
-from dalcrf._method.moments import Features, as_ties
-from dalcrf._method.problem import Weights
-from dalcrf._method.task import as_features, edge_weight
+from dalcrf._method import consistency as constraint
+from dalcrf._method import moments as psi
+from dalcrf._method.problem import Edges, Nodes
+from dalcrf._method.ties import as_ties, tie
 
 
 @public("dalcrf.ops")
@@ -24,18 +28,21 @@ def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, 
         [[[-0.5, 0.5], [0.0, 0.0]]]
     """
     nodes = jnp.asarray(node_tables)
-    ends = jnp.asarray(as_edges(edges, len(nodes))).T
-    mismatch = edge_marginals(cliques_last(jnp.asarray(edge_tables))) - at_ends(nodes, ends.clip(0))
-    return cliques_first(jnp.where(ends[0] >= 0, mismatch, 0))
+    _, cliques = _cliques(Graph(np.zeros((len(nodes), 0)), edges), nodes.shape[1])
+    return cliques_first(constraint.consistency(cliques, nodes, cliques_last(jnp.asarray(edge_tables))))
 
 
 @public("dalcrf.ops")
 def consistency_adjoint(multipliers: Any, edges: Any, num_nodes: int) -> tuple[Array, Array]:
     """Apply Aᵀ to multipliers [edges, 2, K], giving node tables and edge tables."""
-    ends = jnp.asarray(as_edges(edges, num_nodes)).T
-    prices = jnp.where(ends[0] >= 0, cliques_last(jnp.asarray(multipliers)), 0)
-    nodes = add_at_ends(jnp.zeros((num_nodes, prices.shape[1]), prices.dtype), ends.clip(0), -prices)
-    return nodes, cliques_first(spread(prices))
+    prices = cliques_last(jnp.asarray(multipliers))
+    nodes, cliques = _cliques(Graph(np.zeros((num_nodes, 0)), edges), prices.shape[1])
+    prices = jnp.where(cliques.weight > 0, prices, 0)
+    received = constraint.send_to_nodes(
+        cliques, prices, jnp.zeros((num_nodes, prices.shape[1]), prices.dtype)
+    )
+    on_nodes, on_edges = map(constraint.consistency_adjoint, (nodes, cliques), (received.T, prices))
+    return cliques_first(on_nodes), cliques_first(on_edges)
 
 
 @public("dalcrf.ops")
@@ -44,8 +51,8 @@ def moments(
 ) -> Weights:
     """Apply Ψ: sum features ⊗ tables over the live cliques of each type, giving the shapes of the weights."""
     nodes, edges = cliques_last(jnp.asarray(node_tables)), cliques_last(jnp.asarray(edge_tables))
-    on_nodes, on_edges = _features(graph, len(nodes), pairwise)
-    return on_nodes.moments(nodes), on_edges.moments(edges)
+    on_nodes, on_edges = _cliques(graph, len(nodes), pairwise)
+    return psi.moments(on_nodes, nodes), psi.moments(on_edges, edges)
 
 
 @public("dalcrf.ops")
@@ -54,22 +61,26 @@ def moments_adjoint(
 ) -> tuple[Array, Array]:
     """Apply Ψᵀ to (node weights, edge weights), giving scores without offsets. Masked cliques get 0."""
     nodes, edges = map(jnp.asarray, weights)
-    on_nodes, on_edges = _features(graph, nodes.shape[-1], pairwise)
-    return cliques_first(on_nodes.scores(nodes)), cliques_first(on_edges.scores(on_edges.tie(edges)))
+    on_nodes, on_edges = _cliques(graph, nodes.shape[-1], pairwise)
+    scores = psi.moments_adjoint(on_nodes, nodes), psi.moments_adjoint(on_edges, tie(edges, on_edges.ties))
+    return cliques_first(scores[0]), cliques_first(scores[1])
 
 
-def _features(graph: Graph, labels: int, pairwise: str | Sequence[str]) -> tuple[Features, Features]:
-    def side(rows: Any, types: Any, count: int, live: Any, table: tuple[int, ...], ties: Any) -> Features:
-        features = as_features(
-            rows, types, (count, rows.shape[1], *table), ties, move=lambda a: jnp.asarray(a).T
-        )
-        return features.replace(values=jnp.where(live, features.values, 0))
+def _cliques(graph: Graph, labels: int, pairwise: str | Sequence[str] = "full") -> tuple[Nodes, Edges]:
+    """View a graph as one block, with weights of 0 and 1, and only the fields that A and Ψ read."""
 
-    ties = as_ties(pairwise, graph.edge_features.shape[1])
-    live = edge_weight(graph.edges, graph.node_mask.astype(float)) > 0
+    def features(rows: Rows, types: Array, live: Array, count: int, *table: int) -> Features:
+        columns = jnp.asarray(rows.columns).T if isinstance(rows, SparseRows) else None
+        values = jnp.where(live, jnp.asarray(stored_values(rows)).T, 0)
+        return Features(values, columns, jnp.asarray(types), (count, rows.shape[1], *table))
+
+    mask, ties = graph.node_mask, as_ties(pairwise, graph.edge_features.shape[1])
+    live = edge_weight(graph.edges, mask.astype(np.float32)) > 0
+    on_nodes = features(graph.node_features, graph.node_types, mask, graph.num_node_types, labels)
+    on_edges = features(graph.edge_features, graph.edge_types, live, graph.num_edge_types, labels, labels)
     return (
-        side(
-            graph.node_features, graph.node_types, graph.num_node_types, graph.node_mask, (labels,), ("full",)
+        Nodes._assemble(weight=jnp.asarray(mask), features=on_nodes, ties=("full",)),
+        Edges._assemble(
+            weight=jnp.asarray(live), features=on_edges, ties=ties, ends=jnp.asarray(graph.edges).T.clip(0)
         ),
-        side(graph.edge_features, graph.edge_types, graph.num_edge_types, live, (labels, labels), ties),
     )

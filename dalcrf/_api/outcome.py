@@ -1,15 +1,12 @@
 """What every solve reports, and the warning when it falls short."""
 
-import sys
-import warnings
-from typing import Any
-
-import numpy as np
 from jax import Array
 
-from dalcrf._data.arrays import as_array, is_traced
+from dalcrf._data.arrays import as_array, constant, surely
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
+from dalcrf._data.shapes import Count, Flag
+from dalcrf._runtime.notices import warn
 from dalcrf._solvers.status import Status
 
 
@@ -33,27 +30,32 @@ class Outcome(Pytree):
     _code: Array
 
     @property
-    def status(self) -> Any:
+    def status(self) -> Status | Count:
         """A `Status`, or an array of their codes if the result is traced or batched."""
-        return self._code if is_traced(self._code) or np.ndim(self._code) else Status(int(self._code))
+        return Status(int(self._code)) if self._readable() else self._code
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> Flag:
         """Whether the gap met the tolerance."""
         converged = as_array(self._code) == int(Status.CONVERGED)
-        return converged if is_traced(converged) or np.ndim(converged) else bool(converged)
+        return bool(converged) if self._readable() else converged
+
+    def _readable(self) -> bool:
+        """Say whether this is one concrete result: not traced or batched, nor a placeholder of JAX's."""
+        return hasattr(self._code, "dtype") and self._code.shape == () and surely(as_array(self._code) >= 0)
 
     def _describe(self, *fields: str) -> str:
         name = type(self).__name__
-        if is_traced(self) or np.shape(self._code) != () or not hasattr(self._code, "dtype"):
+        if not self._readable():
             return f"{name}(...)"
-        numbers = "".join(f"{field}={float(getattr(self, field)):.6g}, " for field in fields)
-        return f"{name}({self.status} after {int(self.epochs)} epochs, {numbers}gap={float(self.gap):.3g})"
+        numbers = "".join(f"{field}={float(constant(getattr(self, field))):.6g}, " for field in fields)
+        gap = float(constant(self.gap))
+        return f"{name}({self.status} after {int(self.epochs)} epochs, {numbers}gap={gap:.3g})"
 
 
 def warn_unless_converged(outcome: Outcome, name: str, advice: dict[Status, str]) -> None:
     """Warn, outside a trace, and say what to try. `advice` replaces the general advice."""
-    if is_traced(outcome._code, outcome.gap) or outcome.converged:
+    if not outcome._readable() or outcome.converged:
         return
     general = {
         Status.OUT_OF_EPOCHS: "Raise max_epochs or tolerance.",
@@ -64,15 +66,6 @@ def warn_unless_converged(outcome: Outcome, name: str, advice: dict[Status, str]
     }
     warn(
         f"{name} did not converge: {outcome.status} after {int(outcome.epochs)} epochs, with a gap of "
-        f"{float(outcome.gap):.3g}. {(general | advice)[outcome.status]}",
+        f"{float(constant(outcome.gap)):.3g}. {(general | advice)[outcome.status]}",
         ConvergenceWarning,
     )
-
-
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the caller's own line, however deep in the package or in JAX the cause was found."""
-    frame: Any = sys._getframe()
-    level = 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("dalcrf", "jax"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)

@@ -11,16 +11,15 @@ from dalcrf._api.decode import decode
 from dalcrf._api.infer import infer
 from dalcrf._api.inference_task import require_room
 from dalcrf._api.linear_maps import moments_adjoint
-from dalcrf._data.arrays import as_array, float_type, is_traced, namespace
-from dalcrf._data.graph import Graph, pad
+from dalcrf._data.arrays import as_array, float_type, namespace, surely
+from dalcrf._data.graph import Graph, edge_weight, pad
 from dalcrf._data.public import public
+from dalcrf._data.shapes import Labels, Mask, NodeRows, Tensor, Weights
 from dalcrf._data.sparse import SparseRows
 from dalcrf._kernels.blocks import bucket
+from dalcrf._kernels.scores import lowered_rows
 from dalcrf._method.model import Model
-from dalcrf._method.task import edge_weight
-from dalcrf._solvers.control import compiled, staged
-
-_learned_scores = compiled(moments_adjoint)
+from dalcrf._runtime.backends import backend_for
 
 
 @public()
@@ -96,8 +95,9 @@ def predict(
     return jax.device_put(namespace(tables).where(tables.sum(1) > 0, tables.argmax(1), -1).astype(np.int32))
 
 
-def solver_scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tuple[Any, Any]:
-    """Return the scores. With `share`, edges that are all alike may get one [K, K] table."""
+def solver_scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tuple[NodeRows, Tensor]:
+    """Return the scores. With `share`, they are for a solver: edges that are all alike may get one [K, K]
+    table, and offsets lose their constants, beside which the learned scores could round away."""
     checks = Checks()
     _check_shapes(model, graph)
     weights = as_array(model.node_weights), as_array(model.edge_weights)
@@ -121,11 +121,16 @@ def solver_scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tup
             for name in ("edges", "edge_features", "edge_types")
         },
     )
-    if not staged(bare, weights):
+    backend = backend_for(bare, weights)
+    if backend.bucketed:
         bare = _bucketed(bare, weights)
-    nodes, edges = map(as_array, _learned_scores(bare, tuple(w.astype(dtype, copy=False) for w in weights)))
+    nodes, edges = map(
+        as_array, backend.call(moments_adjoint, bare, tuple(w.astype(dtype, copy=False) for w in weights))
+    )
     xp = namespace(nodes, graph, known)
-    nodes = nodes[: graph.num_nodes] + (0 if graph.node_offsets is None else graph.node_offsets)
+    nodes = nodes[: graph.num_nodes]
+    if graph.node_offsets is not None:
+        nodes = nodes + (lowered_rows(graph.node_offsets) if share else graph.node_offsets)
     edges = edges[0] if shared else edges[: graph.num_edges]
     if not share:
         nodes, edges = xp.where(graph.node_mask[:, None], nodes, 0), xp.where(live[:, None, None], edges, 0)
@@ -134,7 +139,7 @@ def solver_scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tup
     return xp.where(checks.valid, nodes, np.nan), edges
 
 
-def hold(node_scores: Any, known: Any) -> Any:
+def hold(node_scores: NodeRows, known: Labels) -> NodeRows:
     """Forbid all labels but the known one, at each node whose entry is not negative."""
     allowed = (known[:, None] < 0) | (known[:, None] == np.arange(node_scores.shape[1]))
     return namespace(node_scores, known).where(allowed, node_scores, -np.inf)
@@ -151,23 +156,23 @@ def _check_shapes(model: Model, graph: Graph) -> None:
         if rows and given != width:
             raise ValueError(f"The graph has {given} {kind} features, but the model has {width}.")
         used = as_array(getattr(graph, f"{kind}_types"))
-        if not is_traced(used) and used.max(initial=0) >= types:
+        if surely(used.max(initial=0) >= types):
             raise ValueError(
                 f"{kind.capitalize()} {used.argmax()} has type {used.max()}, but the model has {types} "
                 f"{kind} types, 0 to {types - 1}."
             )
 
 
-def _edges_are_alike(graph: Graph, live: Any) -> bool:
-    if is_traced(graph.edge_features, graph.edge_types, live) or not live.any():
+def _edges_are_alike(graph: Graph, live: Mask) -> bool:
+    if not surely(live.any()):
         return False
     arrays = jax.tree.leaves((graph.edge_features, graph.edge_types))
-    return all((array[live] == array[live.argmax()]).all() for array in arrays)
+    return all(surely((array[live] == array[live.argmax()]).all()) for array in arrays)
 
 
-def _bucketed(graph: Graph, weights: Any) -> Graph:
+def _bucketed(graph: Graph, weights: Weights) -> Graph:
     """Pad every size that varies between examples, so that they share compiled programs."""
-    changes: dict[str, Any] = {}
+    changes: dict[str, Tensor] = {}
     for name, own in zip(("node_features", "edge_features"), weights, strict=True):
         features = getattr(graph, name)
         if len(features) == 0:

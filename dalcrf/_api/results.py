@@ -1,27 +1,27 @@
 """The result of `fit`."""
 
-from typing import Any
-
 from jax import Array
 
 from dalcrf._api.outcome import Outcome
 from dalcrf._data.public import public
 from dalcrf._data.pytree import static
+from dalcrf._method.layout import Layout
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
-from dalcrf._method.task import Layout
 
 
 @public()
 class FitResult(Outcome):
     """A learned model and its certificate: dual ≤ the optimum ≤ the model's objective ≤ primal.
 
-    The bounds hold whether or not the fit converged. A result keeps the solver's tables, so that it can be
+    The bounds hold whether or not the fit converged, and allow for their own rounding.
+    A result keeps the solver's tables, so that it can be
     passed as `init`; keep `result.model` alone to free them.
 
     Attributes:
         model: The weights.
         primal: An upper bound on the model's objective.
+        gap: A bound on how far that is above the best: primal - dual, before they are rounded outwards.
         dual: A lower bound on the best objective.
         history: One entry per certificate of `epoch`, `primal`, `dual`, `gap`, `residual`, `violation`
             (‖Aμ‖²) and `inner_gap`. Traced fits have spare entries, which `valid` marks False.
@@ -30,7 +30,7 @@ class FitResult(Outcome):
     model: Model
     primal: Array
     dual: Array
-    history: dict[str, Any]
+    history: dict[str, Array]
     _state: State
     _layout: Layout = static()
 

@@ -1,6 +1,6 @@
 """Derivatives that do not exist, or are not implemented, must never pass for zero."""
 
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +8,24 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+Tree = TypeVar("Tree")
+
 
 @jax.custom_jvp
-def first_order_only(tree: Any) -> Any:
+def first_order_only(tree: Tree) -> Tree:
     """Return `tree`, and raise if it is differentiated. For use inside a derivative rule."""
     return tree
 
 
 @first_order_only.defjvp
-def _refuse_higher_order(primals: Any, tangents: Any) -> NoReturn:
+def _refuse_higher_order(primals: object, tangents: object) -> NoReturn:
     raise NotImplementedError(
         "dalcrf has first derivatives of its results, and second derivatives of `loss`, but none higher."
     )
 
 
 @jax.custom_jvp
-def diagnostic(outputs: Any, inputs: Any) -> Any:
+def diagnostic(outputs: Tree, inputs: object) -> Tree:
     """Return `outputs`, which depend on `inputs` through the solver's path, and so have no derivative.
 
     They may travel through a differentiated function, as auxiliary output. Reverse mode raises if the
@@ -33,7 +35,7 @@ def diagnostic(outputs: Any, inputs: Any) -> Any:
 
 
 @diagnostic.defjvp
-def _diagnostic_jvp(primals: Any, tangents: Any) -> Any:
+def _diagnostic_jvp(primals: tuple[Tree, object], tangents: tuple[Tree, object]) -> tuple[Tree, Tree]:
     link = sum(leaf.sum() for leaf in jax.tree.leaves(tangents[1]) if leaf.dtype != jax.dtypes.float0)
 
     def poison(zero: Array) -> Array:
@@ -44,7 +46,7 @@ def _diagnostic_jvp(primals: Any, tangents: Any) -> Any:
     return diagnostic(*primals), jax.tree.map(poison, tangents[0])
 
 
-def _transpose(cotangent: Any, _: Any) -> Any:
+def _transpose(cotangent: Array, _: object) -> list[None]:
     if isinstance(cotangent, ad.Zero):
         return [None]
     raise NotImplementedError(

@@ -1,40 +1,52 @@
 """Arrays that stay on the host until they are traced.
 
 Preparing data with NumPy compiles nothing, which keeps a first call quick. The same code runs on
-`jax.numpy` under `jit`, `vmap` and `grad`.
+`jax.numpy` under `jit`, `vmap` and `grad`. These functions work on both, so their callers need not ask.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dalcrf._data.shapes import Flag, Namespace, Tensor
 
-def is_traced(*trees: Any) -> bool:
+Tree = TypeVar("Tree")
+
+
+def is_traced(*trees: object) -> bool:
     """Say whether any leaf is a JAX tracer."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def namespace(*trees: Any) -> Any:
+def namespace(*trees: object) -> Namespace:
     """Return `jax.numpy` if any leaf is traced, and NumPy otherwise."""
     return jnp if is_traced(*trees) else np
 
 
-def as_array(values: Any) -> Any:
-    """Return a tracer or a NumPy array."""
-    try:
-        return values if isinstance(values, jax.core.Tracer) else np.asarray(values)
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(values)
+def as_array(values: Any) -> Tensor:
+    """Return a NumPy array or a tracer. One that is sharded along explicit mesh axes is gathered."""
+    if not isinstance(values, jax.core.Tracer):
+        try:
+            return np.asarray(values)
+        except jax.errors.TracerArrayConversionError:
+            values = jnp.asarray(values)
+    sharding = jax.typeof(values).sharding
+    if any(sharding.spec):  # Edges may join any two rows, so no device can do with a part of them.
+        return jax.sharding.reshard(values, sharding.update(spec=jax.sharding.PartitionSpec()))
+    return values
 
 
-def float_type(*arrays: Any) -> np.dtype:
-    """Return JAX's canonical float type for these arrays, at least float32."""
-    return jnp.result_type(np.float32, *(jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays))
+def as_concrete(values: Any, error: Exception) -> np.ndarray:
+    """Return a NumPy array, or raise `error` if the values are traced."""
+    if is_traced(values):
+        raise error
+    return np.asarray(values)
 
 
-def as_floats(values: Any, name: str) -> Any:
+def as_floats(values: Any, name: str) -> Tensor:
     """Convert to the canonical float type, or raise if the values are not real numbers."""
     array = as_array(values)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
@@ -42,7 +54,7 @@ def as_floats(values: Any, name: str) -> Any:
     return array.astype(float_type(array), copy=False)
 
 
-def as_integers(values: Any, name: str) -> Any:
+def as_integers(values: Any, name: str) -> Tensor:
     """Convert to int32, or raise if that would change a value."""
     array = as_array(values)
     if is_traced(array):
@@ -58,7 +70,33 @@ def as_integers(values: Any, name: str) -> Any:
     return integers
 
 
-def pad_rows(array: Any, rows: int, fill: float = 0) -> Any:
+def float_type(*arrays: Tensor) -> np.dtype:
+    """Return JAX's canonical float type for these arrays, at least float32."""
+    return jnp.result_type(np.float32, *(jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays))
+
+
+def surely(flag: Flag) -> bool:
+    """Say whether a flag is known to be true, which a traced one is not. It guards shortcuts and errors."""
+    return not is_traced(flag) and bool(flag)
+
+
+def possibly(mask: Tensor) -> np.ndarray:
+    """Mark the entries that may be true, which all traced ones may."""
+    return np.ones(mask.shape, bool) if is_traced(mask) else mask
+
+
+def refuse(bad: Tensor, message: Callable[[int], str]) -> None:
+    """Raise if an entry of `bad` is known to be true. `message` gets the first one's row."""
+    if surely(namespace(bad).any(bad)):
+        raise ValueError(message(int(np.argwhere(np.atleast_1d(bad))[0, 0])))
+
+
+def constant(tree: Tree) -> Tree:
+    """Return the same values with no derivative."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
+def pad_rows(array: Tensor, rows: int, fill: float = 0) -> Tensor:
     """Lengthen the first axis to `rows`."""
     if rows == len(array):
         return array
@@ -66,8 +104,10 @@ def pad_rows(array: Any, rows: int, fill: float = 0) -> Any:
     return namespace(array).pad(array, widths, constant_values=fill)
 
 
-def sum_by(index: Any, values: Any, length: int) -> Any:
-    """Add up the scalars in `values` that share an index."""
-    if is_traced(index, values):
-        return jax.ops.segment_sum(values.ravel(), index.ravel(), length)
-    return np.bincount(np.ravel(index), np.ravel(values), length)[:length].astype(values.dtype)
+def take_rows(array: Tensor, rows: Tensor, fill: float) -> Tensor:
+    """Look up rows, with `fill` for those past the end."""
+    if is_traced(array, rows):
+        return jnp.take(array, rows, axis=0, fill_value=fill)
+    taken = np.take(array, rows, axis=0, mode="clip")
+    taken[rows >= len(array)] = fill
+    return taken

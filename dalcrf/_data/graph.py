@@ -1,6 +1,6 @@
 """The graph: features, edges and types, for one example or many."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -8,10 +8,20 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int
 
-from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace, pad_rows
+from dalcrf._data.arrays import (
+    as_array,
+    as_concrete,
+    as_floats,
+    as_integers,
+    namespace,
+    pad_rows,
+    refuse,
+    surely,
+)
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.sparse import SparseRows, from_scipy, stack_rows
+from dalcrf._data.shapes import EdgeList, Mask, Tensor
+from dalcrf._data.sparse import Rows, SparseRows, from_scipy, stack_rows
 
 
 @public()
@@ -164,7 +174,9 @@ def pad(graph: Graph, *, nodes: int | None = None, edges: int | None = None) -> 
     )
 
 
-def map_rows(graph: Graph, on_nodes: Any, on_edges: Any) -> Graph:
+def map_rows(
+    graph: Graph, on_nodes: Callable[[Tensor], Tensor], on_edges: Callable[[Tensor], Tensor]
+) -> Graph:
     """Apply one function to every array with a row per node, and another to those with a row per edge."""
     node_fields = ("node_features", "node_types", "node_offsets", "node_mask", "graph_ids")
     return graph.replace(
@@ -173,13 +185,7 @@ def map_rows(graph: Graph, on_nodes: Any, on_edges: Any) -> Graph:
     )
 
 
-def components(edges: Any, nodes: int) -> tuple[int, np.ndarray]:
-    """Count the connected components of edges with no padding, and give each node's."""
-    adjacency = scipy.sparse.coo_array((np.ones(len(edges), bool), tuple(edges.T)), (nodes, nodes))
-    return scipy.sparse.csgraph.connected_components(adjacency, directed=False)
-
-
-def as_edges(edges: Any, nodes: int) -> Any:
+def as_edges(edges: Any, nodes: int) -> EdgeList:
     """Convert an edge list to int32 [edges, 2], and check its values unless they are traced."""
     edges = as_array(edges)
     if edges.size == 0:
@@ -188,36 +194,39 @@ def as_edges(edges: Any, nodes: int) -> Any:
         hint = " Transpose it." if edges.ndim == 2 and edges.shape[0] == 2 else ""
         raise ValueError(f"edges must have shape [edges, 2], but has shape {list(edges.shape)}.{hint}")
     edges = as_integers(edges, "edges")
-    if not is_traced(edges) and (bad := np.flatnonzero(bad_edges(edges, nodes))).size:
-        first, second = edges[bad[0]]
+
+    def describe(edge: int) -> str:
+        first, second = edges[edge]
         cause = (
             "joins a node to itself"
             if 0 <= first == second < nodes
             else f"names a node outside 0 to {nodes - 1}; only (-1, -1) is padding"
         )
-        raise ValueError(f"Edge {bad[0]}, ({first}, {second}), {cause}.")
+        return f"Edge {edge}, ({first}, {second}), {cause}."
+
+    refuse(bad_edges(edges, nodes), describe)
     return edges
 
 
-def bad_edges(edges: Any, nodes: int) -> Any:
+def bad_edges(edges: EdgeList, nodes: int) -> Mask:
     """Mark the edges that are neither padding nor a pair of different nodes."""
     first, second = edges[:, 0], edges[:, 1]
     wrong = (first < 0) | (second < 0) | (first >= nodes) | (second >= nodes) | (first == second)
     return wrong & ((first != -1) | (second != -1))
 
 
-def as_mask(mask: Any, nodes: int) -> Any:
+def as_mask(mask: Any, nodes: int) -> Mask:
     """Convert a node mask to booleans. None keeps every node."""
     if mask is None:
         return np.ones(nodes, bool)
     mask = as_array(mask)
     check_rows(mask, nodes, "node_mask", "nodes")
-    if not is_traced(mask) and mask.dtype != bool and not np.isin(mask, (0, 1)).all():
+    if mask.dtype != bool and surely(((mask != 0) & (mask != 1)).any()):
         raise ValueError("node_mask must hold True or False for each node, not indices or weights.")
     return mask.astype(bool)
 
 
-def check_rows(array: Any, rows: int, name: str, unit: str, ndim: int = 1) -> None:
+def check_rows(array: Rows, rows: int, name: str, unit: str, ndim: int = 1) -> None:
     """Raise unless `array` has `ndim` axes and one row for each of `rows` nodes or edges."""
     if len(array.shape) != ndim or array.shape[0] != rows:
         wanted = f"[{rows}{', ...' * (ndim - 1)}]"
@@ -226,7 +235,7 @@ def check_rows(array: Any, rows: int, name: str, unit: str, ndim: int = 1) -> No
         )
 
 
-def _as_features(features: Any, name: str) -> Any:
+def _as_features(features: Any, name: str) -> Rows:
     if isinstance(features, SparseRows):
         return features
     sparse = scipy.sparse.issparse(features)
@@ -238,27 +247,27 @@ def _as_features(features: Any, name: str) -> Any:
     return from_scipy(features, name) if sparse else features
 
 
-def _as_types(types: Any, count: int | None, rows: int, kind: str) -> tuple[Any, int]:
+def _as_types(types: Any, count: int | None, rows: int, kind: str) -> tuple[Tensor, int]:
     if count is not None and count < 1:
         raise ValueError(f"num_{kind}_types must be at least 1, not {count}.")
     if types is None:
         return np.zeros(rows, np.int32), int(count or 1)
     types = as_integers(types, f"{kind}_types")
     check_rows(types, rows, f"{kind}_types", f"{kind}s")
-    if is_traced(types):
-        if count is None:
-            raise ValueError(f"num_{kind}_types is required when {kind}_types is traced.")
-        return types, int(count)
-    count = int(count or types.max(initial=0) + 1)
-    if (bad := np.flatnonzero((types < 0) | (types >= count))).size:
-        raise ValueError(
-            f"{kind.capitalize()} {bad[0]} has type {types[bad[0]]}, but num_{kind}_types is {count}: "
+    if count is None:
+        needed = ValueError(f"num_{kind}_types is required when {kind}_types is traced.")
+        count = as_concrete(types, needed).max(initial=0) + 1
+    refuse(
+        (types < 0) | (types >= count),
+        lambda row: (
+            f"{kind.capitalize()} {row} has type {types[row]}, but num_{kind}_types is {count}: "
             f"types run from 0 to {count - 1}."
-        )
-    return types, count
+        ),
+    )
+    return types, int(count)
 
 
-def _stack(parts: list[Any], name: str) -> Any:
+def _stack(parts: list[Rows], name: str) -> Rows:
     """Stack rows of one width. An empty part has no say in the width."""
     filled = {position: part for position, part in enumerate(parts) if len(part)}
     if not filled:
@@ -271,3 +280,15 @@ def _stack(parts: list[Any], name: str) -> Any:
                 f"but {part.shape[1]} in graph {position}."
             )
     return stack_rows(list(filled.values()), name)
+
+
+def edge_weight(edges: EdgeList, node_weight: Tensor) -> Tensor:
+    """Give each edge the mean weight of its ends, or 0 if it is padding or either end is masked."""
+    xp = namespace(edges, node_weight)
+    first, second = at_nodes(node_weight, xp.maximum(edges, 0)).T
+    return xp.where((edges[:, 0] >= 0) & (first > 0) & (second > 0), (first + second) / 2, 0)
+
+
+def at_nodes(values: Tensor, ends: Tensor) -> Tensor:
+    """Look up a value per node at the ends of edges. A graph with no nodes may still have padding."""
+    return namespace(values, ends).asarray(pad_rows(values, max(len(values), 1)))[ends]

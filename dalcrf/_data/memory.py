@@ -1,14 +1,18 @@
 """The memory limit, checked before anything large is allocated."""
 
+import functools
 import os
+from pathlib import Path
 
 import jax
+import psutil
 
 _VARIABLE = "DALCRF_MEMORY_LIMIT_GB"
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def memory_limit() -> float:
-    """Return the bytes one device may use: the user's limit, else the accelerator's memory, else the RAM."""
+    """Return the bytes one device may use: the user's limit, else the accelerator's, else the host's."""
     if _VARIABLE in os.environ:
         try:
             return float(os.environ[_VARIABLE]) * 1e9
@@ -16,9 +20,7 @@ def memory_limit() -> float:
             raise ValueError(f"{_VARIABLE} must be a number, not {os.environ[_VARIABLE]!r}.") from None
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics.get("bytes_limit", float("inf"))
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return float("inf")
+    return min(_machine_limit(), _process_limit())
 
 
 def require_memory(size: float, purpose: str, advice: str) -> None:
@@ -29,3 +31,31 @@ def require_memory(size: float, purpose: str, advice: str) -> None:
             f"{purpose} needs about {size / 1e9:,.2f} GB, and the limit is {limit / 1e9:,.2f} GB. "
             f"{advice} To change the limit, set the environment variable {_VARIABLE}."
         )
+
+
+@functools.cache
+def _machine_limit() -> float:
+    """Return the RAM, or the lower limit of a Linux control group around this process, as in a container."""
+    limits = [psutil.virtual_memory().total]
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):  # Version 2 and version 1.
+            own, name = Path(group.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            files = [_GROUPS / controllers / folder / name for folder in (own, *own.parents)]
+            texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+            limits += [int(text) for text in texts if text.isdecimal()]
+    return min(limits)
+
+
+def _process_limit() -> float:
+    """Return what `ulimit` still allows. It counts address space, of which JAX has reserved much."""
+    if not hasattr(psutil, "RLIMIT_AS"):  # Other systems do not enforce these.
+        return float("inf")
+    import resource
+
+    left = [
+        limit - getattr(psutil.Process().memory_info(), used)
+        for kind, used in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"))
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return min(left, default=float("inf"))

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 else:
     Tensor = jax.Array | np.ndarray
 
+Namespace: TypeAlias = Any
+"""The module `numpy` or `jax.numpy`."""
+
 Scalar: TypeAlias = Float[Tensor, ""]
 Count: TypeAlias = Int[Tensor, ""]
 Flag: TypeAlias = Bool[Tensor, ""]

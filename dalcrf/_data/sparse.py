@@ -1,6 +1,6 @@
 """Sparse features as a pytree."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from dalcrf._data.arrays import as_floats, namespace
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.shapes import Tensor
 
 
 @public()
@@ -46,6 +47,10 @@ class SparseRows(Pytree):
         return scipy.sparse.csr_array((values[rows, slots], (rows, columns[rows, slots])), self.shape)
 
 
+Rows: TypeAlias = Tensor
+"""Features with a row per clique: a dense matrix, or `SparseRows`."""
+
+
 def from_scipy(matrix: Any, name: str) -> SparseRows:
     """Convert anything that `scipy.sparse.csr_array` takes."""
     matrix = scipy.sparse.csr_array(matrix, copy=True)
@@ -60,7 +65,7 @@ def from_scipy(matrix: Any, name: str) -> SparseRows:
     return SparseRows(columns, padded, matrix.shape[1])  # type: ignore[arg-type]
 
 
-def stack_rows(parts: list[Any], name: str) -> Any:
+def stack_rows(parts: list[Rows], name: str) -> Rows:
     """Stack feature matrices of one width. The result is sparse if any part is."""
     xp = namespace(parts)
     if not any(isinstance(part, SparseRows) for part in parts):
@@ -71,7 +76,7 @@ def stack_rows(parts: list[Any], name: str) -> Any:
     return jax.tree.map(lambda *arrays: xp.concatenate(arrays), *(part.widened(longest) for part in parts))
 
 
-def stored_values(features: Any) -> Any:
+def stored_values(features: Rows) -> Tensor:
     """Return the numbers that dense or sparse features store, one row per clique."""
     return features.values if isinstance(features, SparseRows) else features
 

@@ -8,7 +8,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from dalcrf._api.decode import decode
 from dalcrf._api.infer import infer
-from dalcrf._api.outcome import warn
 from dalcrf._api.predict import solver_scores
 from dalcrf._data.graph import Graph
 from dalcrf._data.public import public
@@ -18,6 +17,7 @@ from dalcrf._estimators.estimator import Estimator, chunks, with_intercept
 from dalcrf._estimators.examples import as_examples, check_finite, join, length, shaped, size
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
+from dalcrf._runtime.notices import warn
 from dalcrf._solvers.status import Status
 
 

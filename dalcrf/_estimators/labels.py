@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dalcrf._api.outcome import warn
 from dalcrf._estimators.examples import IMAGES, length, live, shaped
+from dalcrf._runtime.notices import warn
 
 VOID = -1
 

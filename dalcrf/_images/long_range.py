@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from dalcrf._data.shapes import Scalar, Tensor
 from dalcrf._images.pixels import Bands
-from dalcrf._kernels.fusion import alone
+from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.tables import largest, total
 
 Planes = Float[Tensor, "height width labels"]
@@ -74,13 +74,13 @@ def _smoothed(scores: Float[Tensor, "labels height width"], smoothness: Scalar, 
 
     def softmax(planes: Tensor) -> Tensor:
         rows = planes.reshape(len(planes), -1)
-        powers = alone(jnp.exp(rows - largest(rows)))
+        powers = unfused(jnp.exp(rows - largest(rows)))
         return (powers / total(powers)).reshape(planes.shape)
 
     def step(_: int, marginals: Tensor) -> Tensor:
-        return softmax(alone(scores + smoothness * _blurred(alone(_blurred(marginals, 1)), 2)))
+        return softmax(unfused(scores + smoothness * _blurred(unfused(_blurred(marginals, 1)), 2)))
 
-    scores = alone(scores)
+    scores = unfused(scores)
     return lax.fori_loop(0, steps, step, softmax(scores))
 
 
@@ -112,7 +112,7 @@ def _pooled(members: Float[Tensor, "points landmarks"], rows: Tensor, otherwise:
 
 
 def _blurred(planes: Tensor, axis: int) -> Tensor:
-    wider = alone(jnp.pad(planes, [(2, 2) if other == axis else (0, 0) for other in range(3)]))
+    wider = unfused(jnp.pad(planes, [(2, 2) if other == axis else (0, 0) for other in range(3)]))
     shifted = (lax.slice_in_dim(wider, i, i + planes.shape[axis], axis=axis) for i in range(len(_BINOMIAL)))
     return sum(tap / sum(_BINOMIAL) * part for tap, part in zip(_BINOMIAL, shifted, strict=True))
 

@@ -1,12 +1,12 @@
 """Dealing cliques into equal blocks, and collecting them again."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_rows
+from dalcrf._data.arrays import namespace, pad_rows, take_rows
 from dalcrf._data.public import public
+from dalcrf._data.shapes import Tensor
 
 
 @public()
@@ -34,7 +34,7 @@ class Blocks(NamedTuple):
             size = (-(-size // run) | 1) * run  # An odd multiple, so that rows do not collide in the cache.
         return cls(cliques, max(-(-cliques // size), 1), size, run)
 
-    def deal(self, array: Any, fill: Any = 0) -> Any:
+    def deal(self, array: Tensor, fill: float = 0) -> Tensor:
         """Turn [cliques, ...] into [blocks, ..., slots], with `fill` in the spare slots."""
         xp = namespace(array)
         if self.cliques == 0:
@@ -45,25 +45,21 @@ class Blocks(NamedTuple):
         turns = (xp.arange(self.number, dtype=np.int32)[:, None] - self._lead(rounds)) % self.number
         source = (rounds * self.number + turns)[..., None] * self.run + xp.arange(self.run, dtype=np.int32)
         source = source.reshape(self.number, self.size)
-        if xp is jnp:
-            return jnp.moveaxis(jnp.take(array, source, axis=0, fill_value=fill), 1, -1)
-        dealt = np.take(array, source, axis=0, mode="clip")
-        dealt[source >= self.cliques] = fill
-        return np.moveaxis(dealt, 1, -1)
+        return xp.moveaxis(take_rows(array, source, fill), 1, -1)
 
-    def collect(self, array: Any) -> Any:
+    def collect(self, array: Tensor) -> Tensor:
         """Undo `deal`."""
         xp = namespace(array)
         rows = xp.moveaxis(array, -1, 1).reshape(self.number * self.size, *array.shape[1:-1])
         return rows[: self.cliques] if self.number == 1 else rows[self.position(xp.arange(self.cliques))]
 
-    def position(self, clique: Any) -> Any:
+    def position(self, clique: Tensor) -> Tensor:
         """Return block · size + slot for each clique index."""
         card, within = clique // self.run, clique % self.run
         rounds = card // self.number
         return (card + self._lead(rounds)) % self.number * self.size + rounds * self.run + within
 
-    def _lead(self, rounds: Any) -> Any:
+    def _lead(self, rounds: Tensor) -> Tensor:
         return (scramble(rounds) >> 8).astype(np.int32) % self.number
 
 
@@ -73,7 +69,7 @@ def bucket(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
-def scramble(integers: Any) -> Any:
+def scramble(integers: Tensor) -> Tensor:
     """Map integers to pseudo-random uint32 values, one to one."""
     hashed = integers.astype(np.uint32) * np.uint32(2654435769)
     hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)

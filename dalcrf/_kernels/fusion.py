@@ -1,16 +1,14 @@
 """Identity functions that steer how XLA cuts a program into kernels on CPU. They change no value."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_WORTH_A_FENCE = 1000  # In `alone`, smaller arrays would gain less than the fence costs.
+_WORTH_A_FENCE = 1000  # In `unfused`, smaller arrays would gain less than the fence costs.
 
 
 @jax.custom_jvp
-def stored(array: Array) -> Array:
+def materialised(array: Array) -> Array:
     """Make XLA compute a small array once, before it is broadcast over tables.
 
     Otherwise its whole recipe, lookups included, is fused into the loop over the tables, which then fails to
@@ -20,14 +18,14 @@ def stored(array: Array) -> Array:
     return lax.optimization_barrier(array / jnp.where(array == array, 1, array))
 
 
-@stored.defjvp
-def _stored_jvp(primals: Any, tangents: Any) -> Any:
-    return stored(*primals), *tangents
+@materialised.defjvp
+def _materialised_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return materialised(*primals), tangents[0]
 
 
 @jax.custom_jvp
-def alone(array: Array) -> Array:
-    """Keep XLA from fusing what makes this array with what uses it, as even `stored` may.
+def unfused(array: Array) -> Array:
+    """Keep XLA from fusing what makes this array with what uses it, as even `materialised` may.
 
     On CPU, arithmetic that shares a loop with a transposition is not vectorised. Nothing fuses across a
     `while_loop`, and this one never runs.
@@ -41,12 +39,12 @@ def alone(array: Array) -> Array:
     return lax.platform_dependent(array, cpu=fence, default=lambda array: array)
 
 
-@alone.defjvp
-def _alone_jvp(primals: Any, tangents: Any) -> Any:
-    return alone(*primals), *tangents
+@unfused.defjvp
+def _unfused_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return unfused(*primals), tangents[0]
 
 
-def apart(array: Array) -> Array:
+def out_of_place(array: Array) -> Array:
     """Keep XLA from writing a result over this array, since a loop that works in place is not vectorised."""
     return jnp.where(array[:1] == array[:1], array, jnp.nan)
 

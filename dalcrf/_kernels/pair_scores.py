@@ -12,8 +12,11 @@ import numpy as np
 from dalcrf._data.arrays import namespace
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
+from dalcrf._kernels.blocks import Blocks
+from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.products import max_product, sum_product
-from dalcrf._kernels.tables import FORBIDDEN
+from dalcrf._kernels.scores import finite, leads, lower, worst
+from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 
 
 class PairScores(Pytree):
@@ -72,6 +75,27 @@ class PairScores(Pytree):
         """Multiply every score by one positive number."""
         return Tabled(scale(self.tables(), factor))
 
+    def lowered(self) -> tuple["PairScores", PerClique]:
+        """Subtract each table's best score, and return that too, as `scores.lower` does."""
+        tables, best = lower(self.tables())
+        return Tabled(tables), best
+
+    def worst(self) -> PerClique:
+        """Return each lowered table's lowest score that is not forbidden."""
+        return worst(self.tables())
+
+    def leads(self) -> PerClique:
+        """Return how far each lowered table's best score lies above its next, or inf if all are equal."""
+        return leads(self.tables())
+
+    def finite(self) -> "PairScores":
+        """Put `FORBIDDEN` in the place of -inf."""
+        return jax.tree.map(finite, self)
+
+    def in_blocks(self, blocks: Blocks) -> Self:
+        """Give every array a first axis of blocks. One that all edges share gets a single block."""
+        return jax.tree.map(lambda x: x[None] if x.shape[-1] == 1 else blocks.deal(cliques_first(x)), self)
+
 
 class Tabled(PairScores):
     """A table for each edge, or one for all."""
@@ -86,6 +110,16 @@ def scale(scores: Tensor, factor: Scalar) -> Tensor:
     """Multiply scores by a positive number. Forbidden ones become `FORBIDDEN`, with no derivative."""
     xp, allowed = namespace(scores, factor), scores > FORBIDDEN
     return xp.where(allowed, xp.maximum(xp.where(allowed, scores, 0) * factor, FORBIDDEN), FORBIDDEN)
+
+
+class Rescaled(PairScores):
+    """Finite scores of any kind, times a positive factor for each edge."""
+
+    scores: PairScores
+    factors: PerClique
+
+    def tables(self) -> EdgeTables:
+        return scale(self.scores.tables(), materialised(self.factors))
 
 
 def _own(tables: EdgeTables, labels: Ends) -> Tensor:

@@ -7,7 +7,7 @@ from jax import lax
 
 from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import EdgeTables, PerClique, Tables, Tensor
-from dalcrf._kernels.fusion import stored
+from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.tables import FORBIDDEN, largest_along, sums
 
 _NEGLIGIBLE = -800.0  # Its exponential is 0 in any precision.
@@ -61,4 +61,4 @@ def sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique | fl
 
 
 def _once(vectors: Tables) -> Tables:
-    return vectors if namespace(vectors) is np else stored(vectors)
+    return vectors if namespace(vectors) is np else materialised(vectors)

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dalcrf._kernels.fusion import out_of_place
 from dalcrf._kernels.tables import largest, sums, totals
 
 
@@ -26,6 +27,11 @@ def threshold(points: Array, guess: Array) -> Array:
     return lax.while_loop(
         lambda state: state[1] > 0, improve, (_level(points, guess), jnp.ones((), points.dtype))
     )[0]
+
+
+def above_threshold(points: Array, guess: Array) -> Array:
+    """Subtract each table's `threshold`. The positive part of the result is the projection."""
+    return out_of_place(points) - threshold(points, guess)
 
 
 def project(points: Array) -> Array:

@@ -4,11 +4,14 @@ With the clique axis last, vector lanes run across cliques.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from dalcrf._data.shapes import PerClique, Tables, Tensor
+from dalcrf._kernels.fusion import materialised
 
 FORBIDDEN = -1e30
 """Stands for a score of -inf. Its entry holds exactly 0, which times -inf would be NaN."""
@@ -21,7 +24,9 @@ def sums(arrays: tuple[Array, ...], axis: int) -> tuple[Array, ...]:
 
 
 @sums.defjvp
-def _sums_jvp(axis: int, primals: Any, tangents: Any) -> Any:
+def _sums_jvp(
+    axis: int, primals: tuple[tuple[Array, ...]], tangents: tuple[tuple[Array, ...]]
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     return sums(primals[0], axis), tuple(tangent.sum(axis) for tangent in tangents[0])
 
 
@@ -50,7 +55,9 @@ def largest_along(array: Array, axis: int) -> Array:
     return _reduce((lax.stop_gradient(array),), -jnp.inf, lax.max, axis)[0]
 
 
-def _reduce(arrays: tuple[Array, ...], start: float, combine: Any, axis: int) -> tuple[Array, ...]:
+def _reduce(
+    arrays: tuple[Array, ...], start: float, combine: Callable[[Array, Array], Array], axis: int
+) -> tuple[Array, ...]:
     """Reduce along one axis, by the path that XLA fuses and vectorises on CPU.
 
     That path takes reductions with several operands over at most 32 entries, and is 3 to 10 times faster
@@ -74,22 +81,27 @@ def _largest_factor(length: int) -> int:
     return max(factor for factor in range(1, 17) if length % factor == 0)
 
 
+def scaled(tables: Tables, factors: PerClique) -> Tables:
+    """Multiply each table by its own factor."""
+    return tables * materialised(factors)
+
+
 def positive(array: Array) -> Array:
     """Return max(array, 0), keeping NaN. On CPU this takes fewer instructions than `jnp.maximum`."""
     return jnp.where(array < 0, 0, array)
 
 
-def divide(numerator: Array | float, denominator: Array, otherwise: Any = 0.0) -> Array:
+def divide(numerator: Array | float, denominator: Array, otherwise: Array | float = 0.0) -> Array:
     """Divide where the denominator is positive, with no NaN elsewhere, in derivatives either."""
     positive = denominator > 0
     return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), otherwise)
 
 
-def cliques_last(array: Any) -> Any:
+def cliques_last(array: Tensor) -> Tensor:
     """Move the clique axis from where users have it to where the maths has it."""
     return array.transpose(*range(1, array.ndim), 0)
 
 
-def cliques_first(array: Any) -> Any:
+def cliques_first(array: Tensor) -> Tensor:
     """Undo `cliques_last`."""
     return array.transpose(-1, *range(array.ndim - 1))

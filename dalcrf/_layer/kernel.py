@@ -9,7 +9,7 @@ from dalcrf._data.arrays import as_floats
 from dalcrf._data.graph import Graph
 from dalcrf._data.shapes import EdgeRows, Tensor
 from dalcrf._method.model import Model
-from dalcrf._method.moments import tie
+from dalcrf._method.ties import tie
 
 Kernel = Float[Tensor, "types features labels labels"]
 

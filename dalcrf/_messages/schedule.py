@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_rows, sum_by
+from dalcrf._data.arrays import namespace, pad_rows
+from dalcrf._data.groups import sum_by
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tables, Tensor
 from dalcrf._kernels.pair_scores import PairScores

@@ -1,21 +1,31 @@
-"""Bounds on the optimum that hold at any point, converged or not."""
+"""Bounds on the optimum that hold at any point, converged or not, whichever solver or start led to it.
 
-from typing import Any, NamedTuple
+primal = Σ [f_c(z_c) - ⟨z_c, y_c⟩] + λ/2 ‖w‖²                       with z = θ(w) - Aᵀξ
+dual   = D(μ)                                                       with μ repaired
+gap    = Σ [f_c(z_c) + f*_c(μ_c) - ⟨z_c, μ_c⟩] + ‖λw + Ψ(μ - y)‖² / 2λ
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import Array, lax
+from jax import Array
 
 from dalcrf._data.public import public
-from dalcrf._kernels.fusion import in_big_loop
-from dalcrf._kernels.tables import divide, largest, total, totals
-from dalcrf._method.consistency import add_at_ends, at_ends, edge_marginals, repair, spread
-from dalcrf._method.problem import Cliques, Problem, State, Weights, node_blocks, node_rows, take
+from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
+from dalcrf._kernels.ends import node_rows, node_tables, rows_by_block
+from dalcrf._kernels.sweeps import scan_blocks
+from dalcrf._kernels.tables import divide, largest, scaled, totals
+from dalcrf._method.consistency import send_to_nodes
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, priced_scores, squared_norm
+from dalcrf._method.moments import moment_errors
+from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
+from dalcrf._method.repair import in_simplex, repair_block
+from dalcrf._method.rounding import epsilon, per_feature, weight_noise, widened
+from dalcrf._method.ties import tie
 
-# A pair this many times max(γ, 1) below its table's best is treated like a forbidden one by the repair:
-# the rounding error that it would receive costs more than any tolerance.
-_REMOTE = 5e3
+_VAST = 1e15  # A larger error comes only with mass on a forbidden label, whose own term in the gap dwarfs it.
 
 
 @public("dalcrf.ops")
@@ -25,7 +35,8 @@ class Certificate(NamedTuple):
     Attributes:
         primal: An upper bound on the objective at the current weights.
         dual: The dual objective at the tables, repaired into the local polytope.
-        gap: primal - dual, added up from terms that are not negative, so that it does not cancel.
+        gap: A bound on how far that objective is above the optimum. It is primal - dual before those two
+            are rounded outwards, added up from terms that are not negative, so that it does not cancel.
         residual: max |Aμ|, before the repair.
         violation: ‖Aμ‖², before the repair.
         inner_gap: The gap of the inner problem, in which the multipliers are fixed. It bounds nothing.
@@ -42,111 +53,192 @@ class Certificate(NamedTuple):
     unrepaired: Array
 
 
-def certify(problem: Problem, state: State) -> tuple[Certificate, Weights]:
-    """Return the certificate, and Ψ(μ - y) computed afresh. It works block by block, in little memory."""
-    nodes = _normalised(state.nodes)
-    rows = node_rows(nodes)
-    zeros = jax.tree.map(jnp.zeros_like, state.weights)
+class Audit(NamedTuple):
+    """A certificate, and what was found on the way to it.
 
-    def edge_block(carry: Any, index: Array) -> Any:
-        (pull, errors, repaired_errors), index = carry, in_big_loop(index)
-        edges, ends = problem.edges.block(index), take(problem.ends, index)
-        tables, multipliers = jnp.maximum(take(state.edges, index), 0), take(state.multipliers, index)
-        wanted = at_ends(rows, ends)
-        repaired, kept, mismatch = _repair_if_allowed(problem, edges, tables, wanted)
-        mismatch *= edges.weight > 0
-        violation, price = totals(mismatch * mismatch, multipliers * mismatch)
-        residual = largest(jnp.abs(mismatch))
-        scores = edges.scores(state.weights[1]) - spread(multipliers)
-        shortfall = total(problem.entropy._shortfall(repaired, scores, edges.degrees))
-        value = edges.value(problem.entropy, repaired)
-        lost = edges.value(problem.entropy, tables) - value - price + kept * price
-        terms = shortfall, value, lost, violation, kept * price, kept * jnp.abs(price)
+    Attributes:
+        certificate: The bounds.
+        weights: The weights that they are about: the state's, inside their ties and alike on all devices.
+        errors: Ψ(μ - y) at the solver's own tables, computed afresh.
+        gaps: The gap of each connected component, or the one gap if they share weights.
+        primals: Likewise, the upper bounds.
+    """
+
+    certificate: Certificate
+    weights: Weights
+    errors: Weights
+    gaps: Tensor
+    primals: Tensor
+
+
+class _Terms(NamedTuple):
+    """What a clique adds to each sum, per unit of its weight.
+
+    Attributes:
+        gap: To the gap.
+        primal: To the upper bound.
+        dual: To the lower bound.
+        size: To the size of the numbers that those two were rounded from.
+        inexact: 1 unless its table is exactly at its true label, where nothing is rounded.
+        inner_gap: To the inner gap.
+        violation: To ‖Aμ‖².
+    """
+
+    gap: PerClique
+    primal: PerClique
+    dual: PerClique
+    size: PerClique
+    inexact: PerClique
+    inner_gap: PerClique
+    violation: PerClique
+
+
+class _Peaks(NamedTuple):
+    """Maxima over the cliques: of |Aμ|, of that where unrepaired, of inexact weights and of 1/curvature."""
+
+    residual: Tensor
+    unrepaired: Tensor
+    weight: Tensor
+    softness: Tensor
+
+
+def certify(problem: Problem, state: State) -> Audit:
+    """Bring the state to what the bounds assume, and compute them block by block, in little memory."""
+    weights = problem.agreed((state.weights[0], tie(state.weights[1], problem.edges.ties)))
+    nodes = in_simplex(state.nodes)
+    rows, zeros = node_rows(nodes), jax.tree.map(jnp.zeros_like, weights)
+
+    def edge_block(carry: tuple[Tensor, ...], block: tuple[Edges, EdgeTables, AtEnds]) -> tuple[tuple, tuple]:
+        (received, errors, repaired_errors, shares), (edges, tables, multipliers) = carry, block
+        tables = jnp.maximum(tables, 0)
+        repaired, terms, peaks = _edge_terms(problem, edges, tables, multipliers, rows, weights[1])
+        errors += moment_errors(edges, tables)
+        repaired_errors += moment_errors(edges, repaired)
         carry = (
-            add_at_ends(pull, ends, multipliers * edges.weight),
-            errors + edges.errors(tables),
-            repaired_errors + edges.errors(repaired),
+            send_to_nodes(edges, multipliers, received),
+            errors,
+            repaired_errors,
+            _share(shares, edges, terms),
         )
-        return carry, (_weighted_sums(edges, terms), largest(jnp.stack([residual, kept * residual], 1)))
+        return carry, _summary(edges, terms, peaks)
 
-    start = jnp.zeros_like(rows), zeros[1], zeros[1]
-    (pull, edge_errors, repaired_errors), (edge_sums, peaks) = lax.scan(
-        edge_block, start, jnp.arange(len(state.edges))
+    def node_block(carry: tuple[Tensor, ...], block: tuple[Nodes, Tables, NodeRows]) -> tuple[tuple, tuple]:
+        (errors, shares), (cliques, tables, received) = carry, block
+        prices = node_tables(received)
+        price = divide(largest(jnp.abs(prices)), cliques.weight)
+        terms, peaks = _clique_terms(problem.entropy, cliques, tables, weights[0], prices, price)
+        carry = errors + moment_errors(cliques, tables), _share(shares, cliques, terms)
+        return carry, _summary(cliques, terms, peaks)
+
+    shares = None if problem.nodes.component is None else jnp.zeros((len(rows), 2), rows.dtype)
+    start, blocks = (
+        (jnp.zeros_like(rows), zeros[1], zeros[1], shares),
+        (problem.edges, state.edges, state.multipliers),
     )
-    pull = node_blocks(pull, len(nodes))
+    (received, edge_errors, repaired_errors, shares), on_edges = scan_blocks(edge_block, start, blocks)
+    node_blocks = problem.nodes, nodes, rows_by_block(received, len(nodes))
+    (node_errors, shares), on_nodes = scan_blocks(node_block, (zeros[0], shares), node_blocks)
 
-    def node_block(errors: Array, index: Array) -> Any:
-        index = in_big_loop(index)
-        cliques, tables = problem.nodes.block(index), take(nodes, index)
-        scores = cliques.scores(state.weights[0]) + divide(take(pull, index), cliques.weight)
-        shortfall = total(problem.entropy._shortfall(tables, scores, cliques.degrees))
-        return errors + cliques.errors(tables), _weighted_sums(
-            cliques, (shortfall, cliques.value(problem.entropy, tables))
-        )
+    sums, peaks = jax.tree.map(lambda *parts: jnp.concatenate(parts), on_nodes, on_edges)
+    sums, errors, repaired_errors = problem.add_up((sums.sum(0), (node_errors, edge_errors), repaired_errors))
+    found = _Terms(*sums), _Peaks(*problem.maximum(peaks.max(0)))
+    certificate = _bounds(problem, *found, weights, errors, (errors[0], repaired_errors))
+    gaps, primals = (certificate.gap, certificate.primal) if shares is None else shares.T
+    return Audit(certificate, weights, errors, gaps, primals)
 
-    node_errors, node_sums = lax.scan(node_block, zeros[0], jnp.arange(len(nodes)))
 
-    node_sums, edge_sums, errors, repaired_errors = problem.add_up(
-        (node_sums.sum(0), edge_sums.sum(0), (node_errors, edge_errors), repaired_errors)
+def _clique_terms(
+    entropy: Entropy, cliques: Cliques, tables: Tables, weights: Tensor, prices: Tables, price: PerClique
+) -> tuple[_Terms, _Peaks]:
+    """Evaluate feasible tables. `price` is the largest that goes into any one of a clique's scores."""
+    scores, truth, unit = priced_scores(cliques, weights, prices), cliques.truth(), epsilon(tables)
+    low, high = entropy.curvature(tables, cliques.degrees)
+    # A one-hot table has no gap unless rounding could close its lead, so it is tried with that much less.
+    terms = entropy._fenchel_gap(tables, scores - scaled(tables, 2 * unit * price), cliques.degrees)
+    gap, excess, level = totals(terms, scores * (tables - truth), jnp.abs(scores) * (tables + truth))
+    height = -clique_conjugate(entropy, cliques, tables)
+
+    mixed = (gap > 0) | (height != 0)
+    inexact = mixed | (excess != 0) | (cliques.labels < 0)
+    size = inexact * (level + 2 * price + mixed * (high + jnp.abs(height)))
+    zero = jnp.zeros_like(gap)
+    return _Terms(
+        gap=widened(gap, mixed * jnp.minimum(unit * size, _VAST) ** 2 / low),
+        primal=gap + height + excess,
+        dual=dual_terms(entropy, cliques, tables),
+        size=size,
+        inexact=inexact.astype(gap.dtype),
+        inner_gap=gap,
+        violation=zero,
+    ), _Peaks(zero, zero, inexact * cliques.weight, (cliques.weight > 0) / low)
+
+
+def _edge_terms(
+    problem: Problem, edges: Edges, tables: EdgeTables, multipliers: AtEnds, rows: NodeRows, weights: Tensor
+) -> tuple[EdgeTables, _Terms, _Peaks]:
+    """Repair and evaluate a block. An edge that cannot be repaired pays ⟨ξ, Aμ⟩ in place of that."""
+    repaired, skipped, violation = repair_block(edges, tables, rows, problem.remote)
+    price = 2 * largest(jnp.abs(multipliers))
+    terms, peaks = _clique_terms(problem.entropy, edges, repaired, weights, multipliers, price)
+    square, cost = totals(violation * violation, multipliers * violation)
+    residual, unpaid = largest(jnp.abs(violation)), skipped * cost
+    unrepaired_value = dual_terms(problem.entropy, edges, tables) - cost
+    terms = terms._replace(
+        gap=terms.gap + jnp.abs(unpaid),
+        dual=terms.dual - unpaid - jnp.abs(unpaid),
+        inner_gap=terms.inner_gap + terms.dual - unpaid - unrepaired_value,
+        violation=square,
     )
-    shortfall, value = node_sums + edge_sums[:2]
-    lost, violation, slack, doubt = edge_sums[2:]
-    residual, unrepaired = problem.maximum(peaks.max(0))
-    feasible, weights, strength = (errors[0], repaired_errors), state.weights, problem.regularization
+    return repaired, terms, peaks._replace(residual=residual, unrepaired=skipped * residual)
 
-    def square(tree: Weights) -> Array:
-        return optax.tree.norm(tree, squared=True)
 
-    def imbalance(errors: Weights) -> Array:
-        return square(optax.tree.add_scale(errors, strength, weights)) / (2 * strength)
+def _summary(cliques: Cliques, terms: _Terms, peaks: _Peaks) -> tuple[Tensor, Tensor]:
+    # This sums in a tree. A matrix product would sum in a row, and err by more than the bounds allow for.
+    return (jnp.stack(terms) * cliques.weight).sum(1), largest(jnp.stack(peaks, 1))
 
-    certificate = Certificate(
-        primal=value
-        + shortfall
-        - slack
-        + optax.tree.vdot(weights, feasible)
-        + strength / 2 * square(weights),
-        dual=value - slack - doubt - square(feasible) / (2 * strength),
-        gap=shortfall + doubt + imbalance(feasible),
-        residual=residual,
-        violation=violation,
-        inner_gap=shortfall - lost - (weights[1] * (errors[1] - feasible[1])).sum() + imbalance(errors),
-        unrepaired=unrepaired,
+
+def _share(shares: Tensor | None, cliques: Cliques, terms: _Terms) -> Tensor | None:
+    """Add each clique's gap and upper bound to its component's."""
+    if shares is None:
+        return None
+    own = jnp.stack([terms.gap, terms.primal + epsilon(shares) * terms.size], 1) * cliques.weight[:, None]
+    return shares.at[cliques.component].add(own, mode="promise_in_bounds")
+
+
+def _bounds(
+    problem: Problem, sums: _Terms, peaks: _Peaks, weights: Weights, errors: Weights, repaired: Weights
+) -> Certificate:
+    """Add the terms in the weights, and allow for rounding. `repaired` is Ψ(μ - y) after the repair."""
+    regularization, unit = problem.regularization, epsilon(sums.gap)
+    noise = weight_noise(problem, weights, peaks.weight)
+
+    def half_square(parts: Weights, noise: Weights | tuple[float, float] = (0.0, 0.0)) -> Scalar:
+        """Return the most that ‖parts‖² / 2λ can be, given the size of each feature's error."""
+        squares = (widened(per_feature(p * p), n * n).sum() for p, n in zip(parts, noise, strict=True))
+        return sum(squares) / (2 * regularization)
+
+    def imbalance(errors: Weights) -> Weights:
+        return jax.tree.map(lambda w, e: regularization * w + e, weights, errors)
+
+    penalty = regularization / 2 * squared_norm(weights)
+    upper, lower = sums.primal + penalty, dual(sums.dual, repaired, regularization)
+    gap = widened(sums.gap, noise.all_scores * peaks.softness / 2) + half_square(
+        imbalance(repaired), noise.moments
     )
-    return certificate, errors
 
-
-def feasible_tables(problem: Problem, state: State) -> tuple[Array, Array]:
-    """Return the node and edge tables at which `certify` takes the dual."""
-    nodes = _normalised(state.nodes)
-    rows = node_rows(nodes)
-
-    def edge_block(index: Array) -> Array:
-        index = in_big_loop(index)
-        wanted = at_ends(rows, take(problem.ends, index))
-        return _repair_if_allowed(problem, problem.edges.block(index), take(state.edges, index), wanted)[0]
-
-    return nodes, lax.map(edge_block, jnp.arange(len(state.edges)))
-
-
-def _normalised(nodes: Array) -> Array:
-    # Here and in the edges, clipping keeps the dual true even if a solver has left the simplex.
-    nodes = jnp.maximum(nodes, 0)
-    return nodes / nodes.sum(1, keepdims=True)
-
-
-def _weighted_sums(cliques: Cliques, terms: tuple[Array, ...]) -> Array:
-    return jnp.matmul(jnp.stack(terms), cliques.weight, precision="highest")
-
-
-def _repair_if_allowed(
-    problem: Problem, edges: Cliques, tables: Array, wanted: Array
-) -> tuple[Array, Any, Array]:
-    """Repair the edges, but keep and mark those on which that would use a forbidden pair. Also return Aμ."""
-    marginals = edge_marginals(tables)
-    repaired, kept = repair(tables, marginals, wanted), False
-    if edges.offsets is not None:
-        remote = edges.offsets < -_REMOTE * jnp.maximum(problem.entropy.strength, 1)
-        kept = total(jnp.where(remote, repaired, 0)) > 0  # type: ignore[assignment]
-        repaired = jnp.where(kept, tables, repaired)
-    return repaired, kept, marginals - wanted
+    rounding = unit * sums.size + jnp.sqrt(sums.inexact) * jnp.sqrt(noise.worst_scores)
+    above = rounding + 2 * unit * (jnp.abs(upper) + penalty)
+    below = rounding + 2 * unit * (jnp.abs(lower) + jnp.abs(sums.dual))
+    below += half_square(repaired, noise.moments) - half_square(repaired)
+    # The gap and the bounds are found apart from each other. Where they disagree, the worse one stands.
+    gap = jnp.maximum(gap, upper - lower - above - below)
+    shift = (weights[1] * (errors[1] - repaired[1])).sum()
+    return Certificate(
+        primal=upper + above,
+        dual=jnp.minimum(lower - below, upper + above - gap),
+        gap=gap,
+        residual=peaks.residual,
+        violation=sums.violation,
+        inner_gap=sums.inner_gap - shift + half_square(imbalance(errors)),
+        unrepaired=peaks.unrepaired,
+    )

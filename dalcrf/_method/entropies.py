@@ -6,10 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from dalcrf._data.public import public
+from dalcrf._data.shapes import PerClique
+from dalcrf._kernels.edge_stores import DENSE
 from dalcrf._kernels.simplex import project
-from dalcrf._kernels.tables import largest, total, totals
-from dalcrf._method.consistency import edge_marginals, spread
+from dalcrf._kernels.tables import largest, positive, total, totals
+from dalcrf._method.consistency import edge_marginals
 from dalcrf._method.entropy import Entropy, Move, centre
+
+_TINY = 1e-30
 
 
 @public()
@@ -27,7 +31,7 @@ class Gini(Entropy):
     def height(self, tables: Array, degrees: Array) -> Array:
         return self.strength * (1 - total(tables * tables))
 
-    def curvature(self, tables: Array, degrees: Array) -> tuple[Any, Any]:
+    def curvature(self, tables: Array, degrees: Array) -> tuple[PerClique, PerClique]:
         return 2 * self.strength, 2 * self.strength
 
     def gradient(self, tables: Array, degrees: Array) -> Array:
@@ -64,7 +68,7 @@ class QuadraticTRW(Entropy):
         given = (chance[::-1] * (1 - (edge_marginals(tables) ** 2).sum(1))).sum(0)
         return self.strength * labels * (labels * chance.sum(0) * impurity - self.epsilon * given)
 
-    def curvature(self, tables: Array, degrees: Array) -> tuple[Any, Any]:
+    def curvature(self, tables: Array, degrees: Array) -> tuple[PerClique, PerClique]:
         labels, chance = len(tables), 1 / (degrees + 1)
         if tables.ndim == 2:
             return (2 * self.strength * labels * chance,) * 2
@@ -75,7 +79,7 @@ class QuadraticTRW(Entropy):
         own = -self.curvature(tables, degrees)[1] * tables
         if tables.ndim == 2:
             return own
-        given = spread(edge_marginals(tables) / (degrees[::-1, None] + 1))
+        given = DENSE.spread(edge_marginals(tables) / (degrees[::-1, None] + 1))
         return own + 2 * self.strength * self.epsilon * len(tables) * given
 
 
@@ -96,7 +100,7 @@ class Shannon(Entropy):
     def height(self, tables: Array, degrees: Array) -> Array:
         return -self.strength * total(tables * _log(tables))
 
-    def curvature(self, tables: Array, degrees: Array) -> tuple[Any, Any]:
+    def curvature(self, tables: Array, degrees: Array) -> tuple[PerClique, PerClique]:
         # Steps are entropic, so this is relative to the Kullback-Leibler divergence.
         return self.strength, self.strength
 
@@ -107,19 +111,20 @@ class Shannon(Entropy):
         uniform = allowed.astype(truth.dtype)
         return uniform / total(uniform)
 
-    def _step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
-        curvature, logs = stiffness + self.strength, _log(tables)
-        proposed = _log_softmax((scores + stiffness * logs) / curvature)
+    def _prox(self, tables: Array, scores: Array, curvature: Array, degrees: Array) -> Move:
+        whole, logs = curvature + self.strength, _log(tables)
+        proposed = _log_softmax((scores + curvature * logs) / whole)
         change = jnp.exp(proposed) - tables
-        return Move(change, jnp.abs(change * (proposed - logs)), curvature)
+        return Move(change, jnp.abs(change * (proposed - logs)), whole)
 
     def _mirror(self, marginals: Array) -> Array:
         # In logarithms, rare labels come to agree as fast as common ones. Below rounding they need not.
         return jnp.log(marginals + jnp.finfo(marginals.dtype).eps)
 
-    def _shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
-        best = _log_softmax(_relative(scores, self.strength))
-        return self.strength * (tables * (_log(tables) - best) + (jnp.exp(best) - tables))
+    def _fenchel_gap(self, tables: Array, scores: Array, degrees: Array) -> Array:
+        # The Kullback-Leibler divergence from the maximiser, in terms that cannot round to below 0.
+        ratio = _log_softmax(_relative(scores, self.strength)) - _log(tables)
+        return self.strength * jnp.maximum(tables, _TINY) * positive(jnp.expm1(ratio) - ratio)
 
     def _maximiser(self, scores: Array, degrees: Array) -> Array:
         return jnp.exp(_log_softmax(_relative(scores, self.strength)))
@@ -128,13 +133,16 @@ class Shannon(Entropy):
         mean, mass = totals(tables * change, tables)
         return tables * (change - mean / mass) / self.strength
 
+    def _support(self, tables: Array, noise: Array) -> Array:
+        return tables
+
     def _mobility(self, tables: Array, degrees: Array) -> Array:
         return tables / self.strength
 
 
 def _log(tables: Array) -> Array:
     """Take logarithms, with a floor so that an entry that underflowed can come back."""
-    return jnp.log(jnp.maximum(tables, 1e-30))
+    return jnp.log(jnp.maximum(tables, _TINY))
 
 
 def _log_softmax(scores: Array) -> Array:
@@ -142,6 +150,6 @@ def _log_softmax(scores: Array) -> Array:
     return shifted - jnp.log(total(jnp.exp(shifted)))
 
 
-def _relative(scores: Array, strength: Any) -> Array:
+def _relative(scores: Array, strength: PerClique) -> Array:
     """Give scores in units of γ below their table's best, so that forbidden ones cannot overflow."""
     return jnp.maximum(scores - largest(scores), -1e15 * strength) / strength

@@ -1,6 +1,7 @@
 """What the solvers, the certificate and the derivatives ask of an entropy."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,9 @@ from jax import Array, lax
 from dalcrf._data.arrays import as_floats
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
-from dalcrf._kernels.fusion import apart
-from dalcrf._kernels.simplex import project, threshold
-from dalcrf._kernels.tables import FORBIDDEN, cliques_first, cliques_last, positive, total, totals
+from dalcrf._data.shapes import PerClique
+from dalcrf._kernels.simplex import above_threshold, project
+from dalcrf._kernels.tables import FORBIDDEN, cliques_first, cliques_last, largest, positive, total, totals
 
 
 class Move(NamedTuple):
@@ -52,7 +53,7 @@ class Entropy(Pytree):
         """Return h for each clique."""
         raise NotImplementedError(f"{type(self).__name__} must define height(tables, degrees).")
 
-    def curvature(self, tables: Array, degrees: Array) -> tuple[Any, Any]:
+    def curvature(self, tables: Array, degrees: Array) -> tuple[PerClique, PerClique]:
         """Return a lower and an upper bound on the curvature of -h, over the whole simplex."""
         raise NotImplementedError(f"{type(self).__name__} must define curvature(tables, degrees).")
 
@@ -81,17 +82,17 @@ class Entropy(Pytree):
         """Return the tables from which learning starts, given the one-hot true ones."""
         return truth
 
-    def _step(self, tables: Array, scores: Array, stiffness: Array, degrees: Array) -> Move:
-        """Raise ⟨scores, μ⟩ + h(μ) by a proximal step, held back by `stiffness`/2 times the distance."""
-        curvature = stiffness + self.curvature(tables, degrees)[1]
+    def _prox(self, tables: Array, scores: Array, curvature: Array, degrees: Array) -> Move:
+        """Raise ⟨scores, μ⟩ + h(μ) by a proximal step, held back by `curvature`/2 times the distance."""
+        curvature = curvature + self.curvature(tables, degrees)[1]
         change = positive(self._excess(tables, scores, curvature, degrees)) - tables
         return Move(change, change * change, curvature)
 
     def _mirror(self, marginals: Array) -> Array:
-        """Map marginals to the coordinates in which `_step` is a gradient step, and Aμ is measured."""
+        """Map marginals to the coordinates in which `_prox` is a gradient step, and Aμ is measured."""
         return marginals
 
-    def _shortfall(self, tables: Array, scores: Array, degrees: Array) -> Array:
+    def _fenchel_gap(self, tables: Array, scores: Array, degrees: Array) -> Array:
         """Bound f(z) - ⟨z, μ⟩ - h(μ) from above, by terms that are not negative, one per entry.
 
         h lies below its tangent at μ less half its modulus times the squared distance, and maximising that
@@ -110,28 +111,32 @@ class Entropy(Pytree):
         low, high = self.curvature(tables, degrees)
         support = tables > 0
 
-        def bend(move: Array) -> Array:
+        def hessian(move: Array) -> Array:
             along = jax.jvp(lambda at: self.gradient(at, degrees), (tables,), (centre(move, support),))[1]
             return -centre(along, support)
 
-        def solve(bend: Any, target: Array) -> Array:
+        def solve(hessian: Callable[[Array], Array], target: Array) -> Array:
             def refine(_: Array, move: Array) -> Array:
-                return move + 2 / (low + high) * (centre(target, support) - bend(move))
+                return move + 2 / (low + high) * (centre(target, support) - hessian(move))
 
             return lax.fori_loop(0, _rounds(low, high, tables), refine, jnp.zeros_like(target))
 
-        return lax.custom_linear_solve(bend, change, solve, symmetric=True)
+        return lax.custom_linear_solve(hessian, change, solve, symmetric=True)
+
+    def _support(self, tables: Array, noise: Array) -> Array:
+        """Clear the entries of a maximiser that only a solve's remaining error, `noise`, put there."""
+        return jnp.where(tables > noise * largest(tables), tables, 0)
 
     def _mobility(self, tables: Array, degrees: Array) -> Array:
         """Estimate how far each entry moves per unit of its own score. This only preconditions."""
         return (tables > 0) / self.curvature(tables, degrees)[1]
 
-    def _excess(self, tables: Array, scores: Array, curvature: Any, degrees: Array) -> Array:
+    def _excess(self, tables: Array, scores: Array, curvature: PerClique, degrees: Array) -> Array:
         """Take a gradient step and subtract the simplex's threshold. The positive part is the projection."""
         points = tables + (scores + self.gradient(tables, degrees)) * (1 / curvature)
         # Shortened steps leave traces on entries that have dropped out. Guessing those doubles the passes.
         trace = min(1e-3, 0.5 / math.prod(tables.shape[:-1]))
-        return apart(points) - threshold(points, tables > trace)
+        return above_threshold(points, tables > trace)
 
 
 def centre(change: Array, support: Array) -> Array:
@@ -152,16 +157,18 @@ def _ascend(entropy: Entropy, scores: Array, degrees: Array) -> Array:
 
 
 @_ascend.defjvp
-def _ascend_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _ascend_jvp(
+    primals: tuple[Entropy, Array, Array], tangents: tuple[Entropy, Array, Array]
+) -> tuple[Array, Array]:
     entropy, _, degrees = primals
     best = _ascend(*primals)
-    _, pull = jax.jvp(
+    _, change = jax.jvp(
         lambda entropy, scores: scores + entropy.gradient(best, degrees), primals[:2], tangents[:2]
     )
-    return best, entropy._response(best, pull, degrees)
+    return best, entropy._response(best, change, degrees)
 
 
-def _rounds(low: Any, high: Any, like: Array) -> Array:
+def _rounds(low: PerClique, high: PerClique, like: Array) -> Array:
     """Count the gradient steps that shrink an error to rounding, given bounds on the curvature."""
     rate = jnp.max(jnp.asarray((high - low) / (high + low)), initial=1e-30)
     return jnp.ceil(jnp.log(jnp.finfo(like.dtype).eps) / jnp.log(rate)).clip(1, 10_000).astype(int)

@@ -1,14 +1,16 @@
 """A problem as one block, seen with the clique axis first: what `dalcrf.ops` and users' solvers work on."""
 
-import jax.numpy as jnp
-import optax
 from jax import Array
 
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
-from dalcrf._kernels.tables import cliques_first, cliques_last, total
-from dalcrf._method.consistency import at_ends, edge_marginals
-from dalcrf._method.problem import Problem, Weights
+from dalcrf._data.shapes import Weights
+from dalcrf._kernels.sweeps import take
+from dalcrf._kernels.tables import cliques_first, cliques_last
+from dalcrf._method.consistency import consistency
+from dalcrf._method.lagrangian import augmented_dual, dual_weights
+from dalcrf._method.moments import moment_errors
+from dalcrf._method.problem import Edges, Nodes, Problem
 
 
 @public("dalcrf.ops")
@@ -23,25 +25,17 @@ class Objective(Pytree):
 
     def weights(self, nodes: Array, edges: Array) -> Weights:
         """Return w(μ) = -Ψ(μ - y) / λ."""
-        problem = self._problem
-        errors = (
-            problem.nodes.block(0).errors(cliques_last(nodes)),
-            problem.edges.block(0).errors(cliques_last(edges)),
-        )
-        return optax.tree.scale(-1 / problem.regularization, errors)
+        on_nodes, on_edges = map(moment_errors, self._block(), map(cliques_last, (nodes, edges)))
+        return dual_weights((on_nodes, on_edges), self._problem.regularization)
 
     def consistency(self, nodes: Array, edges: Array) -> Array:
         """Return Aμ as [edges, 2, K], which is 0 on masked edges."""
-        problem = self._problem
-        mismatch = edge_marginals(cliques_last(edges)) - at_ends(nodes, problem.ends[0])
-        return cliques_first(jnp.where(problem.edges.weight[0] > 0, mismatch, 0))
+        return cliques_first(consistency(self._block()[1], nodes, cliques_last(edges)))
 
     def augmented_dual(self, nodes: Array, edges: Array, multipliers: Array, penalty: float | Array) -> Array:
         """Return D_ρ(μ, ξ), in which each edge's constraint terms carry the edge's weight."""
-        problem = self._problem
-        value = -problem.regularization / 2 * optax.tree.norm(self.weights(nodes, edges), squared=True)
-        for cliques, tables in ((problem.nodes.block(0), nodes), (problem.edges.block(0), edges)):
-            value += (cliques.weight * cliques.value(problem.entropy, cliques_last(tables))).sum()
-        mismatch = self.consistency(nodes, edges)
-        cost = total(cliques_last(mismatch * (multipliers + mismatch / (2 * penalty))))
-        return value - (problem.edges.weight[0] * cost).sum()
+        tables = cliques_last(nodes), cliques_last(edges)
+        return augmented_dual(self._problem, self._block(), tables, cliques_last(multipliers), 1 / penalty)
+
+    def _block(self) -> tuple[Nodes, Edges]:
+        return take((self._problem.nodes, self._problem.edges), 0)

@@ -1,74 +1,24 @@
-"""From a graph and its labels, or from raw scores, to a `Problem`."""
+"""A problem as users pose it, and the way from there to blocks."""
 
 import math
-from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
-from dalcrf._data.arrays import namespace, pad_rows, sum_by
-from dalcrf._data.graph import Graph
-from dalcrf._data.public import public
+from dalcrf._data.arrays import namespace
+from dalcrf._data.graph import Graph, at_nodes, edge_weight
+from dalcrf._data.groups import components, multiply_stacks, sum_by, sum_rows_by
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.sparse import SparseRows, stored_values
+from dalcrf._data.shapes import Labels, PerClique, Scalar, Tensor
+from dalcrf._data.sparse import Rows, SparseRows, stored_values
 from dalcrf._kernels.blocks import Blocks
-from dalcrf._kernels.tables import FORBIDDEN
+from dalcrf._kernels.features import Features
+from dalcrf._kernels.pair_scores import PairScores
+from dalcrf._kernels.scores import finite, worst
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.moments import Features
-from dalcrf._method.problem import Cliques, Problem, State
-from dalcrf._method.whitening import gram_diagonal
+from dalcrf._method.layout import Layout, Sizes
+from dalcrf._method.problem import Edges, Nodes, Problem
 
-
-class Sizes(NamedTuple):
-    """What a solver needs to know to choose its blocks, and what decides the memory that a fit takes.
-
-    Attributes:
-        weights: The number of node weights and of edge weights.
-        features: The number of values stored per node and per edge.
-        itemsize: The bytes in a number.
-        bucketed: Whether to pad up to one of a few sizes, so that graphs share compiled programs.
-    """
-
-    nodes: int
-    edges: int
-    labels: int
-    weights: tuple[int, int]
-    features: tuple[int, int]
-    itemsize: int
-    bucketed: bool = False
-
-    def memory(self, copies: int) -> int:
-        """Estimate the peak bytes of a fit that holds this many copies of the solver's state."""
-        state = self.edges * (self.labels**2 + 4 * self.labels + 2) + 5 * self.nodes * self.labels
-        data = 3 * (self.nodes * (self.features[0] + 4) + self.edges * (self.features[1] + 8))
-        return self.itemsize * (copies * state + data + 12 * sum(self.weights))
-
-
-@public()
-class Layout(NamedTuple):
-    """How the nodes and the edges are cut into blocks."""
-
-    nodes: Blocks
-    edges: Blocks
-
-    @classmethod
-    def whole(cls, nodes: int, edges: int) -> "Layout":
-        """One block of each, in the graph's own order."""
-        return cls(Blocks.of(nodes), Blocks.of(edges))
-
-    def deal(self, state: State) -> State:
-        """Cut a state with the clique axis first into blocks."""
-        labels = state.nodes.shape[1]
-        return state.replace(
-            nodes=self.nodes.deal(state.nodes, 1 / labels),
-            edges=self.edges.deal(state.edges, 1 / labels**2),
-            multipliers=jax.tree.map(self.edges.deal, state.multipliers),
-        )
-
-    def collect(self, state: State) -> State:
-        """Undo `deal`."""
-        edges, multipliers = jax.tree.map(self.edges.collect, (state.edges, state.multipliers))
-        return state.replace(nodes=self.nodes.collect(state.nodes), edges=edges, multipliers=multipliers)
+# A pair this many times max(γ, 1) below its table's best is treated like a forbidden one by the repair:
+# the rounding error that it would receive costs more than any tolerance.
+_REMOTE = 5e3
 
 
 class Task(Pytree):
@@ -80,23 +30,50 @@ class Task(Pytree):
         weight: Each node's weight, 0 if it is masked.
         entropy: h.
         regularization: λ.
-        edge_offsets: Fixed scores, [edges, K, K] or one [K, K] for all, if any.
         num_labels: K.
         ties: Those of the edge weights.
+        edge_offsets: Fixed pair scores, if any.
+        components: Each node's connected component, where no weights join them: each is then judged alone.
+        bases: For nodes and edges, the rotation that the features have been through, if any.
     """
 
     graph: Graph
-    labels: Any
-    weight: Any
+    labels: Labels
+    weight: PerClique
     entropy: Entropy
-    regularization: Any
-    edge_offsets: Any
+    regularization: Scalar
     num_labels: int = static()
     ties: tuple[str, ...] = static(default=("full",))
+    edge_offsets: PairScores | None = None
+    components: Labels | None = None
+    bases: tuple[Tensor | None, Tensor | None] = (None, None)
 
-    def edge_weight(self) -> Any:
+    def edge_weight(self) -> PerClique:
         """Give each edge the mean weight of its ends, or 0 if either is masked."""
         return edge_weight(self.graph.edges, self.weight)
+
+    def by_component(self) -> "Task":
+        """Find the connected components, so that each is judged alone. Only a task with no weights may."""
+        return self.replace(
+            components=components(self.graph.edges, self.edge_weight() > 0, self.graph.num_nodes)
+        )
+
+    def floors(self, count: int) -> Tensor:
+        """Return for each component of a lowered task a value below that of any feasible point."""
+        assert self.edge_offsets is not None and self.graph.node_offsets is not None
+        return (
+            1.01 * self.per_component(worst(self.graph.node_offsets.T), self.edge_offsets.worst(), count) - 1
+        )
+
+    def edge_components(self) -> Labels | None:
+        """Give each edge its first node's component."""
+        return None if self.components is None else at_nodes(self.components, self.graph.edges[:, 0].clip(0))
+
+    def per_component(self, on_nodes: PerClique, on_edges: PerClique, count: int) -> Tensor:
+        """Sum a value per node and a value per edge over each of `count` components, weighted."""
+        return sum_by(self.components, self.weight * on_nodes, count) + sum_by(
+            self.edge_components(), self.edge_weight() * on_edges, count
+        )
 
     def weight_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the shapes of W and V."""
@@ -115,73 +92,64 @@ class Task(Pytree):
             graph.num_nodes, graph.num_edges, self.num_labels, weights, features, self.weight.dtype.itemsize
         )
 
-    def problem(self, layout: Layout) -> Problem:
-        """Cut the task into blocks."""
-        graph, labels, xp = self.graph, self.num_labels, namespace(self.graph, self.labels, self.weight)
-        ends, weight = xp.maximum(graph.edges, 0), self.edge_weight()
-        both = xp.broadcast_to(weight[:, None], ends.shape)
-        degrees = sum_by(ends, (both > 0).astype(weight.dtype), graph.num_nodes)
-        first, second = at_nodes(self.labels, ends).T
-        pairs = xp.where((first < 0) | (second < 0), -1, first * labels + second)
-
-        node_side = graph.node_features, graph.node_types, self.weight, graph.num_node_types
-        edge_side = graph.edge_features, graph.edge_types, weight, graph.num_edge_types
-        return Problem(
-            nodes=_cliques(layout.nodes, node_side, degrees, self.labels, graph.node_offsets, (labels,)),
-            edges=_cliques(
-                layout.edges,
-                edge_side,
-                at_nodes(degrees, ends),
-                pairs,
-                self.edge_offsets,
-                (labels,) * 2,
-                self.ties,
-            ),
-            ends=layout.edges.deal(layout.nodes.position(ends)),
-            entropy=self.entropy,
-            regularization=self.regularization,
-            gram=(gram_diagonal(*node_side)[..., None], gram_diagonal(*edge_side)[..., None, None]),
+    def problem(self, layout: Layout | None = None) -> Problem:
+        """Cut the task into blocks. The default is one block, in the graph's own order."""
+        graph, xp = self.graph, namespace(self.graph, self.labels, self.weight)
+        on_nodes, on_edges = layout or Layout.whole(graph.num_nodes, graph.num_edges)
+        ends, weight, shapes = xp.maximum(graph.edges, 0), self.edge_weight(), self.weight_shapes()
+        degrees = sum_by(
+            ends, xp.broadcast_to(weight[:, None] > 0, ends.shape).astype(weight.dtype), graph.num_nodes
         )
+        first, second = at_nodes(self.labels, ends).T
+
+        nodes = Nodes(
+            weight=on_nodes.deal(self.weight),
+            degrees=on_nodes.deal(degrees),
+            features=_features(on_nodes, graph.node_features, graph.node_types, shapes[0]),
+            labels=on_nodes.deal(self.labels, -1),
+            component=None if self.components is None else on_nodes.deal(self.components),
+            ties=("full",),
+            offsets=None if graph.node_offsets is None else on_nodes.deal(finite(graph.node_offsets)),
+        )
+        edges = Edges(
+            weight=on_edges.deal(weight),
+            degrees=on_edges.deal(at_nodes(degrees, ends)),
+            features=_features(on_edges, graph.edge_features, graph.edge_types, shapes[1]),
+            labels=on_edges.deal(
+                xp.where((first < 0) | (second < 0), -1, first * self.num_labels + second), -1
+            ),
+            component=None if self.components is None else on_edges.deal(self.edge_components()),
+            ties=self.ties,
+            offsets=self.edge_offsets and self.edge_offsets.finite().in_blocks(on_edges),
+            ends=on_edges.deal(on_nodes.position(ends)),
+        )
+        gram = (
+            _gram_diagonal(graph.node_features, graph.node_types, self.weight, shapes[0]),
+            _gram_diagonal(graph.edge_features, graph.edge_types, weight, shapes[1]),
+        )
+        raw_gram = _raw_gram(gram[0], self.bases[0]), _raw_gram(gram[1], self.bases[1])
+        remote = _REMOTE * namespace(self.entropy).maximum(self.entropy.strength, 1)
+        return Problem(nodes, edges, self.entropy, self.regularization, gram, raw_gram, remote)
 
 
-def edge_weight(edges: Any, node_weight: Any) -> Any:
-    """Give each edge the mean weight of its ends, or 0 if it is padding or either end is masked."""
-    xp = namespace(edges, node_weight)
-    first, second = at_nodes(node_weight, xp.maximum(edges, 0)).T
-    return xp.where((edges[:, 0] >= 0) & (first > 0) & (second > 0), (first + second) / 2, 0)
+def _features(blocks: Blocks, rows: Rows, types: Tensor, shape: tuple[int, ...]) -> Features:
+    columns = blocks.deal(rows.columns) if isinstance(rows, SparseRows) else None
+    return Features(blocks.deal(stored_values(rows)), columns, blocks.deal(types), shape)
 
 
-def at_nodes(values: Any, ends: Any) -> Any:
-    """Look up a value per node at both ends of each edge. A graph with no nodes may still have padding."""
-    return namespace(values, ends).asarray(pad_rows(values, max(len(values), 1)))[ends]
-
-
-def as_features(
-    rows: Any, types: Any, shape: tuple[int, ...], ties: tuple[str, ...] = ("full",), *, move: Any
-) -> Features:
-    """Wrap a graph's dense or sparse rows for Ψ. `move` puts the clique axis last."""
+def _gram_diagonal(rows: Rows, types: Tensor, weight: PerClique, shape: tuple[int, ...]) -> Tensor:
+    count, width, *table = shape
     if isinstance(rows, SparseRows):
-        return Features(move(rows.values), move(rows.columns), move(types), shape, ties)
-    return Features(move(rows), None, move(types), shape, ties)
+        diagonal = sum_by(
+            types[:, None] * width + rows.columns, weight[:, None] * rows.values**2, count * width
+        )
+    else:
+        diagonal = sum_rows_by(types, rows**2, weight, count)
+    return diagonal.reshape(count, width, *[1] * len(table))
 
 
-def _cliques(
-    blocks: Blocks,
-    side: tuple[Any, Any, Any, int],
-    degrees: Any,
-    labels: Any,
-    offsets: Any,
-    table: tuple[int, ...],
-    ties: tuple[str, ...] = ("full",),
-) -> Cliques:
-    rows, types, weight, num_types = side
-    if offsets is not None:
-        offsets = namespace(offsets).maximum(offsets, np.array(FORBIDDEN, offsets.dtype))
-        offsets = offsets[None, ..., None] if offsets.ndim == len(table) else blocks.deal(offsets)
-    return Cliques(
-        weight=blocks.deal(weight),
-        degrees=blocks.deal(degrees),
-        features=as_features(rows, types, (num_types, rows.shape[1], *table), ties, move=blocks.deal),
-        labels=blocks.deal(labels, -1),
-        offsets=offsets,
-    )
+def _raw_gram(gram: Tensor, basis: Tensor | None) -> Tensor:
+    """Find M's diagonal before the rotation, and give each rotated feature its share of that."""
+    if basis is None:
+        return gram
+    return gram + multiply_stacks(basis.swapaxes(1, 2) ** 2, multiply_stacks(basis**2, gram))

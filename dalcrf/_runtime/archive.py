@@ -1,13 +1,14 @@
 """The container of saved models and checkpoints: one npz with a versioned JSON header, and no pickle."""
 
+import contextlib
 import glob
 import json
 import math
 import os
+import shutil
 import uuid
 import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ def write_archive(path: str | os.PathLike[str], header: Mapping[str, Any], array
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
             np.savez(file, allow_pickle=False, header=np.frombuffer(text.encode(), np.uint8), **arrays)
             file.flush()
             os.fsync(file.fileno())
@@ -39,30 +42,44 @@ def remove_partial_writes(path: str | os.PathLike[str]) -> None:
     """Delete what killed processes left while writing to `path`."""
     target = Path(path).resolve()
     for partial in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def read_archive(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return the header and the arrays, or raise an error that says what is wrong with the file."""
-    try:
-        with zipfile.ZipFile(path) as archive:
+    with (
+        open(path, "rb") as file,
+        damage_reported(f"{path} is not a dalcrf file, or it is cut off or damaged"),
+    ):
+        with zipfile.ZipFile(file) as archive:
             size = sum(
                 max(member.file_size, _declared_size(archive, member)) for member in archive.infolist()
             )
         require_memory(size, f"Loading {path}", "Load it on a larger machine.")
-        with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
+        file.seek(0)
+        with np.load(file, allow_pickle=False) as members:
+            arrays = dict(members)
         header = json.loads(arrays.pop("header").tobytes())
         version = header["format"]
         if header["library"] != "dalcrf" or not isinstance(version, int):
             raise ValueError("another program wrote it")
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a dalcrf file, or it is cut off or damaged ({error}).") from error
     if version > FORMAT:
         raise ValueError(
             f"{path} has format {version}, and this dalcrf reads up to format {FORMAT}. Upgrade dalcrf."
         )
     return header, arrays
+
+
+@contextlib.contextmanager
+def damage_reported(message: str) -> Iterator[None]:
+    """Turn the many errors that decoders raise on a bad file into a `ValueError` with the cause."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"{message} ({type(error).__name__}: {error}).") from error
 
 
 def _declared_size(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:

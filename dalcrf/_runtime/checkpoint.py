@@ -3,15 +3,18 @@
 import hashlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from dalcrf._kernels.blocks import Blocks
+from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.problem import State
-from dalcrf._method.task import Layout, Task
-from dalcrf._runtime.archive import read_archive, remove_partial_writes, write_archive
+from dalcrf._method.task import Task
+from dalcrf._runtime.archive import damage_reported, read_archive, remove_partial_writes, write_archive
+from dalcrf._runtime.notices import warn
 
 
 class Checkpoint:
@@ -35,7 +38,7 @@ class Checkpoint:
         """Say whether it is time to write."""
         return time.monotonic() - self.written >= self.seconds
 
-    def read(self) -> tuple[State, Layout] | None:
+    def read(self) -> Snapshot | None:
         """Return what was written, if anything."""
         if not self.path.exists():
             return None
@@ -45,13 +48,18 @@ class Checkpoint:
                 f"{self.path} is not a checkpoint of this graph and these labels. "
                 "Delete it, or choose another path."
             )
-        weights = arrays["node_weights"], arrays["edge_weights"]
-        state = State(arrays["nodes"], arrays["edges"], arrays["multipliers"], weights)
-        return state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))
+        with damage_reported(f"{self.path} is damaged"):
+            weights = arrays["node_weights"], arrays["edge_weights"]
+            state = State(arrays["nodes"], arrays["edges"], arrays["multipliers"], weights)
+            return state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))
 
-    def write(self, state: State, layout: Layout) -> None:
-        """Replace the file, atomically."""
-        arrays = {"nodes": state.nodes, "edges": state.edges, "multipliers": state.multipliers}
-        weights = {"node_weights": state.weights[0], "edge_weights": state.weights[1]}
-        write_archive(self.path, self.header | {"layout": layout}, arrays | weights)
+    def write(self, snapshot: Callable[[], Snapshot]) -> None:
+        """Replace the file, atomically. A failure warns, and leaves the fit to go on."""
+        try:
+            state, layout = snapshot()
+            arrays = {"nodes": state.nodes, "edges": state.edges, "multipliers": state.multipliers}
+            weights = {"node_weights": state.weights[0], "edge_weights": state.weights[1]}
+            write_archive(self.path, self.header | {"layout": layout}, arrays | weights)
+        except (OSError, MemoryError) as error:
+            warn(f"The checkpoint {self.path} could not be written ({error}). The fit goes on without it.")
         self.written = time.monotonic()

@@ -5,7 +5,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from dalcrf._solvers.driver import Run
 
@@ -43,7 +42,7 @@ def deferred_interrupt() -> Iterator[threading.Event]:
         yield pressed
         return
 
-    def note(*_: Any) -> None:
+    def note(*_: object) -> None:
         pressed.set()
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,17 +1,20 @@
 """The one loop that runs every solver: a chunk of steps, a certificate, a verdict."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dalcrf._data.shapes import Count, Scalar, Tensor
 from dalcrf._kernels.blocks import scramble
-from dalcrf._method.certificate import Certificate, certify
+from dalcrf._kernels.compiling import compiled
+from dalcrf._kernels.tables import divide
+from dalcrf._method.certificate import Audit, Certificate, certify
 from dalcrf._method.problem import Problem, State
-from dalcrf._solvers.control import compiled, freeze, repeat, unless_batched
+from dalcrf._solvers.loops import freeze, repeat, unless_batched
 from dalcrf._solvers.solver import BlockSolver
 from dalcrf._solvers.status import RUNNING, Status
 
@@ -35,19 +38,19 @@ class Goal(NamedTuple):
 
     Attributes:
         relative: Converged means gap ≤ relative · primal + absolute.
-        absolute: See `relative`.
+        absolute: See `relative`. In inference, it and `floor` have an entry for each connected component.
         residual: The largest |Aμ| that edges which cannot be repaired may keep.
         floor: No feasible point is worth less, so an upper bound below it proves that there is none.
         max_steps: The most multiplier steps to take.
         verdict: `RUNNING`, or a status that the input has already decided.
     """
 
-    relative: Any
-    absolute: Any
-    residual: Any
-    floor: Any
-    max_steps: Any
-    verdict: Any
+    relative: Scalar
+    absolute: Tensor
+    residual: Scalar
+    floor: Tensor
+    max_steps: Count
+    verdict: Count
 
 
 class Run(NamedTuple):
@@ -59,23 +62,26 @@ class Run(NamedTuple):
 
     state: State
     certificate: Certificate
-    steps: Any
-    status: Any
-    best_gap: Any
-    best_step: Any
-    ahead: Any
+    steps: Count
+    status: Count
+    best_gap: Tensor
+    best_step: Tensor
+    ahead: Count
+
+
+History = dict[str, Tensor]
 
 
 def begin(state: State) -> Run:
     """Wrap a state that has no certificate yet. The first `advance` takes 0 steps, to give it one."""
-    unknown: Any = np.array(np.inf, state.nodes.dtype)
+    unknown: Scalar = np.array(np.inf, state.nodes.dtype)
     certificate = Certificate(*[unknown] * len(Certificate._fields))
     zero = np.int32(0)
     return Run(state, certificate, zero, np.int32(RUNNING), np.full(2, unknown), np.full(2, zero), zero)
 
 
 def advance(
-    problem: Problem, solver: BlockSolver, goal: Goal, seed: Array, run: Run, first: Any, count: Any
+    problem: Problem, solver: BlockSolver, goal: Goal, seed: Array, run: Run, first: Count, count: Count
 ) -> Run:
     """Take steps `first` to `first + count`, at most `CHUNK` of them, then certify and judge the result."""
 
@@ -86,30 +92,43 @@ def advance(
         return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, key), state), None
 
     state, _ = lax.scan(step, run.state, first + jnp.arange(CHUNK, dtype=np.int32))
-    certificate, errors = certify(problem, state)
-    steps, gap = first + count, certificate.gap
-    state = solver._review(problem, state, certificate, errors, steps)
+    audit, steps = certify(problem, state), first + count
+    state = solver._review(problem, state.replace(weights=audit.weights), audit, steps)
+    return _judge(goal, run._replace(state=state, steps=steps), audit, count)
 
-    improved = gap < _FALLS.astype(gap.dtype) * run.best_gap
-    best_gap, best_step = jnp.where(improved, gap, run.best_gap), jnp.where(improved, steps, run.best_step)
-    allowed = goal.relative * certificate.primal + goal.absolute
+
+def _judge(goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
+    """Give a run its new certificate, `count` steps after its last, and decide whether it goes on."""
+    certificate, steps = audit.certificate, run.steps
+    gap, allowed = certificate.gap, goal.relative * (certificate.dual + certificate.gap) + goal.absolute
+    # Where the precision leaves room for it, the bounds meet the tolerance after their own rounding too.
+    rounding = certificate.primal - certificate.dual - gap
+    allowed *= 1 - jnp.minimum(divide(rounding, allowed.sum()), 0.5)
+    met = (audit.gaps <= allowed).all() & (gap <= allowed.sum()) & (certificate.unrepaired <= goal.residual)
+
+    # Components that have met their goal must not hide one that is still on its way.
+    unmet = jnp.where(audit.gaps > allowed, audit.gaps, 0).sum()
+    unmet = jnp.where(unmet > 0, unmet, gap + certificate.unrepaired)
+    improved = unmet < _FALLS.astype(gap.dtype) * run.best_gap
+    best_gap, best_step = jnp.where(improved, unmet, run.best_gap), jnp.where(improved, steps, run.best_step)
     stuck, spent = steps - best_step > jnp.maximum(_PATIENCE, best_step), steps >= goal.max_steps
     verdicts = [
         (goal.verdict != RUNNING, goal.verdict),
         (~jnp.isfinite(gap + certificate.primal), Status.NON_FINITE),
-        (certificate.primal < goal.floor, Status.INFEASIBLE),
-        ((gap <= allowed) & (certificate.unrepaired <= goal.residual), Status.CONVERGED),
+        ((audit.primals < goal.floor).any(), Status.INFEASIBLE),
+        (met, Status.CONVERGED),
         (stuck[0] | (stuck[1] & spent), Status.STALLED),
         (spent, Status.OUT_OF_EPOCHS),
     ]
     status = jnp.int32(RUNNING)
     for holds, verdict in reversed(verdicts):
         status = jnp.where(holds, jnp.int32(verdict), status)
-    ahead = steps_ahead(steps, count, run.certificate.gap / gap, gap / allowed)
-    return Run(state, certificate, steps, status, best_gap, best_step, ahead)
+    excess = jnp.where(audit.gaps > 0, audit.gaps / allowed, 0).max()
+    ahead = steps_ahead(steps, count, run.certificate.gap / gap, excess)
+    return Run(run.state, certificate, steps, status, best_gap, best_step, ahead)
 
 
-def steps_ahead(steps: Any, count: Any, fall: Any, excess: Any) -> Array:
+def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Array:
     """Go to the next multiple of `CHUNK`, or stop once on the way if the goal should be met by then.
 
     Args:
@@ -124,7 +143,9 @@ def steps_ahead(steps: Any, count: Any, fall: Any, excess: Any) -> Array:
     return jnp.where(early, needed, CHUNK - steps % CHUNK).astype(np.int32)
 
 
-compiled_advance = compiled(advance, blockwise=True, donate_argnames="run")
+def compiled_advance(*arguments: object) -> Run:
+    """Run `advance` from the host. It overwrites the run's state."""
+    return compiled(advance, blockwise=True, donate=(4,))(*arguments)
 
 
 def solve_on_host(
@@ -136,7 +157,7 @@ def solve_on_host(
     *,
     watch: Callable[[Run], bool] = lambda run: False,
     advance: Callable[..., Run] = compiled_advance,
-) -> tuple[Run, dict[str, Any]]:
+) -> tuple[Run, History]:
     """Solve chunk by chunk, using up `state`. `watch` sees each run, and returns True to stop."""
     run, rows = begin(state), {}
     while True:
@@ -151,10 +172,10 @@ def solve_on_host(
 
 def solve_in_trace(
     problem: Problem, solver: BlockSolver, goal: Goal, seed: Array, state: State, *, rows: int = 0
-) -> tuple[Run, dict[str, Any]]:
+) -> tuple[Run, History]:
     """Solve inside one `lax.while_loop`. The history keeps the first `rows` certificates."""
 
-    def chunk(carry: Any) -> Any:
+    def chunk(carry: tuple[Run, History, Count]) -> tuple[Run, History, Count]:
         run, history, first = carry
         # The members of a batch share their counters, so they cannot each choose when to certify.
         count = unless_batched(run.ahead, jnp.where(first < 0, 0, CHUNK))
@@ -168,14 +189,14 @@ def solve_in_trace(
 
     run = begin(state)
     start = run, jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), _row(run)), np.int32(-1)
-    return repeat(lambda carry: carry[0].status == RUNNING, chunk, start, traced=True)[:2]
+    return repeat(lambda carry: carry[0].status == RUNNING, chunk, start)[:2]
 
 
-def _row_number(steps: Any) -> Any:
+def _row_number(steps: Count) -> Count:
     return -(-steps // CHUNK)
 
 
-def _row(run: Run) -> dict[str, Any]:
+def _row(run: Run) -> History:
     return {"epoch": run.steps, "valid": np.True_} | {
         name: getattr(run.certificate, name) for name in HISTORY
     }

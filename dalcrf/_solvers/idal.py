@@ -1,33 +1,42 @@
 """The tuned solver: IDAL on random blocks, with adaptive steps. docs/method.md lists the changes."""
 
 import dataclasses
-import functools
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from dalcrf._data.public import public
 from dalcrf._data.pytree import static
-from dalcrf._kernels.fusion import alone, stored
-from dalcrf._kernels.tables import divide, sums, total, totals
-from dalcrf._method.certificate import Certificate
-from dalcrf._method.consistency import add_at_ends, at_ends, edge_marginals, spread
-from dalcrf._method.entropy import Move
-from dalcrf._method.problem import Cliques, Problem, State, Weights, node_rows, take
-from dalcrf._method.task import Layout, Sizes
-from dalcrf._solvers.blocking import choose_layout, sweep
+from dalcrf._data.shapes import (
+    AtEnds,
+    Count,
+    EdgeTables,
+    NodeRows,
+    PerClique,
+    Scalar,
+    Tables,
+    Tensor,
+    Weights,
+)
+from dalcrf._kernels.edge_stores import DENSE
+from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
+from dalcrf._kernels.sweeps import map_blocks, sweep, take
+from dalcrf._kernels.tables import divide, scaled, total, totals
+from dalcrf._method.certificate import Audit
+from dalcrf._method.consistency import edge_marginals, mismatch, send_to_nodes
+from dalcrf._method.lagrangian import augmented_dual_gradient, multiplier_step, priced_scores
+from dalcrf._method.layout import Layout, Sizes
+from dalcrf._method.problem import Problem, State
+from dalcrf._method.steps import sdca_step
+from dalcrf._solvers import penalties
+from dalcrf._solvers.blocking import choose_layout
 from dalcrf._solvers.driver import CHUNK
+from dalcrf._solvers.line_search import Shared, line_search, recentre
 from dalcrf._solvers.solver import BlockSolver
 
-# These were tuned for the fewest epochs on Potts grids, OCR, CamVid, Snakes, CoNLL-2000, Cora and inference
-# problems of many scales. They change the speed, and never the optimum.
-_STIFFNESS = 1.2  # The least 1/ρ, in units of the entropy's curvature.
-_STIFFNESS_RANGE = 1e4  # How far an edge may raise its 1/ρ above that. An entropy may allow less at first.
-_BALANCE = 0.6  # An edge holds its 1/ρ when its violation is this share of its squared move.
-_PACE, _SETTLING = 0.2, 100  # 1/ρ changes by this share an epoch at first, and half of it after so many.
-_PROXIMAL, _PROXIMAL_OVER_BLOCKS = 0.006, 0.075  # The first σ is the larger, over the entropy's curvature.
 _OPTIMISM = 0.5  # The share of its last coupling that an edge's step allows for; the line search guards it.
 
 
@@ -40,9 +49,9 @@ class _EdgeMemory(NamedTuple):
         coupling: The ‖A d‖²/‖d‖² that its steps have met.
     """
 
-    marginals: Array
-    stiffness: Array
-    coupling: Array
+    marginals: AtEnds
+    stiffness: PerClique
+    coupling: PerClique
 
 
 class _Memory(NamedTuple):
@@ -50,25 +59,21 @@ class _Memory(NamedTuple):
 
     Attributes:
         errors: Ψ(μ - y), as a running sum.
+        curvature: What a block's steps meet through the weights that they share.
         proximal: σ.
-        crowding: κ, the curvature that a block's steps meet through the weights they share.
         age: The epochs since this solve began.
+        least_stiffness: The lowest 1/ρ of each edge.
     """
 
     errors: Weights
-    proximal: tuple[Array, ...]
-    crowding: tuple[Array, ...]
-    age: Array
+    curvature: Weights
+    proximal: Weights
+    age: Scalar
+    least_stiffness: Tensor
     edges: _EdgeMemory
 
 
-class _Shared(NamedTuple):
-    """What the block steps of one sweep share. `metric` is H = 1 / (λ + σM)."""
-
-    weights: Array
-    errors: Array
-    crowding: Array
-    metric: Array
+_EdgeBlock = tuple[EdgeTables, AtEnds, _EdgeMemory]
 
 
 @public()
@@ -92,159 +97,106 @@ class IDAL(BlockSolver):
 
     def init(self, problem: Problem, state: State) -> State:
         """Give a starting state its memory."""
-
-        def first_proximal(cliques: Cliques, tables: Array) -> Array:
-            modulus = jax.vmap(functools.partial(_modulus, problem, tables[0]))(cliques.degrees)
-            weighted, weight = problem.add_up(((cliques.weight * modulus).sum(), cliques.weight.sum()))
-            default = max(_PROXIMAL, _PROXIMAL_OVER_BLOCKS / len(tables)) * divide(weight, weighted, 1)
-            return default if self.proximal is None else self.proximal
-
-        proximal = first_proximal(problem.nodes, state.nodes), first_proximal(problem.edges, state.edges)
-        sides = zip(state.weights, proximal, (state.nodes, state.edges), strict=True)
-        least = functools.partial(self._least_stiffness, problem, state.edges[0])
-        memory = _Memory(
-            errors=jax.tree.map(jnp.zeros_like, state.weights),
-            proximal=proximal,
-            crowding=tuple((weights.size > 0) / (sigma * len(tables)) for weights, sigma, tables in sides),
-            age=jnp.zeros((), state.nodes.dtype),
-            edges=_EdgeMemory(
-                marginals=lax.map(edge_marginals, state.edges),
-                stiffness=jax.vmap(least)(problem.edges.degrees),
-                coupling=jnp.full_like(problem.edges.weight, 3),
-            ),
+        sides, least = (problem.nodes, problem.edges), penalties.least_stiffness(problem, self.penalty)
+        proximal = tuple(
+            penalties.first_proximal(problem, c) if self.proximal is None else self.proximal for c in sides
         )
-        return state.replace(memory=memory)
+        curvature = tuple(
+            (w.size > 0) / (sigma * len(c.weight))
+            for w, sigma, c in zip(state.weights, proximal, sides, strict=True)
+        )
+        edges = _EdgeMemory(map_blocks(edge_marginals, state.edges), least, jnp.full_like(least, 3))
+        errors, age = jax.tree.map(jnp.zeros_like, state.weights), jnp.zeros((), least.dtype)
+        return state.replace(memory=_Memory(errors, curvature, proximal, age, least, edges))
 
     def step(self, problem: Problem, state: State, key: Array) -> State:
         """Take a multiplier step and one epoch of block steps."""
-        memory, strength, seeds = state.memory, problem.regularization, jax.random.key_data(key)
-
-        def recentre(weights: Array, errors: Array, crowding: Array, sigma: Array, gram: Array) -> _Shared:
-            metric = 1 / (strength + sigma * gram)
-            return _Shared(weights - metric * (strength * weights + errors), errors, crowding, metric)
-
+        memory, seeds, rows = state.memory, jax.random.key_data(key), node_rows(state.nodes)
         on_nodes, on_edges = map(
-            recentre, state.weights, memory.errors, memory.crowding, memory.proximal, problem.gram
+            partial(recentre, problem.regularization), state.weights, *memory[:3], problem.gram
         )
-        rows = node_rows(state.nodes)
-        # A penalty that never settled could keep the multipliers circling.
-        settled = 1 + (memory.age / _SETTLING) ** 2
-        pace, ceiling = (
-            1 + _PACE / settled,
-            jnp.minimum(problem.entropy._stiffening * settled, _STIFFNESS_RANGE),
+
+        # Each node receives its edges' prices, and in a last column the sum of their 1/ρ.
+        received = jnp.zeros((len(rows), rows.shape[1] + 1), rows.dtype)
+        edge_step = partial(
+            _edge_step, problem, rows, memory.least_stiffness, penalties.Limits.at(problem, memory.age)
         )
-        (edges, multipliers, edge_memory), (on_edges, pull) = sweep(
-            functools.partial(self._edge_step, problem, rows, pace, ceiling),
-            (state.edges, state.multipliers, memory.edges),
-            (on_edges, jnp.zeros((len(rows), rows.shape[1] + 1), rows.dtype)),
-            seeds[0],
+        blocks = state.edges, state.multipliers, memory.edges
+        (edges, multipliers, edge_memory), (on_edges, received) = sweep(
+            edge_step, blocks, (on_edges, received), seeds[0]
         )
-        node_step = functools.partial(_node_step, problem, pull.reshape(len(state.nodes), -1, pull.shape[1]))
+
+        node_step = partial(_node_step, problem, rows_by_block(received, len(state.nodes)))
         nodes, on_nodes = sweep(node_step, state.nodes, on_nodes, ~seeds[1])
 
-        weights, errors, crowding, _ = zip(on_nodes, on_edges, strict=True)
-        memory = _Memory(errors, memory.proximal, crowding, memory.age + 1, edge_memory)
+        weights, errors, curvature, _ = zip(on_nodes, on_edges, strict=True)
+        memory = memory._replace(errors=errors, curvature=curvature, age=memory.age + 1, edges=edge_memory)
         return State(nodes, edges, multipliers, weights, memory)
 
-    def _review(
-        self, problem: Problem, state: State, certificate: Certificate, errors: Weights, steps: Array
-    ) -> State:
-        strength, memory = problem.regularization, state.memory
-        squares = [(strength * w + e) ** 2 / 2 for w, e in zip(state.weights, errors, strict=True)]
-        rest = certificate.inner_gap - sum(part.sum() for part in squares) / strength
-        rest = jnp.maximum(rest, 0) + 1e-5 * jnp.abs(certificate.primal)
+    def _review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
+        memory = state.memory
         due = (steps > 0) & (steps % CHUNK == 0)  # So that the path does not depend on the tolerance.
-
-        def factor(squares: Array, sigma: Array, gram: Array) -> Array:
-            """Lower σ while the weights lag the tables by over a tenth of the rest of the inner gap."""
-            # Along a huge feature that lag is the noise of single steps, which a lower σ would not cure.
-            lag = (squares / (strength + 1e-4 * sigma * gram)).sum()
-            return jnp.where(due, jnp.clip(divide(rest / 10, lag, 1) ** 0.25, 0.5, 1), 1)
-
-        factors = map(factor, squares, memory.proximal, problem.gram)
-        proximal = tuple(map(jnp.multiply, memory.proximal, factors))
+        lowered = penalties.next_proximal(problem, audit, memory.proximal)
         return state.replace(
-            memory=memory._replace(errors=errors, proximal=proximal, age=memory.age * (steps > 0))
+            memory=memory._replace(
+                errors=audit.errors,
+                proximal=jax.tree.map(partial(jnp.where, due), lowered, memory.proximal),
+                age=memory.age * (steps > 0),
+                least_stiffness=penalties.least_stiffness(problem, self.penalty),
+            )
         )
 
-    def _least_stiffness(self, problem: Problem, tables: Array, degrees: Array) -> Array:
-        modulus = _modulus(problem, tables, degrees)
-        return _STIFFNESS * modulus if self.penalty is None else jnp.full_like(modulus, 1 / self.penalty)
 
-    def _edge_step(
-        self, problem: Problem, rows: Array, pace: Array, ceiling: Array, index: Array, block: Any, carry: Any
-    ) -> Any:
-        """Step on one block of edges, and add what they now ask of their nodes to `pull`."""
-        edges, ends, mirror = problem.edges.block(index), take(problem.ends, index), problem.entropy._mirror
-        (tables, multipliers, (marginals, stiffness, coupling)), (shared, pull) = block, carry
+def _edge_step(
+    problem: Problem,
+    rows: NodeRows,
+    least_stiffness: Tensor,
+    limits: penalties.Limits,
+    index: Count,
+    block: _EdgeBlock,
+    carry: tuple[Shared, NodeRows],
+) -> tuple[_EdgeBlock, tuple[Shared, NodeRows]]:
+    """Step on one block of edges, and send their new prices to their nodes."""
+    (edges, least), mirror = take((problem.edges, least_stiffness), index), problem.entropy._mirror
+    (tables, multipliers, (marginals, stiffness, coupling)), (shared, received) = block, carry
 
-        # The multiplier step that closes the last epoch happens here, where the nodes are looked up anyway.
-        wanted = at_ends(rows, ends)
-        mismatch = mirror(marginals) - mirror(wanted)
-        multipliers += stiffness * mismatch
-        scores = edges.scores(shared.weights) - spread(multipliers + stiffness * mismatch)
-        move = problem.entropy._step(
-            tables, scores, _OPTIMISM * coupling * stiffness + shared.crowding, edges.degrees
-        )
+    # The multiplier step that closes the last epoch happens here, where the nodes are looked up anyway.
+    nodes = at_ends(rows, edges.ends)
+    violation = mismatch(marginals, nodes, mirror)
+    multipliers = multiplier_step(multipliers, violation, stiffness)
 
-        proposed = tables + move.change
-        (row_sums, by_row), (column_sums, by_column) = (
-            sums((proposed, move.distance), axis) for axis in (1, 0)
-        )
-        reached = jnp.stack([row_sums, column_sums])
-        shift = (reached - marginals) * (mirror(reached) - mirror(marginals))
-        moved, violation = totals(shift, (marginals - wanted) * mismatch)
-        distance = jnp.add(*sums((by_row, by_column), 0)) / 2
-        length, shared = _line_search(problem, edges, move, distance, stiffness * moved, shared)
-        marginals += length * (reached - marginals)
+    gradient = augmented_dual_gradient(edges, shared.weights, multipliers, violation, stiffness)
+    curvature = _OPTIMISM * coupling * stiffness + shared.curvature
+    move = sdca_step(problem.entropy, tables, gradient, curvature, edges.degrees)
 
-        coupling = jnp.clip((coupling + divide(moved, distance, coupling)) / 2, 1, len(tables) / _OPTIMISM)
-        least = self._least_stiffness(problem, tables, edges.degrees)
-        lag = (violation + 1e-12) / (_BALANCE * length**2 * distance * jnp.sqrt(stiffness / least) + 1e-12)
-        eighth_root = jnp.sqrt(jnp.sqrt(jnp.sqrt(lag)))
-        stiffness = jnp.clip(stiffness * jnp.clip(eighth_root, 1 / pace, pace), least, ceiling * least)
+    reached, distance = DENSE.sums(tables + move.change, move.distance)
+    shift, lag = totals(
+        (reached - marginals) * mismatch(reached, marginals, mirror), (marginals - nodes) * violation
+    )
+    distance = total(distance) / 2
+    length, shared = line_search(problem, edges, move, distance, stiffness * shift, shared)
+    tables, marginals = tables + scaled(move.change, length), marginals + scaled(reached - marginals, length)
 
-        # The last column tells each node the total stiffness of its edges.
-        prices = multipliers + stiffness * (mirror(marginals) - mirror(wanted))
-        asked = jnp.concatenate([prices, jnp.stack([stiffness] * 2)[:, None]], 1)
-        block = tables + length * move.change, multipliers, _EdgeMemory(marginals, stiffness, coupling)
-        return block, (shared, add_at_ends(pull, ends, asked * edges.weight))
+    coupling = jnp.clip((coupling + divide(shift, distance, coupling)) / 2, 1, len(tables) / _OPTIMISM)
+    stiffness = penalties.next_stiffness(stiffness, least, lag, length**2 * distance, limits)
+    prices = multiplier_step(multipliers, mismatch(marginals, nodes, mirror), stiffness)
+    received = send_to_nodes(
+        edges, jnp.concatenate([prices, jnp.stack([stiffness] * 2)[:, None]], 1), received
+    )
+    return (tables, multipliers, _EdgeMemory(marginals, stiffness, coupling)), (shared, received)
 
 
 def _node_step(
-    problem: Problem, pull: Array, index: Array, tables: Array, shared: _Shared
-) -> tuple[Array, _Shared]:
-    nodes = problem.nodes.block(index)
-    pull = alone(take(pull, index).T) * divide(1.0, nodes.weight)
-    scores, stiffness = nodes.scores(shared.weights) + pull[:-1], pull[-1]
-    move = problem.entropy._step(tables, scores, stiffness + shared.crowding, nodes.degrees)
+    problem: Problem, received: Tensor, index: Count, tables: Tables, shared: Shared
+) -> tuple[Tables, Shared]:
+    """Step on one block of nodes. They have received ξ + Aμ/ρ, so their priced scores are ∇D_ρ."""
+    nodes, received = take((problem.nodes, received), index)
+    received = node_tables(received)
+    gradient, stiffness = (
+        priced_scores(nodes, shared.weights, received[:-1]),
+        divide(received[-1], nodes.weight),
+    )
+    move = sdca_step(problem.entropy, tables, gradient, stiffness + shared.curvature, nodes.degrees)
     distance = total(move.distance)
-    length, shared = _line_search(problem, nodes, move, distance, stiffness * distance, shared)
-    return tables + length * move.change, shared
-
-
-def _line_search(
-    problem: Problem, cliques: Cliques, move: Move, distance: Array, bend: Array, shared: _Shared
-) -> tuple[Array, _Shared]:
-    """Shorten each clique's move for its own curvature, then the block's for what it does to the weights."""
-    slope = move.curvature * distance
-    bend += problem.entropy.curvature(move.change, cliques.degrees)[1] * distance
-    length = jnp.minimum(divide(slope, bend + shared.crowding * distance), 1)
-    if shared.weights.size == 0:
-        return stored(length), shared
-    share = cliques.weight * length
-    along = sums((share * slope, share * length * bend, share * length * distance), 0)
-    errors, (slope, bend, distance) = problem.add_up(
-        (cliques.features.weighted_moments(share, move.change), along)
-    )
-    crowding = (shared.metric * errors**2).sum()
-    scale = jnp.minimum(divide(slope, bend + crowding), 1)
-    return stored(scale * length), shared._replace(
-        weights=shared.weights - scale * shared.metric * errors,
-        errors=shared.errors + scale * errors,
-        crowding=0.7 * shared.crowding + 0.3 * divide(crowding, distance, shared.crowding),
-    )
-
-
-def _modulus(problem: Problem, tables: Array, degrees: Array) -> Array:
-    return jnp.broadcast_to(problem.entropy.curvature(tables, degrees)[0], tables.shape[-1:])
+    length, shared = line_search(problem, nodes, move, distance, stiffness * distance, shared)
+    return tables + scaled(move.change, length), shared

@@ -1,7 +1,7 @@
 """IDAL as Hu and Obozinski (2018) state it: one random clique a step."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,45 @@ from jax import Array, lax
 
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.shapes import Count, EdgeRows, EndRows, Flag, NodeRows, PerClique, Scalar, Tables, Weights
+from dalcrf._kernels.sweeps import put, take
 from dalcrf._kernels.tables import cliques_first, cliques_last, divide
-from dalcrf._method.consistency import add_at_ends, at_ends, edge_marginals, spread
+from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
 from dalcrf._method.entropy import Entropy
+from dalcrf._method.lagrangian import augmented_dual_gradient, multiplier_step
 from dalcrf._method.objective import Objective
-from dalcrf._method.problem import State, put, take
+from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
+from dalcrf._method.steps import sdca_step
+from dalcrf._method.ties import tie
+
+Tree = TypeVar("Tree")
+
+
+class _Data(NamedTuple):
+    """What the inner loop only reads, with a row per clique. `incident` is the weight of a node's edges."""
+
+    nodes: Nodes
+    edges: Edges
+    incident: PerClique
+    multipliers: EndRows
+
+
+class _Iterate(NamedTuple):
+    """What it writes. `received` sums ξ + marginals/ρ over a node's edges, so that no step visits them."""
+
+    nodes: NodeRows
+    edges: EdgeRows
+    received: NodeRows
+    weights: Weights
+
+
+class _Visit(NamedTuple):
+    """What one step needs of that."""
+
+    node_table: Tables
+    node_gradient: Tables
+    edge_table: Tables
+    edge_gradient: Tables
 
 
 @public()
@@ -38,11 +72,17 @@ class ScalarIDAL(Pytree):
     def step(self, objective: Objective, state: State, key: Array) -> State:
         """Run the inner loop, then ξ ← ξ + Aμ/ρ."""
         state = self.ascend(objective, state, key)
-        mismatch = objective.consistency(state.nodes, state.edges)
-        return state.replace(multipliers=state.multipliers + mismatch / self.penalty)
+        violation = objective.consistency(state.nodes, state.edges)
+        return state.replace(multipliers=multiplier_step(state.multipliers, violation, 1 / self.penalty))
 
     def change(
-        self, entropy: Entropy, table: Array, scores: Array, degrees: Array, crowding: Array, coupling: Any
+        self,
+        entropy: Entropy,
+        table: Array,
+        scores: Array,
+        degrees: Array,
+        crowding: Array,
+        coupling: PerClique,
     ) -> Array:
         """Return what one step adds to a table, [K, 1] or [K, K, 1]. Override it to try another inner step.
 
@@ -54,82 +94,94 @@ class ScalarIDAL(Pytree):
             crowding: ‖x‖²/λ, the curvature that the step meets through the weights.
             coupling: The most that ‖Ad‖²/‖d‖² can be: a node's degree, or 2K for an edge.
         """
-        return entropy._step(table, scores, crowding + coupling / self.penalty, degrees).change
+        return sdca_step(entropy, table, scores, crowding + coupling / self.penalty, degrees).change
 
     def ascend(self, objective: Objective, state: State, key: Array) -> State:
         """Run the inner loop alone: SDCA steps on D_ρ, with ξ fixed."""
-        problem, (num_nodes, labels) = objective._problem, state.nodes.shape
-        entropy, strength, stiffness = problem.entropy, problem.regularization, 1 / self.penalty
-        all_ends, all_edges = problem.ends[0], problem.edges.block(0)
-        incident = jnp.zeros_like(problem.nodes.weight).at[0, all_ends].add(all_edges.weight)
-        loads = divide(incident, problem.nodes.weight)
-        # Rows, so that one clique's data is contiguous.
-        node_data, edge_data = jax.tree.map(
-            lambda array: cliques_first(array[0]),
-            ((problem.nodes, loads), (problem.edges, problem.ends)),
-        )
-        cliques = num_nodes + len(state.edges)
+        (nodes, edges), stiffness = objective._block(), 1 / self.penalty
+        cliques = len(state.nodes) + len(state.edges)
         draws = jax.random.randint(key, (math.ceil(self.passes * cliques) + 1,), 0, cliques)
+        incident = jnp.zeros_like(nodes.weight).at[edges.ends].add(edges.weight)
+        data = _Data(
+            jax.tree.map(cliques_first, nodes),
+            jax.tree.map(cliques_first, edges),
+            incident,
+            state.multipliers,
+        )
 
-        def one(data: Any, index: Array) -> Any:
-            return jax.tree.map(lambda rows: take(rows, index)[..., None], data)
+        def turn(index: Count, carry: tuple[_Iterate, _Visit]) -> tuple[_Iterate, _Visit]:
+            # Reading a big array and writing it in one turn of a loop makes XLA copy it, so each turn reads
+            # for the next one, after its own writes.
+            iterate = _write(self, objective._problem, data, draws[index], *carry)
+            return iterate, _read(data, draws[index + 1], iterate, stiffness)
 
-        def choose(turn: Array) -> Any:
-            drawn = draws[turn]
-            return drawn < num_nodes, jnp.minimum(drawn, num_nodes - 1), jnp.maximum(drawn - num_nodes, 0)
+        marginals = edge_marginals(cliques_last(state.edges))
+        prices = multiplier_step(cliques_last(state.multipliers), marginals, stiffness)
+        received = send_to_nodes(edges, prices, jnp.zeros_like(state.nodes))
+        start = _Iterate(state.nodes, state.edges, received, state.weights)
+        end, _ = lax.fori_loop(0, len(draws) - 1, turn, (start, _read(data, draws[0], start, stiffness)))
+        return self.init(objective, state.replace(nodes=end.nodes, edges=end.edges))
 
-        def fetch(turn: Array, nodes: Array, edges: Array, pull: Array, weights: Any) -> Any:
-            """Read what a step needs from the arrays that steps write.
 
-            Reading a big array and writing it in one turn of a loop makes XLA copy it, so each turn reads for
-            the next one, after its own writes.
-            """
-            _, s, e = choose(turn)
-            (node, load), (edge, ends) = one(node_data, s), one(edge_data, e)
-            node_table, edge_table = one(nodes, s), one(edges, e)
-            node_scores = (
-                node.scores(weights[0]) + divide(one(pull, s), node.weight) - load * stiffness * node_table
-            )
-            mismatch = edge_marginals(edge_table) - at_ends(nodes, ends)
-            prices = one(state.multipliers, e) + stiffness * mismatch
-            return (
-                node_table,
-                node_scores,
-                edge_table,
-                edge.scores(edge.features.tie(weights[1])) - spread(prices),
-            )
+def _drawn(data: _Data, draw: Count) -> tuple[Flag, Count, Count]:
+    """Say whether a draw is a node. Also give a node and an edge, of which one is the drawn clique."""
+    nodes = len(data.incident)
+    return draw < nodes, jnp.minimum(draw, nodes - 1), jnp.maximum(draw - nodes, 0)
 
-        def turn(index: Array, carry: Any) -> Any:
-            (nodes, edges, pull, weights), (node_table, node_scores, edge_table, edge_scores) = carry
-            is_node, s, e = choose(index)
-            (node, load), (edge, ends) = one(node_data, s), one(edge_data, e)
 
-            def change(clique: Any, table: Array, scores: Array, coupling: Any) -> Array:
-                crowding = clique.weight * (clique.features.values**2).sum(0) / strength
-                return self.change(entropy, table, scores, clique.degrees, crowding, coupling)
+def _one(rows: Tree, index: Count) -> Tree:
+    """Take one clique's row of each array, as a block of one."""
+    return jax.tree.map(lambda row: row[..., None], take(rows, index))
 
-            node_change, edge_change = lax.cond(
-                is_node,
-                lambda: (change(node, node_table, node_scores, load), jnp.zeros_like(edge_table)),
-                lambda: (jnp.zeros_like(node_table), change(edge, edge_table, edge_scores, 2 * labels)),
-            )
-            # Slices, since XLA hands a scatter into a big array to its thread pool.
-            for end, shift in zip(ends, edge_marginals(edge_change) * (stiffness * edge.weight), strict=True):
-                pull = put(pull, end[0], take(pull, end[0]) + shift[:, 0])
-            written = (
-                put(nodes, s, (node_table + node_change)[..., 0]),
-                put(edges, e, (edge_table + edge_change)[..., 0]),
-                pull,
-                (
-                    node.features.add_moments(weights[0], node_change * (-node.weight / strength)),
-                    edge.features.add_moments(weights[1], edge_change * (-edge.weight / strength)),
-                ),
-            )
-            return written, fetch(index + 1, *written)
 
-        # What a node's edges add to its gradient, kept as a running sum so that no step visits its edges.
-        prices = cliques_last(state.multipliers) + stiffness * edge_marginals(cliques_last(state.edges))
-        pull = add_at_ends(jnp.zeros_like(state.nodes), all_ends, prices * all_edges.weight)
-        start = state.nodes, state.edges, pull, state.weights
-        (nodes, edges, _, _), _ = lax.fori_loop(0, len(draws) - 1, turn, (start, fetch(jnp.int32(0), *start)))
-        return self.init(objective, state.replace(nodes=nodes, edges=edges))
+def _read(data: _Data, draw: Count, iterate: _Iterate, stiffness: Scalar) -> _Visit:
+    """Look up the drawn table, and its gradient."""
+    _, s, e = _drawn(data, draw)
+    node, incident, node_table, received = _one(
+        (data.nodes, data.incident, iterate.nodes, iterate.received), s
+    )
+    edge, multipliers, edge_table = _one((data.edges, data.multipliers, iterate.edges), e)
+    violation, weights = consistency(edge, iterate.nodes, edge_table), iterate.weights
+    return _Visit(
+        node_table,
+        augmented_dual_gradient(node, weights[0], received, -incident * node_table, stiffness),
+        edge_table,
+        augmented_dual_gradient(edge, tie(weights[1], edge.ties), multipliers, violation, stiffness),
+    )
+
+
+def _write(
+    solver: ScalarIDAL, problem: Problem, data: _Data, draw: Count, iterate: _Iterate, visit: _Visit
+) -> _Iterate:
+    """Step on the drawn clique, and update the running sums."""
+    is_node, s, e = _drawn(data, draw)
+    (node, incident), edge = _one((data.nodes, data.incident), s), _one(data.edges, e)
+
+    def change(clique: Cliques, table: Tables, gradient: Tables, coupling: PerClique) -> Tables:
+        through_weights = clique.weight * (clique.features.values**2).sum(0) / problem.regularization
+        return solver.change(problem.entropy, table, gradient, clique.degrees, through_weights, coupling)
+
+    node_change, edge_change = lax.cond(
+        is_node,
+        lambda: (change(node, *visit[:2], divide(incident, node.weight)), jnp.zeros_like(visit.edge_table)),
+        lambda: (jnp.zeros_like(visit.node_table), change(edge, *visit[2:], 2 * len(visit.node_table))),
+    )
+    received = iterate.received
+    # Slices, since XLA hands a scatter into a big array to its thread pool.
+    for end, shift in zip(
+        edge.ends, edge_marginals(edge_change) * (edge.weight / solver.penalty), strict=True
+    ):
+        received = put(received, end[0], take(received, end[0]) + shift[:, 0])
+    return _Iterate(
+        put(iterate.nodes, s, (visit.node_table + node_change)[..., 0]),
+        put(iterate.edges, e, (visit.edge_table + edge_change)[..., 0]),
+        received,
+        (
+            node.features.add_outer(
+                iterate.weights[0], node_change * (-node.weight / problem.regularization)
+            ),
+            edge.features.add_outer(
+                iterate.weights[1], edge_change * (-edge.weight / problem.regularization)
+            ),
+        ),
+    )

@@ -1,16 +1,27 @@
 """What the driver asks of a solver, and an adapter for solvers that know nothing of blocks."""
 
-from typing import Any
+from typing import Protocol
 
 import jax
 from jax import Array
 
 from dalcrf._data.pytree import Pytree
+from dalcrf._data.shapes import Count
 from dalcrf._kernels.tables import cliques_first, cliques_last
-from dalcrf._method.certificate import Certificate
+from dalcrf._method.certificate import Audit
+from dalcrf._method.layout import Layout, Sizes
 from dalcrf._method.objective import Objective
-from dalcrf._method.problem import Problem, State, Weights
-from dalcrf._method.task import Layout, Sizes
+from dalcrf._method.problem import Problem, State
+
+
+class Solver(Protocol):
+    """A user's solver, or `ScalarIDAL`. Its state has the clique axis first."""
+
+    def init(self, objective: Objective, state: State) -> State:
+        """Return the starting state."""
+
+    def step(self, objective: Objective, state: State, key: Array) -> State:
+        """Run the inner loop, and take one multiplier step."""
 
 
 class BlockSolver(Pytree):
@@ -33,17 +44,15 @@ class BlockSolver(Pytree):
         """Run the inner loop, and take one multiplier step."""
         raise NotImplementedError
 
-    def _review(
-        self, problem: Problem, state: State, certificate: Certificate, errors: Weights, steps: Array
-    ) -> State:
-        """Learn from the certificate after `steps` steps in all, and from its fresh Ψ(μ - y)."""
+    def _review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
+        """Learn from the certificate after `steps` steps in all."""
         return state
 
 
 class PlainSolver(BlockSolver):
-    """Runs an object whose `init` and `step` take an `Objective`, and a state with the clique axis first."""
+    """Runs a `Solver` on the problem as one block."""
 
-    inner: Any
+    inner: Solver
 
     @property
     def passes(self) -> float:
@@ -56,7 +65,7 @@ class PlainSolver(BlockSolver):
         return _to_block(self.inner.step(Objective(problem), _from_block(state), key))
 
 
-def as_block_solver(solver: Any) -> BlockSolver:
+def as_block_solver(solver: Solver | BlockSolver) -> BlockSolver:
     """Wrap any object with `init` and `step`. One that is no pytree is compiled in, with its settings."""
     if isinstance(solver, BlockSolver):
         return solver
@@ -67,7 +76,7 @@ def as_block_solver(solver: Any) -> BlockSolver:
 class _Constant:
     """Hides an object from tracing. Each instance compiles afresh, since the object may have changed."""
 
-    def __init__(self, solver: Any) -> None:
+    def __init__(self, solver: Solver) -> None:
         self.init, self.step, self.passes = solver.init, solver.step, getattr(solver, "passes", 1)
 
 

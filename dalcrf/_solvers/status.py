@@ -11,9 +11,13 @@ RUNNING = -1
 class Status(enum.IntEnum):
     """Why a solve stopped. It equals its integer code, which is what a traced result holds, and its text.
 
+    A status hashes as its integer, so to look one up in a set or dict of texts, use `str(status)`.
+
     Example:
         >>> str(Status.OUT_OF_EPOCHS), Status.CONVERGED == "converged"
         ('out of epochs', True)
+        >>> str(Status.CONVERGED) in {"converged", "stalled"}
+        True
     """
 
     CONVERGED = 0

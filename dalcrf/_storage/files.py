@@ -6,7 +6,7 @@ from typing import Any
 from dalcrf._api.results import FitResult
 from dalcrf._data.public import public
 from dalcrf._method.model import Model
-from dalcrf._runtime.archive import read_archive, write_archive
+from dalcrf._runtime.archive import damage_reported, read_archive, write_archive
 from dalcrf._storage.serialise import pack, unpack
 
 
@@ -15,7 +15,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write a `Model`, or a fitted `CRFClassifier` or `MultiLabelCRF`, to exactly `path`.
 
     The file is one npz with a versioned JSON header and no pickle. It is written atomically: after a crash,
-    `path` holds the earlier file or the whole new one. An estimator is saved whole, with its parameters,
+    `path` holds the earlier file or the whole new one, and it keeps its mode.
+    An estimator is saved whole, with its parameters,
     classes, vocabulary and certificate.
 
     Raises:
@@ -48,16 +49,15 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Raises:
         ValueError: If the file is cut off, damaged, not a saved model, or in a newer format.
+        MemoryError: If its arrays would not fit.
     """
     header, arrays = read_archive(path)
     if "model" not in header:
         raise ValueError(
             f"{path} holds no saved model. If it is a checkpoint, pass it to fit as checkpoint=."
         )
-    try:
+    with damage_reported(f"{path} is damaged, or a newer dalcrf wrote it"):
         model = unpack(header["model"], arrays)
         if not isinstance(getattr(model, "model_", model), Model):
             raise ValueError("it holds no weights")
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged, or a newer dalcrf wrote it ({error}).") from error
     return model

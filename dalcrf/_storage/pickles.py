@@ -8,7 +8,7 @@ PARTS = {
     "Blocks": "dalcrf._kernels.blocks",
     "FitCertificate": "dalcrf._estimators.certificate",
     "GridGraph": "dalcrf._images.graphs",
-    "Layout": "dalcrf._method.task",
+    "Layout": "dalcrf._method.layout",
     "RegionGraph": "dalcrf._images.graphs",
     "SparseRows": "dalcrf._data.sparse",
 }

@@ -15,13 +15,16 @@ from jax import lax
 
 import dalcrf
 from dalcrf._api.checks import Checks
-from dalcrf._api.learning_task import learning_task, whiten
-from dalcrf._kernels.fusion import in_big_loop
-from dalcrf._kernels.tables import divide
+from dalcrf._api.learning_task import learning_task
+from dalcrf._kernels.compiling import compiled
+from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
+from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._method.certificate import Certificate, certify
-from dalcrf._method.consistency import add_at_ends, at_ends, edge_marginals, spread
-from dalcrf._method.problem import Problem, State, node_blocks, node_rows
-from dalcrf._solvers.control import compiled
+from dalcrf._method.consistency import edge_marginals, send_to_nodes
+from dalcrf._method.lagrangian import dual_terms, priced_scores
+from dalcrf._method.moments import moment_errors
+from dalcrf._method.problem import Problem, State
+from dalcrf._method.whitening import whiten
 from dalcrf._solvers.driver import CHUNK, steps_ahead
 from experiments.common.workloads import Workload
 
@@ -38,7 +41,7 @@ def solve(work: Workload, tolerance: float = 1e-3, max_iterations: int = 1000) -
         "sample_weight": None,
         "margin": 0.0,
     }
-    task, _ = whiten(learning_task(Checks(), work.graph, work.labels, **(defaults | work.options)))
+    task = whiten(learning_task(Checks(), work.graph, work.labels, **(defaults | work.options)))
     problem = jax.device_put(task.problem(dalcrf.IDAL()._layout(task.sizes())))
     carry, iterations, count, gap = _start(problem), 0, np.int32(CHUNK), np.inf
     while True:
@@ -76,7 +79,7 @@ def _advance(problem: Problem, carry: Any, done: Any, count: Any, last_gap: Any,
         return optax.apply_updates(point, update), memory
 
     carry = lax.fori_loop(0, count, iterate, carry)
-    bounds = certify(problem, _evaluate(problem, carry[0])[2])[0]
+    bounds = certify(problem, _evaluate(problem, carry[0])[2]).certificate
     fall = jnp.where(done == 0, bounds.primal, last_gap) / bounds.gap
     return carry, bounds, steps_ahead(done + count, count, fall, bounds.gap / (tolerance * bounds.primal))
 
@@ -88,33 +91,31 @@ def _evaluate(problem: Problem, point: Any) -> tuple[jax.Array, Any, State]:
     weights, multipliers = tuple(w * scale for w, scale in zip(point[0], scales, strict=True)), point[1]
     (blocks, size), labels = problem.nodes.weight.shape, multipliers.shape[2]
 
-    def sweep(side: int, extra: Any) -> Any:
-        def block(errors: jax.Array, index: jax.Array) -> Any:
-            index = in_big_loop(index)
-            cliques = (problem.nodes, problem.edges)[side].block(index)
-            tables = entropy._maximiser(
-                cliques.scores(weights[side]) + extra(cliques, index), cliques.degrees
+    def sweep(side: int, prices: jax.Array) -> Any:
+        def block(errors: jax.Array, block: Any) -> Any:
+            cliques, prices = block[0], block[1] if side else node_tables(block[1])
+            tables = entropy._maximiser(priced_scores(cliques, weights[side], prices), cliques.degrees)
+            value = jnp.vdot(cliques.weight, dual_terms(entropy, cliques, tables))
+            return errors + moment_errors(cliques, tables), (
+                value,
+                tables,
+                edge_marginals(tables) if side else None,
             )
-            value = jnp.vdot(cliques.weight, cliques.value(entropy, tables))
-            return errors + cliques.errors(tables), (value, tables, edge_marginals(tables) if side else None)
 
-        return lax.scan(
-            block, jnp.zeros_like(weights[side]), jnp.arange(len(multipliers) if side else blocks)
+        return scan_blocks(
+            block, jnp.zeros_like(weights[side]), ((problem.nodes, problem.edges)[side], prices)
         )
 
-    prices = multipliers * problem.edges.weight[:, None, None]
-    pull, _ = lax.scan(
-        lambda pull, block: (add_at_ends(pull, *block), None),
+    received, _ = scan_blocks(
+        lambda received, block: (send_to_nodes(*block, received), None),
         jnp.zeros((blocks * size, labels)),
-        (problem.ends, prices),
+        (problem.edges, multipliers),
     )
-    pull = node_blocks(pull, blocks)
-    node_errors, (node_values, nodes, _) = sweep(
-        0, lambda cliques, index: divide(pull[index], cliques.weight)
-    )
-    edge_errors, (edge_values, edges, marginals) = sweep(1, lambda _, index: -spread(multipliers[index]))
+    node_errors, (node_values, nodes, _) = sweep(0, rows_by_block(received, blocks))
+    edge_errors, (edge_values, edges, marginals) = sweep(1, multipliers)
     rows, errors = node_rows(nodes), (node_errors, edge_errors)
-    mismatch = marginals - lax.map(lambda ends: at_ends(rows, ends), problem.ends)
+    mismatch = marginals - map_blocks(lambda ends: at_ends(rows, ends), problem.edges.ends)
+    prices = multipliers * problem.edges.weight[:, None, None]
 
     value = node_values.sum() + edge_values.sum() - jnp.vdot(prices, mismatch)
     value += optax.tree.vdot(weights, optax.tree.add_scale(errors, strength / 2, weights))

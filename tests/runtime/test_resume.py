@@ -83,3 +83,14 @@ def test_a_checkpoint_of_format_1_resumes(request, tmp_path):
     result = dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, checkpoint=path)
     assert result.epochs == 0
     np.testing.assert_allclose(result.primal, dalcrf.fit(TRIANGLE, TRIANGLE_LABELS).primal, rtol=1e-3)
+
+
+@pytest.mark.parametrize("broken", ["numpy.savez", "pathlib.Path.replace"], ids=["full disk", "rename"])
+def test_a_checkpoint_that_cannot_be_written_warns_and_the_fit_goes_on(broken, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(broken, fail)
+    with pytest.warns(UserWarning, match="could not be written.*No space"):
+        result = dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, checkpoint=tmp_path / "state", checkpoint_every=0)
+    assert result.converged and not list(tmp_path.iterdir())

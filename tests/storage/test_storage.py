@@ -177,3 +177,34 @@ def test_what_cannot_be_saved_says_what_to_do(path):
         with pytest.raises(TypeError, match=message):
             dalcrf.save(value, path)
     assert not path.exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes.")
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o400])
+def test_saving_over_a_file_keeps_its_mode(mode, path):
+    path.touch()
+    path.chmod(mode)
+    assert round_trip(MODEL, path).num_labels == 2 and path.stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.parametrize("name", ["format1_model.npz", "checkpoint-format-1.npz"])
+def test_damage_to_any_byte_is_a_value_error_or_harmless(name, path):
+    whole, (_, expected), refused = (SAVED / name).read_bytes(), read_archive(SAVED / name), 0
+    for place in range(0, len(whole), 1 + len(whole) // 1500):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ (1 << place % 8)]) + whole[place + 1 :])
+        try:
+            arrays = read_archive(path)[1]
+        except ValueError as error:
+            refused += str(path) in str(error)
+        else:
+            assert all(np.array_equal(array, expected[key]) for key, array in arrays.items())
+    assert refused > 500
+
+
+@pytest.mark.parametrize(
+    "model", [{"Model": 7}, {"bytes": 1}, {"objects": [[10**30], []]}, {"Status": "X"}, {}]
+)
+def test_a_header_that_makes_no_sense_is_a_value_error(model, path):
+    write_archive(path, {"model": model}, {})
+    with pytest.raises(ValueError, match="is damaged"):
+        dalcrf.load(path)

@@ -1,0 +1,136 @@
+"""Running a checked fit, on the host or in a trace, and wrapping its result."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dalcrf._api.results import FitResult, Interrupted
+from dalcrf._data.arrays import constant, namespace
+from dalcrf._data.shapes import Count, Seed
+from dalcrf._method.layout import Layout, Snapshot
+from dalcrf._method.model import Model
+from dalcrf._method.problem import State
+from dalcrf._method.task import Task
+from dalcrf._method.whitening import rotate_weights, whiten
+from dalcrf._runtime.backends import HOST, Trace
+from dalcrf._runtime.checkpoint import Checkpoint
+from dalcrf._runtime.mesh import OnMesh, outside_any_mesh
+from dalcrf._runtime.placement import OneDevice, Placement
+from dalcrf._runtime.progress import deferred_interrupt, progress_bar
+from dalcrf._solvers import driver
+from dalcrf._solvers.solver import BlockSolver
+from dalcrf._solvers.status import RUNNING, Status
+
+
+class Job(NamedTuple):
+    """What to learn, with which solver, and how far."""
+
+    task: Task
+    solver: BlockSolver
+    goal: driver.Goal
+    seed: Seed
+
+
+def learn_on_host(
+    job: Job,
+    warm: Snapshot | None,
+    mesh: jax.sharding.Mesh | None,
+    store: Checkpoint | None,
+    progress: bool | None,
+) -> FitResult:
+    """Solve chunk by chunk, with a progress bar, checkpoints and Ctrl-C in between."""
+    task, solver, goal, seed = job
+    placement: Placement = OneDevice(HOST) if mesh is None else OnMesh(mesh)
+
+    def snapshot(run: driver.Run) -> Snapshot:
+        return _rotated(task, placement.snapshot(run.state), back=True)
+
+    def watch(run: driver.Run) -> bool:
+        show(run)
+        stop = bool(placement.gather(np.array(pressed.is_set())).any())
+        if store and (stop or store.due() or run.status != RUNNING) and run.status != Status.NON_FINITE:
+            store.write(lambda: snapshot(run))
+        return stop
+
+    with outside_any_mesh():
+        _check_agreement(task, placement)
+        task, warm = (
+            whiten(task, lambda partial: placement.gather(partial).sum(0)),
+            (store and store.read()) or warm,
+        )
+        problem, state = placement.place(task, solver, warm and _rotated(task, warm))
+        with (
+            progress_bar(progress, int(goal.max_steps * solver.passes), solver.passes) as show,
+            deferred_interrupt() as pressed,
+        ):
+            run, history = driver.solve_on_host(
+                problem, solver, goal, seed, state, watch=watch, advance=placement.advance
+            )
+            result = jax.device_put(_result(task, solver, run, history, snapshot(run)))
+    if pressed.is_set() or run.status == RUNNING:
+        raise Interrupted(result)
+    return result
+
+
+def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layout, steps: int) -> FitResult:
+    """Solve inside the caller's program, and attach the derivatives of the exact optimum."""
+    task, placement = whiten(job.task), OneDevice(backend)
+    (frozen, solver, goal, seed), warm = constant((job._replace(task=task), warm))
+    problem, state = placement.place(
+        frozen, solver, None if warm is None else _rotated(frozen, (warm, layout))
+    )
+    run, history = driver.solve_in_trace(
+        problem, solver, goal, seed, state, rows=-(-steps // driver.CHUNK) + 1
+    )
+
+    # Nothing of an invalid fit may pass for an answer.
+    invalid = run.status == int(Status.INVALID)
+    weights, bounds = jax.tree.map(
+        lambda x: jnp.where(invalid, jnp.nan, x), (run.state.weights, run.certificate)
+    )
+    state, layout = placement.snapshot(run.state)
+    solved = layout.collect(state).replace(weights=weights)
+    primal, dual = backend.optimal_value(task, solved, jnp.stack([bounds.primal, bounds.dual]))
+    bounds, history = backend.diagnostic((bounds, history), task)
+    run = run._replace(certificate=bounds._replace(primal=primal, dual=dual))
+    state = state.replace(weights=backend.optimum(task, solved)[2])
+    return _result(task, solver, run, history, _rotated(task, (state, layout), back=True))
+
+
+def _check_agreement(task: Task, placement: Placement) -> None:
+    shapes = placement.gather(np.concatenate(task.weight_shapes()))
+    if (shapes != shapes[0]).any():
+        raise ValueError(
+            f"The processes disagree on the shapes of the weights: {shapes.tolist()}. Give each the same "
+            "num_labels, num_node_types, num_edge_types and feature widths."
+        )
+
+
+def _result(
+    task: Task, solver: BlockSolver, run: driver.Run, history: driver.History, snapshot: Snapshot
+) -> FitResult:
+    xp, certificate, (state, layout) = namespace(run.steps), run.certificate, snapshot
+
+    def epochs(steps: Count) -> Count:
+        return xp.ceil(steps * solver.passes).astype(np.int32)
+
+    return FitResult(
+        model=Model(state.weights[0], state.weights[1], task.entropy),
+        primal=certificate.primal,
+        dual=certificate.dual,
+        gap=certificate.gap,
+        residual=certificate.residual,
+        epochs=epochs(run.steps),
+        history=history | {"epoch": epochs(history["epoch"])},
+        _code=xp.where(run.status == RUNNING, np.int32(Status.OUT_OF_EPOCHS), run.status),
+        _state=state,
+        _layout=layout,
+    )
+
+
+def _rotated(task: Task, snapshot: Snapshot, *, back: bool = False) -> Snapshot:
+    """Move a snapshot's weights into the whitened basis, or back out of it."""
+    state, layout = snapshot
+    return state.replace(weights=rotate_weights(task, state.weights, back=back)), layout

@@ -1,0 +1,101 @@
+"""Operations on groups of rows, such as the cliques of one type or of one connected component.
+
+NumPy and `jax.numpy` share no spelling of these, so each has one for the host and one for a trace.
+"""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import lax
+
+from dalcrf._data.arrays import is_traced, namespace
+from dalcrf._data.shapes import EdgeList, Labels, Mask, Tensor
+
+_ROWS_AT_ONCE = 1 << 16
+
+
+def sum_by(index: Tensor, values: Tensor, length: int) -> Tensor:
+    """Add up the scalars in `values` that share an index."""
+    if is_traced(index, values):
+        return jax.ops.segment_sum(values.ravel(), index.ravel(), length)
+    return np.bincount(np.ravel(index), np.ravel(values), length)[:length].astype(values.dtype)
+
+
+def median_by(groups: Tensor, values: Tensor, count: int) -> Tensor:
+    """Return the median of each group's finite values, which are not negative, or inf if it has none."""
+    xp = namespace(groups, values)
+    sizes, usable = (
+        sum_by(groups, flags.astype(np.int32), count) for flags in (groups >= 0, values < np.inf)
+    )
+    ordered = xp.append(values[xp.lexsort((values, groups))], np.array(np.inf, values.dtype))
+    return ordered[xp.where(usable > 0, xp.cumsum(sizes) - sizes + usable // 2, len(values))]
+
+
+def sum_rows_by(groups: Tensor, rows: Tensor, weight: Tensor, count: int) -> Tensor:
+    """Return each group's weighted sum of rows."""
+    if is_traced(groups, rows, weight):
+        return jax.ops.segment_sum(weight[:, None] * rows, groups, count)
+    members = scipy.sparse.coo_array((weight, (groups, np.arange(len(groups)))), (count, len(groups)))
+    return (members @ rows).reshape(count, rows.shape[1])
+
+
+def gram_by(groups: Tensor, rows: Tensor, weight: Tensor, count: int) -> Tensor:
+    """Return each group's Σ weight · row ⊗ row. On the host it is summed in float64."""
+    if is_traced(groups, rows, weight):
+        shares = jax.nn.one_hot(groups, count, dtype=rows.dtype) * weight[:, None]
+        return jnp.einsum("ct,ci,cj->tij", shares, rows, rows, precision="highest")
+    matrices = np.zeros((count, rows.shape[1], rows.shape[1]))
+    for group, members in _members(groups):
+        chunk = rows[members] * np.sqrt(weight[members, None], dtype=np.float64)
+        matrices[group] += chunk.T @ chunk
+    return matrices
+
+
+def multiply_by(groups: Tensor, rows: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply each row by its group's square matrix."""
+    if is_traced(groups, rows, matrices):
+        chosen = jax.nn.one_hot(groups, len(matrices), dtype=rows.dtype)
+        return jnp.einsum("ct,ci,tij->cj", chosen, rows, matrices.astype(rows.dtype), precision="highest")
+    products = np.empty_like(rows)
+    for group, members in _members(groups):
+        products[members] = rows[members] @ matrices[group]
+    return products
+
+
+def multiply_stacks(matrices: Tensor, stacks: Tensor) -> Tensor:
+    """Multiply [groups, i, j] by [groups, j, ...], and keep the second's type."""
+    if is_traced(matrices, stacks):
+        return jnp.einsum("tij,tj...->ti...", matrices.astype(stacks.dtype), stacks, precision="highest")
+    return np.einsum("tij,tj...->ti...", matrices, stacks, optimize=True).astype(stacks.dtype)
+
+
+def components(edges: EdgeList, live: Mask, nodes: int) -> Labels:
+    """Give each node the number, below `nodes`, of its connected component under the live edges."""
+    if nodes == 0:
+        return np.zeros(0, np.int32)
+    if not is_traced(edges, live):
+        adjacency = scipy.sparse.coo_array((live[live], tuple(edges[live].T)), (nodes, nodes))
+        return scipy.sparse.csgraph.connected_components(adjacency, directed=False)[1]
+    ends = jnp.where(live[:, None], edges, 0)
+
+    def merge(roots: Labels) -> Labels:
+        """Hang each tree under its lowest neighbour, and flatten the result."""
+        pairs = roots[ends]
+        parents = roots.at[pairs.max(1)].min(pairs.min(1))
+        return lax.while_loop(lambda up: (up != up[up]).any(), lambda up: up[up], parents)
+
+    def split(roots: Labels) -> Mask:
+        return (roots[ends[:, 0]] != roots[ends[:, 1]]).any()
+
+    return lax.while_loop(split, merge, jnp.arange(nodes, dtype=np.int32))
+
+
+def _members(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each group with the indices of its rows, a bounded number at a time."""
+    order = np.argsort(groups, kind="stable")
+    for group, rows in enumerate(np.split(order, np.cumsum(np.bincount(groups))[:-1])):
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            yield group, rows[first : first + _ROWS_AT_ONCE]

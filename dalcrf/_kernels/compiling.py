@@ -1,0 +1,30 @@
+"""The options with which XLA compiles the kernels for CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+Result = TypeVar("Result")
+
+# XLA leaves AVX-512 unused unless asked. Processors without it keep their own width.
+_CPU: dict[str, object] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 11):
+    # XLA's older CPU code generator is still there, and compiles the solver in half the time.
+    _CPU["xla_cpu_use_fusion_emitters"] = False
+_ONE_THREAD_PER_KERNEL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
+
+@functools.cache
+def compiled(
+    function: Callable[..., Result], *, blockwise: bool = False, donate: tuple[int, ...] = ()
+) -> Callable[..., Result]:
+    """Like `jax.jit`, for calls from the host: JAX takes options and donated buffers only at the top level.
+
+    A `blockwise` function works on one cache-sized block at a time. XLA would share out each of its kernels
+    among the cores, and moving the block between their caches costs more than that gains.
+    """
+    options = _CPU | (_ONE_THREAD_PER_KERNEL if blockwise else {})
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(function, compiler_options=options if on_cpu else None, donate_argnums=donate)

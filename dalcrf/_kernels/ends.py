@@ -1,0 +1,35 @@
+"""Moving values between nodes and the ends of edges. Edges look nodes up in an array with a row for each."""
+
+import chex
+
+from dalcrf._data.shapes import AtEnds, Ends, NodeRows, Tables, Tensor
+from dalcrf._kernels.fusion import unfused
+
+_IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def at_ends(rows: NodeRows, ends: Ends) -> AtEnds:
+    """Look up the nodes at both ends of each edge."""
+    chex.assert_shape([rows, ends], (None, None))
+    return unfused(rows.at[ends].get(**_IN_BOUNDS).swapaxes(1, 2))
+
+
+def add_at_ends(rows: NodeRows, ends: Ends, values: AtEnds) -> NodeRows:
+    """Add each end's values to its node."""
+    chex.assert_shape(values, (2, rows.shape[1], ends.shape[1]))
+    return rows.at[ends].add(unfused(values).swapaxes(1, 2), **_IN_BOUNDS)
+
+
+def node_rows(blocks: Tensor) -> NodeRows:
+    """Turn node tables [blocks, K, nodes] into a row per node."""
+    return blocks.swapaxes(1, 2).reshape(-1, blocks.shape[1])
+
+
+def rows_by_block(rows: NodeRows, blocks: int) -> Tensor:
+    """Cut rows into [blocks, nodes, K]. `node_tables` finishes undoing `node_rows`, a block at a time."""
+    return rows.reshape(blocks, -1, rows.shape[1])
+
+
+def node_tables(rows: NodeRows) -> Tables:
+    """Put the clique axis of one block's rows last."""
+    return unfused(rows.T)

@@ -1,0 +1,105 @@
+"""Products of features with weights and with tables: the only code that knows dense from sparse, or types."""
+
+import math
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._kernels.fusion import materialised
+from dalcrf._kernels.tables import sums
+
+_FUSED_COLUMNS = 4  # Up to this many columns, multiply-adds that fuse into their consumer beat a matmul.
+_MATMUL_TYPES = 24  # Up to this many types, a matmul over all of them beats looking up each clique's own.
+
+
+class Features(Pytree):
+    """The features of some nodes, or of some edges, with the clique axis last.
+
+    Attributes:
+        values: Every feature if dense, or the stored ones if sparse.
+        columns: The column of each stored value, or None if dense.
+        types: Each clique's type.
+        shape: That of the weights: [types, features, K] or [types, features, K, K].
+    """
+
+    values: Float[Array, "entries cliques"]
+    columns: Int[Array, "entries cliques"] | None
+    types: Int[Array, " cliques"]
+    shape: tuple[int, ...] = static()
+
+    def times(self, weights: Array) -> Array:
+        """Multiply each clique's features by its type's weights, giving a table per clique."""
+        chex.assert_shape(weights, self.shape)
+        types, width, *table = self.shape
+        cliques, size = len(self.types), math.prod(table)
+        matrix = weights.reshape(types * width, size)
+        if self._looks_up():
+            flat = (matrix.at[self._rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0).T
+        elif types * width <= _FUSED_COLUMNS:
+            # A reshape after this sum would stop it from vectorising.
+            pairs = zip(
+                weights.reshape(types * width, *table, 1),
+                materialised(self._by_type(self.values)),
+                strict=True,
+            )
+            return sum((row * x for row, x in pairs), jnp.zeros((*table, cliques), weights.dtype))
+        elif width <= size:
+            flat = _contract("fs,fc->sc", matrix, self._by_type(self.values))
+        else:
+            every_type = _contract("tfs,fc->tsc", matrix.reshape(types, width, size), self.values)
+            flat = every_type[0] if types == 1 else sums((every_type * self._one_hot()[:, None],), 0)[0]
+        return flat.reshape(*table, cliques)
+
+    def outer_sum(self, tables: Array, factors: Array) -> Array:
+        """Sum factor · features ⊗ table per type. The factors go on the smaller of the two."""
+        chex.assert_shape(tables, (*self.shape[2:], len(self.types)))
+        if len(self.values) > math.prod(self.shape[2:]):
+            return self._outer_sum(tables * factors)
+        return self.replace(values=self.values * factors)._outer_sum(tables)
+
+    def _outer_sum(self, tables: Array) -> Array:
+        types, width, *table = self.shape
+        flat = tables.reshape(math.prod(table), len(self.types))
+        if self._looks_up():
+            return self.add_outer(jnp.zeros(self.shape, tables.dtype), tables)
+        if 0 < types * width <= _FUSED_COLUMNS:
+            summed = jnp.stack([_contract("sc,c->s", flat, x) for x in self._by_type(self.values)])
+        elif width <= len(flat):
+            summed = _contract("sc,fc->sf", flat, self._by_type(self.values)).T
+        else:
+            summed = _contract("fc,sc->fs", self.values, self._by_type(flat))
+            summed = summed.reshape(width, types, len(flat)).swapaxes(0, 1)
+        return summed.reshape(self.shape)
+
+    def add_outer(self, weights: Array, tables: Array) -> Array:
+        """Add features ⊗ tables, touching only the weights that these cliques use."""
+        types, width, *table = self.shape
+        flat = tables.reshape(math.prod(table), len(self.types))
+        matrix = weights.reshape(types * width, len(flat))
+        products = self.values[..., None] * flat.T
+        return matrix.at[self._rows()].add(products, mode="promise_in_bounds").reshape(self.shape)
+
+    def _looks_up(self) -> bool:
+        return self.columns is not None or self.shape[0] > _MATMUL_TYPES or len(self.types) == 1
+
+    def _rows(self) -> Array:
+        """Give the row of the [types · features, table] weight matrix that each stored value multiplies."""
+        width = self.shape[1]
+        return self.types * width + (jnp.arange(width)[:, None] if self.columns is None else self.columns)
+
+    def _one_hot(self) -> Array:
+        return jax.nn.one_hot(self.types, self.shape[0], dtype=self.values.dtype, axis=0)
+
+    def _by_type(self, rows: Array) -> Array:
+        """Repeat the rows once per type, zero but for each clique's own type."""
+        types = self.shape[0]
+        if types == 1:
+            return rows
+        return (self._one_hot()[:, None] * rows).reshape(types * len(rows), len(self.types))
+
+
+def _contract(subscripts: str, *operands: Array) -> Array:
+    return jnp.einsum(subscripts, *operands, precision="highest")

@@ -1,0 +1,84 @@
+"""The scores θ, the dual D, the augmented dual D_ρ and its gradient.
+
+    D(μ)      = -Σ f*_c(μ_c) + ⟨offsets, μ - y⟩ - ‖Ψ(μ - y)‖² / 2λ
+    D_ρ(μ, ξ) = D(μ) - ⟨ξ, Aμ⟩ - ‖Aμ‖² / 2ρ
+
+A clique's weight multiplies all its terms. `stiffness` is 1/ρ.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from dalcrf._data.shapes import AtEnds, EdgeTables, PerClique, Scalar, Tables, Tensor, Weights
+from dalcrf._kernels.tables import total
+from dalcrf._method.consistency import consistency, consistency_adjoint
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.moments import moment_errors, moments_adjoint
+from dalcrf._method.problem import Cliques, Edges, Nodes, Problem
+
+
+def scores(cliques: Cliques, weights: Tensor) -> Tables:
+    """Return θ = Ψᵀw + offsets."""
+    learned, offsets = moments_adjoint(cliques, weights), cliques.fixed_scores()
+    return learned if offsets is None else learned + offsets
+
+
+def priced_scores(cliques: Cliques, weights: Tensor, prices: Tables) -> Tables:
+    """Return z = θ - Aᵀξ, for prices ξ as `consistency_adjoint` takes them."""
+    return scores(cliques, weights) - consistency_adjoint(cliques, prices)
+
+
+def clique_conjugate(entropy: Entropy, cliques: Cliques, tables: Tables) -> PerClique:
+    """Return f*_c(μ_c) = -h(μ_c), for tables in their simplices."""
+    return -entropy.height(tables, cliques.degrees)
+
+
+def dual_terms(entropy: Entropy, cliques: Cliques, tables: Tables) -> PerClique:
+    """Return each clique's own part of D: -f*_c(μ_c) + ⟨offsets, μ_c - y_c⟩."""
+    own, offsets = -clique_conjugate(entropy, cliques, tables), cliques.fixed_scores()
+    return own if offsets is None else own + total(offsets * (tables - cliques.truth()))
+
+
+def dual(terms: Scalar, errors: Weights, regularization: Scalar) -> Scalar:
+    """Return D(μ), from the weighted sum of its `dual_terms` and from Ψ(μ - y)."""
+    return terms - squared_norm(errors) / (2 * regularization)
+
+
+def dual_weights(errors: Weights, regularization: Scalar) -> Weights:
+    """Return w(μ) = -Ψ(μ - y) / λ."""
+    return jax.tree.map(lambda part: part * (-1 / regularization), errors)
+
+
+def augmented_dual(
+    problem: Problem,
+    block: tuple[Nodes, Edges],
+    tables: tuple[Tables, EdgeTables],
+    multipliers: AtEnds,
+    stiffness: Scalar,
+) -> Scalar:
+    """Return D_ρ(μ, ξ), for a problem that is one block."""
+    (nodes, edges), (node_tables, edge_tables) = block, tables
+    terms = sum(
+        (c.weight * dual_terms(problem.entropy, c, t)).sum() for c, t in zip(block, tables, strict=True)
+    )
+    errors = moment_errors(nodes, node_tables), moment_errors(edges, edge_tables)
+    violation = consistency(edges, node_tables.T, edge_tables)
+    cost = total(violation * (multipliers + stiffness / 2 * violation))
+    return dual(terms, errors, problem.regularization) - (edges.weight * cost).sum()
+
+
+def multiplier_step(multipliers: Tables, violation: Tables, stiffness: PerClique) -> Tables:
+    """Return ξ + Aμ/ρ: the next multipliers, and also the prices that D_ρ puts on Aμ now."""
+    return multipliers + stiffness * violation
+
+
+def augmented_dual_gradient(
+    cliques: Cliques, weights: Tensor, multipliers: Tables, violation: Tables, stiffness: PerClique
+) -> Tables:
+    """Return θ - Aᵀ(ξ + Aμ/ρ): the gradient of D_ρ in these cliques' tables, less that of -f*_c."""
+    return priced_scores(cliques, weights, multiplier_step(multipliers, violation, stiffness))
+
+
+def squared_norm(weights: Weights) -> Scalar:
+    """Return ‖w‖²."""
+    return jnp.square(weights[0]).sum() + jnp.square(weights[1]).sum()

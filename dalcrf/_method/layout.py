@@ -1,0 +1,65 @@
+"""The size of a problem, and how its cliques are cut into blocks."""
+
+from typing import NamedTuple
+
+import jax
+
+from dalcrf._data.public import public
+from dalcrf._kernels.blocks import Blocks
+from dalcrf._method.problem import State
+
+
+class Sizes(NamedTuple):
+    """What a solver needs to know to choose its blocks, and what decides the memory that a fit takes.
+
+    Attributes:
+        weights: The number of node weights and of edge weights.
+        features: The number of values stored per node and per edge.
+        itemsize: The bytes in a number.
+        bucketed: Whether to pad up to one of a few sizes, so that graphs share compiled programs.
+    """
+
+    nodes: int
+    edges: int
+    labels: int
+    weights: tuple[int, int]
+    features: tuple[int, int]
+    itemsize: int
+    bucketed: bool = False
+
+    def memory(self, copies: int) -> int:
+        """Estimate the peak bytes of a fit that holds this many copies of the solver's state."""
+        state = self.edges * (self.labels**2 + 4 * self.labels + 2) + 5 * self.nodes * self.labels
+        data = 3 * (self.nodes * (self.features[0] + 4) + self.edges * (self.features[1] + 8))
+        return self.itemsize * (copies * state + data + 12 * sum(self.weights))
+
+
+@public()
+class Layout(NamedTuple):
+    """How the nodes and the edges are cut into blocks."""
+
+    nodes: Blocks
+    edges: Blocks
+
+    @classmethod
+    def whole(cls, nodes: int, edges: int) -> "Layout":
+        """One block of each, in the graph's own order."""
+        return cls(Blocks.of(nodes), Blocks.of(edges))
+
+    def deal(self, state: State) -> State:
+        """Cut a state with the clique axis first into blocks."""
+        labels = state.nodes.shape[1]
+        return state.replace(
+            nodes=self.nodes.deal(state.nodes, 1 / labels),
+            edges=self.edges.deal(state.edges, 1 / labels**2),
+            multipliers=jax.tree.map(self.edges.deal, state.multipliers),
+        )
+
+    def collect(self, state: State) -> State:
+        """Undo `deal`."""
+        edges, multipliers = jax.tree.map(self.edges.collect, (state.edges, state.multipliers))
+        return state.replace(nodes=self.nodes.collect(state.nodes), edges=edges, multipliers=multipliers)
+
+
+Snapshot = tuple[State, Layout]
+"""A state of this process's whole graph, and the blocks that it is cut into."""

@@ -1,0 +1,55 @@
+"""What floating point may have cost the certificate.
+
+Each quantity is taken to be off by about ε times the size of what went into it. The two bounds feel that
+to first order. The gap is a sum of squares that vanish at the optimum, so it feels it to second order.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights
+from dalcrf._method.problem import Problem
+
+
+class WeightNoise(NamedTuple):
+    """The errors that come in through the features and the weights, those of rotating them included.
+
+    Attributes:
+        worst_scores: Σ a · (the largest error in a table of θ)².
+        all_scores: Σ a · ‖the error in a table of θ‖².
+        moments: For each feature, the size of the error in its table of Ψ(μ - y).
+    """
+
+    worst_scores: Scalar
+    all_scores: Scalar
+    moments: Weights
+
+
+def epsilon(like: Tensor) -> float:
+    """Return the spacing of this array's floats at 1, which is twice the error of one operation."""
+    return float(jnp.finfo(like.dtype).eps)
+
+
+def weight_noise(problem: Problem, weights: Weights, heaviest: Scalar) -> WeightNoise:
+    """Estimate the errors, given the largest weight of a clique that is not exactly at its true label."""
+    variances = [(2 * epsilon(gram)) ** 2 * per_feature(gram) for gram in problem.raw_gram]
+    worst = sum(
+        (v * jnp.square(w).max(_table(w), initial=0)).sum() for v, w in zip(variances, weights, strict=True)
+    )
+    every = sum((v * per_feature(jnp.square(w))).sum() for v, w in zip(variances, weights, strict=True))
+    return WeightNoise(worst, every, (jnp.sqrt(heaviest * variances[0]), jnp.sqrt(heaviest * variances[1])))
+
+
+def widened(square: PerClique, error: PerClique) -> PerClique:
+    """Return the most that ‖u + v‖² can be, given ‖u‖² and ‖v‖²."""
+    return square + error + 2 * jnp.sqrt(square) * jnp.sqrt(error)
+
+
+def per_feature(array: Tensor) -> Tensor:
+    """Sum an array in the shape of the weights over each feature's table."""
+    return array.sum(_table(array))
+
+
+def _table(array: Tensor) -> tuple[int, ...]:
+    return tuple(range(2, array.ndim))

@@ -1,0 +1,33 @@
+"""Ties, which confine the edge weights to a subspace."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+TIES = ("full", "symmetric", "antisymmetric", "potts")
+
+
+def tie(weights: Array, ties: tuple[str, ...]) -> Array:
+    """Project edge weights onto the subspace that their ties allow."""
+    tied = weights
+    for name in sorted(set(ties) - {"full"}):
+        if name == "potts":
+            labels = weights.shape[-1]
+            mean = jnp.trace(weights, axis1=2, axis2=3)[..., None, None] / labels
+            projected = mean * jnp.eye(labels, dtype=weights.dtype)
+        else:
+            projected = (weights + (1 if name == "symmetric" else -1) * weights.swapaxes(2, 3)) / 2
+        tied = jnp.where((np.array(ties) == name)[:, None, None], projected, tied)
+    return tied
+
+
+def as_ties(pairwise: Any, width: int) -> tuple[str, ...]:
+    """Return one tie for all edge features, or one for each."""
+    ties = (pairwise,) if isinstance(pairwise, str) or not np.iterable(pairwise) else tuple(pairwise)
+    if unknown := [tie for tie in ties if tie not in TIES]:
+        raise ValueError(f"pairwise must be one of {', '.join(map(repr, TIES))}, not {unknown[0]!r}.")
+    if not isinstance(pairwise, str) and len(ties) != width:
+        raise ValueError(f"pairwise has {len(ties)} entries, but there are {width} edge features.")
+    return tuple(map(str, ties if len(set(ties)) > 1 else ties[:1])) or ("full",)

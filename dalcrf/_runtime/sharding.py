@@ -1,0 +1,64 @@
+"""Running in a program that is sharded, along explicit mesh axes or inside `jax.shard_map`.
+
+`as_array` has gathered what was split along explicit axes. Inside `shard_map`, a value's type says along
+which axes it varies, and a loop must keep the types of its carry. A solve uses no collective, so it is
+traced as if nothing varied, and its results get their types back.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from dalcrf._data.arrays import is_traced
+
+Tree = TypeVar("Tree")
+
+
+def as_on_one_device(function: Callable[..., Tree], *arguments: object) -> Tree:
+    """Call a function whose results vary along every axis that any argument varies along."""
+    tracers, mesh = list(filter(is_traced, jax.tree.leaves(arguments))), jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes:
+        # New arrays take the ambient mesh, which must be that of the arguments.
+        meshes = [own for leaf in tracers if not (own := jax.typeof(leaf).sharding.mesh).empty]
+        with jax.sharding.use_abstract_mesh(meshes[0] if meshes and mesh.empty else mesh):
+            return function(*arguments)
+    fixed = jnp.zeros((), bool)
+    varying = sum((jnp.zeros_like(leaf, bool, ()) for leaf in tracers), fixed)
+
+    def forget(array: Array) -> Array:
+        # This makes a shared argument vary first, so that its derivative is summed over the devices.
+        return _retype.bind(jnp.where(varying, array, array), varying, fixed) if is_traced(array) else array
+
+    def recall(array: Array) -> Array:
+        return _retype.bind(array, fixed, varying) if is_traced(array) else array
+
+    return jax.tree.map(recall, function(*jax.tree.map(forget, arguments)))
+
+
+def _type(
+    array: jax.core.ShapedArray, _: jax.core.ShapedArray, new: jax.core.ShapedArray
+) -> jax.core.ShapedArray:
+    return new.update(shape=array.shape, dtype=array.dtype, weak_type=array.weak_type)
+
+
+def _transpose(cotangent: Array, _: object, old: Array, new: Array) -> list[Array | None]:
+    return [None if isinstance(cotangent, ad.Zero) else _retype.bind(cotangent, new, old), None, None]
+
+
+def _batched(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int | None]:
+    return _retype.bind(*operands), axes[0]
+
+
+# The identity on its first operand. The other two are scalars that have its old type and its new one.
+_retype = Primitive("dalcrf_retype")
+_retype.def_impl(lambda array, old, new: array)
+_retype.def_abstract_eval(_type)
+mlir.register_lowering(_retype, lambda _, array, old, new: [array])
+ad.defjvp(_retype, lambda tangent, _, old, new: _retype.bind(tangent, old, new), None, None)
+ad.primitive_transposes[_retype] = _transpose
+batching.primitive_batchers[_retype] = _batched

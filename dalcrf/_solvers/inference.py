@@ -1,0 +1,42 @@
+"""Marginal inference by IDAL: the same solver as for learning, with no weights."""
+
+from typing import NamedTuple
+
+import jax
+
+from dalcrf._data.arrays import as_array
+from dalcrf._data.shapes import Count, EndRows, Scalar, Seed
+from dalcrf._method.problem import State
+from dalcrf._method.repair import feasible_tables
+from dalcrf._method.task import Task
+from dalcrf._solvers.backend import Backend
+from dalcrf._solvers.driver import Goal, Run
+from dalcrf._solvers.idal import IDAL
+from dalcrf._solvers.start import start_inference
+
+
+class Request(NamedTuple):
+    """The options of `infer` or `decode`, checked. `multipliers` are those to start from, if any."""
+
+    tolerance: Scalar
+    max_epochs: Count
+    seed: Seed
+    multipliers: EndRows | None = None
+
+
+def maximise(backend: Backend, task: Task, request: Request, verdict: Count) -> tuple[Run, State]:
+    """Solve each component of a lowered task. Also return the certified state, with the clique axis first."""
+    solver, (tolerance, max_epochs, seed, warm) = IDAL(), request
+    layout = solver._layout(task.sizes()._replace(bucketed=backend.bucketed))
+    problem, count = backend.put(task.problem(layout)), layout.nodes.number * layout.nodes.size
+    allowed = tolerance * task.entropy.strength * task.per_component(1, 1, count)
+    goal = Goal(
+        0 * tolerance, backend.put(allowed), tolerance, backend.put(task.floors(count)), max_epochs, verdict
+    )
+
+    state = backend.call(start_inference, problem, solver, None if warm is None else layout.edges.deal(warm))
+    run = backend.solve(problem, solver, goal, seed, state)
+    nodes, edges = backend.call(feasible_tables, problem, run.state)
+    return run, layout.collect(
+        jax.tree.map(as_array, State(nodes, edges, run.state.multipliers, run.state.weights))
+    )

@@ -1,0 +1,1 @@
+"""Seeded random problems against independent answers: `python -m experiments.soak`."""
