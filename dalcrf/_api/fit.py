@@ -13,14 +13,16 @@ from dalcrf._api.learning import Job, learn_in_trace, learn_on_host
 from dalcrf._api.learning_task import learning_task, warn_if_edges_are_lost
 from dalcrf._api.outcome import warn_unless_converged
 from dalcrf._api.results import FitResult
-from dalcrf._data.arrays import as_array
+from dalcrf._data.arrays import as_array, namespace, refuse
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Scalar
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import Snapshot
+from dalcrf._method.layout import Layout, Snapshot
+from dalcrf._method.model import Model
+from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import TRACE, backend_for
 from dalcrf._runtime.checkpoint import Checkpoint
@@ -52,7 +54,7 @@ def fit(
     tolerance: Any = 1e-3,
     max_epochs: int = 1000,
     key: Any = None,
-    init: FitResult | None = None,
+    init: FitResult | Model | None = None,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: float = 60.0,
@@ -80,7 +82,8 @@ def fit(
         max_epochs: The most passes over the cliques.
         key: A JAX key for the order of the steps. The default is `jax.random.key(0)`.
         init: An earlier result on the same graph, to resume it or to walk a path of λ. Any other
-            argument may differ too. It stays usable.
+            argument may differ too. It stays usable. Or a `Model` with weights of the same shapes, even
+            one from other examples.
         progress: Whether to show a bar. The default is to show one on a terminal or in a notebook.
         checkpoint: A file to keep the solver's state in. If it exists, the fit resumes from it.
         checkpoint_every: The seconds between two checkpoints. One is also written at the end. One that
@@ -154,8 +157,20 @@ def _check(
 def _warm_start(init: Any, task: Task) -> Snapshot | None:
     if init is None:
         return None
+    dtype = task.weight.dtype
+    if isinstance(init, Model):
+        weights = as_array(init.node_weights).astype(dtype), as_array(init.edge_weights).astype(dtype)
+        if (shapes := tuple(w.shape for w in weights)) != task.weight_shapes():
+            raise ValueError(
+                f"init has weights of shapes {shapes}, but this problem needs {task.weight_shapes()}."
+            )
+        refuse(
+            ~namespace(weights).isfinite(weights[0].sum() + weights[1].sum()),
+            lambda _: "init's weights are not finite.",
+        )
+        return State(None, None, None, weights), Layout.whole(task.graph.num_nodes, task.graph.num_edges)
     if not isinstance(init, FitResult):
-        raise TypeError(f"init must be the result of an earlier fit, not a {type(init).__name__}.")
+        raise TypeError(f"init must be a Model or the result of an earlier fit, not a {type(init).__name__}.")
     earlier = (
         init._layout.nodes.cliques,
         init._layout.edges.cliques,
@@ -164,11 +179,10 @@ def _warm_start(init: Any, task: Task) -> Snapshot | None:
     if earlier != (present := (task.graph.num_nodes, task.graph.num_edges, task.weight_shapes())):
         raise ValueError(
             f"init must come from the same graph. Its nodes, edges and weight shapes are {earlier}, "
-            f"but this problem's are {present}."
+            f"but this problem's are {present}. To start from its weights alone, pass init=result.model."
         )
     if init._readable() and init.status in (Status.NON_FINITE, Status.INVALID):
         raise ValueError(f"init has the status {init.status}, so there is nothing to start from.")
-    dtype = task.weight.dtype
     return jax.tree.map(
         lambda x: x if x.dtype == dtype else as_array(x).astype(dtype), init._state
     ), init._layout

@@ -47,7 +47,9 @@ class Layout(NamedTuple):
         return cls(Blocks.of(nodes), Blocks.of(edges))
 
     def deal(self, state: State) -> State:
-        """Cut a state with the clique axis first into blocks."""
+        """Cut a state with the clique axis first into blocks. One that holds only weights stays as it is."""
+        if state.nodes is None:
+            return state
         labels = state.nodes.shape[1]
         return state.replace(
             nodes=self.nodes.deal(state.nodes, 1 / labels),
@@ -57,6 +59,8 @@ class Layout(NamedTuple):
 
     def collect(self, state: State) -> State:
         """Undo `deal`."""
+        if state.nodes is None:
+            return state
         edges, multipliers = jax.tree.map(self.edges.collect, (state.edges, state.multipliers))
         return state.replace(nodes=self.nodes.collect(state.nodes), edges=edges, multipliers=multipliers)
 

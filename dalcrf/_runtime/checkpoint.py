@@ -16,6 +16,8 @@ from dalcrf._method.task import Task
 from dalcrf._runtime.archive import damage_reported, read_archive, remove_partial_writes, write_archive
 from dalcrf._runtime.notices import warn
 
+_TABLES = ("nodes", "edges", "multipliers")
+
 
 class Checkpoint:
     """One checkpoint file. With several processes, each has its own, ending in its index."""
@@ -50,14 +52,16 @@ class Checkpoint:
             )
         with damage_reported(f"{self.path} is damaged"):
             weights = arrays["node_weights"], arrays["edge_weights"]
-            state = State(arrays["nodes"], arrays["edges"], arrays["multipliers"], weights)
+            state = State(
+                **{name: arrays[name] if "nodes" in arrays else None for name in _TABLES}, weights=weights
+            )
             return state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))
 
     def write(self, snapshot: Callable[[], Snapshot]) -> None:
         """Replace the file, atomically. A failure warns, and leaves the fit to go on."""
         try:
             state, layout = snapshot()
-            arrays = {"nodes": state.nodes, "edges": state.edges, "multipliers": state.multipliers}
+            arrays = {} if state.nodes is None else {name: getattr(state, name) for name in _TABLES}
             weights = {"node_weights": state.weights[0], "edge_weights": state.weights[1]}
             write_archive(self.path, self.header | {"layout": layout}, arrays | weights)
         except (OSError, MemoryError) as error:

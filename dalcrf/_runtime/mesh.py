@@ -74,6 +74,9 @@ class OnMesh:
         # Processes may have been stopped at different epochs. Any tables will do, but the weights must agree.
         whole = warm[1].collect(jax.tree.map(np.asarray, warm[0]))
         weights = jax.tree.map(lambda array: self.gather(array)[0], whole.weights)
+        if self.gather(np.array(whole.nodes is None)).any():
+            shares = [State(None, None, None, weights)] * len(self.members)
+            return problem, self._start(problem, solver, self._spread(shares))
         shares = [
             State(
                 pad_rows(whole.nodes[own_nodes], nodes, 1 / task.num_labels),

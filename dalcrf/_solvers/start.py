@@ -15,7 +15,10 @@ from dalcrf._solvers.solver import BlockSolver
 
 
 def start_learning(problem: Problem, solver: BlockSolver, warm: State | None) -> State:
-    """Start from the true labels with w = 0 and ξ = 0, or from what is allowed of an earlier state."""
+    """Start from the true labels with w = 0 and ξ = 0, or from what is allowed of an earlier state.
+
+    From a state that holds only weights, each clique starts at its own maximiser.
+    """
 
     def cold(cliques: Cliques) -> Tables:
         truth = cliques.truth()
@@ -25,14 +28,17 @@ def start_learning(problem: Problem, solver: BlockSolver, warm: State | None) ->
         kept = jnp.where(_allowed(nodes), tables, 0)
         return kept + total(tables - kept) * nodes.truth()
 
+    if warm is not None:
+        warm = warm.replace(weights=(warm.weights[0], tie(warm.weights[1], problem.edges.ties)))
     if warm is None:
         state = State(
             map_blocks(cold, problem.nodes), map_blocks(cold, problem.edges), *_zero_prices(problem)
         )
+    elif warm.nodes is None:
+        state = _maximisers(problem, _zero_prices(problem)[0], jax.tree.map(jnp.copy, warm.weights))
     else:
-        weights = warm.weights[0], tie(warm.weights[1], problem.edges.ties)
         nodes = map_blocks(allowed_part, problem.nodes, warm.nodes)
-        state = jax.tree.map(jnp.copy, warm.replace(nodes=nodes, weights=weights))
+        state = jax.tree.map(jnp.copy, warm.replace(nodes=nodes))
     return solver.init(problem, state)
 
 
@@ -40,14 +46,17 @@ def start_inference(problem: Problem, solver: BlockSolver, multipliers: Tensor |
     """Start each clique at its own maximiser, given earlier multipliers if there are any."""
     zeros, weights = _zero_prices(problem)
     multipliers = zeros if multipliers is None else jnp.where(jnp.isfinite(multipliers), multipliers, 0)
+    return solver.init(problem, _maximisers(problem, multipliers, weights))
 
+
+def _maximisers(problem: Problem, multipliers: Tensor, weights: Weights) -> State:
     def send(received: NodeRows, block: tuple[Edges, AtEnds]) -> tuple[NodeRows, None]:
         return send_to_nodes(*block, received), None
 
     def maximiser(cliques: Cliques, weights: Tensor, prices: Tables) -> Tables:
         return problem.entropy._maximiser(priced_scores(cliques, weights, prices), cliques.degrees)
 
-    empty = jnp.zeros((problem.nodes.weight.size, zeros.shape[2]), zeros.dtype)
+    empty = jnp.zeros((problem.nodes.weight.size, multipliers.shape[2]), multipliers.dtype)
     received = rows_by_block(
         scan_blocks(send, empty, (problem.edges, multipliers))[0], len(problem.nodes.weight)
     )
@@ -55,7 +64,7 @@ def start_inference(problem: Problem, solver: BlockSolver, multipliers: Tensor |
         lambda nodes, rows: maximiser(nodes, weights[0], node_tables(rows)), problem.nodes, received
     )
     edges = map_blocks(lambda edges, prices: maximiser(edges, weights[1], prices), problem.edges, multipliers)
-    return solver.init(problem, State(nodes, edges, multipliers, weights))
+    return State(nodes, edges, multipliers, weights)
 
 
 def _allowed(cliques: Cliques) -> Tables:

@@ -105,6 +105,16 @@ def test_a_warm_start_saves_epochs_and_stays_usable():
         assert warm.primal == near(cold.primal, rel=1e-3)
 
 
+def test_a_model_from_other_examples_is_a_start():
+    twice, labels = dalcrf.batch([TRIANGLE] * 2), np.tile(TRIANGLE_LABELS, 2)
+    model = dalcrf.fit(twice, labels, regularization=2.0, tolerance=1e-5).model
+    cold, warm = (dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, init=init, tolerance=1e-5) for init in (None, model))
+    assert warm.history["primal"][0] < cold.history["primal"][0]
+    assert warm.primal == near(cold.primal, rel=2e-5)
+    with pytest.raises(ValueError, match=r"shapes \(\(1, 1, 2\).*needs \(\(1, 1, 3\)"):
+        dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, num_labels=3, init=model)
+
+
 def test_padding_masks_and_unit_weights_change_nothing():
     plain = dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, tolerance=1e-6)
     masked = dalcrf.Graph([[1.0], [1.0], [-1.0], [np.nan]], [*TRIANGLE.edges, [3, 0]], node_mask=[1, 1, 1, 0])
