@@ -7,6 +7,7 @@ from dalcrf import ops
 from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.fit import fit
 from dalcrf._api.infer import Inference, infer, loss, loss_with_info
+from dalcrf._api.labellings import TopK, sample, top_k
 from dalcrf._api.latent import LatentResult, fit_latent
 from dalcrf._api.outcome import ConvergenceWarning
 from dalcrf._api.predict import marginals, predict, scores
@@ -14,7 +15,7 @@ from dalcrf._api.results import FitResult, Interrupted
 from dalcrf._data.chains import chain, chain_edges
 from dalcrf._data.graph import Graph, batch, pad
 from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
-from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon
+from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 from dalcrf._solvers.idal import IDAL
@@ -76,6 +77,8 @@ __all__ = [
     "ScalarIDAL",
     "Shannon",
     "Status",
+    "TopK",
+    "TreeReweighted",
     "batch",
     "chain",
     "chain_edges",
@@ -92,8 +95,10 @@ __all__ = [
     "ops",
     "pad",
     "predict",
+    "sample",
     "save",
     "scores",
+    "top_k",
     "volume",
     "volume_edges",
 ]

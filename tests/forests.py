@@ -2,6 +2,7 @@
 
 import itertools
 
+import cvxpy as cp
 import numpy as np
 from scipy.special import logsumexp
 
@@ -47,3 +48,51 @@ def exact(node_scores, edge_scores, edges, mask):
     chances, hot = np.exp(scores - value), labels[..., None] == np.arange(node_scores.shape[1])
     pairs = np.einsum("y,yek,yel->ekl", chances, hot[:, edges[:, 0]], hot[:, edges[:, 1]])
     return value, np.einsum("y,ynk->nk", chances, hot), pairs * alive(edges, mask)[:, None, None]
+
+
+def parents(edges, nodes):
+    """Direct each edge as `TreeReweighted` documents. Return whether its first node is the earlier, and ρ."""
+    depth = np.full(nodes, np.inf)
+    for root in range(nodes):
+        depth[root] = depth[root] if np.isfinite(depth[root]) else 0
+        for first, second in [*edges, *edges[:, ::-1]] * nodes:
+            depth[second] = min(depth[second], depth[first] + 1)
+    forward = np.array([(depth[first], first) < (depth[second], second) for first, second in edges], bool)
+    later = np.where(forward, edges[:, 1], edges[:, 0])
+    return forward, 1 / np.bincount(later, minlength=nodes)[later]
+
+
+def reweighted_entropy(nodes, labels, edges, weight=None):
+    """Return cvxpy's entropy, the constraints of the local polytope, the node tables and the edge tables."""
+    on_nodes, on_edges = cp.Variable((nodes, labels)), [cp.Variable((labels, labels)) for _ in edges]
+    weight, entropy, roots = np.ones(nodes) if weight is None else weight, 0, set(range(nodes))
+    constraints = [on_nodes >= 0, cp.sum(on_nodes, 1) == 1]
+    for ends, table, forward, share in zip(edges, on_edges, *parents(edges, nodes), strict=True):
+        constraints += [
+            table >= 0,
+            cp.sum(table, 1) == on_nodes[ends[0]],
+            cp.sum(table, 0) == on_nodes[ends[1]],
+        ]
+        (earlier, later), joint = (ends, table) if forward else (ends[::-1], table.T)
+        entropy -= (
+            weight[later] * share * cp.sum(cp.rel_entr(joint, cp.vstack([on_nodes[earlier]] * labels).T))
+        )
+        roots.discard(later)
+    return (
+        entropy + sum(weight[r] * cp.sum(cp.entr(on_nodes[r])) for r in roots),
+        constraints,
+        on_nodes,
+        on_edges,
+    )
+
+
+def reweighted(node_scores, edge_scores, edges):
+    """Return the maximum that `infer` seeks, and the node tables there."""
+    entropy, constraints, on_nodes, on_edges = reweighted_entropy(*node_scores.shape, edges)
+    linear = sum(
+        cp.sum(cp.multiply(a, b))
+        for a, b in zip([node_scores, *edge_scores], [on_nodes, *on_edges], strict=True)
+    )
+    program = cp.Problem(cp.Maximize(entropy + linear), constraints)
+    program.solve(cp.CLARABEL)
+    return program.solution.opt_val, on_nodes.value

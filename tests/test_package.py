@@ -46,6 +46,7 @@ RESULTS = (
     dalcrf.FitResult,
     dalcrf.Inference,
     dalcrf.Decoding,
+    dalcrf.TopK,
     dalcrf.Status,
     dalcrf.ops.Objective,
     tuple,

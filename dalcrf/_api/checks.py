@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dalcrf._data.arrays import as_array, as_concrete, as_floats, as_integers, namespace, refuse, surely
-from dalcrf._data.graph import Graph, bad_edges, check_rows, edge_weight
+from dalcrf._data.graph import Graph, at_nodes, bad_edges, check_rows, edge_weight
 from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Seed, Tensor
 from dalcrf._data.sparse import Rows, SparseRows, stored_values
-from dalcrf._method.entropies import QuadraticTRW
+from dalcrf._method.entropies import QuadraticTRW, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._solvers.idal import IDAL
 from dalcrf._solvers.scalar import ScalarIDAL
@@ -107,6 +107,20 @@ class Checks:
             lambda node: f"sample_weight must be finite and 0 or more, but node {node} has {weight[node]}.",
         )
         return weight
+
+    def even_weights(self, entropy: Entropy, weight: PerClique, edges: EdgeList) -> None:
+        """Under `TreeReweighted`, refuse weights that differ within a connected component."""
+        if not isinstance(entropy, TreeReweighted):
+            return
+        first, second = at_nodes(weight, edges.clip(0)).T
+        self.refuse(
+            (first != second) & (first > 0) & (second > 0),
+            lambda edge: (
+                f"TreeReweighted takes one weight for each connected example, but edge {edge} joins "
+                f"weights of {first[edge]:g} and {second[edge]:g}, and the loss would not be convex. To "
+                "weigh nodes or classes (class_weight), use dalcrf.Gini, or a margin."
+            ),
+        )
 
     def scores(self, scores: Tensor, live: Mask, name: str, kind: str) -> Tensor:
         """Return scores with zeros for the cliques that are not live. Only -inf may be non-finite."""

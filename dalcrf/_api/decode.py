@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.inference_task import Posed, as_scores, pose, unless_failed
+from dalcrf._api.inference_task import Posed, as_scores, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.arrays import constant
 from dalcrf._data.public import public
@@ -14,8 +14,9 @@ from dalcrf._messages.rounding import Scores
 from dalcrf._messages.schedule import Schedule
 from dalcrf._method.entropies import Gini
 from dalcrf._runtime.backends import Host, Trace, backend_for
-from dalcrf._solvers.decoder import find_best, prepare
+from dalcrf._solvers.decoder import find_best
 from dalcrf._solvers.inference import Request
+from dalcrf._solvers.passing import prepare
 from dalcrf._solvers.status import Status
 
 
@@ -46,6 +47,7 @@ def decode(
     edges: Any,
     *,
     node_mask: Any = None,
+    allowed: Any = None,
     tolerance: Any = 1e-3,
     max_epochs: int = 5000,
     key: Any = None,
@@ -57,6 +59,7 @@ def decode(
     `jit` and `vmap`.
 
     Args:
+        allowed: [nodes, K] booleans, the labels that each node may take.
         tolerance: How close `bound` comes to the relaxation's value, per clique of each component, in
             units of the median lead of a table's best score over its next. Unpaid penalties do not count.
         max_epochs: The most passes over the cliques, over all stages.
@@ -70,6 +73,7 @@ def decode(
     """
     checks = Checks()
     nodes, pairs, edges, mask = as_scores(node_scores, edge_scores, edges, node_mask)
+    nodes = restrict(checks, nodes, allowed, mask)
     epochs = np.int32(as_count(max_epochs, "max_epochs", 0))
     request = Request(checks.number(tolerance, "tolerance", nodes.dtype), epochs, as_seed(key))
     posed = pose(checks, nodes, pairs, edges, mask.astype(nodes.dtype), Gini(1.0))

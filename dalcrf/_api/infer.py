@@ -6,17 +6,20 @@ import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, unless_failed
+from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, require_room, unless_failed
+from dalcrf._api.maximisers import over_cliques, over_trees
 from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.arrays import as_array, constant, namespace
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Labels, Scalar
+from dalcrf._data.shapes import Labels, PerClique, Scalar, Tensor
 from dalcrf._messages.rounding import Scores
-from dalcrf._method.entropies import Gini
+from dalcrf._messages.schedule import Schedule
+from dalcrf._method.entropies import Gini, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import Host, Trace, backend_for
-from dalcrf._solvers.inference import Request, maximise
+from dalcrf._solvers.inference import Request
+from dalcrf._solvers.passing import prepare
 from dalcrf._solvers.status import Status
 
 
@@ -63,7 +66,7 @@ def infer(
         edge_scores: [edges, K, K], or one [K, K] for all edges. A score of -inf forbids a pair. Where pairs
             are forbidden, `gap` is an estimate, and edge tables match their nodes within `tolerance`.
         edges: [edges, 2]. A row of -1 is padding.
-        entropy: h, with its strength γ.
+        entropy: h, with its strength γ. `TreeReweighted` is exact on chains and trees.
         node_mask: [nodes]. False is padding, and takes the node's edges with it.
         tolerance: Stop when each connected component's gap ≤ tolerance · γ · the number of its cliques.
             The `gap` reported also holds the rounding of `value`, which can be more than that.
@@ -109,7 +112,9 @@ def loss(
         >>> round(float(loss([[9.0, 0.0], [9.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]], [[0, 1]], [0, 0])), 3)
         0.0
     """
-    scores = as_scores(node_scores, edge_scores, edges, node_mask)
+    scores = as_scores(
+        node_scores, edge_scores, edges, node_mask, tables=not isinstance(entropy, TreeReweighted)
+    )
     return _infer("loss", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init)[0]
 
 
@@ -163,40 +168,55 @@ def _infer(
     )
     posed = pose(checks, nodes, pairs, edges, weight, entropy)
     backend = backend_for(posed, labels, request)
+    ordered = None
+    if isinstance(entropy, TreeReweighted):
+        ordered = backend.prepare(prepare, constant(posed.task))[1]
+        require_room(0 if ordered.forest else len(edges), nodes.shape[1], nodes.dtype)
     # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
-    value, out = backend.enter(_answer, posed, labels, request, with_tables=name != "loss")
+    value, out = backend.enter(_answer, posed, ordered, labels, request, with_tables=name != "loss")
     warn_unless_converged(out, name, {})
     return value, out
 
 
 def _answer(
-    backend: Host | Trace, posed: Posed, labels: Labels | None, request: Request, *, with_tables: bool
+    backend: Host | Trace,
+    posed: Posed,
+    plan: Schedule | None,
+    labels: Labels | None,
+    request: Request,
+    *,
+    with_tables: bool,
 ) -> tuple[Scalar, Inference]:
-    task, xp = posed.task.by_component(), backend.xp
-    run, solved = maximise(backend, *constant((task, request)), posed.verdict)
-    value, certificate = backend.optimal_value(task, solved, run.certificate.primal), run.certificate
-    gap = certificate.primal - certificate.dual + 2 * posed.rounding
+    task, xp = posed.task, backend.xp
+    if plan is None:
+        found = over_cliques(backend, posed, request, with_tables)
+    else:
+        found = over_trees(backend, posed, plan, request, with_tables)
     # Edges that could not be repaired, and still disagree, leave no lower bound.
-    gap = xp.where(certificate.unrepaired > request.tolerance, np.inf, gap)
-    gap, residual, multipliers = backend.diagnostic((gap, certificate.residual, solved.multipliers), task)
-    nodes, edges, _ = backend.optimum(task, solved) if with_tables else (solved.nodes, solved.edges, None)
+    gap = xp.where(found.unrepaired > request.tolerance, np.inf, found.gap)
+    gap, residual, multipliers = backend.diagnostic((gap, found.residual, found.multipliers), task)
 
-    invalid = run.status == int(Status.INVALID)
+    def shown(tables: Tensor, weight: PerClique) -> Tensor:
+        if tables is None:
+            return None
+        live = weight.reshape(-1, *[1] * (tables.ndim - 1)) > 0
+        return xp.where(found.status == int(Status.INVALID), np.nan, xp.where(live, tables, 0))
+
     out = Inference(
-        nodes=xp.where(invalid, np.nan, xp.where(task.weight[:, None] > 0, nodes, 0)),
-        edges=xp.where(invalid, np.nan, xp.where(task.edge_weight()[:, None, None] > 0, edges, 0)),
-        value=unless_failed(run.status, value + posed.shift + posed.rounding, -np.inf),
+        nodes=shown(found.nodes, task.weight),
+        edges=shown(found.edges, task.edge_weight()),
+        value=unless_failed(found.status, found.value + posed.shift + found.rounding, -np.inf),
         gap=gap,
         residual=residual,
-        epochs=run.steps,
-        _code=run.status,
+        epochs=found.epochs,
+        _code=found.status,
         _multipliers=multipliers,
     )
     if labels is None:
         return None, out
-    excess = value - _true_score(task, labels)
+    excess = found.value - _true_score(task, labels)
     # Only rounding can make this negative, so the correction has no derivative.
-    return unless_failed(run.status, excess - constant(xp.minimum(excess, 0)), np.inf), out
+    return unless_failed(found.status, excess - constant(xp.minimum(excess, 0)), np.inf), out
 
 
 def _true_score(task: Task, labels: Labels) -> Scalar:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import as_floats, constant, float_type, namespace
+from dalcrf._data.arrays import as_array, as_floats, constant, float_type, namespace
 from dalcrf._data.graph import Graph, as_edges, as_mask, edge_weight
 from dalcrf._data.memory import require_memory
 from dalcrf._data.shapes import Count, EdgeList, Mask, NodeRows, PerClique, Scalar, Tensor
@@ -37,8 +37,13 @@ class Posed(NamedTuple):
     verdict: Count
 
 
-def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) -> RawScores:
-    """Convert the arguments that `infer`, `loss` and `decode` share, and check their shapes and size."""
+def as_scores(
+    node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any, *, tables: bool = True
+) -> RawScores:
+    """Convert the arguments that `infer`, `loss` and `decode` share, and check their shapes.
+
+    With `tables`, there must be room for one on each edge.
+    """
     nodes, pairs = as_floats(node_scores, "node_scores"), as_floats(edge_scores, "edge_scores")
     if nodes.ndim != 2 or nodes.shape[1] == 0:
         raise ValueError(f"node_scores must have shape [nodes, labels], but has shape {list(nodes.shape)}.")
@@ -50,7 +55,8 @@ def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) ->
             f"edge_scores has shape {list(pairs.shape)}, but {len(edges)} edges and {labels} labels need "
             f"[{len(edges)}, {labels}, {labels}], or [{labels}, {labels}] for all edges."
         )
-    require_room(len(edges), labels, dtype)
+    if tables:
+        require_room(len(edges), labels, dtype)
     return (
         nodes.astype(dtype, copy=False),
         pairs.astype(dtype, copy=False),
@@ -68,11 +74,30 @@ def require_room(edges: int, labels: int, dtype: DTypeLike) -> None:
     )
 
 
+def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeRows:
+    """Forbid the labels that are not `allowed`, if that is given."""
+    if allowed is None:
+        return nodes
+    allowed = as_array(allowed)
+    if allowed.dtype != bool:
+        raise TypeError(
+            f"allowed must hold True or False for each node and label, but has dtype {allowed.dtype}."
+        )
+    if allowed.shape != nodes.shape:
+        raise ValueError(
+            f"allowed has shape {list(allowed.shape)}, but the nodes and labels need {list(nodes.shape)}."
+        )
+    checks.refuse(mask & ~allowed.any(1), lambda node: f"allowed leaves node {node} no label.")
+    # NaN stays, so that bad scores are still refused.
+    return namespace(nodes, allowed).where(allowed | ~(nodes < np.inf), nodes, -np.inf)
+
+
 def pose(
     checks: Checks, nodes: NodeRows, pairs: Tensor, edges: EdgeList, weight: PerClique, entropy: Any
 ) -> Posed:
     """Check the values of converted scores, and make the task. Call it after all other checks."""
     edges = checks.edges(edges, len(nodes))
+    checks.even_weights(entropy, weight, edges)
     pair_weight = edge_weight(edges, weight)
     if pairs.ndim == 2:
         pairs, pair_weight = pairs[None], pair_weight.sum(keepdims=True)

@@ -48,6 +48,7 @@ def learning_task(
     labels = checks.labels(labels, graph.node_mask, count)
     weight = checks.weight(sample_weight, labels >= 0, dtype)
     graph = checks.graph(graph, weight > 0, dtype)
+    checks.even_weights(entropy, weight, graph.edges)
     if graph.node_offsets is not None:
         checks.refuse(
             (graph.node_offsets == -np.inf) & (labels[:, None] == np.arange(count)),

@@ -9,7 +9,7 @@ from jax import Array
 from dalcrf._api.checks import Checks, check_graph, check_offsets
 from dalcrf._api.decode import decode
 from dalcrf._api.infer import infer
-from dalcrf._api.inference_task import require_room
+from dalcrf._api.inference_task import require_room, restrict
 from dalcrf._api.linear_maps import moments_adjoint
 from dalcrf._data.arrays import as_array, float_type, namespace, surely
 from dalcrf._data.graph import Graph, edge_weight, pad
@@ -42,6 +42,7 @@ def marginals(
     graph: Graph,
     *,
     known: Any = None,
+    allowed: Any = None,
     tolerance: Any = 1e-5,
     max_epochs: int = 1000,
     key: Any = None,
@@ -50,10 +51,11 @@ def marginals(
 
     Args:
         known: [nodes] integers. A node whose entry is not negative is held at that label.
+        allowed: [nodes, K] booleans, the labels that each node may take.
 
     The other options are those of `infer`, and so are the derivatives.
     """
-    nodes, edges = solver_scores(model, graph, known, share=True)
+    nodes, edges = solver_scores(model, graph, known, share=True, allowed=allowed)
     options = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     return infer(nodes, edges, graph.edges, entropy=model.entropy, node_mask=graph.node_mask, **options).nodes
 
@@ -65,6 +67,7 @@ def predict(
     *,
     method: str = "map",
     known: Any = None,
+    allowed: Any = None,
     tolerance: Any = None,
     max_epochs: int | None = None,
     key: Any = None,
@@ -75,6 +78,7 @@ def predict(
         method: "map" is `decode`'s best labelling, which is exact on forests. "marginal" is each node's
             most likely label.
         known: [nodes] integers. A node whose entry is not negative is held at that label.
+        allowed: [nodes, K] booleans, the labels that each node may take.
         tolerance: That of `decode` or `infer`, with their defaults.
         max_epochs: Likewise.
         key: Likewise.
@@ -89,13 +93,15 @@ def predict(
     given = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     options = {name: value for name, value in given.items() if value is not None}
     if method == "map":
-        nodes, edges = solver_scores(model, graph, known, share=True)
+        nodes, edges = solver_scores(model, graph, known, share=True, allowed=allowed)
         return decode(nodes, edges, graph.edges, node_mask=graph.node_mask, **options).labels
-    tables = as_array(marginals(model, graph, known=known, **options))
+    tables = as_array(marginals(model, graph, known=known, allowed=allowed, **options))
     return jax.device_put(namespace(tables).where(tables.sum(1) > 0, tables.argmax(1), -1).astype(np.int32))
 
 
-def solver_scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tuple[NodeRows, Tensor]:
+def solver_scores(
+    model: Model, graph: Graph, known: Any, *, share: bool, allowed: Any = None
+) -> tuple[NodeRows, Tensor]:
     """Return the scores. With `share`, they are for a solver: edges that are all alike may get one [K, K]
     table, and offsets lose their constants, beside which the learned scores could round away."""
     checks = Checks()
@@ -127,13 +133,14 @@ def solver_scores(model: Model, graph: Graph, known: Any, *, share: bool) -> tup
     nodes, edges = map(
         as_array, backend.call(moments_adjoint, bare, tuple(w.astype(dtype, copy=False) for w in weights))
     )
-    xp = namespace(nodes, graph, known)
+    xp = namespace(nodes, graph, known, allowed)
     nodes = nodes[: graph.num_nodes]
     if graph.node_offsets is not None:
         nodes = nodes + (lowered_rows(graph.node_offsets) if share else graph.node_offsets)
     edges = edges[0] if shared else edges[: graph.num_edges]
     if not share:
         nodes, edges = xp.where(graph.node_mask[:, None], nodes, 0), xp.where(live[:, None, None], edges, 0)
+    nodes = restrict(checks, nodes, allowed, graph.node_mask)
     if known is not None:
         nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
     return xp.where(checks.valid, nodes, np.nan), edges

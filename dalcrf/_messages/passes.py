@@ -12,7 +12,7 @@ from dalcrf._data.shapes import Labels, Mask, NodeRows, PerClique, Tables
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.products import top
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._messages.propagation import propagate
+from dalcrf._messages.propagation import Kept, propagate
 from dalcrf._messages.schedule import Schedule
 
 
@@ -23,11 +23,13 @@ class Pass(NamedTuple):
         received: [nodes, K], the sum of the messages to each node.
         messages: [K, slots]. The highest entry of each is 0.
         offsets: [slots], what was taken from each message to make it so.
+        sent: [K, slots], the `cavity` that each message was made from.
     """
 
     received: NodeRows
     messages: Tables
     offsets: PerClique
+    sent: Tables
 
 
 def sweep(
@@ -55,17 +57,17 @@ def sweep(
     each_way = None if isinstance(backward, bool) else backward
     each_heat = temperature if getattr(temperature, "ndim", 0) else None
 
-    def send(beliefs: Tables, chunk: tuple) -> tuple[Tables, Tables]:
+    def send(beliefs: Tables, chunk: tuple) -> tuple[Tables, Kept]:
         pairs, opposite, share, way, heat = chunk
         sent, taken = cavity(beliefs, opposite, share)
         message = pairs.message(sent, backward if way is None else way, temperature if heat is None else heat)
-        xp, peak = namespace(message), top(message)
+        peak = top(message)
         message = message - peak
-        return message, xp.concatenate([message, (peak + taken)[None]])
+        return message, (message, peak + taken, sent)
 
     slots = pairs, opposite, share, each_way, each_heat
     received, kept = propagate(schedule, scores, send, slots, upward=upward)
-    return Pass(received, kept[:-1], kept[-1])
+    return Pass(received, *kept)
 
 
 def cavity(beliefs: Tables, opposite: Tables | None, share: PerClique | None) -> tuple[Tables, PerClique]:
@@ -92,11 +94,11 @@ def assign(schedule: Schedule, scores: NodeRows, pairs: PairScores) -> NodeRows:
         The scores with those of the pairs that each label would make. The labels are their `argmax`.
     """
 
-    def send(totals: Tables, chunk: tuple[PairScores, Mask | None]) -> tuple[Tables, Tables]:
+    def send(totals: Tables, chunk: tuple[PairScores, Mask | None]) -> tuple[Tables, Kept]:
         (pairs, flipped), xp = chunk, namespace(totals)
         labels = totals.argmax(0).astype(np.int32)
         to_first, to_second = pairs.given(xp.stack([labels, labels]))
-        return to_second if flipped is None else xp.where(flipped, to_first, to_second), totals[:0]
+        return to_second if flipped is None else xp.where(flipped, to_first, to_second), ()
 
     return scores + propagate(schedule, scores, send, (pairs, schedule.flipped), upward=False)[0]
 

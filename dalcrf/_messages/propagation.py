@@ -14,30 +14,31 @@ from dalcrf._data.shapes import Count, Mask, NodeRows, Tables, Tensor
 from dalcrf._messages.schedule import Schedule
 
 Chunk = TypeVar("Chunk")
-Send: TypeAlias = Callable[[Tables, Chunk], tuple[Tables, Tensor]]
+Kept: TypeAlias = tuple[Tensor, ...]
+Send: TypeAlias = Callable[[Tables, Chunk], tuple[Tables, Kept]]
 
 
 def propagate(
     schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, *, upward: bool
-) -> tuple[NodeRows, Tensor]:
+) -> tuple[NodeRows, Kept]:
     """Send something along every live edge, once its sender has received all that it will.
 
     Args:
         schedule: The edges.
         scores: [nodes, K], what each node holds at first.
         send: Takes what a chunk's senders hold, [K, edges], and the chunk's part of `slots`. It returns what
-            the receivers get, [K, edges], and an array to keep, [rows, edges].
+            the receivers get, [K, edges], and arrays to keep, with the edge axis last.
         slots: A pytree of arrays with the slot axis last. One that all slots share has length 1 there.
         upward: Whether later nodes send to earlier ones.
 
     Returns:
-        The sum of what each node received, [nodes, K], and what was kept, [rows, slots], with zeros in the
-        slots that are not live.
+        The sum of what each node received, [nodes, K], and what was kept, with zeros in the slots that are
+        not live.
     """
     xp = namespace(schedule, scores, slots)
     run = _on_host if xp is np else _along_lanes if schedule.lanes else _by_chunks
     received, kept = run(schedule, xp.asarray(scores), send, slots, upward)
-    return received, xp.where(schedule.live, kept, 0)
+    return received, tuple(xp.where(schedule.live, array, 0) for array in kept)
 
 
 def _route(schedule: Schedule, upward: bool) -> tuple[Tensor, Tensor]:
@@ -48,32 +49,39 @@ def _route(schedule: Schedule, upward: bool) -> tuple[Tensor, Tensor]:
 
 def _on_host(
     schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
-) -> tuple[NodeRows, Tensor]:
+) -> tuple[NodeRows, Kept]:
     (nodes, labels), (arrays, structure) = scores.shape, jax.tree.flatten(slots)
     starts = schedule.starts[: schedule.chunks + 1].tolist() if schedule.chunks else [0, 1]
     windows = list(itertools.starmap(slice, itertools.pairwise(starts)))
-    received, entries = np.zeros((nodes + 1, labels), scores.dtype), np.arange(labels)[:, None]
-    (senders, receivers), kept = _route(schedule, upward), None
+    # A hub may receive so many messages that their sum needs double precision.
+    received, entries = np.zeros((nodes + 1, labels)), np.arange(labels)[:, None]
+    senders, receivers = _route(schedule, upward)
+    kept: Kept = ()
     for window in reversed(windows) if upward else windows:
         chunk = jax.tree.unflatten(
             structure, [array if array.shape[-1] == 1 else array[..., window] for array in arrays]
         )
-        gift, keep = send((scores[senders[window]] + received[senders[window]]).T.copy(), chunk)
-        np.add.at(received.ravel(), (receivers[window] * labels + entries).ravel(), gift.ravel())
-        kept = np.zeros((len(keep), len(senders)), keep.dtype) if kept is None else kept
-        kept[:, window] = keep
-    return received[:-1], kept
+        gift, keep = send(
+            (scores[senders[window]] + received[senders[window]]).T.astype(scores.dtype, "C"), chunk
+        )
+        np.add.at(
+            received.ravel(), (receivers[window] * labels + entries).ravel(), gift.astype(float).ravel()
+        )
+        kept = kept or tuple(np.zeros((*part.shape[:-1], len(senders)), part.dtype) for part in keep)
+        for array, part in zip(kept, keep, strict=True):
+            array[..., window] = part
+    return received[:-1].astype(scores.dtype), kept
 
 
 def _along_lanes(
     schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
-) -> tuple[NodeRows, Tensor]:
+) -> tuple[NodeRows, Kept]:
     """What a chunk receives is what the next one sends, so nothing is looked up."""
     lanes, labels = schedule.width, scores.shape[1]
     by_position = scores.reshape(lanes, -1, labels).transpose(1, 2, 0)
     steps = len(by_position) - 1
 
-    def step(received: Tables, turn: tuple[Tables, Mask, Count]) -> tuple[Tables, tuple[Tables, Tensor]]:
+    def step(received: Tables, turn: tuple[Tables, Mask, Count]) -> tuple[Tables, tuple[Tables, Kept]]:
         own, live, first = turn
         gift, keep = send(own + received, _window(slots, first, lanes))
         gift = jnp.where(live, gift, 0)
@@ -83,12 +91,13 @@ def _along_lanes(
     turns = senders, schedule.live.reshape(steps, lanes), schedule.starts[:steps]
     gifts, kept = lax.scan(step, jnp.zeros_like(senders[0]), turns, reverse=upward)[1]
     received = jnp.pad(gifts, [(0, 1) if upward else (1, 0), (0, 0), (0, 0)])
-    return received.transpose(2, 0, 1).reshape(-1, labels), kept.swapaxes(0, 1).reshape(-1, steps * lanes)
+    kept = tuple(jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], steps * lanes) for array in kept)
+    return received.transpose(2, 0, 1).reshape(-1, labels), kept
 
 
 def _by_chunks(
     schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
-) -> tuple[NodeRows, Tensor]:
+) -> tuple[NodeRows, Kept]:
     width, (nodes, labels) = schedule.width, scores.shape
     senders, receivers = _route(schedule, upward)
     lanes = jnp.arange(width, dtype=np.int32)
@@ -110,7 +119,10 @@ def _by_chunks(
         gift, keep = send(held, _window(slots, first, width))
         rows = jnp.where(own, _window(receivers, first, width), nodes)
         received = received.at[rows].add(gift.T, mode="promise_in_bounds")
-        kept = lax.dynamic_update_slice_in_dim(kept, keep, first, 1, allow_negative_indices=False)
+        kept = tuple(
+            lax.dynamic_update_slice_in_dim(array, part, first, -1, allow_negative_indices=False)
+            for array, part in zip(kept, keep, strict=True)
+        )
         # Reading before the write, in the next turn, would make XLA copy the array every turn.
         following = bounds(turn + 1)
         return received, kept, holdings(received, following[0]), following
@@ -118,7 +130,7 @@ def _by_chunks(
     received, opening = jnp.zeros_like(scores, shape=(nodes + 1, labels)), bounds(jnp.int32(0))
     held = holdings(received, opening[0])
     keep = jax.eval_shape(lambda: send(held, _window(slots, opening[0], width))[1])
-    kept = jnp.zeros_like(held, keep.dtype, (len(keep), len(senders)))
+    kept = tuple(jnp.zeros_like(held, part.dtype, (*part.shape[:-1], len(senders))) for part in keep)
     received, kept, _, _ = lax.fori_loop(np.int32(0), schedule.chunks, step, (received, kept, held, opening))
     return received[:-1], kept
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dalcrf._data.arrays import namespace, pad_rows
-from dalcrf._data.groups import sum_by
+from dalcrf._data.groups import sum_by, sum_rows_by
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tables, Tensor
 from dalcrf._kernels.pair_scores import PairScores
@@ -63,9 +63,20 @@ class Schedule(Pytree):
         """Say for all slots, or for each, whether a message leaves from its edge's second node."""
         return upward if self.flipped is None else self.flipped != upward
 
+    def onto_later(self, values: Tensor) -> Tensor:
+        """Sum an array with the slot axis last over the live edges to each node from earlier ones."""
+        xp, rest = namespace(self, values), values.shape[:-1]
+        values = xp.where(self.live, values, 0).T
+        if self.lanes:
+            by_chain = values.reshape(-1, self.width, *rest).swapaxes(0, 1)
+            return xp.concatenate([xp.zeros_like(by_chain[:, :1]), by_chain], 1).reshape(-1, *rest)
+        if not rest:
+            return sum_by(self.later, values, len(self.root))
+        return sum_rows_by(self.later, values, xp.ones(len(values), values.dtype), len(self.root))
+
     def parents(self) -> Labels:
         """Count each node's live edges to earlier nodes."""
-        return sum_by(self.later, self.live.astype(np.int32), len(self.root))
+        return self.onto_later(self.live.astype(np.int32))
 
     def children(self) -> Labels:
         """Count each node's live edges to later nodes."""
@@ -73,6 +84,8 @@ class Schedule(Pytree):
 
     def in_trees(self) -> Mask:
         """Say of each node whether its component has no loop. A repeated edge is a loop."""
+        if self.forest:
+            return np.ones(len(self.root), bool)
         loops = sum_by(self.root, (self.parents() > 1).astype(np.int32), len(self.root))
         return loops[self.root] == 0
 

@@ -1,6 +1,6 @@
 """The entropies that ship with the package."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import jax.numpy as jnp
 from jax import Array
@@ -138,6 +138,36 @@ class Shannon(Entropy):
 
     def _mobility(self, tables: Array, degrees: Array) -> Array:
         return tables / self.strength
+
+
+@public()
+class TreeReweighted(Entropy):
+    """h(μ) = γ [Σ H(μ_s) - Σ ρ_e I(μ_e)], with Shannon's entropy H and the mutual information I.
+
+    On a forest ρ = 1, and this is the entropy of the model itself. With γ = 1, `infer` then gives log Z and
+    the true marginals, and `fit` is maximum likelihood. With loops, the value bounds log Z from above.
+
+    Each connected component is ordered by distance from its lowest-numbered node, and then by number. The
+    edges from a node to earlier ones share a ρ of 1 equally. Weights must be constant within a component.
+
+    Example:
+        >>> import dalcrf
+        >>> out = dalcrf.infer([[0.0, 0.0]] * 2, [[0.0, 0.0]] * 2, [[0, 1]], entropy=TreeReweighted())
+        >>> round(float(jnp.exp(out.value)), 3)
+        4.0
+    """
+
+    def height(self, tables: Array, degrees: Array) -> NoReturn:
+        raise TypeError(_NOT_BY_CLIQUE)
+
+    def curvature(self, tables: Array, degrees: Array) -> NoReturn:
+        raise TypeError(_NOT_BY_CLIQUE)
+
+
+_NOT_BY_CLIQUE = (
+    "TreeReweighted is not a sum of concave terms over cliques, so it has no value or conjugate on one "
+    "table. Use it in infer, loss or fit."
+)
 
 
 def _log(tables: Array) -> Array:

@@ -8,10 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._autodiff import optimum, unsupported
+from dalcrf._autodiff import beliefs, optimum, unsupported
 from dalcrf._data.arrays import is_traced
-from dalcrf._data.shapes import EdgeRows, Flag, Mask, Namespace, NodeRows, Seed, Tensor, Weights
+from dalcrf._data.shapes import (
+    EdgeRows,
+    Flag,
+    Mask,
+    Namespace,
+    NodeRows,
+    PerClique,
+    Scalar,
+    Seed,
+    Tensor,
+    Weights,
+)
 from dalcrf._kernels.compiling import compiled
+from dalcrf._messages.reweighted import Field
 from dalcrf._method.problem import Problem, State
 from dalcrf._method.task import Task
 from dalcrf._runtime.sharding import as_on_one_device
@@ -65,6 +77,14 @@ class Host:
         """Return a bound on the optimal value, as a function of the task."""
         return bound
 
+    def bound(self, field: Field, weight: PerClique, solution: beliefs.Solution) -> Scalar:
+        """Return the weighted tree-reweighted bound, as a function of the field and the weights."""
+        return (weight * solution[0].bounds).sum()
+
+    def marginals(self, field: Field, solution: beliefs.Solution, tables: Tensor) -> tuple[NodeRows, Tensor]:
+        """Return the marginals of the nodes and of the slots, as functions of the field."""
+        return solution[0].nodes.T, tables
+
     def diagnostic(self, outputs: Tree, inputs: object) -> Tree:
         """Return outputs that have no derivative in these inputs."""
         return outputs
@@ -77,6 +97,7 @@ class Trace:
     bucketed = False
     repeat, freeze = staticmethod(loops.repeat), staticmethod(loops.freeze)
     optimum, optimal_value = staticmethod(optimum.optimum), staticmethod(optimum.optimal_value)
+    bound, marginals = staticmethod(beliefs.bound), staticmethod(beliefs.marginals)
     diagnostic = staticmethod(unsupported.diagnostic)
 
     def enter(self, function: Callable[..., Tree], *arguments: object, **static: object) -> Tree:

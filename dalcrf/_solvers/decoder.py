@@ -7,22 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.arrays import as_array, pad_rows, surely
+from dalcrf._data.arrays import surely
 from dalcrf._data.shapes import Count, Labels, Scalar
-from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._messages.passes import best_labels
 from dalcrf._messages.rounding import Scores
-from dalcrf._messages.schedule import Schedule, schedule
+from dalcrf._messages.schedule import Schedule
 from dalcrf._method.rounding import epsilon
 from dalcrf._method.task import Task
 from dalcrf._solvers.backend import Backend
 from dalcrf._solvers.cooling import Relaxation
 from dalcrf._solvers.inference import Request
+from dalcrf._solvers.passing import pass_messages
 from dalcrf._solvers.status import RUNNING, Status
-
-# NumPy passes messages sooner than XLA compiles them, up to this many scores. A chunk counts as so many.
-_NUMPY_SCORES, _SCORES_PER_CHUNK = 5e7, 2e4
 
 
 class Best(NamedTuple):
@@ -34,15 +31,6 @@ class Best(NamedTuple):
     residual: Scalar
     epochs: Count
     status: Count
-
-
-def prepare(backend: Backend, task: Task) -> tuple[Scores, Schedule]:
-    """Pad and order a lowered task. Concrete edges are ordered on the host, even for a trace."""
-    sizes = (bucket(size) if backend.bucketed else max(size, 1) for size in task.sizes()[:2])
-    scores = Scores.of(task).padded(*sizes)
-    edges = pad_rows(task.graph.edges, len(scores.ends), -1)
-    live = edges[:, 0] >= 0 if surely(task.weight.all()) else scores.live
-    return scores, schedule(edges, live, len(scores.nodes), shared=backend.bucketed)
 
 
 def find_best(
@@ -77,7 +65,4 @@ def _on_trees(backend: Backend, scores: Scores, plan: Schedule, looped: Labels) 
     """Return labels that are the best on every component with no loop."""
     if surely(~(scores.live & ~looped[scores.ends[:, 0]]).any()):
         return scores.nodes.argmax(1).astype(np.int32)
-    work = len(scores.ends) * scores.nodes.shape[1] ** 2 + _SCORES_PER_CHUNK * plan.chunks
-    if surely(work < _NUMPY_SCORES):
-        return best_labels(plan, scores.nodes, scores.pairs)
-    return as_array(backend.call(best_labels, plan, scores.nodes, scores.pairs))
+    return pass_messages(backend, best_labels, plan, scores.nodes, scores.pairs)

@@ -12,7 +12,7 @@ from dalcrf._data.shapes import Count, Scalar, Tensor
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.compiling import compiled
 from dalcrf._kernels.tables import divide
-from dalcrf._method.certificate import Audit, Certificate, certify
+from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._method.problem import Problem, State
 from dalcrf._solvers.loops import freeze, repeat, unless_batched
 from dalcrf._solvers.solver import BlockSolver
@@ -74,7 +74,7 @@ History = dict[str, Tensor]
 
 def begin(state: State) -> Run:
     """Wrap a state that has no certificate yet. The first `advance` takes 0 steps, to give it one."""
-    unknown: Scalar = np.array(np.inf, state.nodes.dtype)
+    unknown: Scalar = np.array(np.inf, state.weights[0].dtype)
     certificate = Certificate(*[unknown] * len(Certificate._fields))
     zero = np.int32(0)
     return Run(state, certificate, zero, np.int32(RUNNING), np.full(2, unknown), np.full(2, zero), zero)
@@ -92,7 +92,7 @@ def advance(
         return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, key), state), None
 
     state, _ = lax.scan(step, run.state, first + jnp.arange(CHUNK, dtype=np.int32))
-    audit, steps = certify(problem, state), first + count
+    audit, steps = solver._certify(problem, state), first + count
     state = solver._review(problem, state.replace(weights=audit.weights), audit, steps)
     return _judge(goal, run._replace(state=state, steps=steps), audit, count)
 

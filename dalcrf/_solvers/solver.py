@@ -8,7 +8,7 @@ from jax import Array
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import Count
 from dalcrf._kernels.tables import cliques_first, cliques_last
-from dalcrf._method.certificate import Audit
+from dalcrf._method.certificate import Audit, certify
 from dalcrf._method.layout import Layout, Sizes
 from dalcrf._method.objective import Objective
 from dalcrf._method.problem import Problem, State
@@ -43,6 +43,10 @@ class BlockSolver(Pytree):
     def step(self, problem: Problem, state: State, key: Array) -> State:
         """Run the inner loop, and take one multiplier step."""
         raise NotImplementedError
+
+    def _certify(self, problem: Problem, state: State) -> Audit:
+        """Bound the optimum. A solver whose problem is not a `Problem` brings its own bounds."""
+        return certify(problem, state)
 
     def _review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
         """Learn from the certificate after `steps` steps in all."""

@@ -1,0 +1,1 @@
+"""How is it solved under `TreeReweighted`? Whole components take the place of cliques."""
