@@ -38,7 +38,8 @@ def over_cliques(backend: Host | Trace, posed: Posed, request: Request, with_tab
     run, solved = inference.maximise(backend, *constant((task, request)), posed.verdict)
     value, found = backend.optimal_value(task, solved, run.certificate.primal), run.certificate
     nodes, edges, _ = backend.optimum(task, solved) if with_tables else (None, None, None)
-    report = found.gap, found.residual, found.unrepaired, run.steps, run.status
+    gap = found.primal - found.dual + 2 * posed.rounding
+    report = gap, found.residual, found.unrepaired, run.steps, run.status
     return Maximum(nodes, edges, solved.multipliers, value, posed.rounding, *report)
 
 
@@ -67,5 +68,6 @@ def over_trees(
 
     lost, gap = (constant(strength * (weight * part).sum()) for part in (solved.rounding, solved.gaps))
     value = strength * backend.bound(field, weight, solution) + lost
-    report = gap, solved.residual, solved.unrepaired, solved.epochs, solved.status
-    return Maximum(nodes, edges, multipliers, value, posed.rounding * (lost > 0), *report)
+    rounding = posed.rounding * (lost > 0)
+    report = gap + 2 * (lost + rounding), solved.residual, solved.unrepaired, solved.epochs, solved.status
+    return Maximum(nodes, edges, multipliers, value, rounding, *report)
