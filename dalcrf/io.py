@@ -1,7 +1,9 @@
 """Read networks in the format of the UAI inference competitions."""
 
+import decimal
 import math
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,11 +20,12 @@ def read_uai(
 ) -> tuple[
     Float[np.ndarray, "nodes labels"], Float[np.ndarray, "edges labels labels"], Int[np.ndarray, "edges 2"]
 ]:
-    """Read a pairwise MARKOV network as scores for `dalcrf.infer` and `dalcrf.decode`.
+    """Read a pairwise MARKOV or BAYES network as scores for `dalcrf.infer` and `dalcrf.decode`.
 
     A labelling's total score is the natural log of the product of the file's factors. So zeros become
     −inf, factors on the same variables are added up, and constant factors go to variable 0. Variables
-    with fewer labels than the largest are padded with −inf.
+    with fewer labels than the largest are padded with −inf. Entries may lie outside float64's range, as
+    1e-400 does. A line that starts with `c` is a comment, and so is all that follows a `#`.
 
     Args:
         path: The `.uai` file.
@@ -88,7 +91,8 @@ class _Words:
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is not UTF-8 text: unpack it, or save it as UTF-8.") from error
         self.path, self.position = path, 0
-        self.lines = [line.split() for line in text.splitlines()]
+        lines = [line.partition("#")[0].lstrip() for line in text.split("\n")]
+        self.lines = [[] if line.startswith("c") else line.split() for line in lines]
         self.words = [word for line in self.lines for word in line]
 
     def take(self, count: int, what: str) -> list[str]:
@@ -117,8 +121,8 @@ class _Words:
 def _read_preamble(words: _Words) -> tuple[list[int], list[tuple[int, ...]]]:
     """Return each variable's number of labels, and each factor's variables."""
     [kind] = words.take(1, "the header")
-    if kind.upper() != "MARKOV":
-        raise words.error(f"only MARKOV networks are supported, but the file starts with {kind[:40]!r}.")
+    if kind.upper() not in ("MARKOV", "BAYES"):
+        raise words.error(f"the file must start with MARKOV or BAYES, not {kind[:40]!r}.")
     variables = words.integer("the number of variables", least=1)
     sizes = [words.integer(f"the label count of variable {v}", least=1) for v in range(variables)]
     scopes = []
@@ -145,14 +149,23 @@ def _read_table(words: _Words, factor: int, shape: list[int]) -> np.ndarray:
     logs = []
     for position, word in enumerate(words.take(count, f"table {factor}"), start=1):
         try:
-            entry = float(word)
-        except ValueError:
-            raise words.error(f"table {factor} holds {word!r}, not a number.", count - position) from None
-        if not 0 <= entry < math.inf:
-            cause = f"table {factor} holds {word}; entries must be finite and not negative (so not logs)."
-            raise words.error(cause, count - position)
-        logs.append(math.log(entry) if entry else -math.inf)
+            logs.append(_log(word))
+        except ValueError as error:
+            raise words.error(f"table {factor} holds {error}", count - position) from None
     return np.reshape(logs, shape)
+
+
+def _log(word: str) -> float:
+    """Return the log of a number as it is written, even if float64 cannot hold the number itself."""
+    try:
+        if sys.float_info.min <= (entry := float(word)) < math.inf:
+            return math.log(entry)
+        exact = decimal.Decimal(word)
+    except (ValueError, decimal.InvalidOperation):
+        raise ValueError(f"{word!r}, not a number.") from None
+    if not exact.is_finite() or exact < 0:
+        raise ValueError(f"{word}; entries must be finite and not negative (so not logs).")
+    return float(exact.ln(decimal.Context(prec=20)))
 
 
 def _read_evidence(path: str | os.PathLike[str]) -> dict[int, int]:

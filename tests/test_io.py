@@ -49,6 +49,24 @@ def test_scores_are_the_log_of_the_product_of_factors(write):
     assert np.isneginf(nodes[[0, 2], 2]).all() and np.isneginf(pairs[:, 2]).all()
 
 
+def test_entries_beyond_float64_keep_their_logs(write):
+    (nodes,), *_ = read_uai(write("MARKOV 1 6 1 1 0 6  1e-400 3E+400 7e-324 0.0 -0 0e-400"))
+    expected = [-400 * np.log(10), np.log(3) + 400 * np.log(10), np.log(7) - 324 * np.log(10), *[-np.inf] * 3]
+    np.testing.assert_allclose(nodes, expected, rtol=1e-14)
+
+
+def test_comments_are_passed_over(write):
+    text = "c 3 variables\n" + NETWORK.replace("\n\n", " # scopes 1 2\n  c\tthe tables\n") + "c end"
+    read = read_uai(write(text), evidence=write("c one sample\n1 0 1", "evid"))
+    np.testing.assert_equal(read, read_uai(write(NETWORK), evidence={0: 1}))
+
+
+def test_a_bayesian_network_gives_its_joint_probabilities(write):
+    nodes, (pair,), edges = read_uai(write("BAYES 2  2 2  2  1 1  2 1 0  2 .2 .8  4 .9 .1 .3 .7"))
+    assert edges.tolist() == [[1, 0]]
+    np.testing.assert_allclose(np.exp(nodes[1][:, None] + pair + nodes[0]), [[0.18, 0.02], [0.24, 0.56]])
+
+
 def test_a_network_may_have_no_factors(write):
     assert [part.shape for part in read_uai(write("MARKOV 1 4 0"))] == [(1, 4), (0, 4, 4), (0, 2)]
 
@@ -90,7 +108,9 @@ def test_bad_evidence_names_its_cause(write, evidence, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("MARKOV", "BAYES", "only MARKOV .* 'BAYES'"),
+        ("MARKOV", "FG", "MARKOV or BAYES, not 'FG'"),
+        ("0.5", "-1e-400", "holds -1e-400; entries must be finite and not negative"),
+        ("2  0.5", "c a comment\n2  inf", "line 13: table 0 holds inf"),
         ("2 2 1\n", "3 2 1 0\n", "line 10: factor 5 joins 3 variables"),
         ("2 2 1\n", "2 1 1\n", r"factor 5 needs different variables .* \[1, 1\]"),
         ("2 2 1\n", "2 3 1\n", r"from 0 to 2, but has \[3, 1\]"),
