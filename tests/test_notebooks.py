@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+import venv
 from pathlib import Path
 
 import nbclient
@@ -41,9 +45,31 @@ assert exact["MultiLabelCRF"] > exact["One logistic regression per label"], exac
 def test_notebooks_open_with_one_install_cell_and_store_no_output():
     notebooks = [nbformat.read(path, as_version=4) for path in NOTEBOOKS]
     assert [path.name[:2] for path in NOTEBOOKS] == list(CLAIMS)
-    (install,) = {notebook.cells[0].source for notebook in notebooks}
-    assert "pip install" in install
+    assert len({notebook.cells[0].source for notebook in notebooks}) == 1
     assert not any(cell.get("outputs") for notebook in notebooks for cell in notebook.cells)
+
+
+def test_the_install_cell_in_an_empty_environment_away_from_the_checkout(tmp_path):
+    """As in Colab. Dependencies are left out, so that this needs no network."""
+    venv.create(tmp_path / "empty", with_pip=True)
+    (content := tmp_path / "content").mkdir()
+    cell = nbformat.read(NOTEBOOKS[0], as_version=4).cells[0].source
+    environment = os.environ | {"PYTHONPATH": "", "PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1"}
+
+    def run(source=""):
+        program = cell.replace('SOURCE = ""', f"SOURCE = {source!r}")
+        program += "\nprint(importlib.util.find_spec('dalcrf').origin)"
+        command = [tmp_path / "empty" / "bin" / "python", "-c", program]
+        return subprocess.run(command, cwd=content, env=environment, capture_output=True, text=True)
+
+    (content / "dalcrf").mkdir()  # Python takes any folder of this name for an empty package.
+    assert "RuntimeError: dalcrf is not installed. Set SOURCE" in run().stderr
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", content]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    absent = f"git+{(tmp_path / 'absent').as_uri()}"
+    assert f"RuntimeError: pip could not install {absent}" in run(absent).stderr
+    assert Path(run().stdout.strip()).is_relative_to(tmp_path / "empty")
+    assert run(absent).returncode == 0  # Once it is installed, the cell does nothing.
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
