@@ -1,4 +1,4 @@
-"""Five public tasks, each with its settings chosen on held-out training data. See docs/results.md."""
+"""Five public tasks, each with its settings chosen on held-out training data. See docs/reports/results.md."""
 
 import sys
 from pathlib import Path
