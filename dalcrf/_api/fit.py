@@ -18,7 +18,7 @@ from dalcrf._data.graph import Graph
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Scalar
-from dalcrf._method.entropies import Gini
+from dalcrf._method.entropies import Gini, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.model import Model
@@ -30,6 +30,7 @@ from dalcrf._solvers.driver import Goal
 from dalcrf._solvers.idal import IDAL
 from dalcrf._solvers.solver import as_block_solver
 from dalcrf._solvers.status import Status
+from dalcrf._solvers.trees.sdca import TreeSDCA
 
 _ADVICE = {
     Status.OUT_OF_EPOCHS: "The bounds still hold. Resume with init=result, raise max_epochs, tolerance or "
@@ -73,6 +74,7 @@ def fit(
             when the labels are traced.
         regularization: λ.
         entropy: h, with its strength γ. Without offsets or a margin, only λγ changes predictions.
+            On chains and trees, `TreeReweighted()` gives maximum likelihood.
         pairwise: "full", "symmetric", "antisymmetric" or "potts" (a multiple of the identity), or one of
             these for each edge feature.
         sample_weight: [nodes]. An edge takes the mean of its ends' weights, or 0 if either is 0.
@@ -109,7 +111,7 @@ def fit(
         graph, labels, options, num_labels=num_labels, regularization=regularization, **objective
     )
     require_memory(
-        job.task.sizes().memory(copies=1 if warm is None and mesh is None else 2),
+        job.solver._memory(job.task.sizes(), copies=1 if warm is None and mesh is None else 2),
         f"Learning {job.task.num_labels:,} labels on {graph.num_nodes:,} nodes and {graph.num_edges:,} edges",
         "Use fewer labels or edges (superpixels, for images), or several hosts with mesh=.",
     )
@@ -119,6 +121,7 @@ def fit(
         if checkpoint is not None or mesh is not None:
             raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
         state, layout = warm or (None, None)
+        job = job._replace(solver=job.solver._before_trace(job.task))
         return TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(job.goal.max_steps))
 
     store = None if checkpoint is None else Checkpoint(checkpoint, job.task, float(seconds))
@@ -146,6 +149,8 @@ def _check(
     task = learning_task(checks, graph, labels, **objective)
     dtype = task.weight.dtype
     solver = as_block_solver(checks.solver(options.solver, dtype))
+    if isinstance(task.entropy, TreeReweighted):
+        solver = TreeSDCA.in_place_of(solver)
     tolerance = checks.number(options.tolerance, "tolerance", dtype, zero=True)
     seconds = checks.number(options.checkpoint_every, "checkpoint_every", np.float64, zero=True)
     steps = np.int32(math.floor(as_count(options.max_epochs, "max_epochs", 0) / solver.passes))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._api.results import FitResult, Interrupted
+from dalcrf._autodiff.likelihood import at_optimum
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import Count, Seed
 from dalcrf._method.layout import Layout, Snapshot
@@ -14,14 +15,16 @@ from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._method.whitening import rotate_weights, whiten
-from dalcrf._runtime.backends import HOST, Trace
+from dalcrf._runtime.backends import HOST, Host, Trace
 from dalcrf._runtime.checkpoint import Checkpoint
 from dalcrf._runtime.mesh import OnMesh, outside_any_mesh
 from dalcrf._runtime.placement import OneDevice, Placement
 from dalcrf._runtime.progress import deferred_interrupt, progress_bar
+from dalcrf._runtime.tree_placement import TreesOnMesh, TreesOnOneDevice
 from dalcrf._solvers import driver
 from dalcrf._solvers.solver import BlockSolver
 from dalcrf._solvers.status import RUNNING, Status
+from dalcrf._solvers.trees.sdca import TreeSDCA
 
 
 class Job(NamedTuple):
@@ -42,7 +45,7 @@ def learn_on_host(
 ) -> FitResult:
     """Solve chunk by chunk, with a progress bar, checkpoints and Ctrl-C in between."""
     task, solver, goal, seed = job
-    placement: Placement = OneDevice(HOST) if mesh is None else OnMesh(mesh)
+    placement = _placement(HOST, solver, mesh)
 
     def snapshot(run: driver.Run) -> Snapshot:
         return _rotated(task, placement.snapshot(run.state), back=True)
@@ -76,7 +79,7 @@ def learn_on_host(
 
 def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layout, steps: int) -> FitResult:
     """Solve inside the caller's program, and attach the derivatives of the exact optimum."""
-    task, placement = whiten(job.task), OneDevice(backend)
+    task, placement = whiten(job.task), _placement(backend, job.solver, None)
     (frozen, solver, goal, seed), warm = constant((job._replace(task=task), warm))
     problem, state = placement.place(
         frozen, solver, None if warm is None else _rotated(frozen, (warm, layout))
@@ -91,12 +94,25 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
         lambda x: jnp.where(invalid, jnp.nan, x), (run.state.weights, run.certificate)
     )
     state, layout = placement.snapshot(run.state)
-    solved = layout.collect(state).replace(weights=weights)
-    primal, dual = backend.optimal_value(task, solved, jnp.stack([bounds.primal, bounds.dual]))
+    values = jnp.stack([bounds.primal, bounds.dual])
+    if isinstance(solver, TreeSDCA):
+        (primal, dual), weights = at_optimum(task, solver, run.state.replace(weights=weights), values)
+    else:
+        solved = layout.collect(state).replace(weights=weights)
+        (primal, dual), weights = (
+            backend.optimal_value(task, solved, values),
+            backend.optimum(task, solved)[2],
+        )
     bounds, history = backend.diagnostic((bounds, history), task)
     run = run._replace(certificate=bounds._replace(primal=primal, dual=dual))
-    state = state.replace(weights=backend.optimum(task, solved)[2])
+    state = state.replace(weights=weights)
     return _result(task, solver, run, history, _rotated(task, (state, layout), back=True))
+
+
+def _placement(backend: Host | Trace, solver: BlockSolver, mesh: jax.sharding.Mesh | None) -> Placement:
+    if isinstance(solver, TreeSDCA):
+        return TreesOnOneDevice(backend) if mesh is None else TreesOnMesh(mesh)  # type: ignore[return-value]
+    return OneDevice(backend) if mesh is None else OnMesh(mesh)
 
 
 def _check_agreement(task: Task, placement: Placement) -> None:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import PerClique, Tables, Tensor
 from dalcrf._kernels.fusion import materialised
 
@@ -93,8 +94,8 @@ def positive(array: Array) -> Array:
 
 def divide(numerator: Array | float, denominator: Array, otherwise: Array | float = 0.0) -> Array:
     """Divide where the denominator is positive, with no NaN elsewhere, in derivatives either."""
-    positive = denominator > 0
-    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), otherwise)
+    xp, positive = namespace(numerator, denominator, otherwise), denominator > 0
+    return xp.where(positive, numerator / xp.where(positive, denominator, 1), otherwise)
 
 
 def cliques_last(array: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from dalcrf._messages.schedule import Schedule
 from dalcrf._method.consistency import edge_marginals
 from dalcrf._method.repair import repair
 
+_LOWEST = -1e20  # No logarithm is lower, so that dividing it by ρ cannot overflow.
 _REMOTE = 5e3  # A pair whose logarithm is this low counts as forbidden in the repair.
 
 
@@ -111,7 +112,7 @@ def edge_logarithms(field: Field, beliefs: Beliefs) -> EdgeTables:
     first, second = ends if flipped is None else xp.where(flipped, ends[::-1], ends)
     scores = field.pairs.tables() + first[:, None] + second
     flat = scores.reshape(-1, scores.shape[-1])
-    flat = xp.maximum(flat - top(flat), -2 * _REMOTE) / field.temperature()
+    flat = xp.maximum(flat - top(flat), _LOWEST) / field.temperature()
     return (flat - log_sum_exp(flat)).reshape(scores.shape)
 
 
@@ -134,7 +135,7 @@ def edge_terms(field: Field, beliefs: Beliefs) -> PerClique:
     return jnp.where(plan.live, log_sum_exp(totals, temperature), 0)
 
 
-def feasible_point(field: Field, beliefs: Beliefs) -> Point:
+def feasible_point(field: Field, beliefs: Beliefs, remote: float = _REMOTE) -> Point:
     """Repair the edges' tables. Each then falls short of the bound by ρ times its divergence from its own."""
     plan, logarithms = field.schedule, edge_logarithms(field, beliefs)
     ends = jnp.stack([plan.earlier, plan.later])
@@ -145,8 +146,8 @@ def feasible_point(field: Field, beliefs: Beliefs) -> Point:
 
     # On a tree, what a repair would move is rounding.
     looped = plan.live & ~plan.in_trees()[plan.later]
-    remote = logarithms * field.temperature() < -_REMOTE
-    unrepaired = looped & (total(jnp.where(remote, repaired, 0)) > 0)
+    forbidden = logarithms * field.temperature() < -remote
+    unrepaired = looped & (total(jnp.where(forbidden, repaired, 0)) > 0)
     repaired = jnp.where(looped & ~unrepaired, repaired, tables)
     mismatch = jnp.abs(marginals - wanted) * looped
     divergence = total(jnp.abs(repaired * (jnp.log(repaired + 1e-37) - logarithms) + (tables - repaired)))

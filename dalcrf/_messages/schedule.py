@@ -90,7 +90,15 @@ class Schedule(Pytree):
         return loops[self.root] == 0
 
 
-def schedule(edges: EdgeList, live: Mask, num_nodes: int, *, shared: bool = False) -> Schedule:
+def schedule(
+    edges: EdgeList,
+    live: Mask,
+    num_nodes: int,
+    *,
+    shared: bool = False,
+    lanes: bool = True,
+    width: int | None = None,
+) -> Schedule:
     """Schedule the `live` edges of a graph with at least one node. The others may be padding.
 
     Concrete edges that form a forest are ordered on the host even if `live` is traced. Components that only
@@ -98,16 +106,23 @@ def schedule(edges: EdgeList, live: Mask, num_nodes: int, *, shared: bool = Fals
 
     Args:
         shared: Whether to keep to a few static forms, so that graphs of one size share compiled programs.
+        lanes: Whether chains of one length may be scheduled `in_lanes`, unless `shared`.
+        width: The most edges in a chunk, for other concrete graphs. The default is the cheapest.
     """
     if namespace(edges) is np and namespace(live) is not np:
-        whole = schedule(edges, edges[:, 0] >= 0, num_nodes, shared=shared)
+        whole = schedule(edges, edges[:, 0] >= 0, num_nodes, shared=shared, lanes=lanes, width=width)
         if whole.forest:
             return whole.replace(live=whole.live & _with_a_column(live)[whole.edge])
-    if namespace(edges, live) is np and not shared and 0 < (chains := num_nodes - len(edges)) < num_nodes:
+    if (
+        namespace(edges, live) is np
+        and lanes
+        and not shared
+        and 0 < (chains := num_nodes - len(edges)) < num_nodes
+    ):
         lined_up = num_nodes % chains == 0 and np.array_equal(edges, lane_edges(chains, num_nodes // chains))
         if lined_up and live.all():
             return in_lanes(chains, num_nodes // chains)
-    return _by_levels(edges, live, num_nodes, _SHARED_WIDTHS if shared else _WIDTHS)
+    return _by_levels(edges, live, num_nodes, (width,) if width else _SHARED_WIDTHS if shared else _WIDTHS)
 
 
 def lane_edges(chains: int, length: int) -> EdgeList:

@@ -210,7 +210,7 @@ def _bounds(
 ) -> Certificate:
     """Add the terms in the weights, and allow for rounding. `repaired` is Ψ(μ - y) after the repair."""
     regularization, unit = problem.regularization, epsilon(sums.gap)
-    noise = weight_noise(problem, weights, peaks.weight)
+    noise = weight_noise(problem.raw_gram, weights, peaks.weight)
 
     def half_square(parts: Weights, noise: Weights | tuple[float, float] = (0.0, 0.0)) -> Scalar:
         """Return the most that ‖parts‖² / 2λ can be, given the size of each feature's error."""

@@ -71,7 +71,27 @@ class Edges(Cliques):
         return None if self.offsets is None else self.offsets.tables()
 
 
-class Problem(Pytree):
+class Shared:
+    """What a problem needs when its examples may be spread along a mesh `axis`."""
+
+    axis: str | None
+
+    def add_up(self, partial: Sums) -> Sums:
+        """Complete sums over cliques with those of the other devices."""
+        return partial if self.axis is None else lax.psum(partial, self.axis)
+
+    def maximum(self, partial: Array) -> Array:
+        """Complete a maximum over cliques with those of the other devices."""
+        return partial if self.axis is None else lax.pmax(partial, self.axis)
+
+    def agreed(self, weights: Weights) -> Weights:
+        """Give every device the first one's weights."""
+        if self.axis is None:
+            return weights
+        return self.add_up(jax.tree.map(lambda w: jnp.where(lax.axis_index(self.axis) == 0, w, 0), weights))
+
+
+class Problem(Pytree, Shared):
     """Everything that defines the objective.
 
     Attributes:
@@ -93,20 +113,6 @@ class Problem(Pytree):
     raw_gram: Weights
     remote: Scalar
     axis: str | None = static(default=None)
-
-    def add_up(self, partial: Sums) -> Sums:
-        """Complete sums over cliques with those of the other devices."""
-        return partial if self.axis is None else lax.psum(partial, self.axis)
-
-    def maximum(self, partial: Array) -> Array:
-        """Complete a maximum over cliques with those of the other devices."""
-        return partial if self.axis is None else lax.pmax(partial, self.axis)
-
-    def agreed(self, weights: Weights) -> Weights:
-        """Give every device the first one's weights."""
-        if self.axis is None:
-            return weights
-        return self.add_up(jax.tree.map(lambda w: jnp.where(lax.axis_index(self.axis) == 0, w, 0), weights))
 
 
 @public("dalcrf.ops")

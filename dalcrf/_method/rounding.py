@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights
-from dalcrf._method.problem import Problem
 
 
 class WeightNoise(NamedTuple):
@@ -31,19 +30,19 @@ def epsilon(like: Tensor) -> float:
     return float(jnp.finfo(like.dtype).eps)
 
 
-def weight_noise(problem: Problem, weights: Weights, heaviest: Scalar) -> WeightNoise:
+def weight_noise(raw_gram: Weights, weights: Weights, heaviest: Scalar) -> WeightNoise:
     """Estimate the errors, given the largest weight of a clique that is not exactly at its true label."""
-    variances = [(2 * epsilon(gram)) ** 2 * per_feature(gram) for gram in problem.raw_gram]
+    variances = [(2 * epsilon(gram)) ** 2 * per_feature(gram) for gram in raw_gram]
     worst = sum(
-        (v * jnp.square(w).max(_table(w), initial=0)).sum() for v, w in zip(variances, weights, strict=True)
+        (v * (w * w).max(_table(w), initial=0)).sum() for v, w in zip(variances, weights, strict=True)
     )
-    every = sum((v * per_feature(jnp.square(w))).sum() for v, w in zip(variances, weights, strict=True))
-    return WeightNoise(worst, every, (jnp.sqrt(heaviest * variances[0]), jnp.sqrt(heaviest * variances[1])))
+    every = sum((v * per_feature(w * w)).sum() for v, w in zip(variances, weights, strict=True))
+    return WeightNoise(worst, every, ((heaviest * variances[0]) ** 0.5, (heaviest * variances[1]) ** 0.5))
 
 
 def widened(square: PerClique, error: PerClique) -> PerClique:
     """Return the most that ‖u + v‖² can be, given ‖u‖² and ‖v‖²."""
-    return square + error + 2 * jnp.sqrt(square) * jnp.sqrt(error)
+    return square + error + 2 * square**0.5 * error**0.5
 
 
 def per_feature(array: Tensor) -> Tensor:

@@ -124,12 +124,12 @@ class Task(Pytree):
             ends=on_edges.deal(on_nodes.position(ends)),
         )
         gram = (
-            _gram_diagonal(graph.node_features, graph.node_types, self.weight, shapes[0]),
-            _gram_diagonal(graph.edge_features, graph.edge_types, weight, shapes[1]),
+            gram_diagonal(graph.node_features, graph.node_types, self.weight, shapes[0]),
+            gram_diagonal(graph.edge_features, graph.edge_types, weight, shapes[1]),
         )
-        raw_gram = _raw_gram(gram[0], self.bases[0]), _raw_gram(gram[1], self.bases[1])
+        raw = raw_gram(gram[0], self.bases[0]), raw_gram(gram[1], self.bases[1])
         remote = _REMOTE * namespace(self.entropy).maximum(self.entropy.strength, 1)
-        return Problem(nodes, edges, self.entropy, self.regularization, gram, raw_gram, remote)
+        return Problem(nodes, edges, self.entropy, self.regularization, gram, raw, remote)
 
 
 def _features(blocks: Blocks, rows: Rows, types: Tensor, shape: tuple[int, ...]) -> Features:
@@ -137,7 +137,8 @@ def _features(blocks: Blocks, rows: Rows, types: Tensor, shape: tuple[int, ...])
     return Features(blocks.deal(stored_values(rows)), columns, blocks.deal(types), shape)
 
 
-def _gram_diagonal(rows: Rows, types: Tensor, weight: PerClique, shape: tuple[int, ...]) -> Tensor:
+def gram_diagonal(rows: Rows, types: Tensor, weight: PerClique, shape: tuple[int, ...]) -> Tensor:
+    """Return Σ a x² for each type and feature, shaped to broadcast against weights of this shape."""
     count, width, *table = shape
     if isinstance(rows, SparseRows):
         diagonal = sum_by(
@@ -148,7 +149,7 @@ def _gram_diagonal(rows: Rows, types: Tensor, weight: PerClique, shape: tuple[in
     return diagonal.reshape(count, width, *[1] * len(table))
 
 
-def _raw_gram(gram: Tensor, basis: Tensor | None) -> Tensor:
+def raw_gram(gram: Tensor, basis: Tensor | None) -> Tensor:
     """Find M's diagonal before the rotation, and give each rotated feature its share of that."""
     if basis is None:
         return gram

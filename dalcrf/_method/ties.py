@@ -2,24 +2,25 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+
+from dalcrf._data.arrays import namespace
+from dalcrf._data.shapes import Tensor
 
 TIES = ("full", "symmetric", "antisymmetric", "potts")
 
 
-def tie(weights: Array, ties: tuple[str, ...]) -> Array:
+def tie(weights: Tensor, ties: tuple[str, ...]) -> Tensor:
     """Project edge weights onto the subspace that their ties allow."""
-    tied = weights
+    xp, tied = namespace(weights), weights
     for name in sorted(set(ties) - {"full"}):
         if name == "potts":
             labels = weights.shape[-1]
-            mean = jnp.trace(weights, axis1=2, axis2=3)[..., None, None] / labels
-            projected = mean * jnp.eye(labels, dtype=weights.dtype)
+            mean = xp.trace(weights, axis1=2, axis2=3)[..., None, None] / labels
+            projected = mean * xp.eye(labels, dtype=weights.dtype)
         else:
             projected = (weights + (1 if name == "symmetric" else -1) * weights.swapaxes(2, 3)) / 2
-        tied = jnp.where((np.array(ties) == name)[:, None, None], projected, tied)
+        tied = xp.where((np.array(ties) == name)[:, None, None], projected, tied)
     return tied
 
 

@@ -40,7 +40,7 @@ class OnMesh:
             raise ValueError(
                 f"mesh spans {self.processes} of {jax.process_count()} processes: use one or all."
             )
-        self._start, self.advance = _programs(self.mesh)
+        self._start, self.advance = programs(self.mesh, start_learning)
 
     def gather(self, value: Tensor) -> Tensor:
         """Stack every process's value, bit for bit, float64 included."""
@@ -61,7 +61,7 @@ class OnMesh:
         self.sizes, self.members = task.sizes(), _share_out(task, len(self.mesh.local_devices))
         counts = np.array([[len(nodes), len(edges)] for nodes, edges in self.members]).max(0)
         nodes, edges = (int(count) for count in self.gather(counts).max(0))
-        task = _widen_sparse_rows(task, self)
+        task = widen_sparse_rows(task, self)
         self.layout = solver._layout(task.sizes()._replace(nodes=nodes, edges=edges))
 
         problems = [_part(task, *members, nodes, edges).problem(self.layout) for members in self.members]
@@ -90,7 +90,7 @@ class OnMesh:
 
     def snapshot(self, state: State) -> Snapshot:
         """Collect this process's part of the solver's state on the host."""
-        held = [functools.partial(_held_by, device) for device in self.mesh.local_devices]
+        held = [functools.partial(held_by, device) for device in self.mesh.local_devices]
         labels, dtype = state.nodes.shape[2], state.nodes.dtype
         whole = State(
             np.empty((self.sizes.nodes, labels), dtype),
@@ -126,8 +126,10 @@ def outside_any_mesh() -> AbstractContextManager[object]:
 
 
 @functools.cache
-def _programs(mesh: Mesh) -> tuple[Callable[..., State], Callable[..., driver.Run]]:
-    """Return `start_learning` and `advance`, run on every device of the mesh."""
+def programs(
+    mesh: Mesh, first_state: Callable[..., State]
+) -> tuple[Callable[..., State], Callable[..., driver.Run]]:
+    """Return `first_state` and `advance`, run on every device of the mesh."""
     split, shared = PartitionSpec("examples"), PartitionSpec()
     runs = driver.Run._make([split] + [shared] * (len(driver.Run._fields) - 1))
     on_mesh = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)
@@ -139,7 +141,7 @@ def _programs(mesh: Mesh) -> tuple[Callable[..., State], Callable[..., driver.Ru
         return jax.tree.map(lambda array: array[None], tree)
 
     def start(problem: Problem, solver: BlockSolver, warm: State | None) -> State:
-        return stacked(start_learning(own(problem), solver, own(warm)))
+        return stacked(first_state(own(problem), solver, own(warm)))
 
     def advance(
         problem: Problem, solver: BlockSolver, goal: driver.Goal, seed: Seed, run: driver.Run, *steps: Count
@@ -178,7 +180,7 @@ def _part(task: Task, own_nodes: np.ndarray, own_edges: np.ndarray, nodes: int, 
     )
 
 
-def _widen_sparse_rows(task: Task, placement: OnMesh) -> Task:
+def widen_sparse_rows(task: Task, placement: OnMesh) -> Task:
     """Pad sparse rows to the longest in any process, since all must run one program."""
     graph = task.graph
     for name in ("node_features", "edge_features"):
@@ -188,5 +190,6 @@ def _widen_sparse_rows(task: Task, placement: OnMesh) -> Task:
     return task.replace(graph=graph)
 
 
-def _held_by(device: jax.Device, array: jax.Array) -> np.ndarray:
+def held_by(device: jax.Device, array: jax.Array) -> np.ndarray:
+    """Fetch one device's part of an array."""
     return next(np.asarray(shard.data)[0] for shard in array.addressable_shards if shard.device == device)

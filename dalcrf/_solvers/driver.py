@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Count, Scalar, Tensor
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.compiling import compiled
@@ -88,42 +89,62 @@ def advance(
     def step(state: State, index: Array) -> tuple[State, None]:
         # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
         turns = (index < first + count).astype(np.int32)
-        key = jax.random.wrap_key_data(seed ^ scramble(index), impl="threefry2x32")
-        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, key), state), None
+        return lax.fori_loop(
+            0, turns, lambda _, state: solver.step(problem, state, _key(seed, index)), state
+        ), None
 
     state, _ = lax.scan(step, run.state, first + jnp.arange(CHUNK, dtype=np.int32))
-    audit, steps = solver._certify(problem, state), first + count
-    state = solver._review(problem, state.replace(weights=audit.weights), audit, steps)
-    return _judge(goal, run._replace(state=state, steps=steps), audit, count)
+    return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
+
+
+@np.errstate(all="ignore")
+def advance_in_numpy(
+    problem: Problem, solver: BlockSolver, goal: Goal, seed: Array, run: Run, first: Count, count: Count
+) -> Run:
+    """`advance`, for a solver that also runs on NumPy arrays. It compiles nothing."""
+    state = run.state
+    for index in range(first, first + count):
+        state = solver.step(problem, state, _key(seed, np.array([index])))
+    return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
+
+
+def _key(seed: Array, index: Count) -> Array:
+    return jax.random.wrap_key_data(seed ^ scramble(index), impl="threefry2x32")
+
+
+def _conclude(problem: Problem, solver: BlockSolver, goal: Goal, run: Run, count: Count) -> Run:
+    audit = solver._certify(problem, run.state)
+    state = solver._review(problem, run.state.replace(weights=audit.weights), audit, run.steps)
+    return _judge(goal, run._replace(state=state), audit, count)
 
 
 def _judge(goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
     """Give a run its new certificate, `count` steps after its last, and decide whether it goes on."""
-    certificate, steps = audit.certificate, run.steps
+    xp, certificate, steps = namespace(audit, run.steps), audit.certificate, run.steps
     gap, allowed = certificate.gap, goal.relative * (certificate.dual + certificate.gap) + goal.absolute
     # Where the precision leaves room for it, the bounds meet the tolerance after their own rounding too.
     rounding = certificate.primal - certificate.dual - gap
-    allowed *= 1 - jnp.minimum(divide(rounding, allowed.sum()), 0.5)
+    allowed = allowed * (1 - xp.minimum(divide(rounding, allowed.sum()), 0.5))
     met = (audit.gaps <= allowed).all() & (gap <= allowed.sum()) & (certificate.unrepaired <= goal.residual)
 
     # Components that have met their goal must not hide one that is still on its way.
-    unmet = jnp.where(audit.gaps > allowed, audit.gaps, 0).sum()
-    unmet = jnp.where(unmet > 0, unmet, gap + certificate.unrepaired)
+    unmet = xp.where(audit.gaps > allowed, audit.gaps, 0).sum()
+    unmet = xp.where(unmet > 0, unmet, gap + certificate.unrepaired)
     improved = unmet < _FALLS.astype(gap.dtype) * run.best_gap
-    best_gap, best_step = jnp.where(improved, unmet, run.best_gap), jnp.where(improved, steps, run.best_step)
-    stuck, spent = steps - best_step > jnp.maximum(_PATIENCE, best_step), steps >= goal.max_steps
+    best_gap, best_step = xp.where(improved, unmet, run.best_gap), xp.where(improved, steps, run.best_step)
+    stuck, spent = steps - best_step > xp.maximum(_PATIENCE, best_step), steps >= goal.max_steps
     verdicts = [
         (goal.verdict != RUNNING, goal.verdict),
-        (~jnp.isfinite(gap + certificate.primal), Status.NON_FINITE),
+        (~xp.isfinite(gap + certificate.primal), Status.NON_FINITE),
         ((audit.primals < goal.floor).any(), Status.INFEASIBLE),
         (met, Status.CONVERGED),
         (stuck[0] | (stuck[1] & spent), Status.STALLED),
         (spent, Status.OUT_OF_EPOCHS),
     ]
-    status = jnp.int32(RUNNING)
+    status = xp.int32(RUNNING)
     for holds, verdict in reversed(verdicts):
-        status = jnp.where(holds, jnp.int32(verdict), status)
-    excess = jnp.where(audit.gaps > 0, audit.gaps / allowed, 0).max()
+        status = xp.where(holds, xp.int32(verdict), status)
+    excess = xp.where(audit.gaps > 0, audit.gaps / allowed, 0).max()
     ahead = steps_ahead(steps, count, run.certificate.gap / gap, excess)
     return Run(run.state, certificate, steps, status, best_gap, best_step, ahead)
 
@@ -137,10 +158,11 @@ def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Arr
         fall: The factor by which those lowered the gap.
         excess: The factor by which it must still fall.
     """
-    rate = jnp.where(count > 0, jnp.log(fall) / count, _FIRST_RATE)
-    needed = jnp.ceil(_CAUTION * jnp.log(excess) / rate)
+    xp = namespace(steps, count, fall, excess)
+    rate = xp.where(count > 0, xp.log(fall) / count, _FIRST_RATE)
+    needed = xp.ceil(_CAUTION * xp.log(excess) / rate)
     early = (steps % CHUNK == 0) & (rate > 0) & (needed > 0) & (needed <= CHUNK - _CERTIFICATE_COST)
-    return jnp.where(early, needed, CHUNK - steps % CHUNK).astype(np.int32)
+    return xp.where(early, needed, CHUNK - steps % CHUNK).astype(np.int32)
 
 
 def compiled_advance(*arguments: object) -> Run:

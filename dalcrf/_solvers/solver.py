@@ -12,6 +12,7 @@ from dalcrf._method.certificate import Audit, certify
 from dalcrf._method.layout import Layout, Sizes
 from dalcrf._method.objective import Objective
 from dalcrf._method.problem import Problem, State
+from dalcrf._method.task import Task
 
 
 class Solver(Protocol):
@@ -35,6 +36,14 @@ class BlockSolver(Pytree):
     def _layout(self, sizes: Sizes) -> Layout:
         """Choose the blocks."""
         return Layout.whole(sizes.nodes, sizes.edges)
+
+    def _memory(self, sizes: Sizes, copies: int) -> int:
+        """Estimate the peak bytes of a fit that holds this many copies of the state."""
+        return sizes.memory(copies)
+
+    def _before_trace(self, task: Task) -> "BlockSolver":
+        """Use what is concrete in a task, before all of it is traced."""
+        return self
 
     def init(self, problem: Problem, state: State) -> State:
         """Give a starting state its memory."""

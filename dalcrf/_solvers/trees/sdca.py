@@ -1,0 +1,143 @@
+"""SDCA with whole examples as cliques, so that A has no rows. With H = 1 / (λ + σM), a block step is
+
+    μ* = the marginals of θ(w);    μ ← μ + t (μ* - μ);    w ← w - t HΨ(μ* - μ)
+
+and each epoch recentres, w ← w - H (λw + Ψ(μ - y)). A block's entropy is kept as a running lower bound, which
+is linear in t. So the best t has a closed form, and no step lowers the dual.
+"""
+
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+from dalcrf._data.arrays import as_array, namespace
+from dalcrf._data.pytree import static
+from dalcrf._data.shapes import Count, Scalar, Weights
+from dalcrf._kernels.tables import divide
+from dalcrf._method.certificate import Audit
+from dalcrf._method.problem import State
+from dalcrf._method.task import Task
+from dalcrf._method.ties import tie
+from dalcrf._solvers.idal import IDAL
+from dalcrf._solvers.solver import BlockSolver
+from dalcrf._solvers.trees.blocks import update_blocks, visit_blocks
+from dalcrf._solvers.trees.certificate import certify, errors_of, inner, plus
+from dalcrf._solvers.trees.expectation import Search, Share, expect, first_search
+from dalcrf._solvers.trees.packing import Packing, pack
+from dalcrf._solvers.trees.problem import Examples, TreeProblem
+
+# These change the speed, and never the optimum.
+_PROXIMAL = 1.0  # The first σ, times γ and the number of blocks.
+_PACE, _RANGE = 0.15, 4.0  # σ changes by this power of the imbalance, which counts up to this factor.
+_LOWEST, _HIGHEST = 1e-7, 1e3  # The limits of σγ.
+
+
+class _Memory(NamedTuple):
+    """Ψ(μ - y), as a running sum, and σ."""
+
+    errors: Weights
+    proximal: Scalar
+
+
+class TreeSDCA(BlockSolver):
+    """The solver that `IDAL` stands for under `TreeReweighted`.
+
+    Its problem is a `TreeProblem`. Its state's `nodes` hold each block's `Share` and `Search`.
+
+    Attributes:
+        proximal: The first σ.
+        blocks: The most blocks to cut the examples into.
+        packing: Under a trace, one that was made while the edges were still concrete.
+    """
+
+    proximal: Scalar | None = None
+    blocks: int | None = static(default=None)
+    packing: Packing | None = None
+
+    @classmethod
+    def in_place_of(cls, solver: BlockSolver) -> "TreeSDCA":
+        """Take over the settings of `IDAL` that still have a meaning."""
+        if not isinstance(solver, IDAL):
+            raise ValueError(
+                "TreeReweighted is learned by steps on whole examples, which only solver=dalcrf.IDAL() takes."
+            )
+        return cls(solver.proximal, solver.blocks)
+
+    def _before_trace(self, task: Task) -> "TreeSDCA":
+        return self.replace(packing=pack(task, self.blocks))
+
+    def step(self, problem: TreeProblem, state: State, key: Array) -> State:  # type: ignore[override]
+        """Recentre, and step on each block once."""
+        (errors, proximal), regularization, xp = (
+            state.memory,
+            problem.regularization,
+            namespace(state.weights),
+        )
+        metric = jax.tree.map(lambda gram: 1 / (regularization + proximal * gram), problem.gram)
+        centre = _moved(state.weights, metric, plus(errors, state.weights, regularization))
+
+        def block_step(
+            examples: Examples, held: tuple[Share, Search], carry: tuple[Weights, Scalar]
+        ) -> tuple:
+            (share, search), (changes, gaps), own_metric = held, carry, examples.own(metric)
+            own_changes = examples.own(changes)
+            found = expect(problem, examples, _moved(examples.own(centre), own_metric, own_changes), search)
+            move = Share(*(new - old for new, old in zip(found.share, share, strict=True)))
+            change, slope = problem.add_up((errors_of(examples, move), found.worth(move)))
+            curvature = inner(change, (own_metric[0] * change[0], own_metric[1] * change[1]))
+            length = xp.clip(divide(slope, curvature, slope > 0), 0, 1).astype(proximal.dtype)
+            share = Share(*(old + length * part for old, part in zip(share, move, strict=True)))
+            changes = examples.with_own(changes, plus(own_changes, change, length))
+            return (share, found.search), (changes, gaps + xp.maximum(slope, 0))
+
+        start = jax.tree.map(xp.zeros_like, centre), xp.zeros_like(proximal)
+        seed = as_array(jax.random.key_data(key))
+        held, (changes, gaps) = update_blocks(problem, block_step, state.nodes, start, seed)
+        weights, errors = _moved(centre, metric, changes), plus(errors, changes)
+
+        # A high σ holds w back from the μ that it should follow, and a low one shortens the steps in μ.
+        imbalance = plus(errors, weights, regularization)
+        ratio = divide(2 * regularization * gaps, inner(imbalance, imbalance), 1.0)
+        scaled = proximal * problem.strength * xp.clip(ratio, 1 / _RANGE, _RANGE) ** _PACE
+        proximal = (xp.clip(scaled, _LOWEST, _HIGHEST) / problem.strength).astype(proximal.dtype)
+        return State(held, None, None, weights, _Memory(errors, proximal))
+
+    def _certify(self, problem: TreeProblem, state: State) -> Audit:  # type: ignore[override]
+        return certify(problem, state)
+
+    def _review(self, problem: TreeProblem, state: State, audit: Audit, steps: Count) -> State:  # type: ignore[override]
+        return state.replace(memory=state.memory._replace(errors=audit.errors))
+
+
+def start(problem: TreeProblem, solver: TreeSDCA, warm: Weights | None) -> State:
+    """Start from the true labels with w = 0, or from the marginals that earlier weights ask for.
+
+    Nothing else of an earlier fit is kept, since its running bounds need not hold for this problem.
+    """
+    xp, labels = namespace(problem.gram), problem.gram[0].shape[-1]
+    zeros = jax.tree.map(lambda gram: xp.zeros(gram.shape, gram.dtype), problem.gram)
+    weights = zeros if warm is None else (warm[0] + 0, tie(warm[1] + 0, problem.ties))
+
+    def visit(examples: Examples, _: None, count: Scalar) -> tuple[tuple[Share, Search], Scalar]:
+        search = first_search(examples, labels)
+        if warm is None:
+            nodes = xp.zeros((len(examples.weight), labels), zeros[0].dtype)
+            return (Share(nodes, zeros[1], nodes.sum()), search), count + 1
+        found = expect(problem, examples, examples.own(weights), search)
+        return (found.share, found.search), count + 1
+
+    held, blocks = visit_blocks(problem, visit, None, xp.zeros((), zeros[0].dtype))
+    proximal = _PROXIMAL / (blocks * problem.strength) if solver.proximal is None else solver.proximal
+    # The first certificate fills in the errors.
+    return State(
+        held,
+        None,
+        None,
+        weights,
+        _Memory(jax.tree.map(xp.zeros_like, zeros), xp.asarray(proximal, zeros[0].dtype)),
+    )
+
+
+def _moved(weights: Weights, metric: Weights, errors: Weights) -> Weights:
+    return weights[0] - metric[0] * errors[0], weights[1] - metric[1] * errors[1]
