@@ -12,6 +12,7 @@ from dalcrf._api.latent import LatentResult, fit_latent
 from dalcrf._api.outcome import ConvergenceWarning
 from dalcrf._api.predict import marginals, predict, scores
 from dalcrf._api.results import FitResult, Interrupted
+from dalcrf._data.adjacency import edges_from_adjacency
 from dalcrf._data.chains import chain, chain_edges
 from dalcrf._data.graph import Graph, batch, pad
 from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
@@ -83,6 +84,7 @@ __all__ = [
     "chain",
     "chain_edges",
     "decode",
+    "edges_from_adjacency",
     "fit",
     "fit_latent",
     "grid",

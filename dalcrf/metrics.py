@@ -1,7 +1,8 @@
 """Scores for predictions on many examples of different sizes.
 
 Each metric takes two lists with a label array per example, of any shape and label type, and pools all
-their nodes. A node is left out when its true label is `ignore_label` or a negative number.
+their nodes. A node is left out when its true label is `ignore_label`, None, NaN, pandas' NA or a negative
+number.
 
 Each has a scorer for scikit-learn, whose own scorers cannot read such lists:
 `GridSearchCV(crf, grid, scoring=dalcrf.metrics.span_f1_scorer)`. A scorer leaves out the estimator's own
@@ -9,13 +10,14 @@ Each has a scorer for scikit-learn, whose own scorers cannot read such lists:
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dalcrf._estimators.labels import is_void
+from dalcrf._estimators.labels import VOID, as_labels, voids, warn_if_signs
 
 __all__ = [
     "mean_iou",
@@ -26,7 +28,7 @@ __all__ = [
     "token_accuracy_scorer",
 ]
 
-_TAG = re.compile(r"O|([BIES])(?:-(.+))?")
+_TAG = re.compile(r"O|([BIESLU])(?:-(.+))?")
 
 
 def token_accuracy(truth: Iterable[Any], predicted: Iterable[Any], *, ignore_label: Any = None) -> float:
@@ -48,16 +50,17 @@ def mean_iou(truth: Iterable[Any], predicted: Iterable[Any], *, ignore_label: An
         0.5
     """
     true, guessed = map(np.concatenate, _labelled(truth, predicted, ignore_label))
-    classes, totals = np.unique(np.concatenate([true, guessed]), return_counts=True)
-    hits = np.bincount(np.searchsorted(classes, true[true == guessed]), minlength=len(classes))
-    return float(np.mean((hits / (totals - hits))[~_ignored(classes, ignore_label)]))
+    hits = Counter(true[true == guessed].tolist())
+    totals = Counter(true.tolist()) + Counter(guessed.tolist())
+    del totals[VOID]
+    return float(np.mean([hits[label] / (total - hits[label]) for label, total in totals.items()]))
 
 
 def span_f1(truth: Iterable[Any], predicted: Iterable[Any], *, ignore_label: Any = None) -> float:
     """Return the F1 score of spans whose type and both ends are right, by the rules of conlleval.
 
-    Tags are "O", or B, I, E or S with an optional type, as in "B-NP". So BIO, IOB1 and BIOES all work. An
-    "I-NP" that continues no span starts one. With no spans on either side the score is 0.
+    Tags are "O", or B, I, E, S, L or U with an optional type, as in "B-NP". So BIO, IOB1, IOBES and BILOU
+    all work. An "I-NP" that continues no span starts one. With no spans on either side the score is 0.
 
     Example:
         >>> span_f1([["B-PER", "I-PER", "O", "B-LOC"]], [["B-PER", "O", "O", "I-LOC"]])
@@ -83,10 +86,10 @@ def _spans(sequences: list[np.ndarray]) -> set[tuple[int, int, int, str | None]]
     for number, tags in enumerate(sequences):
         start, previous, previous_type = 0, None, None
         for position, tag in enumerate([*tags.tolist(), "O"]):
-            if not (match := _TAG.fullmatch(str(tag))):
+            if not (match := _TAG.fullmatch("O" if tag == VOID else str(tag))):
                 raise ValueError(f"span_f1 needs tags such as 'O', 'B-NP' and 'I-NP', but got {tag!r}.")
             prefix, span_type = match.groups()
-            if not (previous in ("B", "I") and prefix in ("I", "E") and span_type == previous_type):
+            if not (previous in ("B", "I") and prefix in ("I", "E", "L") and span_type == previous_type):
                 if previous:
                     spans.add((number, start, position, previous_type))
                 start = position
@@ -95,10 +98,14 @@ def _spans(sequences: list[np.ndarray]) -> set[tuple[int, int, int, str | None]]
 
 
 def _labelled(truth: Any, predicted: Any, ignore_label: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Check the examples against each other, and keep the nodes that have a true label."""
+    """Check the examples against each other, and keep the nodes that have a true label.
+
+    A prediction that is no label becomes `VOID`, which is wrong and is no class.
+    """
     truth, predicted = _examples(truth), _examples(predicted)
     if len(truth) != len(predicted):
         raise ValueError(f"truth has {len(truth)} examples, but predicted has {len(predicted)}.")
+    warn_if_signs(truth, ignore_label)
     kept_true, kept_guessed = [], []
     for number, (true, guessed) in enumerate(zip(truth, predicted, strict=True)):
         if true.shape != guessed.shape:
@@ -106,14 +113,17 @@ def _labelled(truth: Any, predicted: Any, ignore_label: Any) -> tuple[list[np.nd
                 f"Example {number} has true labels of shape {list(true.shape)}, "
                 f"but predictions of shape {list(guessed.shape)}."
             )
-        if (keep := ~_ignored(true, ignore_label)).any():
-            if isinstance(true[keep][0], str) != isinstance(guessed[keep][0], str):
-                raise TypeError(
-                    f"Example {number} has true labels of dtype {true.dtype}, but predictions of dtype "
-                    f"{guessed.dtype}: text never equals a number."
-                )
-            kept_true.append(true[keep])
-            kept_guessed.append(guessed[keep])
+        keep = ~voids(true, ignore_label)
+        true, guessed = true[keep], guessed[keep]
+        absent = voids(guessed, ignore_label)
+        if not absent.all() and isinstance(true[0], str) != isinstance(guessed[absent.argmin()], str):
+            raise TypeError(
+                f"Example {number} has true labels such as {true[0]!r}, but predictions such as "
+                f"{guessed[absent.argmin()]!r}: text never equals a number."
+            )
+        if keep.any():
+            kept_true.append(true)
+            kept_guessed.append(np.where(absent, VOID, guessed.astype(object)) if absent.any() else guessed)
     if not kept_true:
         raise ValueError("There is nothing to score: no node has a true label.")
     return kept_true, kept_guessed
@@ -121,13 +131,11 @@ def _labelled(truth: Any, predicted: Any, ignore_label: Any) -> tuple[list[np.nd
 
 def _examples(labels: Any) -> list[np.ndarray]:
     """Return an array per example. A flat list of labels is one example."""
-    labels = np.asarray(labels) if hasattr(labels, "__array__") else list(labels)
-    if len(labels) and np.ndim(labels[0]) == 0:
-        return [np.asarray(labels)]
-    return [np.asarray(example) for example in labels]
+    labels = as_labels(labels) if hasattr(labels, "__array__") else list(labels)
+    if len(labels) and (isinstance(labels[0], str | bytes) or not _is_example(labels[0])):
+        return [as_labels(labels)]
+    return [as_labels(list(example) if isinstance(example, Iterator) else example) for example in labels]
 
 
-def _ignored(labels: np.ndarray, ignore_label: Any) -> np.ndarray:
-    values = labels.ravel().tolist()
-    void = {value for value in set(values) if is_void(value, ignore_label)}
-    return np.fromiter((value in void for value in values), bool, len(values)).reshape(labels.shape)
+def _is_example(entry: Any) -> bool:
+    return np.iterable(entry) or np.ndim(entry) > 0  # A PIL image is an array, but cannot be iterated.

@@ -37,6 +37,7 @@ def test_void_labels_are_left_out():
         ("B-A B-B I-B", "B-A I-B I-B", 1),
         ("B-A I-A O B-B", "B-A I-A O O", 2 / 3),
         ("B-A E-A S-A", "B-A I-A B-A", 1),
+        ("B-A L-A U-A U-A", "B-A I-A B-A I-A", 2 / 5),
         ("B-A-X I-A-X", "B-A-X I-A-Y", 0),
         ("B I O B", "B I B I", 1 / 2),
         ("O O", "O O", 0),
@@ -86,3 +87,28 @@ def test_bad_input_names_its_cause(truth, predicted, error, message):
 def test_what_the_estimators_take_for_no_label_is_not_scored():
     assert metrics.token_accuracy([["a", None, "b"]], [["a", "a", "a"]]) == 0.5
     assert metrics.token_accuracy([[1.0, np.nan, 0.0]], [[1, 1, 1]]) == 0.5
+    for void in (np.nan, -100):
+        assert metrics.token_accuracy([["a", void, "b"]], [["a", "a", "a"]]) == 0.5
+        assert metrics.mean_iou(["a", void, "b"], ["a", "c", "a"]) == 0.25
+        assert metrics.span_f1([[void, "B-A"]], [["B-B", "B-A"]]) == 1
+
+
+def test_missing_labels_of_pandas_are_not_scored():
+    pd = pytest.importorskip("pandas")
+    assert metrics.token_accuracy([["a", pd.NA, "b"]], [["a", "a", "a"]]) == 0.5
+    assert metrics.span_f1([pd.Series([None, "B-A"], dtype="string")], [["B-B", "B-A"]]) == 1
+    assert metrics.mean_iou(pd.Series([1, None, 0], dtype="Int64"), [1, 2, 1]) == 0.25
+    assert (
+        metrics.token_accuracy(pd.Series([["a"], ["a", "b"]], index=[5, 0]), map(iter, ["a", "aa"])) == 2 / 3
+    )
+
+
+def test_a_missing_prediction_is_wrong_and_is_no_class():
+    truth, predicted = [["B-A", "B-A"]], [[None, "B-A"]]
+    assert metrics.token_accuracy(truth, predicted) == metrics.mean_iou(truth, predicted) == 0.5
+    assert metrics.span_f1(truth, predicted) == 2 / 3
+
+
+def test_signed_labels_warn():
+    with pytest.warns(UserWarning, match="labels of ±1"):
+        metrics.token_accuracy([-1, 1], [1, 1])

@@ -11,21 +11,21 @@ _VARIABLE = "DALCRF_MEMORY_LIMIT_GB"
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def memory_limit() -> float:
+def memory_limit(*, on_host: bool = False) -> float:
     """Return the bytes one device may use: the user's limit, else the accelerator's, else the host's."""
     if _VARIABLE in os.environ:
         try:
             return float(os.environ[_VARIABLE]) * 1e9
         except ValueError:
             raise ValueError(f"{_VARIABLE} must be a number, not {os.environ[_VARIABLE]!r}.") from None
-    if statistics := jax.local_devices()[0].memory_stats():
+    if not on_host and (statistics := jax.local_devices()[0].memory_stats()):
         return statistics.get("bytes_limit", float("inf"))
     return min(_machine_limit(), _process_limit())
 
 
-def require_memory(size: float, purpose: str, advice: str) -> None:
+def require_memory(size: float, purpose: str, advice: str, *, on_host: bool = False) -> None:
     """Raise `MemoryError` if `purpose` needs more bytes than the limit."""
-    limit = memory_limit()
+    limit = memory_limit(on_host=on_host)
     if size > limit:
         raise MemoryError(
             f"{purpose} needs about {size / 1e9:,.2f} GB, and the limit is {limit / 1e9:,.2f} GB. "

@@ -1,13 +1,13 @@
 """Rules on which labels may follow which."""
 
+import functools
 import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dalcrf._data.graph import Graph
-
-_TAG = re.compile(r"O|[BI](-.+)?")
+# Each scheme's prefixes: of tags that continue a span, of tags that need a next one, and of all tags.
+_SCHEMES = {"BIO": ("I", "", "BI"), "BILOU": ("IL", "BI", "BILU"), "IOBES": ("IE", "BI", "BIES")}
 
 
 class Constraints(NamedTuple):
@@ -15,50 +15,61 @@ class Constraints(NamedTuple):
 
     Attributes:
         first: [K], the labels of a node that no edge points to.
+        last: [K], the labels of a node that no edge starts from.
         pairs: [K, K], the labels of an edge's first and second node.
     """
 
     first: np.ndarray
+    last: np.ndarray
     pairs: np.ndarray
 
     @classmethod
     def of(cls, constraints: Any, classes: np.ndarray) -> "Constraints":
-        """Read "BIO", or a collection of allowed pairs of labels."""
+        """Read the name of a tagging scheme, or a collection of allowed pairs of labels."""
         names = classes.tolist()
-        if isinstance(constraints, str) and constraints == "BIO":
-            if odd := [name for name in names if not (isinstance(name, str) and _TAG.fullmatch(name))]:
-                raise ValueError(
-                    f"constraints='BIO' needs tags such as 'O', 'B-NP' and 'I-NP', but got {odd[0]!r}. "
-                    "For another scheme, list the allowed pairs."
-                )
-            first = np.array([name[0] != "I" for name in names])
-            return cls(first, first | [[a != "O" and a[1:] == b[1:] for b in names] for a in names])
+        if isinstance(constraints, str) and constraints in _SCHEMES:
+            return _of_scheme(constraints, tuple(names))
         if not isinstance(constraints, list | tuple | set | frozenset | np.ndarray) or not all(
             isinstance(pair, list | tuple | np.ndarray) and len(pair) == 2 for pair in constraints
         ):
-            raise ValueError(f"constraints must be 'BIO' or a list of allowed pairs, not {constraints!r}.")
+            raise ValueError(
+                f"constraints must be one of {[*_SCHEMES]} or a list of allowed pairs, not {constraints!r}."
+            )
         allowed = set(map(tuple, constraints))
         pairs = np.array([[(a, b) in allowed for b in names] for a in names])
         if not pairs.any():
             raise ValueError(f"constraints allows no pair of the classes {names}.")
-        return cls(np.ones(len(names), bool), pairs)
+        return cls(np.ones(len(names), bool), np.ones(len(names), bool), pairs)
 
-    def apply(self, graph: Graph, nodes: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Set the scores of what is not allowed to -inf."""
-        allowed = self.first | ~_starts(graph)[:, None]
-        return np.where(allowed, nodes, -np.inf), np.where(self.pairs, edges, -np.inf)
+    def labels(self, edges: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Return [nodes, K], the labels that each node's place among the edges allows."""
+        starts, ends = _live(edges, mask).T
+        allowed = np.ones((2, len(mask), len(self.first)), bool) & np.stack([self.first, self.last])[:, None]
+        allowed[0, ends] = allowed[1, starts] = True
+        return allowed[0] & allowed[1]
 
-    def count_breaches(self, graph: Graph, codes: np.ndarray) -> int:
+    def count_breaches(self, edges: np.ndarray, mask: np.ndarray, codes: np.ndarray) -> int:
         """Count the labelled nodes and edges that are not allowed."""
-        ends = codes[_live_edges(graph)]
-        ends, starts = ends[(ends >= 0).all(axis=1)], codes[_starts(graph) & (codes >= 0)]
-        return int((~self.pairs[*ends.T]).sum() + (~self.first[starts]).sum())
+        (labelled,) = (codes >= 0).nonzero()
+        pairs = self.pairs[*codes[_live(edges, codes >= 0)].T]
+        return int((~pairs).sum() + (~self.labels(edges, mask)[labelled, codes[labelled]]).sum())
 
 
-def _live_edges(graph: Graph) -> np.ndarray:
-    edges = np.asarray(graph.edges)
-    return edges[((edges >= 0) & np.asarray(graph.node_mask)[edges]).all(axis=1)]
+@functools.lru_cache(maxsize=16)
+def _of_scheme(scheme: str, names: tuple[Any, ...]) -> Constraints:
+    continuing, unfinished, prefixes = _SCHEMES[scheme]
+    tag = re.compile(f"O|[{prefixes}](-.+)?")
+    if odd := [name for name in names if not (isinstance(name, str) and tag.fullmatch(name))]:
+        examples = ", ".join(f"'{prefix}-NP'" for prefix in prefixes)
+        raise ValueError(
+            f"constraints={scheme!r} needs tags such as 'O', {examples}, but got {odd[0]!r}. "
+            "For another scheme, list the allowed pairs."
+        )
+    first = np.array([name[0] not in continuing for name in names])
+    last = np.array([name[0] not in unfinished for name in names])
+    joined = np.array([[a[0] in "BI" and a[1:] == b[1:] for b in names] for a in names])
+    return Constraints(first, last, np.where(first, last[:, None], joined))
 
 
-def _starts(graph: Graph) -> np.ndarray:
-    return np.bincount(_live_edges(graph)[:, 1], minlength=graph.num_nodes) == 0
+def _live(edges: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    return edges[((edges >= 0) & mask[edges]).all(axis=1)]

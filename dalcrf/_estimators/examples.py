@@ -1,99 +1,117 @@
-"""The examples of `CRFClassifier`: graphs, or sequences of feature dicts."""
+"""The examples of `CRFClassifier`: graphs, or sentences of feature dicts."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
-from sklearn.feature_extraction import DictVectorizer
 
-from dalcrf._data.chains import chain_edges
-from dalcrf._data.graph import Graph, batch
+from dalcrf._data.graph import Graph, as_edges
 from dalcrf._data.sparse import stored_values
+from dalcrf._estimators.features import Sentence, is_token
 from dalcrf._images.graphs import GridGraph, RegionGraph
 
 IMAGES = (GridGraph, RegionGraph)
+Example: TypeAlias = Any  # A Graph or a Sentence. All the examples of one call are of one kind.
 
 
-def as_examples(examples: Any) -> list[Any]:
-    """Return a list in which all are graphs, or all are sequences of tokens."""
+def as_examples(examples: Any) -> list[Example]:
+    """Return a list in which all are graphs, or all are sentences."""
     if isinstance(examples, Graph | Mapping | str) or not np.iterable(examples):
         raise TypeError(f"examples must be a list, not one {type(examples).__name__}. Put it in a list.")
-    examples = list(examples)
+    examples = [_as_example(example, number) for number, example in enumerate(examples)]
     for number, example in enumerate(examples):
-        if not isinstance(example, Graph) and not _is_sequence(example):
-            raise TypeError(
-                f"Example {number} is a {type(example).__name__}, but an example is a Graph or a list with a "
-                "dict of features per token. For arrays of features, use dalcrf.chain or dalcrf.grid."
-            )
         if isinstance(example, Graph) != isinstance(examples[0], Graph):
             raise TypeError(f"Examples 0 and {number} mix a Graph with a list of feature dicts.")
     return examples
 
 
-def length(example: Any) -> int:
+def length(example: Example) -> int:
     """Count an example's nodes."""
-    return example.num_nodes if isinstance(example, Graph) else len(example)
+    return example.num_nodes if isinstance(example, Graph) else len(example.tokens)
 
 
-def size(example: Any, labels: int) -> int:
+def size(example: Example, labels: int) -> int:
     """Count the scores and features that predicting an example holds."""
-    if not isinstance(example, Graph):
-        return len(example) * (labels + labels**2) + sum(map(len, example))
-    features = stored_values(example.node_features).size + stored_values(example.edge_features).size
-    return example.num_nodes * labels + example.num_edges * labels**2 + features
+    if isinstance(example, Graph):
+        features = stored_values(example.node_features).size + stored_values(example.edge_features).size
+        return example.num_nodes * labels + example.num_edges * labels**2 + features
+    edges = length(example) if example.edges is None else len(example.edges)
+    return length(example) * labels + edges * labels**2 + sum(map(len, example.tokens))
 
 
-def live(example: Any) -> np.ndarray:
+def live(example: Example) -> np.ndarray:
     """Mark the nodes that are not padding."""
-    return np.asarray(example.node_mask) if isinstance(example, Graph) else np.ones(len(example), bool)
+    return np.asarray(example.node_mask) if isinstance(example, Graph) else np.ones(length(example), bool)
 
 
-def shaped(example: Any, values: np.ndarray) -> np.ndarray:
+def shaped(example: Example, values: np.ndarray) -> np.ndarray:
     """Put a row per node in the shape of the example's image, if it has one."""
     return example.to_image(values) if isinstance(example, IMAGES) else values
 
 
-def join(examples: list[Any], vocabulary: dict[str, int] | None) -> tuple[Graph, dict[str, int] | None]:
-    """Return the examples' union, and the column of each named feature, which is learned if not given."""
-    if isinstance(examples[0], Graph):
-        return batch(examples), None
-    tokens = (dict(_flat(token)) for example in examples for token in example)
-    vectoriser = DictVectorizer(dtype=np.float32)
-    if vocabulary is None:
-        features: scipy.sparse.csr_matrix = vectoriser.fit_transform(tokens)
-    else:
-        vectoriser.vocabulary_, vectoriser.feature_names_ = vocabulary, vocabulary.keys()
-        features = vectoriser.transform(tokens)
-    ids = np.repeat(np.arange(len(examples), dtype=np.int32), [len(example) for example in examples])
-    graph = Graph(features, chain_edges(len(ids))[ids[:-1] == ids[1:]])
-    return graph.replace(graph_ids=ids), vectoriser.vocabulary_
+def sentence_edges(sentences: list[Sentence]) -> np.ndarray:
+    """Return the edges of the sentences' union."""
+    parts, start = [], 0
+    for tokens, edges, _ in sentences:
+        if edges is None:
+            edges = np.arange(len(tokens) - 1)[:, None] + (0, 1)
+        parts.append(edges + start)
+        start += len(tokens)
+    return np.concatenate(parts, dtype=np.int32)
 
 
-def check_finite(graph: Graph, used: np.ndarray, first: int = 0) -> None:
-    """Raise if a node in use has a feature that is not finite. The graph joins the examples from `first`."""
-    bad = np.flatnonzero(used & ~np.isfinite(stored_values(graph.node_features)).all(axis=1))
-    if bad.size:
-        ids = np.asarray(graph.graph_ids)
-        node = bad[0] - np.searchsorted(ids, ids[bad[0]])
+def sentence_graph(sentences: list[Sentence], rows: scipy.sparse.csr_array) -> Graph:
+    """Return the sentences' union, given a row of features per token."""
+    ids = np.repeat(np.arange(len(sentences), dtype=np.int32), [*map(length, sentences)])
+    return Graph(rows, sentence_edges(sentences)).replace(graph_ids=ids)
+
+
+def refuse_non_finite(bad: np.ndarray, examples: list[Example], first: int = 0) -> None:
+    """Raise if any node of the union is marked. The examples are numbered from `first`."""
+    if bad.any():
+        starts = np.cumsum([0, *map(length, examples)])
+        number = np.searchsorted(starts, bad.argmax(), "right") - 1
         raise ValueError(
-            f"Features must be finite, but node {node} of example {first + ids[bad[0]]} has NaN, None or "
-            "an infinity."
+            f"Features must be finite, but node {bad.argmax() - starts[number]} of example {first + number} "
+            "has NaN, None or an infinity."
         )
 
 
-def _is_sequence(example: Any) -> bool:
-    def is_token(token: Any) -> bool:
-        names = isinstance(token, list | tuple | set) and all(isinstance(name, str) for name in token)
-        return names or isinstance(token, Mapping)
-
-    return isinstance(example, list | tuple | np.ndarray) and all(map(is_token, example))
+def non_finite(graph: Graph) -> np.ndarray:
+    """Mark the nodes with a feature that is not finite."""
+    return ~np.isfinite(stored_values(graph.node_features)).all(axis=1)
 
 
-def _flat(token: Mapping[Any, Any] | Iterable[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Reduce the forms that sklearn-crfsuite takes to those that `DictVectorizer` takes."""
-    for name, value in (token if isinstance(token, Mapping) else dict.fromkeys(token, 1)).items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}:")
-        else:
-            yield f"{prefix}{name}", value.item() if isinstance(value, np.generic) else value
+def _as_example(example: Any, number: int) -> Example:
+    if isinstance(example, Graph):
+        return example
+    if not isinstance(example, list | tuple) or not _is_pair(example):
+        return _as_sentence(example, number)
+    sentence = _as_sentence(example[0], number)
+    try:
+        edges = as_edges(example[1], len(sentence.tokens))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Example {number} is (tokens, edges), but its edges are wrong: {error}") from error
+    return sentence._replace(edges=edges[edges[:, 0] >= 0])
+
+
+def _is_pair(example: list[Any] | tuple[Any, ...]) -> bool:
+    """Tell (tokens, edges) from a sentence of two tokens."""
+    if len(example) != 2 or isinstance(example[0], str | bytes):
+        return False
+    return not is_token(example[0]) or (isinstance(example, tuple) and not any(map(len, example)))
+
+
+def _as_sentence(example: Any, number: int) -> Sentence:
+    if not isinstance(example, Iterable) and hasattr(example, "items"):  # pycrfsuite.ItemSequence
+        return Sentence(example.items(), from_crfsuite=True)
+    if isinstance(example, Iterable) and not isinstance(example, Mapping | str | bytes):
+        tokens = list(example)
+        if all(type(token) is dict or is_token(token) for token in tokens):
+            return Sentence(tokens)
+    raise TypeError(
+        f"Example {number} is a {type(example).__name__}, but an example is a Graph, a list with a dict of "
+        "features per token, or such a list and its edges. For arrays of features, use dalcrf.chain, "
+        "dalcrf.grid or dalcrf.Graph."
+    )

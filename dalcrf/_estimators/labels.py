@@ -1,15 +1,20 @@
 """Between users' labels, of any type and in an example's shape, and one integer code per node."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from dalcrf._estimators.examples import IMAGES, length, live, shaped
+from dalcrf._estimators.features import is_missing
+from dalcrf._images.graphs import GridGraph
 from dalcrf._runtime.notices import warn
 
 VOID = -1
+AMBIGUOUS_SIGN = (
+    "A negative label means that there is none, so if -1 is a class, as in labels of ±1, recode it as 0."
+)
 
 
 def per_example(values: Any, examples: list[Any], name: str) -> list[np.ndarray]:
@@ -20,26 +25,54 @@ def per_example(values: Any, examples: list[Any], name: str) -> list[np.ndarray]
     ]
 
 
-def find_classes(labels: list[np.ndarray], examples: list[Any], ignore_label: Any) -> np.ndarray:
-    """Return the labels in use, in their own type, and sorted if they have an order."""
+def find_classes(labels: list[np.ndarray], examples: list[Any], ignore_label: Any, given: Any) -> np.ndarray:
+    """Return the given classes, or else the labels in use: in their own type, and sorted if they can be."""
     used = [y[live(x) if y.ndim == 1 else shaped(x, live(x))] for x, y in zip(examples, labels, strict=True)]
     seen = dict.fromkeys(label for y in used for label in _distinct(y)[0])
     found = [label for label in seen if not is_void(label, ignore_label)]
-    if len(found) < 2:
+    signed = any(_is_negative(label) and label != ignore_label for label in seen)
+    if len(found) < 2 and (given is None or signed):
+        count = "one class" if found else "no class"
         raise ValueError(
-            f"Learning needs at least two classes, but the labels hold only {found}. "
-            "None, NaN, negative numbers and ignore_label all mean that a node has no label."
+            f"Learning needs at least two classes, but the labels hold {count}, {found}. "
+            + (AMBIGUOUS_SIGN if signed else "None, NaN, negative numbers and ignore_label are not classes.")
         )
-    try:
-        found = sorted(found)
-    except TypeError:
-        found = sorted(found, key=repr)
-    if ignore_label is None and len(found) > 2 and found[-1] == 255 and found[-2] in range(100):
-        warn(f"The classes jump from {found[-2]} to 255. If 255 marks void nodes, pass ignore_label=255.")
+    if given is not None:
+        found = _given_classes(given, found, ignore_label)
+    else:
+        try:
+            found = sorted(found)
+        except TypeError:
+            found = sorted(found, key=repr)
+        if ignore_label is None and len(found) > 2 and found[-1] == 255 and found[-2] in range(100):
+            warn(f"The classes jump from {found[-2]} to 255. If 255 marks void nodes, pass ignore_label=255.")
     kinds, dtypes = set(map(type, found)), {y.dtype for y in used if y.size}
     if len(kinds) > 1 or not kinds <= {bool, int, float, str, bytes}:
         return np.fromiter(found, object)
-    return np.array(found, dtypes.pop() if len(dtypes) == 1 and np.dtype(object) not in dtypes else None)
+    classes, dtype = np.array(found), dtypes.pop() if len(dtypes) == 1 else np.dtype(object)
+    # Integers and floats keep the labels' own width, unless a given class does not fit in it.
+    narrow = classes.astype(dtype) if {classes.dtype.kind, dtype.kind} <= set("iuf") else classes
+    return narrow if (narrow == classes).all() else classes
+
+
+def _given_classes(given: Any, found: list[Any], ignore_label: Any) -> list[Any]:
+    if isinstance(given, str | set | frozenset) or not np.iterable(given):
+        raise TypeError(f"classes must be a list of labels, in order, not {given!r}.")
+    names = [_plain(name) for name in given]
+    if void := [name for name in names if is_void(name, ignore_label)]:
+        raise ValueError(f"classes holds {void[0]!r}, which means that a node has no label.")
+    if len(set(names)) < max(len(names), 2):
+        raise ValueError(f"classes must list two or more labels, each once, not {names}.")
+    if others := [label for label in found if label not in names]:
+        raise ValueError(f"The labels hold {others[0]!r}, but classes is {names}.")
+    return names
+
+
+def warn_if_signs(labels: Iterable[np.ndarray], ignore_label: Any = None) -> None:
+    """Warn if labels that are to be scored are -1 and +1, of which only +1 would count."""
+    seen = {label for y in labels for label in _distinct(y)[0] if not is_missing(label)}
+    if seen == {-1, 1} and ignore_label != -1:
+        warn(f"Only the labels of +1 are scored. {AMBIGUOUS_SIGN}")
 
 
 def encode(labels: np.ndarray, classes: np.ndarray, ignore_label: Any) -> np.ndarray:
@@ -59,6 +92,43 @@ def node_codes(
         np.where(live(x), y if y.ndim == 1 else x.node_labels(y), VOID)
         for x, y in zip(examples, codes, strict=True)
     ]
+
+
+def allowed_labels(allowed: Any, examples: list[Any], classes: np.ndarray) -> list[np.ndarray]:
+    """Return booleans [nodes, K] per example, given those, or for each node a set of labels or None."""
+    masks, places = [], {label: place for place, label in enumerate(classes.tolist())}
+    for number, (entry, example) in enumerate(_paired(allowed, examples, "allowed")):
+        name, mask = f"allowed[{number}]", np.ones((length(example), len(classes)), bool)
+        if isinstance(entry, list | tuple) and all(map(_is_label_set, entry)):
+            if len(entry) != len(mask):
+                raise ValueError(f"{name} has {len(entry)} entries, but that example has {len(mask)} nodes.")
+            for node, labels in enumerate(entry):
+                if labels is None:
+                    continue
+                if unknown := [label for label in labels if label not in places]:
+                    raise ValueError(f"{name}[{node}] holds {unknown[0]!r}, but the classes are {[*places]}.")
+                mask[node] = False
+                mask[node, [places[label] for label in labels]] = True
+        elif entry is not None:
+            entry = np.asarray(entry)
+            shapes = [mask.shape, *([shaped(example, mask).shape] if isinstance(example, GridGraph) else [])]
+            if entry.dtype != bool or entry.shape not in shapes:
+                raise ValueError(
+                    f"{name} must be booleans of shape {list(mask.shape)}, or a list with a set of labels or "
+                    f"None for each node, but has dtype {entry.dtype} and shape {list(entry.shape)}."
+                )
+            mask = entry.reshape(mask.shape)
+        if (stuck := ~mask.any(axis=1) & live(example)).any():
+            raise ValueError(f"{name} allows node {stuck.argmax()} no label.")
+        masks.append(mask)
+    return masks
+
+
+def _is_label_set(entry: Any) -> bool:
+    """Tell a node's labels from a row of a mask. Labels that are booleans must come in a set."""
+    if isinstance(entry, list | tuple):
+        return not any(isinstance(label, bool | np.bool_ | list) for label in entry)
+    return entry is None or isinstance(entry, set | frozenset)
 
 
 def decode(codes: np.ndarray, classes: np.ndarray, ignore_label: Any) -> np.ndarray:
@@ -124,10 +194,19 @@ def _paired(values: Any, examples: list[Any], name: str) -> Iterable[tuple[Any, 
     return zip(values, examples, strict=True)
 
 
+def as_labels(values: Any) -> np.ndarray:
+    """Return an array in which each label, and each mark of a missing one, is what it was."""
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.tolist()
+    # As objects, since NumPy would turn ["a", -100] into text, and pandas' nullable integers into floats.
+    native = isinstance(getattr(values, "dtype", np.dtype(object)), np.dtype)
+    return np.asarray(values, None if native and not isinstance(values, list | tuple) else object)
+
+
 def _as_array(values: Any, example: Any, name: str) -> np.ndarray:
     shapes = [(length(example),), *([example.shape] if isinstance(example, IMAGES) else [])]
-    # Lists become objects, since NumPy would turn ["a", -100] into text and a tuple into a row.
-    array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
+    values = list(values) if isinstance(values, Iterator) else values
+    array = as_labels(values)
     if array.shape not in shapes and array.ndim > 1 and all(isinstance(row, tuple) for row in _rows(values)):
         array = np.fromiter(values, object)
     if array.shape not in shapes:
@@ -146,14 +225,27 @@ def _distinct(labels: np.ndarray) -> tuple[list[Any], Any]:
         distinct, inverse = np.unique(labels, return_inverse=True)
         return distinct.tolist(), inverse
     places: dict[Any, int] = {}
-    values = (label.item() if hasattr(label, "dtype") else label for label in labels.flat)
-    inverse = np.fromiter((places.setdefault(label, len(places)) for label in values), int)
+    inverse = np.fromiter((places.setdefault(_plain(label), len(places)) for label in labels.flat), int)
     return list(places), inverse
+
+
+def _plain(label: Any) -> Any:
+    return label.item() if hasattr(label, "dtype") else label
+
+
+def _is_negative(label: Any) -> bool:
+    return isinstance(label, int | float) and label < 0
 
 
 def is_void(label: Any, ignore_label: Any) -> bool:
     """Say whether a Python value means that a node has no label."""
-    if label is None or (isinstance(label, int | float) and not label >= 0):
+    if is_missing(label) or _is_negative(label):
         return True
     # In an array of text, NumPy stores -100 as "-100".
-    return ignore_label is not None and label in (ignore_label, str(ignore_label))
+    return not is_missing(ignore_label := _plain(ignore_label)) and label in (ignore_label, str(ignore_label))
+
+
+def voids(labels: np.ndarray, ignore_label: Any) -> np.ndarray:
+    """Mark the entries that mean that a node has no label."""
+    distinct, inverse = _distinct(labels)
+    return np.array([is_void(label, ignore_label) for label in distinct], bool)[inverse].reshape(labels.shape)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse
 from sklearn.base import ClassifierMixin
-from sklearn.utils import Tags
+from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dalcrf._api.predict import marginals, predict
@@ -14,10 +14,14 @@ from dalcrf._data.arrays import as_floats, as_integers
 from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
-from dalcrf._estimators.estimator import Estimator, chunks, with_intercept
+from dalcrf._estimators.estimator import Estimator, also_named, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges
+from dalcrf._estimators.labels import AMBIGUOUS_SIGN, VOID, as_labels, voids, warn_if_signs
+from dalcrf._estimators.warm_start import INTERCEPT, Axes
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
+
+_TABLES = {"accept_sparse": "csr", "ensure_all_finite": False}
 
 
 @public()
@@ -25,8 +29,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
     """Predict several binary labels per row jointly, with a table of weights for pairs of labels.
 
     X is [rows, features], dense or sparse, and is used as given: put a scaler before it in a `Pipeline`.
-    Y is [rows, labels] of 0 and 1, or of booleans. A negative entry is a missing label. `score` is the share
-    of rows whose labels are all right, as for scikit-learn's own classifiers.
+    Y, which may also be passed as `y=`, is [rows, labels] of 0 and 1, or of booleans. None, NaN, pandas' NA
+    and negative numbers are missing labels, so labels of ±1 must be recoded.
 
     Args:
         structure: Which labels are joined. "complete" joins every pair. "tree" is the Chow-Liu tree, the
@@ -41,7 +45,6 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         edges_: [pairs, 2], the joined columns of Y.
         model_: The `dalcrf.Model`, with a node type per label and an edge type per pair.
         certificate_: The fit's `status`, `converged`, `primal`, `dual`, `gap`, `epochs` and `history`.
-        classes_: The numbers of Y's columns.
 
     Example:
         >>> X, Y = [[-2.0], [-1.0], [1.0], [2.0]], [[0, 1], [0, 1], [1, 0], [1, 0]]
@@ -61,7 +64,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         method: str = "map",
         tolerance: float = 1e-3,
         max_epochs: int = 1000,
-        random_state: int = 0,
+        warm_start: bool = False,
+        random_state: int | np.random.RandomState | None = 0,
         progress: bool | None = None,
     ) -> None:
         self.regularization = regularization
@@ -73,32 +77,44 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         self.method = method
         self.tolerance = tolerance
         self.max_epochs = max_epochs
+        self.warm_start = warm_start
         self.random_state = random_state
         self.progress = progress
 
-    def fit(self, X: Any, Y: Any, *, sample_weight: Any = None) -> Self:
-        """Learn from features [rows, d] and labels [rows, labels], with an optional weight per row."""
-        self.__dict__.pop("model_", None)  # A fit that fails must not leave old weights beside new shapes.
-        X = self._features(X, reset=True)
-        Y = np.asarray(Y.toarray() if scipy.sparse.issparse(Y) else Y)
+    @property
+    def classes_(self) -> np.ndarray:
+        """The numbers of Y's columns. One column is a binary problem, of classes 0 and 1."""
+        return np.arange(max(len(self.model_.node_weights), 2))
+
+    @also_named(y="Y")
+    def fit(self, X: Any, Y: Any, *, sample_weight: Any = None, init: Any = None) -> Self:
+        """Learn from features [rows, d] and labels [rows, labels]. A fit that fails changes nothing.
+
+        Args:
+            sample_weight: One number for each row.
+            init: Weights to start from: a `Model` of this fit's shapes, or a fitted `MultiLabelCRF`.
+        """
+        given, X, Y = X, _finite(check_array(X, estimator=self, **_TABLES)), _as_table(Y)
         codes = _as_codes(Y, X.shape[0], "Y")
-        if not (codes >= 0).any():
+        present, weight = codes != VOID, _row_weights(sample_weight, len(Y))
+        if not present.any():
             raise ValueError("Y holds no labels: negative entries are missing ones.")
-        if sample_weight is not None:
-            check_rows(
-                sample_weight := as_floats(sample_weight, "sample_weight"), len(Y), "sample_weight", "rows"
-            )
-            sample_weight = sample_weight.repeat(Y.shape[1])
-        self.classes_, self.edges_ = np.arange(Y.shape[1]), label_edges(self.structure, codes)
-        self.values_ = np.array([0, 1], Y.dtype)
+        if not present.all() and not np.ptp(codes[present]):
+            raise ValueError(f"Y holds one class, {codes.max()}, beside missing labels. {AMBIGUOUS_SIGN}")
+        if not weight[present.any(axis=1)].any():
+            raise ValueError("Every labelled row has a weight of zero, so there is nothing to learn from.")
+        labels, edges = Y.shape[1], label_edges(self.structure, codes)
         require_memory(
-            16 * len(Y) * self._row_size(X),
-            f"A graph of {len(Y):,} rows, each with {Y.shape[1]:,} labels and {len(self.edges_):,} pairs,",
+            16 * len(Y) * _row_size(X, labels, edges),
+            f"A graph of {len(Y):,} rows, each with {labels:,} labels and {len(edges):,} pairs,",
             "Use structure='tree', or fewer rows or features.",
         )
-        self._learn(
-            self._graph(X, self.fit_intercept), codes.ravel(), num_labels=2, sample_weight=sample_weight
-        )
+        graph = _graph(X, labels, edges, self.fit_intercept)
+        init = self._start(init, _axes(X.shape[1], labels, edges, self.fit_intercept))
+        self._learn(graph, codes.ravel(), num_labels=2, sample_weight=weight.repeat(labels), init=init)
+        validate_data(self, given, skip_check_array=True)  # Keeps the number and the names of the features.
+        dtype = np.array(Y[present].tolist()).dtype if Y.dtype == object else Y.dtype
+        self.edges_, self.values_ = edges, np.array([0, 1], dtype)
         return self
 
     def predict(self, X: Any, *, known: Any = None) -> np.ndarray:
@@ -114,48 +130,51 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         """Return the marginal probability [rows, labels] that each label is 1. See `predict`."""
         return self._solve(marginals, X, known)[..., 1]
 
+    def decision_function(self, X: Any, *, known: Any = None) -> np.ndarray:
+        """Return `predict_proba` less a half: its sign is what `method="marginal"` predicts.
+
+        Ranking scorers such as "roc_auc" read this. They take two columns of probabilities for two classes.
+        """
+        return self.predict_proba(X, known=known).astype(np.float64) - 0.5
+
+    @also_named(Y="y")
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of rows whose labels are all right. Missing labels are left out."""
+        predicted, y = self.predict(X), _as_table(y)
+        codes = self._given(y[:, None] if y.ndim == 1 else y, len(predicted), "y")
+        warn_if_signs([y])
+        weight = _row_weights(sample_weight, len(codes)) * (codes != VOID).any(axis=1)
+        if not weight.any():
+            raise ValueError("There is nothing to score: no row has both a label and a weight.")
+        return float(np.average(((codes == predicted) | (codes == VOID)).all(axis=1), weights=weight))
+
+    def _given(self, table: np.ndarray, rows: int, name: str) -> np.ndarray:
+        codes, labels = _as_codes(table, rows, name), len(self.model_.node_weights)
+        if codes.shape[1] != labels:
+            raise ValueError(f"{name} has {codes.shape[1]} columns, but there are {labels} labels.")
+        return codes
+
     def _solve(self, solve: Callable[..., Any], X: Any, known: Any, **options: Any) -> np.ndarray:
         check_is_fitted(self)
-        X, labels = self._features(X, reset=False), len(self.classes_)
+        X, labels = _finite(validate_data(self, X, reset=False, **_TABLES)), len(self.model_.node_weights)
         rows, intercept = X.shape[0], self.model_.node_weights.shape[1] > X.shape[1]
-        known = np.broadcast_to(-1, (rows, labels)) if known is None else _as_codes(known, rows, "known")
-        if known.shape[1] != labels:
-            raise ValueError(f"known has {known.shape[1]} columns, but there are {labels} labels.")
+        unknown = np.broadcast_to(VOID, (rows, labels))
+        known = unknown if known is None else self._given(_as_table(known), rows, "known")
         parts = [
             solve(
                 self.model_,
-                self._graph(X[chunk], intercept),
+                _graph(X[chunk], labels, self.edges_, intercept),
                 known=known[chunk].ravel(),
                 key=self._key(),
                 **options,
             )
-            for chunk in chunks([self._row_size(X)] * rows)
+            for chunk in chunks([_row_size(X, labels, self.edges_)] * rows)
         ]
         return np.concatenate(parts).reshape(rows, labels, *parts[0].shape[1:])
 
-    def _features(self, X: Any, *, reset: bool) -> Any:
-        X = validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
-        sparse = scipy.sparse.issparse(X)
-        if (bad := np.flatnonzero(~np.isfinite(X.data if sparse else X))).size:
-            row = np.searchsorted(X.indptr, bad[0], "right") - 1 if sparse else bad[0] // X.shape[1]
-            raise ValueError(f"X must be finite, but row {row} has NaN or an infinity.")
-        return X if sparse else as_floats(X, "X")
-
-    def _row_size(self, X: Any) -> int:
-        """Count the features and scores in one row's graph."""
-        stored = np.diff(X.indptr).max() * 2 if scipy.sparse.issparse(X) else X.shape[1]
-        return len(self.classes_) * (int(stored) + 4) + 8 * len(self.edges_)
-
-    def _graph(self, X: Any, intercept: bool) -> Graph:
-        """Give each row a node per label, all with the row's features."""
-        rows, labels, pairs = X.shape[0], len(self.classes_), len(self.edges_)
-        graph = Graph(
-            X[np.arange(rows).repeat(labels)],
-            (self.edges_ + labels * np.arange(rows)[:, None, None]).reshape(-1, 2),
-            node_types=np.tile(np.arange(labels), rows),
-            edge_types=np.tile(np.arange(pairs), rows),
-        )
-        return with_intercept(graph) if intercept else graph
+    def _axes(self) -> Axes:
+        labels, width, _ = self.model_.node_weights.shape
+        return _axes(self.n_features_in_, labels, self.edges_, width > self.n_features_in_)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -165,9 +184,58 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         return tags
 
 
-def _as_codes(table: Any, rows: int, name: str) -> np.ndarray:
-    table = as_integers(table, name)
+def _finite(X: Any) -> Any:
+    sparse = scipy.sparse.issparse(X)
+    if (bad := np.flatnonzero(~np.isfinite(X.data if sparse else X))).size:
+        row = np.searchsorted(X.indptr, bad[0], "right") - 1 if sparse else bad[0] // X.shape[1]
+        raise ValueError(f"X must be finite, but row {row} has NaN or an infinity.")
+    return X if sparse else as_floats(X, "X")
+
+
+def _row_size(X: Any, labels: int, edges: np.ndarray) -> int:
+    """Count the features and scores in one row's graph."""
+    stored = np.diff(X.indptr).max() * 2 if scipy.sparse.issparse(X) else X.shape[1]
+    return labels * (int(stored) + 4) + 8 * len(edges)
+
+
+def _graph(X: Any, labels: int, edges: np.ndarray, intercept: bool) -> Graph:
+    """Give each row a node per label, all with the row's features."""
+    rows = X.shape[0]
+    graph = Graph(
+        X[np.arange(rows).repeat(labels)],
+        (edges + labels * np.arange(rows)[:, None, None]).reshape(-1, 2),
+        node_types=np.tile(np.arange(labels), rows),
+        edge_types=np.tile(np.arange(len(edges)), rows),
+    )
+    return with_intercept(graph) if intercept else graph
+
+
+def _axes(width: int, labels: int, edges: np.ndarray, intercept: bool) -> Axes:
+    pairs = [*map(tuple, edges.tolist())] or [()]  # A graph with no edges still has one type of them.
+    return Axes(range(labels), [*range(width), *[INTERCEPT] * bool(intercept)], pairs, range(1), range(2))
+
+
+def _as_table(table: Any) -> np.ndarray:
+    if table is None:
+        raise ValueError("MultiLabelCRF requires y to be passed, but the target y is None.")
+    return as_labels(table.toarray() if scipy.sparse.issparse(table) else table)
+
+
+def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    weight = np.ones(rows) if sample_weight is None else as_floats(sample_weight, "sample_weight")
+    check_rows(weight, rows, "sample_weight", "rows")
+    if (bad := np.flatnonzero(~((weight >= 0) & (weight < np.inf)))).size:
+        raise ValueError(
+            f"sample_weight must be finite and 0 or more, but row {bad[0]} has {weight[bad[0]]}."
+        )
+    return weight
+
+
+def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
+    """Return 0, 1 or `VOID` for each entry."""
     check_rows(table, rows, name, "rows in X", ndim=2)
+    table = np.where(voids(table, None), np.int8(VOID), table)
+    table = as_integers(table.tolist() if table.dtype == object else table, name)
     if (table > 1).any():
         row, column = np.argwhere(table > 1)[0]
         raise ValueError(

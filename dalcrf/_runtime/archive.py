@@ -16,7 +16,7 @@ import numpy as np
 
 from dalcrf._data.memory import require_memory
 
-FORMAT = 1
+FORMAT = 2
 
 
 def write_archive(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
@@ -56,7 +56,7 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
             size = sum(
                 max(member.file_size, _declared_size(archive, member)) for member in archive.infolist()
             )
-        require_memory(size, f"Loading {path}", "Load it on a larger machine.")
+        require_memory(size, f"Loading {path}", "Load it on a larger machine.", on_host=True)
         file.seek(0)
         with np.load(file, allow_pickle=False) as members:
             arrays = dict(members)

@@ -44,6 +44,13 @@ def pack(value: Any, arrays: dict[str, Any]) -> Any:
         return {"dict": [pack(list(value), arrays), pack(list(value.values()), arrays)]}
     if cls is bytes:
         return {kind: value.hex()}
+    if cls is range:
+        return {kind: [value.start, value.stop, value.step]}
+    if (
+        cls is np.random.RandomState
+        and (state := value.get_state(legacy=False))["bit_generator"] == "MT19937"
+    ):
+        return {kind: pack(state, arrays)}
     if cls is Status:
         return {kind: value.name}
     if cls is _COLLECTIONS.get(kind):
@@ -78,6 +85,12 @@ def unpack(packed: Any, arrays: dict[str, Any]) -> Any:
         return dict(zip(*(unpack(side, arrays) for side in content), strict=True))
     if kind == "bytes":
         return bytes.fromhex(content)
+    if kind == "range":
+        return range(*content)
+    if kind == "RandomState":
+        generator = np.random.RandomState()
+        generator.set_state(unpack(content, arrays))
+        return generator
     if kind == "Status":
         return Status[content]
     if kind in _COLLECTIONS:

@@ -3,11 +3,16 @@
 import enum
 import itertools
 import pickle
+import re
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.special
 from PIL import Image
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -15,6 +20,7 @@ from sklearn.model_selection import GridSearchCV
 
 import dalcrf
 from dalcrf import CRFClassifier, Graph, chain
+from dalcrf._estimators import estimator
 
 FEATURES = [[-2.0, -1.0, 1.0, 2.0], [1.5, 0.5, -1.5], [-1.0, -2.0, 2.0], [2.0, 1.0, -1.0, -0.5]]
 CHAINS = [chain(np.c_[row]) for row in FEATURES]
@@ -353,6 +359,12 @@ def test_predict_names_what_is_wrong(crf, examples, error, message):
         ({"constraints": "BIO"}, {}, "needs tags"),
         ({"constraints": "IOB"}, {}, "allowed pairs"),
         ({"constraints": [("a", "b")]}, {}, "allows no pair"),
+        ({"constraints": "BILOU"}, {"labels": named("O", "E-X")}, "'L-NP', 'U-NP', but got 'E-X'"),
+        ({"classes": [0, 2]}, {}, r"hold 1, but classes is \[0, 2\]"),
+        ({"classes": [0, 1, 0]}, {}, "each once"),
+        ({"classes": [-1, 0, 1]}, {}, "holds -1, which means"),
+        ({"min_count": 2}, {}, "no names"),
+        ({"min_count": 0}, {}, "min_count must be"),
         ({"method": "best"}, {}, "'map' or 'marginal'"),
         ({"regularization": 0}, {}, "regularization"),
     ],
@@ -377,3 +389,187 @@ def test_separable_data_converges_or_says_what_to_try(regularization, scale, mea
         certificate = CRFClassifier(regularization=regularization).fit(examples, CODES).certificate_
     advice = [warning for warning in caught if "regularization" in str(warning.message)]
     assert certificate.gap <= 1e-3 * certificate.primal if certificate.converged else advice
+
+
+def test_containers_of_any_kind_give_the_fit_of_lists(tagger):
+    pd = pytest.importorskip("pandas")
+    forms = [
+        ((iter(sentence) for sentence in words(*TEXT)), map(iter, TAGS)),
+        (pd.Series(words(*TEXT), index=[3, 2, 1, 0]), pd.Series(TAGS, index=[3, 2, 1, 0])),
+        (map(pd.Series, words(*TEXT)), [pd.Series(tags, dtype="category") for tags in TAGS]),
+        ([[{b"word": word.encode()} for word in line.split()] for line in TEXT], TAGS),
+    ]
+    for sentences, tags in forms:
+        crf = CRFClassifier().fit(sentences, tags)
+        assert crf.vocabulary_ == tagger.vocabulary_
+        assert_same_weights(crf.model_, tagger.model_)
+
+
+def test_item_sequences_and_dicts_can_take_each_others_place(tagger):
+    sequences = [*map(pytest.importorskip("pycrfsuite").ItemSequence, words(*TEXT))]
+    crf = CRFClassifier(constraints="BIO").fit(sequences, TAGS)
+    assert_same_weights(crf.model_, tagger.model_)
+    assert lists(crf.predict(words(*TEXT))) == lists(tagger.predict(sequences)) == TAGS
+
+
+def test_missing_labels_of_pandas_and_masked_arrays_are_void():
+    pd = pytest.importorskip("pandas")
+    expected = CRFClassifier().fit(CHAINS, [[0, 0, 1, None], *CODES[1:]])
+    for first in (pd.Series([0, 0, 1, None], dtype="Int64"), np.ma.masked_equal([0, 0, 1, 9], 9)):
+        crf = CRFClassifier().fit(CHAINS, [first, *CODES[1:]])
+        assert repr(crf.classes_.tolist()) == "[0, 1]" and crf.score(CHAINS[:1], [first]) == 1
+        assert_same_weights(crf.model_, expected.model_)
+    text = pd.Series(["a", "a", "b", None], dtype="string")
+    assert CRFClassifier().fit(CHAINS[:1], [text], sample_weight=[1]).classes_.tolist() == ["a", "b"]
+
+
+def test_signed_labels_are_refused_in_training_and_warn_in_scoring():
+    for options in ({}, {"classes": [0, 1]}):
+        with pytest.raises(ValueError, match="labels of ±1, recode"):
+            CRFClassifier(**options).fit(CHAINS, named(-1, 1))
+    with pytest.warns(UserWarning, match=r"Only the labels of \+1"):
+        CRFClassifier().fit(CHAINS, CODES).score(CHAINS, named(-1, 1))
+
+
+def test_tokens_on_a_graph_are_the_graph_of_their_features(tagger):
+    edges = [[[1, 0], [1, 2]], [[1, 0], [1, 2], [2, 4], [4, 3]], np.array([[0, 1]]), [(0, 1), (1, 2), (2, 0)]]
+    rows = [np.eye(4)[[tagger.vocabulary_[f"word={word}"] for word in line.split()]] for line in TEXT]
+    graphs = [Graph(scipy.sparse.csr_array(x), own) for x, own in zip(rows, edges, strict=True)]
+    pairs = list(zip(words(*TEXT), edges, strict=True))
+    crf, expected = CRFClassifier().fit(pairs, TAGS), CRFClassifier().fit(graphs, TAGS)
+    assert_same_weights(crf.model_, expected.model_)
+    assert not np.allclose(crf.model_.edge_weights, tagger.model_.edge_weights, atol=0.05)
+    assert lists(crf.predict(pairs[:3])) == lists(expected.predict(graphs[:3]))
+    odd = [([], []), (words("in")[0], []), words("in york")[0], (["word=in"], ["word=york"])]
+    assert lists(tagger.predict(odd)) == [[], ["O"], ["O", "B-X"], ["O", "B-X"]]
+    with pytest.raises(ValueError, match=r"Example 1 .* Edge 0, \(0, 2\), names a node outside"):
+        crf.predict([pairs[0], (words("in york")[0], [[0, 2]])])
+
+
+def test_classes_fix_the_order_and_may_be_unseen(crf):
+    turned = CRFClassifier(classes=["b", "a"]).fit(CHAINS, named("a", "b"))
+    assert turned.classes_.tolist() == ["b", "a"] and lists(turned.predict(CHAINS)) == named("a", "b")
+    np.testing.assert_allclose(turned.model_.node_weights[..., ::-1], crf.model_.node_weights, atol=1e-4)
+    more = CRFClassifier(classes=["O", "unseen", "B-X"]).fit(words(*TEXT), [["O"] * len(y) for y in TAGS])
+    assert more.model_.num_labels == 3 and lists(more.predict(words("in york"))) == [["O", "O"]]
+    wide = CRFClassifier(classes=[0, 300]).fit(CHAINS, [np.zeros(len(y), np.uint8) for y in CODES])
+    assert wide.classes_.tolist() == [0, 300]
+
+
+def test_top_features_are_the_largest_weights_by_name(tagger, crf):
+    weights = tagger.model_.node_weights[0]
+    for place, (label, top) in enumerate(tagger.top_features(2).items()):
+        ranked = sorted((-weights[row, place], name) for name, row in tagger.vocabulary_.items())
+        assert label == tagger.classes_[place] and top == [(name, -weight) for weight, name in ranked[:2]]
+    assert crf.top_features(5)["b"] == [(0, crf.model_.node_weights[0, 0, 1])]
+
+
+def test_allowed_labels_come_as_sets_or_as_booleans(crf):
+    allowed = [[{"b"}, None, ["a", "b"], ("a",)], None]
+    mask = [[[False, True], [True, True], [True, True], [True, False]], np.ones((3, 2), bool)]
+    known = [["b", None, None, "a"], [None] * 3]
+    for method in (crf.predict, crf.predict_proba):
+        expected = method(CHAINS[:2], known=known)
+        np.testing.assert_equal(method(CHAINS[:2], allowed=allowed), expected)
+        np.testing.assert_equal(method(CHAINS[:2], allowed=mask), expected)
+    for bad, message in [
+        ([{"c"}, None, None], r"allowed\[0\]\[0\] holds 'c'"),
+        ([None, set(), None], "allows node 1 no label"),
+        ([None], "1 entries, but that example has 3"),
+        (["a", "b", "a"], r"booleans of shape \[3, 2\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            crf.predict(CHAINS[1:2], allowed=[bad])
+
+
+def random_tagger(tagger, classes, seed, **options):
+    rng, count = np.random.default_rng(seed), len(classes)
+    crf = pickle.loads(pickle.dumps(tagger)).set_params(**options)
+    crf.classes_ = np.array(classes)
+    crf.model_ = dalcrf.Model(rng.normal(size=(1, 5, count)), rng.normal(size=(1, 1, count, count)))
+    return crf
+
+
+def ranked_labellings(crf, sentence, valid):
+    """List the valid labellings of a sentence with their scores, best first."""
+    weights, pairs = crf.model_.node_weights[0], crf.model_.edge_weights[0, 0]
+    nodes = weights[[crf.vocabulary_[f"word={token['word']}"] for token in sentence]] + weights[-1]
+    totals = [
+        (crf.classes_[y].tolist(), nodes[range(len(y)), y].sum() + pairs[y[:-1], y[1:]].sum())
+        for y in map(list, itertools.product(range(len(pairs)), repeat=len(sentence)))
+    ]
+    return sorted((item for item in totals if re.fullmatch(valid, "".join(item[0]))), key=lambda t: -t[1])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "prefixes", "span"),
+    [
+        ("BIO", "BI", "B-X(I-X)*"),
+        ("BILOU", "BILU", "U-X|B-X(I-X)*L-X"),
+        ("IOBES", "BIES", "S-X|B-X(I-X)*E-X"),
+    ],
+)
+def test_a_scheme_gives_the_best_of_its_valid_taggings(tagger, scheme, prefixes, span):
+    classes = ["O", *(f"{prefix}-{kind}" for prefix in prefixes for kind in "XY")]
+    sentences, valid = words("york", "in new york", "is in"), f"(O|{span}|{span.replace('X', 'Y')})*"
+    for seed in range(12):
+        crf = random_tagger(tagger, classes, seed, constraints=scheme)
+        best = [ranked_labellings(crf, sentence, valid)[0][0] for sentence in sentences]
+        assert lists(crf.predict(sentences)) == best == [crf.predict([s])[0].tolist() for s in sentences]
+    with pytest.raises(ValueError, match="No labelling"):
+        crf.predict(words("in york"), known=[["O", "I-X"]])
+
+
+def test_an_unfinished_span_breaks_bilou():
+    with pytest.warns(UserWarning, match="break the constraints in 5 places"):
+        CRFClassifier(constraints="BILOU").fit(words(*TEXT), TAGS)
+
+
+def test_tagging_compiles_nothing_and_starts_no_backend():
+    program = f"""
+import dalcrf, jax._src.xla_bridge as bridge
+crf = dalcrf.load("tests/saved/format1_classifier.npz")
+print(crf.predict({words("in new york")})[0].tolist(), bridge.backends_are_initialized())
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True
+    )
+    assert printed.strip() == "['O', 'B-X', 'I-X'] False"
+
+
+@pytest.mark.parametrize("entropy", [dalcrf.Gini(), dalcrf.TreeReweighted(0.5)], ids=repr)
+def test_the_top_k_are_the_best_valid_taggings_with_their_probabilities(tagger, entropy):
+    crf, sentences = random_tagger(tagger, ["O", "B-X", "I-X"], 0), words("york", "in new york is")
+    crf.model_ = crf.model_.replace(entropy=entropy)
+    *tops, empty = crf.predict_top_k([*sentences, []], 5)
+    for sentence, top in zip(sentences, tops, strict=True):
+        labels, values = zip(*ranked_labellings(crf, sentence, "(O|B-X(I-X)*)*"), strict=True)
+        values = values if isinstance(entropy, dalcrf.Gini) else scipy.special.softmax(np.array(values) / 0.5)
+        assert [own.tolist() for own, _ in top] == list(labels[:5])
+        np.testing.assert_allclose([value for _, value in top], values[:5], rtol=1e-4)
+    assert [own.tolist() for own, _ in empty] == [[]]
+    assert len(crf.predict_top_k(sentences[1:], 5, known=[["O", "B-X", None, "O"]])[0]) == 3
+    with pytest.raises(ValueError, match="Example 1 cannot be ranked.*loops"):
+        crf.predict_top_k([sentences[0], (sentences[1], [[0, 1], [1, 2], [2, 0]])], 2)
+
+
+def test_a_warm_start_matches_features_and_classes_by_name(tagger, monkeypatch):
+    starts, fit = [], dalcrf.fit
+    monkeypatch.setattr(estimator, "fit", lambda *a, **k: starts.append(k["init"]) or fit(*a, **k))
+    sentences, tags = words("at new york", "york is at", "is york"), ["O A B-X", "B-X O O", "O B-X"]
+    tags = [line.split() for line in tags]
+    warm = pickle.loads(pickle.dumps(tagger)).set_params(warm_start=True, constraints=None)
+    fits = warm.fit(sentences, tags), CRFClassifier().fit(sentences, tags, init=tagger)
+    cold = CRFClassifier().fit(sentences, tags)
+    assert starts[2] is None and [*cold.vocabulary_] == ["word=at", "word=is", "word=new", "word=york"]
+    # "at" took the row of "in", and the classes went from B-X, I-X, O to A, B-X, O.
+    nodes, pairs = np.zeros((1, 5, 3)), np.zeros((1, 1, 3, 3))
+    nodes[:, 1:, 1:] = tagger.model_.node_weights[:, 1:, ::2]
+    pairs[..., 1:, 1:] = tagger.model_.edge_weights[..., ::2, ::2]
+    for crf, start in zip(fits, starts, strict=False):
+        assert_same_weights(start, dalcrf.Model(nodes, pairs))
+        assert crf.certificate_.dual <= cold.certificate_.primal <= 1.002 * crf.certificate_.primal
+    CRFClassifier().fit(sentences, tags, init=cold.model_)
+    assert starts[-1] is cold.model_
+    with pytest.raises(TypeError, match="fitted CRFClassifier"):
+        cold.fit(sentences, tags, init=CRFClassifier())

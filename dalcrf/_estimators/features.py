@@ -1,0 +1,162 @@
+"""From tokens, which name their features, to the rows of a sparse matrix."""
+
+import collections
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+_UNSEEN = -1
+_TEXT = (str, bytes)
+
+
+class Sentence(NamedTuple):
+    """An example whose nodes are tokens.
+
+    Attributes:
+        tokens: For each node, a dict of features or a collection of their names.
+        edges: [edges, 2], or None for a chain.
+        from_crfsuite: Whether CRFsuite has already flattened the tokens, and spelled their names its way.
+    """
+
+    tokens: list[Any]
+    edges: np.ndarray | None = None
+    from_crfsuite: bool = False
+
+
+def is_token(token: Any) -> bool:
+    """Say whether this is a dict of features, or a collection of their names."""
+    if isinstance(token, list | tuple | set | frozenset | np.ndarray):
+        return all(isinstance(name, _TEXT) for name in token)
+    return isinstance(token, Mapping)
+
+
+def _text(name: Any) -> str:
+    return name.decode(errors="backslashreplace") if isinstance(name, bytes) else str(name)
+
+
+def _escaped(key: Any) -> str:
+    return _text(key).replace("=", "\\=")
+
+
+# How a dict's key is written, and what stands between it and a value that is text. Files of format 1 are
+# "unescaped". These names are part of the file format.
+_SPELLINGS: dict[str, tuple[Callable[[Any], str], str]] = {
+    "escaped": (_escaped, "="),
+    "unescaped": (str, "="),
+    "crfsuite": (_text, ":"),
+}
+
+
+class Vocabulary(NamedTuple):
+    """The column of each named feature, and how the names are spelled."""
+
+    columns: dict[str, int]
+    spelling: str
+
+    @classmethod
+    def learn(cls, sentences: list[Sentence], min_count: int) -> tuple["Vocabulary", scipy.sparse.csr_array]:
+        """Number the features in the order of their names, and return the tokens' rows as well."""
+        spelling = "crfsuite" if any(sentence.from_crfsuite for sentence in sentences) else "escaped"
+        seen: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+        entries = _Entries(spelling)
+        for sentence in sentences:
+            entries.add(sentence.tokens, seen.__getitem__)
+        rows = entries.rows(len(seen))
+        rows.sum_duplicates()
+        counts = np.bincount(rows.indices[rows.data != 0], minlength=len(seen)).clip(min=1)
+        names = sorted(itertools.compress(seen, counts >= min_count))
+        if seen and not names:
+            raise ValueError(
+                f"There is nothing to learn from: no feature occurs in {min_count} or more tokens."
+            )
+        order = np.array([seen[name] for name in names], int)
+        return cls(dict(zip(names, itertools.count())), spelling), rows[:, order]
+
+    def rows(self, sentences: list[Sentence]) -> scipy.sparse.csr_array:
+        """Return a row per token, without the features that have no column."""
+        entries = _Entries(self.spelling)
+        for sentence in sentences:
+            foreign = sentence.from_crfsuite and self.spelling != "crfsuite"
+            entries.add(sentence.tokens, self._column_of_crfsuite if foreign else self.columns.get)
+        return entries.rows(len(self.columns))
+
+    def _column_of_crfsuite(self, name: str) -> int | None:
+        """Find a name in which CRFsuite wrote a colon for our `=`. Any of its colons may be that one."""
+        plain, spell = name.replace("\\=", "="), _SPELLINGS[self.spelling][0]
+        splits = (f"{spell(plain[:i])}={plain[i + 1 :]}" for i, sign in enumerate(plain) if sign == ":")
+        return next((self.columns[n] for n in (name, plain, *splits) if n in self.columns), None)
+
+
+class _Entries:
+    """The columns and values of tokens' features, in the order of a CSR matrix."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spell, self.separator = _SPELLINGS[spelling]
+        self.columns: list[int | None] = []
+        self.values: list[float] = []
+        self.ends = [0]
+
+    def add(self, tokens: list[Any], column: Callable[[str], int | None]) -> None:
+        columns, values, separator = self.columns, self.values, self.separator
+        for token in tokens:
+            if type(token) is not dict and not isinstance(token, Mapping):
+                columns += map(column, map(_text, token))
+                values += [1] * len(token)
+            else:
+                for key, value in token.items():
+                    # Tagging spends most of its time here, so the common cases call no function of ours.
+                    if type(key) is not str or "=" in key:
+                        key = self.spell(key)
+                    if (kind := type(value)) is str:
+                        columns.append(column(f"{key}{separator}{value}"))
+                        values.append(1)
+                    elif kind is float or kind is bool or kind is int:
+                        columns.append(column(key))
+                        values.append(value)
+                    else:
+                        for name, number in self._flatten(key, value):
+                            columns.append(column(name))
+                            values.append(number)
+            self.ends.append(len(columns))
+
+    def rows(self, width: int) -> scipy.sparse.csr_array:
+        columns = np.array([_UNSEEN if column is None else column for column in self.columns], np.int32)
+        (kept,) = (columns != _UNSEEN).nonzero()
+        with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
+            values = np.array(self.values, np.float32)
+        ends = kept.searchsorted(self.ends).astype(np.int32)
+        return scipy.sparse.csr_array((values[kept], columns[kept], ends), (len(ends) - 1, width))
+
+    def _flatten(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if hasattr(value, "__array__"):
+            value = np.asarray(value).tolist()
+        if isinstance(value, _TEXT):
+            yield name + self.separator + (_text(value) if isinstance(value, bytes) else value), 1
+        elif isinstance(value, numbers.Number):
+            yield name, value
+        elif isinstance(value, Mapping):
+            for key, inner in value.items():
+                yield from self._flatten(f"{name}:{self.spell(key)}", inner)
+        elif isinstance(value, Iterable):
+            for position, entry in enumerate(value):
+                if not isinstance(entry, _TEXT) and isinstance(value, set | frozenset):
+                    raise TypeError(
+                        f"Feature {name!r} is a set that holds {entry!r}. Make it text, or a list."
+                    )
+                yield from self._flatten(name if isinstance(entry, _TEXT) else f"{name}:{position}", entry)
+        elif is_missing(value):
+            yield name, np.nan
+        else:
+            raise TypeError(
+                f"Feature {name!r} is a {type(value).__name__}, but a value is a number, a boolean, text, "
+                "or a list, array or dict of those."
+            )
+
+
+def is_missing(value: Any) -> bool:
+    """Say whether a Python value is None, or unequal to itself as NaN and pandas' NA and NaT are."""
+    return value is None or (value == value) is not True

@@ -1,0 +1,98 @@
+"""What scikit-learn expects of an estimator: its own checks, its keywords, its scorers and its searches."""
+
+import pickle
+
+import numpy as np
+import pytest
+from sklearn import metrics
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+
+import dalcrf
+from dalcrf import CRFClassifier, MultiLabelCRF
+from tests.estimators.test_classifier import CHAINS, CODES, assert_same_weights, lists
+from tests.estimators.test_multilabel import X, Y
+
+CASES = [(CRFClassifier(), CHAINS, CODES), (MultiLabelCRF(), X, Y)]
+both = pytest.mark.parametrize(("estimator", "examples", "labels"), CASES, ids=["classifier", "multilabel"])
+
+
+@both
+def test_examples_and_labels_may_be_named_x_and_y(estimator, examples, labels):
+    crf = clone(estimator).fit(X=examples, y=labels)
+    assert lists(crf.predict(X=examples)) == lists(labels) and crf.score(X=examples, y=labels) == 1
+    assert len(crf.predict_proba(X=examples)) == len(labels)
+    with pytest.raises(TypeError, match="y is another name"):
+        crf.fit(examples, y=labels, **{"labels" if estimator is CASES[0][0] else "Y": labels})
+
+
+@both
+def test_random_state_may_be_none_or_a_generator(estimator, examples, labels, tmp_path):
+    generator = np.random.RandomState(5)
+    drawn, seeded, _ = (
+        clone(estimator).set_params(random_state=state).fit(examples, labels)
+        for state in (generator, np.random.RandomState(5).randint(2**31 - 1), None)
+    )
+    assert_same_weights(drawn.model_, seeded.model_, atol=0)
+    np.testing.assert_equal(drawn.predict_proba(examples), drawn.predict_proba(examples))
+    dalcrf.save(drawn, tmp_path / "crf")
+    assert dalcrf.load(tmp_path / "crf").random_state.randint(2**31 - 1) == generator.randint(2**31 - 1)
+    with pytest.raises((TypeError, ValueError), match="random_state"):
+        clone(estimator).set_params(random_state="0").fit(examples, labels)
+
+
+@both
+def test_fitting_repeats_and_changes_no_parameter_and_a_failed_fit_loses_nothing(estimator, examples, labels):
+    crf = clone(estimator)
+    parameters, given = pickle.dumps(crf.get_params()), pickle.dumps((examples, labels))
+    first = crf.fit(examples, labels).model_
+    assert_same_weights(crf.fit(examples, labels).model_, first, atol=0)
+    assert pickle.dumps(crf.get_params()) == parameters and pickle.dumps((examples, labels)) == given
+    assert all(name.endswith("_") for name in vars(crf).keys() - crf.get_params().keys())
+    before = pickle.dumps(crf)
+    crf.predict(examples), crf.predict_proba(examples), crf.score(examples, labels)
+    wider = np.c_[X, X] if examples is X else [dalcrf.chain(np.ones((len(y), 3))) for y in labels]
+    with pytest.raises(ValueError, match="regularization"):
+        crf.set_params(regularization=-1).fit(wider, labels)
+    assert pickle.dumps(crf.set_params(regularization=1.0)) == before
+
+
+@both
+def test_a_search_in_two_processes_finds_what_one_does(estimator, examples, labels):
+    scoring = "roc_auc" if examples is X else dalcrf.metrics.token_accuracy_scorer
+    options = {"scoring": scoring, "cv": 2, "error_score": "raise"}
+    one, two = (
+        GridSearchCV(estimator, {"regularization": [0.5, 2]}, n_jobs=jobs, **options).fit(examples, labels)
+        for jobs in (1, 2)
+    )
+    assert two.best_score_ > 0.9 and two.best_params_ == one.best_params_
+    np.testing.assert_allclose(two.cv_results_["mean_test_score"], one.cv_results_["mean_test_score"])
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3])
+def test_stock_scorers_work_for_any_number_of_labels(columns):
+    rows = np.random.default_rng(0).normal(0, 0.5, (10, 2))
+    crf, truth = MultiLabelCRF().fit(X, Y[:, :columns]), np.r_[Y, Y[:2]][:, :columns]
+    labels, chances = crf.predict(rows), crf.predict_proba(rows)
+    expected = {
+        "accuracy": metrics.accuracy_score(truth, labels),
+        "f1_micro": metrics.f1_score(truth, labels, average="micro"),
+        "jaccard_macro": metrics.jaccard_score(truth, labels, average="macro"),
+        "roc_auc": metrics.roc_auc_score(truth, chances),
+        "average_precision": metrics.average_precision_score(truth, chances),
+    }
+    assert {name: metrics.get_scorer(name)(crf, rows, truth) for name in expected} == pytest.approx(expected)
+    assert expected["roc_auc"] != 0.5 and crf.score(rows, truth) == expected["accuracy"]
+
+
+def test_a_warm_start_keeps_the_weights_of_the_pairs_that_stay():
+    crf = MultiLabelCRF(warm_start=True).fit(X, Y)
+    earlier, edges = crf.model_, np.array([[1, 2], [2, 0]])
+    start = crf._start(None, dalcrf._estimators.multilabel._axes(2, 3, edges, False))
+    assert_same_weights(
+        start, dalcrf.Model(earlier.node_weights[:, :2], [earlier.edge_weights[2], [np.zeros((2, 2))]])
+    )
+    cold = MultiLabelCRF(structure="none").fit(X, Y).certificate_
+    for _ in range(2):
+        warm = crf.set_params(structure="none").fit(X, Y).certificate_
+        assert warm.dual <= cold.primal and cold.dual <= warm.primal
