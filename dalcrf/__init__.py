@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dalcrf import ops
+from dalcrf import ops, pairs
 from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.fit import fit
 from dalcrf._api.infer import Inference, infer, loss, loss_with_info
@@ -96,6 +96,7 @@ __all__ = [
     "marginals",
     "ops",
     "pad",
+    "pairs",
     "predict",
     "sample",
     "save",

@@ -10,6 +10,7 @@ from dalcrf._api.inference_task import Posed, as_scores, pose, restrict, unless_
 from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.arrays import constant
 from dalcrf._data.public import public
+from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._messages.rounding import Scores
 from dalcrf._messages.schedule import Schedule
 from dalcrf._method.entropies import Gini
@@ -72,7 +73,9 @@ def decode(
         ([0, 1], 5.0, 5.0)
     """
     checks = Checks()
-    nodes, pairs, edges, mask = as_scores(node_scores, edge_scores, edges, node_mask)
+    nodes, pairs, edges, mask = as_scores(
+        node_scores, edge_scores, edges, node_mask, tables=not isinstance(edge_scores, PairScores)
+    )
     nodes = restrict(checks, nodes, allowed, mask)
     epochs = np.int32(as_count(max_epochs, "max_epochs", 0))
     request = Request(checks.number(tolerance, "tolerance", nodes.dtype), epochs, as_seed(key))

@@ -63,8 +63,9 @@ def infer(
 
     Args:
         node_scores: [nodes, K]. A score of -inf forbids a label.
-        edge_scores: [edges, K, K], or one [K, K] for all edges. A score of -inf forbids a pair. Where pairs
-            are forbidden, `gap` is an estimate, and edge tables match their nodes within `tolerance`.
+        edge_scores: [edges, K, K], one [K, K] for all edges, or one of `dalcrf.pairs`. A score of -inf
+            forbids a pair. Where pairs are forbidden, `gap` is an estimate, and edge tables match their
+            nodes within `tolerance`.
         edges: [edges, 2]. A row of -1 is padding.
         entropy: h, with its strength γ. `TreeReweighted` is exact on chains and trees.
         node_mask: [nodes]. False is padding, and takes the node's edges with it.

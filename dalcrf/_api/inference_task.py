@@ -6,18 +6,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import as_array, as_floats, constant, float_type, namespace
+from dalcrf._api.pair_arguments import as_pair_scores
+from dalcrf._data.arrays import as_array, as_floats, constant, namespace
 from dalcrf._data.graph import Graph, as_edges, as_mask, edge_weight
 from dalcrf._data.memory import require_memory
 from dalcrf._data.shapes import Count, EdgeList, Mask, NodeRows, PerClique, Scalar, Tensor
-from dalcrf._kernels.pair_scores import Tabled
+from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import lower
-from dalcrf._kernels.tables import FORBIDDEN, cliques_last
+from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.rounding import epsilon
 from dalcrf._method.task import Task
 from dalcrf._solvers.status import RUNNING, Status
 
-RawScores = tuple[NodeRows, Tensor, EdgeList, Mask]
+RawScores = tuple[NodeRows, PairScores, EdgeList, Mask]
 """The node scores, the edge scores, the edges and the node mask."""
 
 
@@ -44,25 +45,14 @@ def as_scores(
 
     With `tables`, there must be room for one on each edge.
     """
-    nodes, pairs = as_floats(node_scores, "node_scores"), as_floats(edge_scores, "edge_scores")
+    nodes = as_floats(node_scores, "node_scores")
     if nodes.ndim != 2 or nodes.shape[1] == 0:
         raise ValueError(f"node_scores must have shape [nodes, labels], but has shape {list(nodes.shape)}.")
-    edges, labels, dtype = as_edges(edges, len(nodes)), nodes.shape[1], float_type(nodes, pairs)
-    if pairs.size == 0 and len(edges) == 0:
-        pairs, dtype = np.zeros((0, labels, labels)), nodes.dtype
-    if pairs.shape not in ((labels, labels), (len(edges), labels, labels)):
-        raise ValueError(
-            f"edge_scores has shape {list(pairs.shape)}, but {len(edges)} edges and {labels} labels need "
-            f"[{len(edges)}, {labels}, {labels}], or [{labels}, {labels}] for all edges."
-        )
+    edges, labels = as_edges(edges, len(nodes)), nodes.shape[1]
+    pairs, dtype = as_pair_scores(edge_scores, len(edges), labels, nodes.dtype)
     if tables:
         require_room(len(edges), labels, dtype)
-    return (
-        nodes.astype(dtype, copy=False),
-        pairs.astype(dtype, copy=False),
-        edges,
-        as_mask(node_mask, len(nodes)),
-    )
+    return (nodes.astype(dtype, copy=False), pairs, edges, as_mask(node_mask, len(nodes)))
 
 
 def require_room(edges: int, labels: int, dtype: DTypeLike) -> None:
@@ -93,17 +83,24 @@ def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeR
 
 
 def pose(
-    checks: Checks, nodes: NodeRows, pairs: Tensor, edges: EdgeList, weight: PerClique, entropy: Any
+    checks: Checks, nodes: NodeRows, pairs: PairScores, edges: EdgeList, weight: PerClique, entropy: Any
 ) -> Posed:
     """Check the values of converted scores, and make the task. Call it after all other checks."""
     edges = checks.edges(edges, len(nodes))
     checks.even_weights(entropy, weight, edges)
     pair_weight = edge_weight(edges, weight)
-    if pairs.ndim == 2:
-        pairs, pair_weight = pairs[None], pair_weight.sum(keepdims=True)
     nodes, node_best = lower(checks.scores(nodes, weight > 0, "node_scores", "node").T)
-    pairs = checks.scores(pairs, pair_weight > 0, "edge_scores", "edge")
-    pair_scores, pair_best = Tabled(cliques_last(pairs)).lowered()
+    pairs = pairs.only(pair_weight > 0)
+    checks.refuse(
+        pairs.invalid(),
+        lambda row: (
+            f"edge_scores holds NaN or +inf at edge {row}. Only -inf, which forbids, is allowed, and not as "
+            "the weight of Linear or Scaled."
+        ),
+    )
+    pair_scores, pair_best = pairs.lowered()
+    if len(pair_best) == 1:
+        pair_weight = pair_weight.sum(keepdims=True)
 
     xp, entropy = namespace(node_best, pair_best, weight, edges), checks.entropy(entropy, nodes.dtype)
     best, weights = xp.concatenate([node_best, pair_best]), xp.concatenate([weight, pair_weight])

@@ -11,7 +11,8 @@ from dalcrf._api.decode import decode
 from dalcrf._api.infer import infer
 from dalcrf._api.inference_task import require_room, restrict
 from dalcrf._api.linear_maps import moments_adjoint
-from dalcrf._data.arrays import as_array, float_type, namespace, surely
+from dalcrf._api.model_pairs import structured_pairs
+from dalcrf._data.arrays import as_array, float_type, namespace, possibly, surely
 from dalcrf._data.graph import Graph, edge_weight, pad
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Labels, Mask, NodeRows, Tensor, Weights
@@ -55,7 +56,7 @@ def marginals(
 
     The other options are those of `infer`, and so are the derivatives.
     """
-    nodes, edges = solver_scores(model, graph, known, share=True, allowed=allowed)
+    nodes, edges = solver_scores(model, graph, known, share=True, structured=True, allowed=allowed)
     options = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     return infer(nodes, edges, graph.edges, entropy=model.entropy, node_mask=graph.node_mask, **options).nodes
 
@@ -93,22 +94,22 @@ def predict(
     given = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     options = {name: value for name, value in given.items() if value is not None}
     if method == "map":
-        nodes, edges = solver_scores(model, graph, known, share=True, allowed=allowed)
+        nodes, edges = solver_scores(model, graph, known, share=True, structured=True, allowed=allowed)
         return decode(nodes, edges, graph.edges, node_mask=graph.node_mask, **options).labels
     tables = as_array(marginals(model, graph, known=known, allowed=allowed, **options))
     return jax.device_put(namespace(tables).where(tables.sum(1) > 0, tables.argmax(1), -1).astype(np.int32))
 
 
 def solver_scores(
-    model: Model, graph: Graph, known: Any, *, share: bool, allowed: Any = None
-) -> tuple[NodeRows, Tensor]:
+    model: Model, graph: Graph, known: Any, *, share: bool, structured: bool = False, allowed: Any = None
+) -> tuple[NodeRows, Any]:
     """Return the scores. With `share`, they are for a solver: edges that are all alike may get one [K, K]
-    table, and offsets lose their constants, beside which the learned scores could round away."""
+    table, and offsets lose their constants, beside which the learned scores could round away. With
+    `structured` too, the edges may get `PairScores` in the place of tables."""
     checks = Checks()
     _check_shapes(model, graph)
     weights = as_array(model.node_weights), as_array(model.edge_weights)
     dtype = float_type(graph.node_features, graph.edge_features, *weights)
-    require_room(graph.num_edges, model.num_labels, dtype)
     checks.refuse(
         ~namespace(weights).isfinite(weights[0].sum() + weights[1].sum()),
         lambda _: "The model's weights are not finite.",
@@ -117,9 +118,12 @@ def solver_scores(
     graph = checks.graph(graph.replace(**counts), as_array(graph.node_mask), dtype)
     live = edge_weight(graph.edges, graph.node_mask.astype(dtype)) > 0
     shared = share and _edges_are_alike(graph, live)
+    pairs = structured_pairs(weights[1].astype(dtype), graph, alike=shared) if structured else None
+    shared = shared or pairs is not None
+    require_room(1 if shared else graph.num_edges, model.num_labels, dtype)
 
     # Edges matter to the scores through their features and types alone.
-    rows = np.flatnonzero(live)[:1] if shared else slice(None)
+    rows = np.flatnonzero(possibly(live))[:1] if shared else slice(None)
     bare = graph.replace(
         node_offsets=None,
         **{
@@ -143,7 +147,7 @@ def solver_scores(
     nodes = restrict(checks, nodes, allowed, graph.node_mask)
     if known is not None:
         nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
-    return xp.where(checks.valid, nodes, np.nan), edges
+    return xp.where(checks.valid, nodes, np.nan), edges if pairs is None else pairs
 
 
 def hold(node_scores: NodeRows, known: Labels) -> NodeRows:

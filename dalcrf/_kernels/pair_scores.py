@@ -9,7 +9,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import namespace
+from dalcrf._data.arrays import namespace, surely
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.blocks import Blocks
@@ -88,7 +88,18 @@ class PairScores(Pytree):
         """Return how far each lowered table's best score lies above its next, or inf if all are equal."""
         return leads(self.tables())
 
-    def finite(self) -> "PairScores":
+    def invalid(self) -> Mask:
+        """Mark the edges whose scores hold NaN or +inf."""
+        return ~(self.tables() < np.inf).all((0, 1))
+
+    def only(self, live: Mask) -> Self:
+        """Put zeros in the place of all that no live edge uses."""
+        if surely(live.all() & (live.size > 0)):
+            return self
+        xp = namespace(self, live)
+        return jax.tree.map(lambda x: xp.where(live.any() if x.shape[-1] == 1 else live, x, 0), self)
+
+    def finite(self) -> Self:
         """Put `FORBIDDEN` in the place of -inf."""
         return jax.tree.map(finite, self)
 

@@ -1,14 +1,16 @@
 """Products of vectors [K, edges] with tables [K, K, edges] of scores, on the host or under a trace."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import namespace
+from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import EdgeTables, PerClique, Tables, Tensor
 from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.tables import FORBIDDEN, largest_along, sums
+from dalcrf._kernels.tables import FORBIDDEN, largest_along, sums, two_largest
 
 _NEGLIGIBLE = -800.0  # Its exponential is 0 in any precision.
 _SAFE = 1e-25  # What underflows is lost in the rounding of a sum this large.
@@ -58,6 +60,77 @@ def sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique | fl
     if xp is np:
         return quick() if safe else in_logarithms(vectors, tables)
     return lax.cond(safe, quick, lambda: jax.checkpoint(in_logarithms)(vectors, tables))
+
+
+def potts_product(
+    vectors: Tables, equal: PerClique, unequal: PerClique, temperature: PerClique | float | None
+) -> Tables:
+    """Return `max_product` or `sum_product` for tables with one score on the diagonal and one off it."""
+    xp, vectors = namespace(vectors, equal, unequal, temperature), _once(vectors)
+    first, second = _top_two(vectors)
+    alone = vectors > second  # The one label, if any, that is higher than all others.
+    stay, move = vectors + equal, xp.where(alone, second, first) + unequal
+    best = xp.maximum(xp.maximum(stay, move), FORBIDDEN)
+    if temperature is None:
+        return best
+
+    def power(scores: Tensor) -> Tensor:
+        return xp.exp(xp.maximum(scores, _NEGLIGIBLE * temperature) / temperature)
+
+    # The highest term is kept out of the sum, since taking it out again would cancel all the others.
+    terms = _once(power(vectors - xp.where(alone, first, second)))
+    parts = xp.where(alone, terms, 0), xp.where(alone, 0, terms)
+    highest, rest = (part.sum(0) for part in parts) if xp is np else sums(parts, 0)
+    others = xp.where(alone, rest, highest + (rest - terms) * _once(power(second - first)))
+    best = constant(best)
+    return best + temperature * xp.log(power(stay - best) + others * power(move - best) + _SAFE)
+
+
+def best_nearby(vectors: Tables, weight: PerClique, limit: PerClique, reach: int) -> Tables:
+    """Return the maximum over k of vectors[k] - weight · min(|k - l|, limit), if no weight is negative.
+
+    Each round looks four times as far as the last, until it has looked as far as `reach`.
+    """
+    xp, best, stride = namespace(vectors, weight, limit), vectors, 1
+    while stride < reach:
+        steps, wider = range(stride, min(4 * stride, reach), stride), best
+        shifted = _shifts(wider, steps[-1])
+        for step in steps:
+            best = xp.maximum(best, xp.maximum(shifted(step), shifted(-step)) - weight * step)
+        stride *= 4
+    return xp.maximum(best, top(vectors) - weight * limit)
+
+
+def best_at_a_distance(vectors: Tables, weight: PerClique, limit: PerClique) -> Tables:
+    """Do the same for weights of either sign, in windows whose lengths are the bits of the limit."""
+    xp = namespace(vectors, weight, limit)
+    length, window = xp.ceil(limit).astype(np.int32), xp.stack([vectors, vectors[::-1]], 1)
+    near, far = xp.full_like(window, FORBIDDEN), window
+    for bit in range(len(vectors).bit_length()):
+        step, used = 1 << bit, (length >> bit) % 2 == 1
+        near = xp.where(used, xp.maximum(window, _shifts(near, step)(step) - weight * step), near)
+        window = xp.maximum(window, _shifts(window, step)(step) - weight * step)
+        further = _shifts(far, 2 * step)
+        far = xp.maximum(further(step), xp.where(used, further(2 * step), far))
+    best = xp.maximum(near, far - weight * limit)
+    return xp.maximum(best[:, 0], best[::-1, 1])
+
+
+def _shifts(vectors: Tensor, most: int) -> Callable[[int], Tensor]:
+    """Give a function that moves each entry up by so many labels, and forbids those left empty."""
+    widths = [(most, most)] + [(0, 0)] * (vectors.ndim - 1)
+    wider = _once(namespace(vectors).pad(vectors, widths, constant_values=FORBIDDEN))
+    return lambda step: wider[most - step : most - step + len(vectors)]
+
+
+def _top_two(vectors: Tables) -> tuple[PerClique, PerClique]:
+    """Return the two highest entries, which may be equal, as `top` would."""
+    xp = namespace(vectors)
+    if xp is np:
+        second, first = np.sort(np.pad(vectors, [(1, 0), (0, 0)], constant_values=-np.inf), 0)[-2:]
+    else:
+        first, second = two_largest(vectors)
+    return xp.maximum(first, FORBIDDEN), xp.maximum(second, FORBIDDEN)
 
 
 def _once(vectors: Tables) -> Tables:

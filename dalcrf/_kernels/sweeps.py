@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Count, Tensor
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.fusion import in_big_loop
@@ -16,6 +17,8 @@ from dalcrf._kernels.fusion import in_big_loop
 Block = TypeVar("Block")
 Carry = TypeVar("Carry")
 Output = TypeVar("Output")
+
+_PIECE = 1 << 16  # So many entries stay in the cache.
 
 
 def take(blocks: Block, index: Count) -> Block:
@@ -49,6 +52,38 @@ def scan_blocks(
 def map_blocks(function: Callable[..., Output], *blocks: object) -> Output:
     """Apply a function to one block of each argument at a time, and stack the results."""
     return scan_blocks(lambda _, block: (None, function(*block)), None, blocks)[1]
+
+
+def in_pieces(function: Callable[[Block], Output], cliques: Block, entries: int) -> Output:
+    """Apply a function that forms so many `entries` for each clique to a few cliques at a time.
+
+    Its arguments and results have the clique axis last. An argument that all share has length 1 there.
+    Derivatives form the entries again, and do not keep them.
+    """
+    count, size = max(array.shape[-1] for array in jax.tree.leaves(cliques)), max(_PIECE // entries, 16)
+    if count <= size:
+        return function(cliques)
+    xp = namespace(cliques)
+
+    def piece(first: Count) -> Output:
+        def cut(array: Tensor) -> Tensor:
+            if array.shape[-1] == 1:
+                return array
+            if xp is np:
+                return array[..., first : first + size]
+            return lax.dynamic_slice_in_dim(array, first, size, -1, allow_negative_indices=False)
+
+        return function(jax.tree.map(cut, cliques))
+
+    def join(pieces: Tensor) -> Tensor:
+        flat = xp.moveaxis(pieces, 0, -2).reshape(*pieces.shape[1:-1], -1)
+        return xp.concatenate([flat[..., :-size], flat[..., -(count % size or size) :]], -1)
+
+    # The last piece overlaps the one before it.
+    firsts = np.minimum(np.arange(0, count, size, dtype=np.int32), count - size)
+    if xp is np:
+        return jax.tree.map(lambda *pieces: join(np.stack(pieces)), *map(piece, firsts))
+    return jax.tree.map(join, lax.map(jax.checkpoint(piece), firsts))
 
 
 def sweep(

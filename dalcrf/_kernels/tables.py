@@ -56,6 +56,16 @@ def largest_along(array: Array, axis: int) -> Array:
     return _reduce((lax.stop_gradient(array),), -jnp.inf, lax.max, axis)[0]
 
 
+def two_largest(tables: Array) -> tuple[Array, Array]:
+    """Take the two highest entries along the first axis, in one pass, as constants."""
+
+    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return lax.max(a[0], b[0]), lax.max(lax.min(a[0], b[0]), lax.max(a[1], b[1]))
+
+    tables, lowest = lax.stop_gradient(tables), jnp.full((), -jnp.inf, tables.dtype)
+    return lax.reduce((tables, jnp.full_like(tables, lowest)), (lowest, lowest), merge, (0,))
+
+
 def _reduce(
     arrays: tuple[Array, ...], start: float, combine: Callable[[Array, Array], Array], axis: int
 ) -> tuple[Array, ...]:

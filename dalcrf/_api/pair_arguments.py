@@ -1,0 +1,142 @@
+"""What users may pass as `edge_scores`: tables, or one of the kinds of `dalcrf.pairs`."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dalcrf._data.arrays import as_floats, float_type, namespace, surely
+from dalcrf._data.public import public
+from dalcrf._data.pytree import Pytree
+from dalcrf._data.shapes import PerClique, Tensor
+from dalcrf._kernels.pair_kinds import Agreement, Combination, Distance
+from dalcrf._kernels.pair_scores import PairScores, Tabled
+from dalcrf._kernels.tables import cliques_last
+
+
+class _Pairs(Pytree):
+    """Pair scores that do not yet know how many edges and labels there are."""
+
+    weight: Any
+
+    def _scores(self, edges: int, labels: int) -> PairScores:
+        raise NotImplementedError
+
+    def _per_edge(self, edges: int) -> PerClique:
+        weight = as_floats(self.weight, "weight")
+        if weight.shape not in ((), (edges,)):
+            raise ValueError(
+                f"The weight of {type(self).__name__} has shape {list(weight.shape)}, but must be one "
+                f"number, or [{edges}] with one for each edge."
+            )
+        return weight.reshape(-1)
+
+
+@public("dalcrf.pairs")
+class Potts(_Pairs):
+    """A score of `weight` where an edge's two labels are equal, and otherwise 0.
+
+    Args:
+        weight: A number, or [edges], of either sign. -inf forbids equal labels.
+
+    Example:
+        >>> import dalcrf
+        >>> dalcrf.decode([[2.0, 0.0], [0.0, 1.0]], Potts(3.0), [[0, 1]]).labels.tolist()
+        [0, 0]
+    """
+
+    def __init__(self, weight: Any) -> None:
+        vars(self).update(weight=as_floats(weight, "weight"))
+
+    def _scores(self, edges: int, labels: int) -> PairScores:
+        weight = self._per_edge(edges)
+        return Agreement(weight, weight if labels == 1 else np.zeros(1, weight.dtype), labels)
+
+
+@public("dalcrf.pairs")
+class Linear(_Pairs):
+    """A score of −weight · min(|k − l|, limit), for labels that are ordered, such as depths or grey levels.
+
+    Args:
+        weight: A finite number, or [edges], of either sign.
+        limit: A number, 0 or more, beyond which a jump costs no more. The default is no limit.
+
+    Example:
+        >>> import dalcrf
+        >>> nodes = [[9.0, 0.0, 0.0], [0.0, 0.0, 3.0]]
+        >>> float(dalcrf.decode(nodes, Linear(2.0, limit=1), [[0, 1]]).score)
+        10.0
+    """
+
+    limit: Any
+
+    def __init__(self, weight: Any, limit: Any = None) -> None:
+        limit = None if limit is None else as_floats(limit, "limit")
+        vars(self).update(weight=as_floats(weight, "weight"), limit=limit)
+
+    def _scores(self, edges: int, labels: int) -> PairScores:
+        weight = self._per_edge(edges)
+        limit = np.array(np.inf, weight.dtype) if self.limit is None else as_floats(self.limit, "limit")
+        if limit.shape != () or surely(~(limit >= 0)):
+            raise ValueError(f"The limit of Linear must be one number, 0 or more, not {limit}.")
+        limit = namespace(limit).where(limit >= labels - 1, labels - 1, limit).astype(limit.dtype)
+        reach = math.ceil(limit) if surely(limit >= 0) else labels - 1
+        attractive = surely(~(weight < 0).any())
+        return Distance(weight, limit[None], np.zeros(1, weight.dtype), labels, reach if attractive else None)
+
+
+@public("dalcrf.pairs")
+class Scaled(_Pairs):
+    """A score of weight · table[k, l], where k is the label of an edge's first node.
+
+    Args:
+        weight: A finite number, or [edges], of either sign.
+        table: [K, K]. An entry of -inf forbids its pair on every edge, whatever the weight.
+
+    Example:
+        >>> import dalcrf
+        >>> pairs = Scaled([1.0, -1.0], [[0.0, 2.0], [-1.0, 0.0]])
+        >>> dalcrf.decode(np.zeros((3, 2)), pairs, [[0, 1], [1, 2]]).labels.tolist()
+        [0, 1, 0]
+    """
+
+    table: Any
+
+    def __init__(self, weight: Any, table: Any) -> None:
+        vars(self).update(weight=as_floats(weight, "weight"), table=as_floats(table, "table"))
+
+    def _scores(self, edges: int, labels: int) -> PairScores:
+        weight, table = self._per_edge(edges), as_floats(self.table, "table")
+        if table.shape != (labels, labels):
+            raise ValueError(
+                f"The table of Scaled has shape {list(table.shape)}, but {labels} labels need "
+                f"[{labels}, {labels}]."
+            )
+        xp, barred = namespace(table), table[..., None] == -np.inf
+        terms = xp.where(barred, 0, table[..., None])[None]
+        barred = xp.where(barred, -np.inf, 0).astype(table.dtype)
+        return Combination(weight[None], terms, barred, np.zeros(1, weight.dtype))
+
+
+def as_pair_scores(given: Any, edges: int, labels: int, dtype: DTypeLike) -> tuple[PairScores, np.dtype]:
+    """Convert `edge_scores` and check its shape. Also return its float type, which is `dtype` at least."""
+    if isinstance(given, _Pairs):
+        pairs = given._scores(edges, labels)
+    else:
+        pairs = given if isinstance(given, PairScores) else _tabled(given, edges, labels)
+    common = float_type(np.zeros((), dtype), *(array for array in jax.tree.leaves(pairs) if array.size))
+    return jax.tree.map(lambda array: array.astype(common, copy=False), pairs), common
+
+
+def _tabled(given: Any, edges: int, labels: int) -> PairScores:
+    tables: Tensor = as_floats(given, "edge_scores")
+    if tables.size == 0 and edges == 0:
+        tables = np.zeros((0, labels, labels))
+    if tables.shape not in ((labels, labels), (edges, labels, labels)):
+        raise ValueError(
+            f"edge_scores has shape {list(tables.shape)}, but {edges} edges and {labels} labels need "
+            f"[{edges}, {labels}, {labels}], or [{labels}, {labels}] for all edges."
+        )
+    return Tabled(cliques_last(tables if tables.ndim == 3 else tables[None]))

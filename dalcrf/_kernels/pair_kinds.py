@@ -1,0 +1,170 @@
+"""Pair scores with structure, which keep a few numbers for each edge in the place of a table."""
+
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+
+from dalcrf._data.arrays import constant, namespace
+from dalcrf._data.pytree import static
+from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
+from dalcrf._kernels.pair_scores import PairScores, Tabled, scale
+from dalcrf._kernels.products import best_at_a_distance, best_nearby, potts_product
+from dalcrf._kernels.scores import finite, leads, worst
+from dalcrf._kernels.sweeps import in_pieces
+from dalcrf._kernels.tables import FORBIDDEN
+
+
+class Agreement(PairScores):
+    """One score for equal labels and one for all other pairs. A message costs K."""
+
+    equal: PerClique
+    unequal: PerClique
+    labels: int = static()
+
+    def tables(self) -> EdgeTables:
+        return self._where(np.eye(self.labels, dtype=bool)[..., None])
+
+    def at(self, labels: Ends) -> PerClique:
+        return self._where(labels[0] == labels[1])
+
+    def given(self, labels: Ends) -> AtEnds:
+        return self._where(labels[::-1, None] == _column(self.labels))
+
+    def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
+        return potts_product(sent, self.equal, self.unequal, temperature)
+
+    def scaled(self, factor: Scalar) -> Self:
+        return self.replace(equal=scale(self.equal, factor), unequal=scale(self.unequal, factor))
+
+    def lowered(self) -> tuple[Self, PerClique]:
+        values, best = self._as_rows().lowered()
+        return self.replace(equal=values.tables()[0, 0], unequal=values.tables()[0, 1]), best
+
+    def worst(self) -> PerClique:
+        return self._as_rows().worst()
+
+    def leads(self) -> PerClique:
+        return self._as_rows().leads()
+
+    def invalid(self) -> Mask:
+        return ~(self.equal < np.inf)
+
+    def _where(self, same: Mask) -> Tensor:
+        return namespace(self, same).where(same, self.equal, self.unequal)
+
+    def _as_rows(self) -> PairScores:
+        """Return tables [1, 2, edges] of the two scores."""
+        xp = namespace(self)
+        return Tabled(xp.stack(xp.broadcast_arrays(self.equal, self.unequal))[None])
+
+
+class Distance(PairScores):
+    """base - weight · min(|k - l|, limit), with a limit from 0 to K - 1. A best message costs K log K.
+
+    Attributes:
+        reach: If no weight is negative, a distance that `limit` does not exceed. None is always right.
+    """
+
+    weight: PerClique
+    limit: PerClique
+    base: PerClique
+    labels: int = static()
+    reach: int | None = static()
+
+    def tables(self) -> EdgeTables:
+        return self._between(_column(self.labels)[:, None], _column(self.labels))
+
+    def at(self, labels: Ends) -> PerClique:
+        return self._between(labels[0], labels[1])
+
+    def given(self, labels: Ends) -> AtEnds:
+        return self._between(labels[::-1, None], _column(self.labels))
+
+    def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
+        if temperature is not None:
+            return super().message(sent, False, temperature)
+        if self.reach is None:
+            return finite(self.base + best_at_a_distance(sent, self.weight, self.limit))
+        return finite(self.base + best_nearby(sent, self.weight, self.limit, self.reach))
+
+    def scaled(self, factor: Scalar) -> Self:
+        return self.replace(weight=self.weight * factor, base=self.base * factor)
+
+    def lowered(self) -> tuple[Self, PerClique]:
+        best = constant(self.base + namespace(self).maximum(-self.weight, 0) * self.limit)
+        return self.replace(base=self.base - best), best
+
+    def worst(self) -> PerClique:
+        return -abs(self.weight) * self.limit
+
+    def leads(self) -> PerClique:
+        xp = namespace(self)
+        step = xp.where(self.weight > 0, xp.minimum(self.limit, 1), self.limit + 1 - xp.ceil(self.limit))
+        return xp.where(self.weight * self.limit != 0, abs(self.weight) * step, np.inf)
+
+    def invalid(self) -> Mask:
+        return ~(abs(self.weight) < np.inf) | ~(self.limit >= 0)
+
+    def _between(self, first: Tensor, second: Tensor) -> Tensor:
+        distance = abs(first - second).astype(self.weight.dtype)
+        # Where a distance equals the limit, the derivative is that of raising the limit.
+        return self.base - self.weight * namespace(self, distance).where(
+            distance > self.limit, self.limit, distance
+        )
+
+
+class Combination(PairScores):
+    """base + Σ weights[f] · terms[f] + barred, with tables that all edges share.
+
+    Attributes:
+        weights: [terms, edges].
+        terms: [terms, K, K, 1], all finite.
+        barred: [K, K, 1]. It is -inf for the pairs that no edge may have, and otherwise 0.
+    """
+
+    weights: Tensor
+    terms: Tensor
+    barred: EdgeTables
+    base: PerClique
+
+    def tables(self) -> EdgeTables:
+        return self._combined(lambda table: table[..., None])
+
+    def at(self, labels: Ends) -> PerClique:
+        return self._combined(lambda table: namespace(table, labels).asarray(table)[labels[0], labels[1]])
+
+    def given(self, labels: Ends) -> AtEnds:
+        xp = namespace(self, labels)
+        return self._combined(
+            lambda table: xp.stack([xp.asarray(table).T[labels[1]].T, xp.asarray(table)[labels[0]].T])
+        )
+
+    def scaled(self, factor: Scalar) -> Self:
+        return self.replace(weights=self.weights * factor, base=self.base * factor).finite()
+
+    def lowered(self) -> tuple[Self, PerClique]:
+        xp, best = namespace(self), constant(self)._of_tables(lambda tables: tables.max((0, 1)))
+        barred = xp.where((self.barred <= FORBIDDEN).all(), 0, self.barred)
+        return self.replace(barred=barred, base=self.base - xp.where(best > FORBIDDEN, best, 0)), best
+
+    def worst(self) -> PerClique:
+        return self._of_tables(worst)
+
+    def leads(self) -> PerClique:
+        return self._of_tables(lambda tables: leads(tables - tables.max((0, 1))))
+
+    def invalid(self) -> Mask:
+        return ~(abs(self.weights) < np.inf).all(0) | ~(abs(self.terms) < np.inf).all()
+
+    def _combined(self, pick: Callable[[Tensor], Tensor]) -> Tensor:
+        """Add up what `pick` takes from each [K, K] table."""
+        parts = (self.weights[f] * pick(self.terms[f, ..., 0]) for f in range(len(self.terms)))
+        return sum(parts, pick(self.barred[..., 0])) + self.base
+
+    def _of_tables(self, function: Callable[[EdgeTables], PerClique]) -> PerClique:
+        return in_pieces(lambda piece: function(piece.tables()), self, self.barred.size)
+
+
+def _column(labels: int) -> Tensor:
+    return np.arange(labels, dtype=np.int32)[:, None]
