@@ -9,11 +9,14 @@ import pytest
 
 matplotlib.use("Agg")
 
-# Most of the tests' time is compiling, so workers, notebooks and subprocesses share what they compile.
-_CACHE = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
-jax.config.update("jax_compilation_cache_dir", _CACHE)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+# Most of the tests' time is compiling. So LLVM's optimiser is off, and workers, notebooks and subprocesses
+# share what they compile. The environment may set any of these otherwise.
+for name, value, kind in [
+    ("jax_disable_most_optimizations", 1, lambda text: bool(int(text))),
+    ("jax_compilation_cache_dir", Path(__file__).parents[1] / ".jax_cache", str),
+    ("jax_persistent_cache_min_compile_time_secs", 0.2, float),
+]:
+    jax.config.update(name, kind(os.environ.setdefault(name.upper(), str(value))))
 
 
 @pytest.fixture(scope="session")
@@ -33,8 +36,14 @@ def float64():
 
 
 @pytest.fixture(scope="module")
-def quick_compile():
-    """Skip LLVM's optimiser, in a module whose problems are so small that compiling is all their time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
+def optimised():
+    """Compile as users do, in a module whose problems are large enough to repay it."""
+    before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="module")
+def quick_compile():
+    """This is the default."""

@@ -10,7 +10,7 @@ import scipy.linalg
 
 import dalcrf
 
-_SETTINGS = {"tol_gap_abs": 1e-10, "tol_gap_rel": 1e-10, "tol_feas": 1e-10}
+_TOLERANCES = 1e-10, 1e-8, 1e-7  # Half of the programs with Shannon's entropy cannot reach the first.
 
 
 class Unsolved(Exception):
@@ -69,9 +69,10 @@ class Polytope:
         problem = cp.Problem(cp.Maximize(objective / unit), self.constraints)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for settings, accuracy in ((_SETTINGS, 2e-9), ({}, 2e-7)):
+            for tolerance in _TOLERANCES:
+                settings = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), tolerance)
                 try:
-                    problem.solve(solver="CLARABEL", **settings)
+                    problem.solve(solver="CLARABEL", warm_start=False, **settings)
                 except cp.SolverError:
                     continue
                 if problem.status == "infeasible":
@@ -79,7 +80,7 @@ class Polytope:
                 if problem.status == "optimal":
                     nodes, *edges = (table.value for table in self.tables)
                     edges = np.reshape(edges, (-1, self.count, self.count))
-                    error = accuracy * unit * (abs(problem.value) + len(nodes) + len(edges))
+                    error = 20 * tolerance * unit * (abs(problem.value) + len(nodes) + len(edges))
                     return Solution(
                         unit * problem.value + constant, error + 1e-14 * abs(constant), nodes, edges
                     )

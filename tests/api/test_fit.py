@@ -49,8 +49,7 @@ def test_fit_reaches_the_optimum_and_every_certificate_brackets_it(float64, solv
             result.history["gap"], result.history["primal"] - result.history["dual"], atol=1e-9
         )
         for found, expected in zip(weights_of(result), weights, strict=True):
-            for index, row in expected.items():
-                np.testing.assert_allclose(found[index], row, atol=3e-3)  # ‖w - w*‖² ≤ 2 gap / λ.
+            np.testing.assert_allclose(found, expected, atol=3e-3)  # ‖w - w*‖² ≤ 2 gap / λ.
 
 
 def test_the_primal_bounds_the_objective_of_the_returned_model(float64):

@@ -1,0 +1,110 @@
+"""Check `fit`, `infer` and `decode` on seeded random problems, against cvxpy and enumeration."""
+
+import argparse
+import collections
+import itertools
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+import dalcrf
+from experiments.common import cli
+from experiments.soak import inference, learning, oracle
+from experiments.soak.draws import Form
+
+_DTYPES, _ENTROPIES = ("float32", "float64"), ("Gini", "QuadraticTRW", "Shannon")
+_TRIALS = {"fit": learning.trial, "infer": inference.infer_trial, "decode": inference.decode_trial}
+_SHARES = {"fit": 0.45, "infer": 0.3, "decode": 0.25}
+
+
+def forms() -> dict[str, list[Form]]:
+    """List the programs to compile. Storage and ties take turns, so that each meets every other option."""
+    fits = enumerate(itertools.product(_DTYPES, _ENTROPIES, ("host", "blocks", "scalar", "mesh", "jit")))
+    solves = enumerate(itertools.product(_ENTROPIES, _DTYPES, ("host", "jit")))
+    pairs = "tables", "shared"
+    return {
+        "fit": [
+            Form("fit", *own, ("dense", "sparse")[i % 2], ("mixed", "mixed", "full")[i % 3])
+            for i, own in fits
+        ],
+        "infer": [
+            Form("infer", dtype, name, runner, pairs[(i + i // 2 + i // 4) % 2])
+            for i, (name, dtype, runner) in solves
+        ],
+        "decode": [
+            Form("decode", dtype, "", *own)
+            for dtype in _DTYPES
+            for own in itertools.product(("host", "jit"), pairs)
+        ],
+    }
+
+
+def plan(seeds: Iterable[int], words: Iterable[str] = ()) -> list[tuple[int, Form]]:
+    """Give each seed a form, and keep those whose form has all the `words`."""
+    choices, drawn = forms(), []
+    for seed in seeds:
+        rng = np.random.default_rng([seed, 1])
+        own = choices[str(rng.choice(list(_SHARES), p=list(_SHARES.values())))]
+        drawn.append((seed, own[rng.integers(len(own))]))
+    return [(seed, form) for seed, form in drawn if set(words) <= set(form)]
+
+
+def soak(trials: Iterable[tuple[int, Form]]) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return a row of counts for each call, and a line for each false claim.
+
+    A seed and a form fix a problem. A warm start is the result of an earlier trial of the same run.
+    """
+    counts, earlier, faults = collections.defaultdict(collections.Counter), collections.defaultdict(list), []
+    for seed, form in trials:
+        rng, call, name = (
+            np.random.default_rng(seed),
+            form.call,
+            f"seed {seed}, {' '.join(filter(None, form))}",
+        )
+        count = counts[call + ", ScalarIDAL" * (form.runner == "scalar")]
+        with (
+            jax.enable_x64(form.dtype == "float64"),
+            warnings.catch_warnings(),
+            np.errstate(invalid="ignore"),
+        ):
+            warnings.simplefilter("ignore", dalcrf.ConvergenceWarning)
+            try:
+                verdict = _TRIALS[call](rng, form, earlier[call])
+            except oracle.Unsolved:
+                count["too hard for cvxpy"] += 1
+                continue
+        count.update(
+            {"checked": 1, "false": int(bool(verdict.faults)), "well scaled": int(verdict.well_scaled)}
+        )
+        count["of those, converged"] += bool(verdict.well_scaled and verdict.converged)
+        faults += [f"{name}: {fault}" for fault in verdict.faults]
+        for remark in verdict.faults + ["did not converge"] * (verdict.well_scaled and not verdict.converged):
+            tqdm.write(f"{name}: {remark}", sys.stderr)
+    return [{"call": name, **count} for name, count in sorted(counts.items())], faults
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", type=int, default=10_000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--only", nargs="+", default=(), help="words of a form, such as: fit float32 Shannon")
+    options = parser.parse_args(arguments)
+    jax.config.update("jax_num_cpu_devices", 2)
+    seeds = range(options.first, options.first + options.problems)
+    rows, faults = soak(tqdm(plan(seeds, options.only), disable=None))
+    cli.print_table(rows)
+    converged, drawn = (
+        sum(row.get(key, 0) for row in rows) for key in ("of those, converged", "well scaled")
+    )
+    share = converged / drawn if drawn else 1
+    print(f"\n{len(faults)} false claims. {share:.2%} of the well-scaled problems converged.")
+    return int(bool(faults) or share < 0.99)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

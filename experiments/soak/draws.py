@@ -1,0 +1,78 @@
+"""The random parts of a problem. All are padded to one shape, so that few programs are compiled."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import dalcrf
+
+NODES, EDGES, LABELS = 8, 14, 3
+
+
+class Form(NamedTuple):
+    """The options that each need a compiled program of their own. An empty one is not used.
+
+    Attributes:
+        call: "fit", "infer" or "decode".
+        dtype: "float32" or "float64".
+        entropy: The name of its class.
+        runner: "host" or "jit", and for a fit also "blocks", "scalar" or "mesh".
+        storage: "dense" or "sparse" features; "tables" or "shared" pair scores.
+        ties: "full", or "mixed" for one feature of each kind.
+    """
+
+    call: str
+    dtype: str
+    entropy: str
+    runner: str
+    storage: str
+    ties: str = ""
+
+
+class Verdict(NamedTuple):
+    """How a trial went. `faults` describes each claim that was false."""
+
+    well_scaled: bool
+    converged: bool
+    faults: list[str]
+
+
+def edges(rng: np.random.Generator) -> np.ndarray:
+    """Draw a forest, or a graph with loops and repeated edges, on one or two groups of nodes."""
+    order, cut = rng.permutation(NODES), rng.choice([NODES, rng.integers(2, NODES - 1)])
+    pairs = []
+    for group in filter(len, (order[:cut], order[cut:])):
+        pairs += [rng.permutation([node, rng.choice(group[:i])]) for i, node in enumerate(group) if i]
+        pairs += [
+            rng.choice(group, 2, replace=False)
+            for _ in range(rng.integers(len(group)) * (rng.random() < 0.7))
+        ]
+    return rng.permutation(np.array(pairs + [[-1, -1]] * (EDGES - len(pairs))))
+
+
+def mask(rng: np.random.Generator) -> np.ndarray:
+    """Mask a few nodes, or none, but never the first."""
+    return (rng.random(NODES) < rng.choice([1, 0.8])) | (np.arange(NODES) == 0)
+
+
+def weights(rng: np.random.Generator) -> np.ndarray:
+    """Draw a weight per node, or ones."""
+    return rng.uniform(0.3, 3, NODES) if rng.random() < 0.5 else np.ones(NODES)
+
+
+def scale(rng: np.random.Generator) -> tuple[float, bool]:
+    """Draw from 0.1 to 10, which is well scaled, or from 1e-6 to 1e7."""
+    value = 10 ** (rng.uniform(-1, 1) if rng.random() < 0.5 else rng.uniform(-6, 7))
+    return value, 0.1 <= value <= 10
+
+
+def entropy(rng: np.random.Generator, form: Form, unit: float = 1.0) -> Any:
+    """Draw an entropy's settings, exact in the form's float type."""
+    number = np.dtype(form.dtype).type
+    settings = {"epsilon": number(rng.uniform(0, 0.9))} if form.entropy == "QuadraticTRW" else {}
+    return getattr(dalcrf, form.entropy)(number(unit * 10 ** rng.uniform(-0.5, 0.3)), **settings)
+
+
+def faults(**claims: tuple[float, float]) -> list[str]:
+    """Describe each claim of the form (lower, upper) that does not hold. NaN claims nothing."""
+    return [f"{name}: {low:.12g} > {high:.12g}" for name, (low, high) in claims.items() if low > high]
