@@ -1,85 +1,73 @@
-"""`IDAL` against other solvers of the same problem."""
+"""`IDAL` against other solvers of the same problem, each to the same gap."""
 
 import argparse
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
 
 import dalcrf
-from experiments.benchmark import clarabel, lbfgs
-from experiments.benchmark.clock import Time, best_of, in_new_process, row, timed
+from experiments.benchmark import clarabel, jobs, lbfgs
+from experiments.benchmark.clock import Job, Row, Timing, measure, repeated, row, timed, with_baseline
 from experiments.common import workloads
 
 _SCALAR_PENALTIES = (0.1, 0.3, 1.0)
-_SCALAR_PATIENCE = 20  # ScalarIDAL gets this many times IDAL's time, for each penalty.
+_SCALAR_GAP = 0.1  # It would take ScalarIDAL minutes a run to go much further on these problems.
 
 
 def problems(options: argparse.Namespace) -> dict[str, Callable[[], workloads.Workload]]:
     if options.quick:
-        return {"Potts": functools.partial(workloads.potts, 2)}
+        return {"Potts": partial(workloads.potts, 2)}
     real = {"OCR, fold 1": workloads.ocr, "Yeast": workloads.yeast, "CamVid, 10 images": workloads.camvid}
-    return {"Potts": workloads.potts} | {
-        name: functools.partial(build, options.data) for name, build in real.items()
-    }
+    return {"Potts": workloads.potts} | {name: partial(build, options.data) for name, build in real.items()}
 
 
-def same_problem(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Time IDAL, L-BFGS and ScalarIDAL to a gap of 1e-3."""
+def against_lbfgs(options: argparse.Namespace) -> Iterator[Row]:
+    """Time IDAL and L-BFGS to a gap of 1e-3."""
     for name, build in problems(options).items():
-        work = build()
-        _, first = timed(work.fit)
-        result, ours = best_of(3, work.fit)
-
-        lbfgs.solve(work)
-        (bounds, iterations), theirs = best_of(3, functools.partial(lbfgs.solve, work))
-        gap = float(bounds.gap / bounds.primal)
-        note = f"{result.epochs} epochs against {iterations} iterations"
-        yield row("L-BFGS", name, first, ours, theirs, _ratio(theirs, ours, gap), note)
-
-        gap, theirs, penalty = _best_scalar(work, _SCALAR_PATIENCE * ours.wall)
-        yield row(
-            "ScalarIDAL",
-            name,
-            first,
-            ours,
-            theirs,
-            _ratio(theirs, ours, gap),
-            f"gap {gap:.0e} at ρ = {penalty}",
-        )
+        ours, rows = with_baseline(f"{name}, gap 1e-3", partial(jobs.fit, build), options)
+        theirs = measure(partial(_lbfgs, build), options.runs)
+        note = f"{ours.result.epochs} epochs against {theirs.result.epochs} iterations"
+        yield from [
+            row("L-BFGS", f"{name}, gap 1e-3", ours, theirs, note + _short(theirs.result, 1e-3)),
+            *rows,
+        ]
 
 
-def conic(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+def against_scalar(options: argparse.Namespace) -> Iterator[Row]:
+    """Time IDAL and ScalarIDAL, both compiled, to a gap that both reach. ScalarIDAL gets its best ρ."""
+    for name, build in problems(options).items():
+        fit, fewest = partial(jobs.fit, build, tolerance=_SCALAR_GAP), 1000
+        for penalty in _SCALAR_PENALTIES:
+            result, _ = timed(fit(solver=dalcrf.ScalarIDAL(penalty), max_epochs=fewest))
+            if result.gap <= _SCALAR_GAP or penalty == _SCALAR_PENALTIES[0]:
+                best, fewest = penalty, result.epochs
+        slow, theirs = repeated(fit(solver=dalcrf.ScalarIDAL(best)), options.runs)
+        timed(job := fit())
+        quick, ours = repeated(job, options.runs)
+        note = f"{quick.epochs} epochs against {slow.epochs} at ρ = {best}" + _short(slow, _SCALAR_GAP)
+        yield row("ScalarIDAL", f"{name}, gap {_SCALAR_GAP}", ours, theirs, note)
+
+
+def against_clarabel(options: argparse.Namespace) -> Iterator[Row]:
     """Time IDAL and Clarabel to a gap of 1e-4."""
-    work = problems(options)["Potts"]()
-    result, ours = best_of(4, lambda: work.fit(tolerance=1e-4))
-    optimum, theirs = clarabel.solve(work, 1e-4)
-    note = f"{optimum:.1f} against [{result.dual:.1f}, {result.primal:.1f}]"
-    yield row("Clarabel", "Potts, gap 1e-4", "", ours, theirs, _ratio(theirs, ours), note)
+    build = problems(options)["Potts"]
+    ours = measure(partial(jobs.fit, build, tolerance=1e-4), options.runs)
+    optima, times = zip(*(clarabel.solve(build(), 1e-4) for _ in range(options.runs)), strict=True)
+    note = f"{optima[0]:.1f} against [{ours.result.dual:.1f}, {ours.result.primal:.1f}]"
+    yield row("Clarabel", "Potts, gap 1e-4", ours, Timing(times), note)
 
 
-def compiling(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Time a first small fit, and the first ten iterations of L-BFGS on it, each in a new process."""
-    solvers = workloads.Workload.fit, functools.partial(lbfgs.solve, max_iterations=10)
-    ours, theirs = (in_new_process(_first_call, solver) for solver in solvers)
-    yield row("L-BFGS", "first small fit", ours, "", theirs, f"{ours.wall / theirs.wall:.2f}× the time")
+def _lbfgs(build: Callable[[], workloads.Workload]) -> Job:
+    work = build()
+
+    def job() -> jobs.Fitted:
+        bounds, iterations = lbfgs.solve(work)
+        return jobs.Fitted(iterations, float(bounds.dual), float(bounds.primal))
+
+    return job
 
 
-def _first_call(solver: Callable[[workloads.Workload], Any]) -> Time:
-    work = workloads.potts(2)
-    return timed(lambda: solver(work))[1]
+def _short(result: jobs.Fitted, goal: float) -> str:
+    return f"; it stopped short, at a gap of {result.gap:.1g}" * (result.gap > 1.01 * goal)
 
 
-def _best_scalar(work: workloads.Workload, seconds: float) -> tuple[float, Time, float]:
-    def fit(penalty: float, epochs: int) -> Any:
-        return timed(lambda: work.fit(solver=dalcrf.ScalarIDAL(penalty), max_epochs=epochs))
-
-    fit(1.0, 0)
-    per_epoch = max(fit(1.0, 3)[1].wall - fit(1.0, 0)[1].wall, 1e-6) / 3
-    runs = [(*fit(penalty, int(seconds / per_epoch) + 1), penalty) for penalty in _SCALAR_PENALTIES]
-    gaps = [(float(result.gap / result.primal), time, penalty) for result, time, penalty in runs]
-    return min(gaps, key=lambda run: (max(run[0], 1e-3), run[1].wall))
-
-
-def _ratio(theirs: Time, ours: Time, gap: float = 0.0) -> str:
-    """A rival that was stopped short of the gap gives a lower bound."""
-    return f"{'over ' * (gap > 1e-3)}{theirs.wall / ours.wall:.1f}× faster"
+PARTS = {"lbfgs": against_lbfgs, "scalar": against_scalar, "clarabel": against_clarabel}
