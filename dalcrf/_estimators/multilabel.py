@@ -233,6 +233,11 @@ def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
 
 def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
     """Return 0, 1 or `VOID` for each entry."""
+    if table.ndim == 1:
+        raise ValueError(
+            f"{name} has shape [{len(table)}], but needs a column of 0 and 1 for each label. For one label, "
+            f"pass {name}[:, None]. For classes or lists of labels, use sklearn's MultiLabelBinarizer."
+        )
     check_rows(table, rows, name, "rows in X", ndim=2)
     table = np.where(voids(table, None), np.int8(VOID), table)
     table = as_integers(table.tolist() if table.dtype == object else table, name)

@@ -7,14 +7,69 @@ import pytest
 from sklearn import metrics
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
+from sklearn.utils import estimator_checks
 
 import dalcrf
 from dalcrf import CRFClassifier, MultiLabelCRF
 from tests.estimators.test_classifier import CHAINS, CODES, assert_same_weights, lists
 from tests.estimators.test_multilabel import X, Y
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 CASES = [(CRFClassifier(), CHAINS, CODES), (MultiLabelCRF(), X, Y)]
 both = pytest.mark.parametrize(("estimator", "examples", "labels"), CASES, ids=["classifier", "multilabel"])
+
+# These checks label rows 1 and 2. They run on an estimator that recodes those first.
+OTHER_VALUES = """classifier_data_not_an_array estimators_dtypes fit2d_1feature sample_weights_not_an_array
+    sample_weights_not_overwritten sample_weights_pandas_series sample_weights_shape"""
+CANNOT_APPLY = {
+    "It passes a vector of classes, where Y is a table of 0 and 1.": """classifier_not_supporting_multiclass
+        classifiers_classes classifiers_regression_target decision_proba_consistency""",
+    "It wants a column for each of two classes, where there is one for each label.": """classifiers_train
+        estimator_sparse_array estimator_sparse_matrix""",
+    "It wants two fits to agree to 1e-7, and each stops at a gap of 1e-3.": """
+        sample_weight_equivalence_on_dense_data sample_weight_equivalence_on_sparse_data""",
+    "The default entropy is immutable, but of no built-in type.": "parameters_default_constructible",
+}
+REASONS = {f"check_{name}": reason for reason, names in CANNOT_APPLY.items() for name in names.split()}
+
+
+class Recoded(MultiLabelCRF):
+    def fit(self, X, y, sample_weight=None):
+        return super().fit(X, np.asarray(y) % 2, sample_weight=sample_weight)
+
+
+# These options need no compiling, which the checks' many shapes would make slow.
+EXACT = {"structure": "tree", "entropy": dalcrf.TreeReweighted(), "regularization": 30.0}
+
+
+@estimator_checks.parametrize_with_checks([MultiLabelCRF(**EXACT)], expected_failed_checks=lambda _: REASONS)
+def test_scikit_learns_own_checks(estimator, check):
+    recode = check.func.__name__.removeprefix("check_") in OTHER_VALUES.split()
+    check(Recoded(**EXACT) if recode else estimator)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "estimator_cloneable",
+        "estimator_repr",
+        "no_attributes_set_in_init",
+        "do_not_raise_errors_in_init_or_set_params",
+        "get_params_invariance",
+        "set_params",
+        "mixin_order",
+        "estimator_tags_renamed",
+    ],
+)
+def test_the_checks_that_pass_no_table_hold_for_the_classifier(name):
+    getattr(estimator_checks, f"check_{name}")("CRFClassifier", CRFClassifier())
+
+
+def test_a_weight_of_two_repeats_a_row():
+    weighted = MultiLabelCRF(**EXACT).fit(X, Y, sample_weight=[2, 0, 1, 1, 1, 1, 1, 1]).certificate_
+    repeated = MultiLabelCRF(**EXACT).fit(X[[0, 0, *range(2, 8)]], Y[[0, 0, *range(2, 8)]]).certificate_
+    assert weighted.dual <= repeated.primal and repeated.dual <= weighted.primal
 
 
 @both
@@ -61,6 +116,7 @@ def test_fitting_repeats_and_changes_no_parameter_and_a_failed_fit_loses_nothing
 def test_a_search_in_two_processes_finds_what_one_does(estimator, examples, labels):
     scoring = "roc_auc" if examples is X else dalcrf.metrics.token_accuracy_scorer
     options = {"scoring": scoring, "cv": 2, "error_score": "raise"}
+    estimator = clone(estimator).set_params(entropy=dalcrf.TreeReweighted())
     one, two = (
         GridSearchCV(estimator, {"regularization": [0.5, 2]}, n_jobs=jobs, **options).fit(examples, labels)
         for jobs in (1, 2)
