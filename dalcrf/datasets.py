@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-__all__ = ["make_multilabel", "make_potts_grids", "make_sentences", "make_shapes"]
+__all__ = ["make_communities", "make_multilabel", "make_potts_grids", "make_sentences", "make_shapes"]
 
 # The words that announce an entity, and the words it is made of. Some names fit several types.
 _ENTITIES = {
@@ -187,6 +187,49 @@ def make_multilabel(
     distances = np.abs(np.subtract.outer(range(num_labels), range(num_labels)))
     noise = rng.multivariate_normal(np.zeros(num_labels), correlation**distances, count, method="cholesky")
     return features, (features @ weights + noise > 0).astype(np.int32)
+
+
+def make_communities(
+    count: int = 1000,
+    *,
+    num_labels: int = 5,
+    num_features: int = 20,
+    noise: float = 0.7,
+    degree: float = 6.0,
+    homophily: float = 0.8,
+    seed: int = 0,
+) -> tuple[tuple[Float[np.ndarray, "count features"], Int[np.ndarray, "edges 2"]], Int[np.ndarray, " count"]]:
+    """Sample one large graph whose edges mostly join nodes of one label, as citations do.
+
+    Args:
+        count: The number of nodes.
+        num_labels: The number of labels. The nodes take them in turn.
+        num_features: The number of features. Those of label k are the kth unit vector, plus noise.
+        noise: The standard deviation of that Gaussian noise.
+        degree: The mean number of edges at a node, before repeated ones are dropped.
+        homophily: The chance that an edge joins equal labels.
+        seed: The random seed.
+
+    Returns:
+        The features and the edges, which are the arguments of `Graph`, and the labels.
+
+    Example:
+        >>> (features, edges), labels = make_communities()
+        >>> features.shape, round(float(np.mean(labels[edges[:, 0]] == labels[edges[:, 1]])), 1)
+        ((1000, 20), 0.8)
+    """
+    _require(count=(count, 1), num_labels=(num_labels, 2), num_features=(num_features, num_labels))
+    _require(noise=(noise, 0), degree=(degree, 0))
+    if not 0 <= homophily <= 1:
+        raise ValueError(f"homophily must lie between 0 and 1, not {homophily}.")
+    rng = np.random.default_rng(seed)
+    labels = (np.arange(count) % num_labels).astype(np.int32)
+    first, second = rng.integers(count, size=(2, round(count * degree / 2)))
+    shift = np.where(rng.random(len(first)) < homophily, 0, rng.integers(1, num_labels, len(first)))
+    second += (first + shift) % num_labels - labels[second]
+    edges = np.sort(np.c_[first, second][(first != second) & (second < count)], axis=1)
+    features = np.eye(num_labels, num_features)[labels] + rng.normal(0, noise, (count, num_features))
+    return (features.astype(np.float32), np.unique(edges, axis=0).astype(np.int32)), labels
 
 
 def _scatter(rng: np.random.Generator, count: int, shape: tuple[int, int]) -> np.ndarray:

@@ -60,3 +60,11 @@ def test_multilabel_correlation_is_not_explained_by_the_features(correlation, lo
     features, labels = datasets.make_multilabel(5000, correlation=correlation)
     residuals = labels - features @ np.linalg.lstsq(features, labels - 0.5)[0]
     assert low < np.diag(np.corrcoef(residuals.T), 1).mean() < high
+
+
+@pytest.mark.parametrize("homophily", [0.2, 0.9])
+def test_communities_have_the_asked_degree_and_homophily(homophily):
+    (features, edges), labels = datasets.make_communities(5003, homophily=homophily)
+    assert (edges[:, 0] < edges[:, 1]).all() and 2 * len(edges) / 5003 == pytest.approx(6, rel=0.01)
+    assert np.mean(labels[edges[:, 0]] == labels[edges[:, 1]]) == pytest.approx(homophily, abs=0.015)
+    np.testing.assert_allclose(features[labels == 3].mean(axis=0), np.eye(20)[3], atol=0.08)
