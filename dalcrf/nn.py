@@ -81,6 +81,7 @@ class CRF(nnx.Module):
         tolerance: For every solve. The default is 1e-3 for `loss`, which is an upper bound at any iterate
             and whose gradient is off by about √gap; the other methods keep their functions' defaults.
         max_epochs: For every solve. The default is each function's own.
+        slots: As in `dalcrf.infer`, for `loss` and `marginals`.
         kernel_init: Makes the [types, f, K, K] parameter `kernel`. The default is zeros. Stock initialisers
             take both fans to be types · f · K. An entry of -inf forbids its pair where its feature is not 0.
         param_dtype: The type in which parameters are stored. The default is that of `kernel_init`. Solves
@@ -96,6 +97,7 @@ class CRF(nnx.Module):
 
     # A layer that was pickled before these options existed has none of its own.
     connectivity: int | None = None
+    slots: int | None = None
     boundaries = False
     _allowed: tuple[tuple[bool, ...], ...] | None = None
 
@@ -112,6 +114,7 @@ class CRF(nnx.Module):
         entropy: Entropy = Gini(1.0),
         tolerance: float | None = None,
         max_epochs: int | None = None,
+        slots: int | None = None,
         kernel_init: nnx.Initializer = nnx.initializers.zeros,
         param_dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
@@ -126,6 +129,7 @@ class CRF(nnx.Module):
         self.num_edge_types = as_count(num_edge_types, "num_edge_types", 1)
         self.pairwise = as_ties(pairwise, self.num_edge_features)
         self.connectivity, self.tolerance, self.max_epochs = connectivity, tolerance, max_epochs
+        self.slots = None if slots is None else as_count(slots, "slots", 4)
         # Plain numbers stay out of the optimiser's reach, and let equal layers share programs.
         settings, kind = jax.tree.flatten(Checks().entropy(entropy, np.float64))
         self._entropy = nnx.static((kind, tuple(map(float, settings))))
@@ -198,7 +202,7 @@ class CRF(nnx.Module):
 
     def marginals_with_info(self, logits: Any, **options: Any) -> tuple[Array, Inference]:
         """Return `marginals` and the union's `Inference`."""
-        posed = self._pose(logits, {"entropy": self.entropy}, options)
+        posed = self._pose(logits, {"entropy": self.entropy, "slots": self.slots}, options)
         out = infer(*posed.scores, node_mask=posed.mask, **posed.settings)
         out = out.replace(nodes=posed.restored(out.nodes))
         return out.nodes.reshape(posed.shape), out
@@ -218,7 +222,10 @@ class CRF(nnx.Module):
         logits = as_batch(logits, "logits")
         labels = as_codes(per_node(labels, logits.shape, "labels"), "labels", void)
         posed = self._pose(
-            logits, {"entropy": self.entropy, "tolerance": _TRAINING_TOLERANCE}, options, labels
+            logits,
+            {"entropy": self.entropy, "slots": self.slots, "tolerance": _TRAINING_TOLERANCE},
+            options,
+            labels,
         )
         function: Callable[..., Any] = loss_with_info if with_info else lambda *a, **k: (loss(*a, **k), None)
         if reduction == "none":

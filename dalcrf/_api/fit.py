@@ -13,6 +13,7 @@ from dalcrf._api.learning import Job, learn_in_trace, learn_on_host
 from dalcrf._api.learning_task import learning_task, warn_if_edges_are_lost
 from dalcrf._api.outcome import warn_unless_converged
 from dalcrf._api.results import FitResult
+from dalcrf._api.stores import best_store, given_store, slots_advice
 from dalcrf._data.arrays import as_array, namespace, refuse
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import require_memory
@@ -52,6 +53,7 @@ def fit(
     sample_weight: Any = None,
     margin: Any = 0.0,
     solver: Any = IDAL(),
+    slots: int | None = None,
     tolerance: Any = 1e-3,
     max_epochs: int = 1000,
     key: Any = None,
@@ -80,6 +82,10 @@ def fit(
         sample_weight: [nodes]. An edge takes the mean of its ends' weights, or 0 if either is 0.
         margin: The cost of a wrong label in training: a number, or [K, K] indexed by (true, predicted).
         solver: `IDAL`, `ScalarIDAL`, or any object with `init` and `step`.
+        slots: The most entries to keep of each edge's table, for `IDAL` with `Gini`. Each node then keeps
+            √slots labels at a time, and the certificate still covers all K² entries. The default uses slots
+            where they are quicker, and adds more when they fill. In a trace, or with several processes, it
+            keeps whole tables.
         tolerance: Stop when gap ≤ tolerance · primal.
         max_epochs: The most passes over the cliques.
         key: A JAX key for the order of the steps. The default is `jax.random.key(0)`.
@@ -105,28 +111,37 @@ def fit(
         >>> result.converged, bool(result.gap <= 1e-3 * result.primal)
         (True, True)
     """
-    options = _Options(solver, tolerance, max_epochs, key, init, checkpoint_every)
+    options = _Options(solver, slots, tolerance, max_epochs, key, init, checkpoint_every)
     objective = {"entropy": entropy, "pairwise": pairwise, "sample_weight": sample_weight, "margin": margin}
     job, warm, seconds = _check(
         graph, labels, options, num_labels=num_labels, regularization=regularization, **objective
     )
+    traced = backend_for(job, warm) is TRACE
+    if traced and (checkpoint is not None or mesh is not None):
+        raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
+    file = None if checkpoint is None else Checkpoint(checkpoint, job.task, float(seconds))
+    warm = (file and file.read()) or warm
+
+    sizes, copies = job.task.sizes(), 1 if warm is None and mesh is None else 2
+    if slots is None and not traced and (mesh is None or jax.process_count() == 1):
+        job = job._replace(solver=best_store(job.solver, job.task.entropy, sizes, copies, warm and warm[0]))
     require_memory(
-        job.solver._memory(job.task.sizes(), copies=1 if warm is None and mesh is None else 2),
+        job.solver._memory(sizes, copies),
         f"Learning {job.task.num_labels:,} labels on {graph.num_nodes:,} nodes and {graph.num_edges:,} edges",
-        "Use fewer labels or edges (superpixels, for images), or several hosts with mesh=.",
+        "Use fewer labels, slots or edges (superpixels, for images), or several hosts with mesh=.",
     )
     warn_if_edges_are_lost(job.task)
 
-    if backend_for(job, warm) is TRACE:
-        if checkpoint is not None or mesh is not None:
-            raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
+    if traced:
         state, layout = warm or (None, None)
         job = job._replace(solver=job.solver._before_trace(job.task))
         return TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(job.goal.max_steps))
 
-    store = None if checkpoint is None else Checkpoint(checkpoint, job.task, float(seconds))
-    result = learn_on_host(job, warm, mesh, store, progress)
-    warn_unless_converged(result, "fit", _ADVICE)
+    result, full = learn_on_host(job, warm, mesh, file, progress), ""
+    if not result.converged and (kept := result._state.kept) is not None:
+        nodes = result._layout.nodes.collect(np.asarray(result._state.nodes))
+        full = slots_advice(nodes[job.task.weight > 0], kept.shape[1])
+    warn_unless_converged(result, "fit", _ADVICE, full)
     return result
 
 
@@ -134,6 +149,7 @@ class _Options(NamedTuple):
     """The arguments that do not change the objective, as the user gave them."""
 
     solver: Any
+    slots: Any
     tolerance: Any
     max_epochs: Any
     key: Any
@@ -149,6 +165,8 @@ def _check(
     task = learning_task(checks, graph, labels, **objective)
     dtype = task.weight.dtype
     solver = as_block_solver(checks.solver(options.solver, dtype))
+    if options.slots is not None:
+        solver = given_store(solver, task.entropy, options.slots, task.num_labels)
     if isinstance(task.entropy, TreeReweighted):
         solver = TreeSDCA.in_place_of(solver)
     tolerance = checks.number(options.tolerance, "tolerance", dtype, zero=True)
@@ -188,6 +206,6 @@ def _warm_start(init: Any, task: Task) -> Snapshot | None:
         )
     if init._readable() and init.status in (Status.NON_FINITE, Status.INVALID):
         raise ValueError(f"init has the status {init.status}, so there is nothing to start from.")
-    return jax.tree.map(
-        lambda x: x if x.dtype == dtype else as_array(x).astype(dtype), init._state
-    ), init._layout
+    floats = init._state.replace(kept=None)
+    floats = jax.tree.map(lambda x: x if x.dtype == dtype else as_array(x).astype(dtype), floats)
+    return floats.replace(kept=init._state.kept), init._layout

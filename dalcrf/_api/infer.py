@@ -9,17 +9,21 @@ from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, require_room, unless_failed
 from dalcrf._api.maximisers import over_cliques, over_trees
 from dalcrf._api.outcome import Outcome, warn_unless_converged
+from dalcrf._api.stores import given_store, inference_store, slots_advice
 from dalcrf._data.arrays import as_array, constant, namespace
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Labels, PerClique, Scalar, Tensor
+from dalcrf._kernels.slots import SlotTables
 from dalcrf._messages.rounding import Scores
 from dalcrf._messages.schedule import Schedule
 from dalcrf._method.entropies import Gini, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.task import Task
-from dalcrf._runtime.backends import Host, Trace, backend_for
+from dalcrf._runtime.backends import HOST, Host, Trace, backend_for
+from dalcrf._solvers.idal import IDAL
 from dalcrf._solvers.inference import Request
 from dalcrf._solvers.passing import prepare
+from dalcrf._solvers.solver import BlockSolver
 from dalcrf._solvers.status import Status
 
 
@@ -29,7 +33,7 @@ class Inference(Outcome):
 
     Attributes:
         nodes: [nodes, K] marginals, with zeros for masked nodes.
-        edges: [edges, K, K] marginals, with zeros for masked edges.
+        edges: [edges, K, K] marginals, with zeros for masked edges. With slots, each read builds them.
         value: An upper bound on the maximum, within `gap` of it.
     """
 
@@ -40,6 +44,15 @@ class Inference(Outcome):
 
     def __repr__(self) -> str:
         return self._describe("value")
+
+
+def _whole_tables(result: Inference) -> Array:
+    held = vars(result)["edges"]
+    return held.whole() if isinstance(held, SlotTables) else held
+
+
+# Set after the dataclass is made, which would take it for a default.
+Inference.edges = property(_whole_tables, lambda result, held: vars(result).update(edges=held))  # type: ignore[assignment, misc]
 
 
 @public()
@@ -54,6 +67,7 @@ def infer(
     max_epochs: int = 1000,
     key: Any = None,
     init: Inference | None = None,
+    slots: int | None = None,
 ) -> Inference:
     """Compute marginals: the structured counterpart of a softmax.
 
@@ -74,14 +88,16 @@ def infer(
         max_epochs: The most passes over the cliques.
         key: A JAX key for the order of the steps.
         init: An earlier result on the same edges, to start from.
+        slots: The most entries to keep of each edge's table under `Gini`, as in `fit`. The default keeps
+            whole tables in a trace, and where pairs are forbidden.
 
     Example:
         >>> out = infer([[2.0, 0.0], [0.0, 0.0]], [[3.0, 0.0], [0.0, 3.0]], [[0, 1]])
         >>> [round(float(p), 2) for p in out.nodes[:, 0]]
         [0.67, 0.67]
     """
-    scores = as_scores(node_scores, edge_scores, edges, node_mask)
-    return _infer("infer", scores, None, None, entropy, tolerance, max_epochs, key, init)[1]
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, tables=False)
+    return _infer("infer", scores, None, None, entropy, tolerance, max_epochs, key, init, slots)[1]
 
 
 @public()
@@ -98,6 +114,7 @@ def loss(
     max_epochs: int = 1000,
     key: Any = None,
     init: Inference | None = None,
+    slots: int | None = None,
 ) -> Array:
     """Return `infer`'s value less the true labels' score: the structured counterpart of cross-entropy.
 
@@ -113,10 +130,8 @@ def loss(
         >>> round(float(loss([[9.0, 0.0], [9.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]], [[0, 1]], [0, 0])), 3)
         0.0
     """
-    scores = as_scores(
-        node_scores, edge_scores, edges, node_mask, tables=not isinstance(entropy, TreeReweighted)
-    )
-    return _infer("loss", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init)[0]
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, tables=False)
+    return _infer("loss", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init, slots)[0]
 
 
 @public()
@@ -133,10 +148,13 @@ def loss_with_info(
     max_epochs: int = 1000,
     key: Any = None,
     init: Inference | None = None,
+    slots: int | None = None,
 ) -> tuple[Array, Inference]:
     """Return `loss` and the `Inference` behind it, for `has_aux=True`."""
-    scores = as_scores(node_scores, edge_scores, edges, node_mask)
-    return _infer("loss_with_info", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init)
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, tables=False)
+    return _infer(
+        "loss_with_info", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init, slots
+    )
 
 
 def _infer(
@@ -149,18 +167,26 @@ def _infer(
     max_epochs: Any,
     key: Any,
     init: Any,
+    slots: Any,
 ) -> tuple[Array, Inference]:
     checks, (nodes, pairs, edges, mask) = Checks(), scores
     if init is not None and not isinstance(init, Inference):
         raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
     if init is not None and init._multipliers.shape != (len(edges), 2, nodes.shape[1]):
         raise ValueError(
-            f"init has {len(init.edges)} edges and {init.nodes.shape[1]} labels, "
+            f"init has {len(init._multipliers)} edges and {init.nodes.shape[1]} labels, "
             f"but this problem has {len(edges)} and {nodes.shape[1]}."
         )
     if name != "infer":
         labels = checks.labels(labels, mask, nodes.shape[1])
     weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
+    solver: BlockSolver = IDAL()
+    if slots is not None:
+        solver = given_store(solver, entropy, slots, nodes.shape[1])
+    elif backend_for(scores, weight, entropy, tolerance, key, init) is HOST:
+        solver = inference_store(scores, entropy)
+    if name != "loss" or not isinstance(entropy, TreeReweighted):
+        require_room(len(edges), nodes.shape[1], nodes.dtype, solver._kept)
     request = Request(
         tolerance=checks.number(tolerance, "tolerance", nodes.dtype, zero=True),
         max_epochs=np.int32(as_count(max_epochs, "max_epochs", 0)),
@@ -169,30 +195,33 @@ def _infer(
     )
     posed = pose(checks, nodes, pairs, edges, weight, entropy)
     backend = backend_for(posed, labels, request)
-    ordered = None
+    engine: BlockSolver | Schedule = solver
     if isinstance(entropy, TreeReweighted):
-        ordered = backend.prepare(prepare, constant(posed.task))[1]
-        require_room(0 if ordered.forest else len(edges), nodes.shape[1], nodes.dtype)
+        engine = backend.prepare(prepare, constant(posed.task))[1]
+        require_room(0 if engine.forest else len(edges), nodes.shape[1], nodes.dtype)
     # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
-    value, out = backend.enter(_answer, posed, ordered, labels, request, with_tables=name != "loss")
-    warn_unless_converged(out, name, {})
+    with_tables = name != "loss" or (backend is HOST and solver._kept is not None)
+    value, out = backend.enter(_answer, posed, engine, labels, request, with_tables=with_tables)
+    held = vars(out)["edges"]
+    in_slots = backend is HOST and isinstance(held, SlotTables) and not out.converged
+    warn_unless_converged(out, name, {}, slots_advice(out.nodes, held.kept.shape[-1]) if in_slots else "")
     return value, out
 
 
 def _answer(
     backend: Host | Trace,
     posed: Posed,
-    plan: Schedule | None,
+    engine: BlockSolver | Schedule,
     labels: Labels | None,
     request: Request,
     *,
     with_tables: bool,
 ) -> tuple[Scalar, Inference]:
     task, xp = posed.task, backend.xp
-    if plan is None:
-        found = over_cliques(backend, posed, request, with_tables)
+    if isinstance(engine, BlockSolver):
+        found = over_cliques(backend, posed, engine, request, with_tables)
     else:
-        found = over_trees(backend, posed, plan, request, with_tables)
+        found = over_trees(backend, posed, engine, request, with_tables)
     # Edges that could not be repaired, and still disagree, leave no lower bound.
     gap = xp.where(found.unrepaired > request.tolerance, np.inf, found.gap)
     gap, residual, multipliers = backend.diagnostic((gap, found.residual, found.multipliers), task)
@@ -200,6 +229,8 @@ def _answer(
     def shown(tables: Tensor, weight: PerClique) -> Tensor:
         if tables is None:
             return None
+        if isinstance(tables, SlotTables):
+            return tables.replace(values=shown(tables.values, weight))
         live = weight.reshape(-1, *[1] * (tables.ndim - 1)) > 0
         return xp.where(found.status == int(Status.INVALID), np.nan, xp.where(live, tables, 0))
 

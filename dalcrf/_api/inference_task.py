@@ -21,6 +21,9 @@ from dalcrf._solvers.status import RUNNING, Status
 RawScores = tuple[NodeRows, PairScores, EdgeList, Mask]
 """The node scores, the edge scores, the edges and the node mask."""
 
+TABLE_COPIES = 6
+"""How many arrays of the tables' size inference holds, with their scores and working copies."""
+
 
 class Posed(NamedTuple):
     """An inference problem, ready to solve.
@@ -55,12 +58,13 @@ def as_scores(
     return (nodes.astype(dtype, copy=False), pairs, edges, as_mask(node_mask, len(nodes)))
 
 
-def require_room(edges: int, labels: int, dtype: DTypeLike) -> None:
-    """Refuse inference whose edge tables, with their scores and working copies, do not fit in memory."""
+def require_room(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> None:
+    """Refuse inference whose edge tables do not fit in memory. With slots, `kept` is R."""
+    entries = labels**2 if kept is None else kept**2 + 2 * labels
     require_memory(
-        6 * edges * labels**2 * np.dtype(dtype).itemsize,
+        TABLE_COPIES * edges * entries * np.dtype(dtype).itemsize,
         f"Inference on {edges:,} edges with {labels:,} labels",
-        "Pass fewer examples at a time, or use fewer labels.",
+        "Pass fewer examples at a time, or use fewer labels or slots.",
     )
 
 

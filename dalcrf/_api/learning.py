@@ -59,17 +59,21 @@ def learn_on_host(
 
     with outside_any_mesh():
         _check_agreement(task, placement)
-        task, warm = (
-            whiten(task, lambda partial: placement.gather(partial).sum(0)),
-            (store and store.read()) or warm,
-        )
+        task = whiten(task, lambda partial: placement.gather(partial).sum(0))
         problem, state = placement.place(task, solver, warm and _rotated(task, warm))
         with (
             progress_bar(progress, int(goal.max_steps * solver.passes), solver.passes) as show,
             deferred_interrupt() as pressed,
         ):
             run, history = driver.solve_on_host(
-                problem, solver, goal, seed, state, watch=watch, advance=placement.advance
+                problem,
+                solver,
+                goal,
+                seed,
+                state,
+                watch=watch,
+                advance=placement.advance,
+                rehouse=placement.rehouse,
             )
             result = jax.device_put(_result(task, solver, run, history, snapshot(run)))
     if pressed.is_set() or run.status == RUNNING:

@@ -6,7 +6,9 @@ import numpy as np
 
 from dalcrf._api.inference_task import Posed
 from dalcrf._data.arrays import constant, pad_rows
+from dalcrf._data.graph import at_nodes
 from dalcrf._data.shapes import Count, EdgeRows, EndRows, NodeRows, Scalar
+from dalcrf._kernels.slots import SlotTables
 from dalcrf._kernels.tables import cliques_first
 from dalcrf._messages.reweighted import Field, edge_tables
 from dalcrf._messages.rounding import Scores
@@ -14,6 +16,7 @@ from dalcrf._messages.schedule import Schedule
 from dalcrf._runtime.backends import Host, Trace
 from dalcrf._solvers import inference
 from dalcrf._solvers.inference import Request
+from dalcrf._solvers.solver import BlockSolver
 from dalcrf._solvers.trees import inference as tree_inference
 
 
@@ -21,7 +24,7 @@ class Maximum(NamedTuple):
     """The solution of a lowered task. `rounding` is what its value needs to stay a bound after the shift."""
 
     nodes: NodeRows
-    edges: EdgeRows
+    edges: EdgeRows | SlotTables
     multipliers: EndRows
     value: Scalar
     rounding: Scalar
@@ -32,12 +35,16 @@ class Maximum(NamedTuple):
     status: Count
 
 
-def over_cliques(backend: Host | Trace, posed: Posed, request: Request, with_tables: bool) -> Maximum:
+def over_cliques(
+    backend: Host | Trace, posed: Posed, solver: BlockSolver, request: Request, with_tables: bool
+) -> Maximum:
     """Solve by IDAL, for an entropy that is a sum over cliques."""
     task = posed.task.by_component()
-    run, solved = inference.maximise(backend, *constant((task, request)), posed.verdict)
+    run, solved = inference.maximise(backend, *constant((task, solver, request)), posed.verdict)
     value, found = backend.optimal_value(task, solved, run.certificate.primal), run.certificate
     nodes, edges, _ = backend.optimum(task, solved) if with_tables else (None, None, None)
+    if with_tables and solved.kept is not None:
+        edges = SlotTables(edges, at_nodes(solved.kept, task.graph.edges.clip(0)), task.num_labels)
     gap = found.primal - found.dual + 2 * posed.rounding
     report = gap, found.residual, found.unrepaired, run.steps, run.status
     return Maximum(nodes, edges, solved.multipliers, value, posed.rounding, *report)

@@ -53,8 +53,8 @@ class Outcome(Pytree):
         return f"{name}({self.status} after {int(self.epochs)} epochs, {numbers}gap={gap:.3g})"
 
 
-def warn_unless_converged(outcome: Outcome, name: str, advice: dict[Status, str]) -> None:
-    """Warn, outside a trace, and say what to try. `advice` replaces the general advice."""
+def warn_unless_converged(outcome: Outcome, name: str, advice: dict[Status, str], first: str = "") -> None:
+    """Warn, outside a trace, and say what to try: `first`, and then `advice` or else the general advice."""
     if not outcome._readable() or outcome.converged:
         return
     general = {
@@ -66,6 +66,6 @@ def warn_unless_converged(outcome: Outcome, name: str, advice: dict[Status, str]
     }
     warn(
         f"{name} did not converge: {outcome.status} after {int(outcome.epochs)} epochs, with a gap of "
-        f"{float(constant(outcome.gap)):.3g}. {(general | advice)[outcome.status]}",
+        f"{float(constant(outcome.gap)):.3g}. {first}{(general | advice)[outcome.status]}",
         ConvergenceWarning,
     )

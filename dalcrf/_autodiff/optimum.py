@@ -19,7 +19,8 @@ from dalcrf._kernels.sweeps import take
 from dalcrf._method.lagrangian import dual_terms, squared_norm
 from dalcrf._method.layout import Layout
 from dalcrf._method.moments import moment_errors
-from dalcrf._method.problem import State
+from dalcrf._method.problem import Problem, State
+from dalcrf._method.restriction import confine, on_all_labels
 from dalcrf._method.task import Task
 
 Solution = tuple[NodeRows, EdgeRows, Weights]
@@ -47,16 +48,17 @@ def _optimal_value_jvp(
     primals: tuple[Task, State, Array], tangents: tuple[Task, State, Array]
 ) -> tuple[Array, Array]:
     task, state, bound = primals
-    slope = _value_tangent(task, *optimum(task, state), tangents[0])
+    nodes, edges, weights = optimum(task, state)
+    slope = _value_tangent(task, state.replace(nodes=nodes, edges=edges, weights=weights), tangents[0])
     return optimal_value(*primals), jnp.broadcast_to(slope, bound.shape)
 
 
 @jax.jit
-def _value_tangent(task: Task, nodes: NodeRows, edges: EdgeRows, weights: Weights, tangent: Task) -> Array:
-    solved = _layout(task).deal(State(nodes, edges, None, weights))
+def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
+    weights = state.weights
 
     def lagrangian(task: Task) -> Array:
-        problem = task.problem()
+        problem, solved = _in_one_block(task, state)
         value = problem.regularization / 2 * squared_norm(weights)
         sides = take((problem.nodes, problem.edges), 0), (solved.nodes[0], solved.edges[0]), weights
         for cliques, tables, own in zip(*sides, strict=True):
@@ -69,11 +71,11 @@ def _value_tangent(task: Task, nodes: NodeRows, edges: EdgeRows, weights: Weight
 
 @jax.jit
 def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
-    layout, problem = _layout(task), task.problem()
+    layout, (problem, solved) = _layout(task), _in_one_block(task, state)
     block, weights, multipliers = (
         take((problem.nodes, problem.edges), 0),
         state.weights,
-        layout.deal(state).multipliers[0],
+        solved.multipliers[0],
     )
     # The maximisers stand for the solution, since the iterate keeps traces of entries that are leaving it.
     best = tuple(
@@ -83,7 +85,7 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
     )
 
     def conditions(task: Task) -> Change:
-        problem = task.problem()
+        problem = _in_one_block(task, state)[0]
         block = take((problem.nodes, problem.edges), 0)
         slopes = map(problem.entropy.gradient, best, (cliques.degrees for cliques in block))
         errors = map(moment_errors, block, best)
@@ -93,11 +95,13 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
         )
 
     moved = respond(Linearisation.at(problem, best), jax.jvp(conditions, (task,), (tangent,))[1])
-    return (
-        layout.nodes.collect(moved.tables[0][None]),
-        layout.edges.collect(moved.tables[1][None]),
-        moved.weights,
-    )
+    nodes = on_all_labels(moved.tables[0][None], layout.deal(state).kept, task.num_labels)
+    return layout.nodes.collect(nodes), layout.edges.collect(moved.tables[1][None]), moved.weights
+
+
+def _in_one_block(task: Task, state: State) -> tuple[Problem, State]:
+    """With slots, confine both to the kept labels: a small change gives no mass to the others."""
+    return confine(task.problem(), _layout(task).deal(state))
 
 
 def _layout(task: Task) -> Layout:

@@ -26,7 +26,7 @@ class Pytree:
         traced = [field.name for field in fields if field.name not in fixed]
 
         def flatten(self: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
-            leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in traced]
+            leaves = [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in traced]
             return leaves, tuple(getattr(self, name) for name in fixed)
 
         def unflatten(constants: Any, leaves: Any) -> Pytree:
@@ -39,6 +39,11 @@ class Pytree:
         self = object.__new__(cls)
         vars(self).update(fields)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickle, giving its default to any field that is newer than the pickle."""
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        vars(self).update({f.name: f.default for f in fields if f.default is not dataclasses.MISSING} | state)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed. The new values are not checked."""

@@ -37,6 +37,7 @@ Tables: TypeAlias = Float[Tensor, "*table cliques"]
 EdgeTables: TypeAlias = Float[Tensor, "labels labels edges"]
 AtEnds: TypeAlias = Float[Tensor, "2 labels edges"]
 Ends: TypeAlias = Int[Tensor, "2 edges"]
+Kept: TypeAlias = Int[Tensor, "*ends kept cliques"]
 Degrees: TypeAlias = Float[Tensor, "*ends cliques"]
 
 Weights: TypeAlias = tuple[Tensor, Tensor]

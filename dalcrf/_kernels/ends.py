@@ -1,23 +1,31 @@
 """Moving values between nodes and the ends of edges. Edges look nodes up in an array with a row for each."""
 
+from typing import TypedDict
+
 import chex
 
 from dalcrf._data.shapes import AtEnds, Ends, NodeRows, Tables, Tensor
 from dalcrf._kernels.fusion import unfused
 
-_IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+class _Indexing(TypedDict):
+    mode: str
+    wrap_negative_indices: bool
+
+
+IN_BOUNDS: _Indexing = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def at_ends(rows: NodeRows, ends: Ends) -> AtEnds:
     """Look up the nodes at both ends of each edge."""
     chex.assert_shape([rows, ends], (None, None))
-    return unfused(rows.at[ends].get(**_IN_BOUNDS).swapaxes(1, 2))
+    return unfused(rows.at[ends].get(**IN_BOUNDS).swapaxes(1, 2))
 
 
 def add_at_ends(rows: NodeRows, ends: Ends, values: AtEnds) -> NodeRows:
     """Add each end's values to its node."""
     chex.assert_shape(values, (2, rows.shape[1], ends.shape[1]))
-    return rows.at[ends].add(unfused(values).swapaxes(1, 2), **_IN_BOUNDS)
+    return rows.at[ends].add(unfused(values).swapaxes(1, 2), **IN_BOUNDS)
 
 
 def node_rows(blocks: Tensor) -> NodeRows:

@@ -30,6 +30,11 @@ class Features(Pytree):
     types: Int[Array, " cliques"]
     shape: tuple[int, ...] = static()
 
+    @property
+    def table(self) -> tuple[int, ...]:
+        """The shape of one clique's table."""
+        return self.shape[2:]
+
     def times(self, weights: Array) -> Array:
         """Multiply each clique's features by its type's weights, giving a table per clique."""
         chex.assert_shape(weights, self.shape)
@@ -37,7 +42,7 @@ class Features(Pytree):
         cliques, size = len(self.types), math.prod(table)
         matrix = weights.reshape(types * width, size)
         if self._looks_up():
-            flat = (matrix.at[self._rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0).T
+            flat = (matrix.at[self.rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0).T
         elif types * width <= _FUSED_COLUMNS:
             # A reshape after this sum would stop it from vectorising.
             pairs = zip(
@@ -80,12 +85,12 @@ class Features(Pytree):
         flat = tables.reshape(math.prod(table), len(self.types))
         matrix = weights.reshape(types * width, len(flat))
         products = self.values[..., None] * flat.T
-        return matrix.at[self._rows()].add(products, mode="promise_in_bounds").reshape(self.shape)
+        return matrix.at[self.rows()].add(products, mode="promise_in_bounds").reshape(self.shape)
 
     def _looks_up(self) -> bool:
         return self.columns is not None or self.shape[0] > _MATMUL_TYPES or len(self.types) == 1
 
-    def _rows(self) -> Array:
+    def rows(self) -> Array:
         """Give the row of the [types · features, table] weight matrix that each stored value multiplies."""
         width = self.shape[1]
         return self.types * width + (jnp.arange(width)[:, None] if self.columns is None else self.columns)

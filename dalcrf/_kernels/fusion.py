@@ -32,7 +32,7 @@ def unfused(array: Array) -> Array:
     """
 
     def fence(array: Array) -> Array:
-        return lax.while_loop(lambda array: array.ravel()[0] > jnp.inf, jnp.negative, array)
+        return lax.while_loop(lambda array: array.ravel()[0].astype(float) > jnp.inf, jnp.negative, array)
 
     if array.size < _WORTH_A_FENCE:
         return array

@@ -135,4 +135,4 @@ class Rescaled(PairScores):
 
 def _own(tables: EdgeTables, labels: Ends) -> Tensor:
     """Give each edge the position of its table."""
-    return namespace(tables, labels).arange(labels.shape[1], dtype=np.int32) * (tables.shape[-1] > 1)
+    return namespace(tables, labels).arange(labels.shape[-1], dtype=np.int32) * (tables.shape[-1] > 1)

@@ -14,7 +14,8 @@ from jax import Array
 from dalcrf._data.public import public
 from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.ends import node_rows, node_tables, rows_by_block
-from dalcrf._kernels.sweeps import scan_blocks
+from dalcrf._kernels.slots import pick
+from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import divide, largest, scaled, totals
 from dalcrf._method.consistency import send_to_nodes
 from dalcrf._method.entropy import Entropy
@@ -22,6 +23,7 @@ from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, priced
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
 from dalcrf._method.repair import in_simplex, repair_block
+from dalcrf._method.restriction import covering_prices, end_labels, misplaced, on_all_labels, restrict
 from dalcrf._method.rounding import epsilon, per_feature, weight_noise, widened
 from dalcrf._method.ties import tie
 
@@ -53,6 +55,20 @@ class Certificate(NamedTuple):
     unrepaired: Array
 
 
+class Pricing(NamedTuple):
+    """The prices of all K labels, in blocks.
+
+    Attributes:
+        multipliers: ξ, with the labels that have no mass priced afresh.
+        scores: The nodes' z at those prices.
+        gaps: Each node's part of the gap.
+    """
+
+    multipliers: Tensor
+    scores: Tensor
+    gaps: Tensor
+
+
 class Audit(NamedTuple):
     """A certificate, and what was found on the way to it.
 
@@ -62,6 +78,7 @@ class Audit(NamedTuple):
         errors: Ψ(μ - y) at the solver's own tables, computed afresh.
         gaps: The gap of each connected component, or the one gap if they share weights.
         primals: Likewise, the upper bounds.
+        pricing: With slots, what was found about all the labels.
     """
 
     certificate: Certificate
@@ -69,6 +86,7 @@ class Audit(NamedTuple):
     errors: Weights
     gaps: Tensor
     primals: Tensor
+    pricing: Pricing | None = None
 
 
 class _Terms(NamedTuple):
@@ -102,49 +120,55 @@ class _Peaks(NamedTuple):
     softness: Tensor
 
 
+_EdgeBlock = tuple[Edges, Edges | None, EdgeTables, AtEnds]
+
+
 def certify(problem: Problem, state: State) -> Audit:
     """Bring the state to what the bounds assume, and compute them block by block, in little memory."""
     weights = problem.agreed((state.weights[0], tie(state.weights[1], problem.edges.ties)))
-    nodes = in_simplex(state.nodes)
+    nodes, slots = in_simplex(state.nodes), None
     rows, zeros = node_rows(nodes), jax.tree.map(jnp.zeros_like, weights)
+    received = jnp.zeros_like(rows)
+    if state.kept is not None:
+        held = in_simplex(map_blocks(pick, state.nodes, state.kept))
+        nodes, rows = on_all_labels(held, state.kept, nodes.shape[1]), node_rows(held)
+        slots = restrict(problem, state.kept).edges
 
-    def edge_block(carry: tuple[Tensor, ...], block: tuple[Edges, EdgeTables, AtEnds]) -> tuple[tuple, tuple]:
-        (received, errors, repaired_errors, shares), (edges, tables, multipliers) = carry, block
-        tables = jnp.maximum(tables, 0)
+    def edge_block(carry: tuple[Tensor, ...], block: _EdgeBlock) -> tuple[tuple, tuple]:
+        (received, errors, repaired_errors, shares), (edges, slots, tables, prices) = carry, block
+        tables, multipliers = jnp.maximum(tables, 0), prices
+        if slots is not None:
+            prices = covering_prices(problem, edges, slots, weights[1], prices, rows)
+            edges, multipliers = slots, pick(prices, end_labels(slots))
         repaired, terms, peaks = _edge_terms(problem, edges, tables, multipliers, rows, weights[1])
         errors += moment_errors(edges, tables)
         repaired_errors += moment_errors(edges, repaired)
-        carry = (
-            send_to_nodes(edges, multipliers, received),
-            errors,
-            repaired_errors,
-            _share(shares, edges, terms),
-        )
-        return carry, _summary(edges, terms, peaks)
+        carry = send_to_nodes(edges, prices, received), errors, repaired_errors, _share(shares, edges, terms)
+        return carry, (_summary(edges, terms, peaks), slots and prices)
 
     def node_block(carry: tuple[Tensor, ...], block: tuple[Nodes, Tables, NodeRows]) -> tuple[tuple, tuple]:
         (errors, shares), (cliques, tables, received) = carry, block
         prices = node_tables(received)
-        price = divide(largest(jnp.abs(prices)), cliques.weight)
+        price = divide(largest(jnp.abs(prices if slots is None else prices * (tables > 0))), cliques.weight)
         terms, peaks = _clique_terms(problem.entropy, cliques, tables, weights[0], prices, price)
         carry = errors + moment_errors(cliques, tables), _share(shares, cliques, terms)
-        return carry, _summary(cliques, terms, peaks)
+        found = slots and (priced_scores(cliques, weights[0], prices), terms.gap * cliques.weight)
+        return carry, (_summary(cliques, terms, peaks), found)
 
     shares = None if problem.nodes.component is None else jnp.zeros((len(rows), 2), rows.dtype)
-    start, blocks = (
-        (jnp.zeros_like(rows), zeros[1], zeros[1], shares),
-        (problem.edges, state.edges, state.multipliers),
+    blocks = problem.edges, slots, state.edges, state.multipliers
+    (received, edge_errors, repaired_errors, shares), (on_edges, prices) = scan_blocks(
+        edge_block, (received, zeros[1], zeros[1], shares), blocks
     )
-    (received, edge_errors, repaired_errors, shares), on_edges = scan_blocks(edge_block, start, blocks)
     node_blocks = problem.nodes, nodes, rows_by_block(received, len(nodes))
-    (node_errors, shares), on_nodes = scan_blocks(node_block, (zeros[0], shares), node_blocks)
+    (node_errors, shares), (on_nodes, priced) = scan_blocks(node_block, (zeros[0], shares), node_blocks)
 
     sums, peaks = jax.tree.map(lambda *parts: jnp.concatenate(parts), on_nodes, on_edges)
     sums, errors, repaired_errors = problem.add_up((sums.sum(0), (node_errors, edge_errors), repaired_errors))
     found = _Terms(*sums), _Peaks(*problem.maximum(peaks.max(0)))
     certificate = _bounds(problem, *found, weights, errors, (errors[0], repaired_errors))
     gaps, primals = (certificate.gap, certificate.primal) if shares is None else shares.T
-    return Audit(certificate, weights, errors, gaps, primals)
+    return Audit(certificate, weights, errors, gaps, primals, priced and Pricing(prices, *priced))
 
 
 def _clique_terms(
@@ -189,7 +213,8 @@ def _edge_terms(
         inner_gap=terms.inner_gap + terms.dual - unpaid - unrepaired_value,
         violation=square,
     )
-    return repaired, terms, peaks._replace(residual=residual, unrepaired=skipped * residual)
+    unrepaired = jnp.where(misplaced(problem, edges, repaired), jnp.inf, skipped * residual)
+    return repaired, terms, peaks._replace(residual=residual, unrepaired=unrepaired)
 
 
 def _summary(cliques: Cliques, terms: _Terms, peaks: _Peaks) -> tuple[Tensor, Tensor]:

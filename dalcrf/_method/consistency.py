@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 
 from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, Tables
-from dalcrf._kernels.edge_stores import DENSE, EdgeStore
+from dalcrf._kernels.edge_tables import line_sums, spread
 from dalcrf._kernels.ends import add_at_ends, at_ends
 from dalcrf._kernels.tables import divide
 from dalcrf._method.problem import Cliques, Edges
@@ -19,9 +19,9 @@ def consistency(edges: Edges, nodes: NodeRows, tables: EdgeTables) -> AtEnds:
     return jnp.where(edges.weight > 0, mismatch(edge_marginals(tables), at_ends(nodes, edges.ends)), 0)
 
 
-def edge_marginals(tables: Tables, store: EdgeStore = DENSE) -> AtEnds:
+def edge_marginals(tables: EdgeTables) -> AtEnds:
     """Take the row sums and the column sums: the edges' half of A."""
-    return store.sums(tables)[0]
+    return line_sums(tables)[0]
 
 
 def mismatch(marginals: AtEnds, nodes: AtEnds, mirror: Callable[[AtEnds], AtEnds] = lambda x: x) -> AtEnds:
@@ -34,6 +34,6 @@ def send_to_nodes(edges: Edges, prices: AtEnds, received: NodeRows) -> NodeRows:
     return add_at_ends(received, edges.ends, prices * edges.weight)
 
 
-def consistency_adjoint(cliques: Cliques, prices: Tables, store: EdgeStore = DENSE) -> Tables:
+def consistency_adjoint(cliques: Cliques, prices: Tables) -> Tables:
     """Apply Aᵀ, per unit of clique weight, to edges' own prices or to the sums that nodes have received."""
-    return store.spread(prices) if isinstance(cliques, Edges) else prices * divide(-1.0, cliques.weight)
+    return spread(prices) if isinstance(cliques, Edges) else prices * divide(-1.0, cliques.weight)

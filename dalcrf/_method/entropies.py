@@ -7,7 +7,7 @@ from jax import Array
 
 from dalcrf._data.public import public
 from dalcrf._data.shapes import PerClique
-from dalcrf._kernels.edge_stores import DENSE
+from dalcrf._kernels.edge_tables import spread
 from dalcrf._kernels.simplex import project
 from dalcrf._kernels.tables import largest, positive, total, totals
 from dalcrf._method.consistency import edge_marginals
@@ -79,7 +79,7 @@ class QuadraticTRW(Entropy):
         own = -self.curvature(tables, degrees)[1] * tables
         if tables.ndim == 2:
             return own
-        given = DENSE.spread(edge_marginals(tables) / (degrees[::-1, None] + 1))
+        given = spread(edge_marginals(tables) / (degrees[::-1, None] + 1))
         return own + 2 * self.strength * self.epsilon * len(tables) * given
 
 

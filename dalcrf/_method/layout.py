@@ -27,9 +27,10 @@ class Sizes(NamedTuple):
     itemsize: int
     bucketed: bool = False
 
-    def memory(self, copies: int) -> int:
-        """Estimate the peak bytes of a fit that holds this many copies of the solver's state."""
-        state = self.edges * (self.labels**2 + 4 * self.labels + 2) + 5 * self.nodes * self.labels
+    def memory(self, copies: int, kept: int | None = None) -> int:
+        """Estimate the peak bytes of a fit with this many copies of its state. With slots, `kept` is R."""
+        edge = self.labels**2 + 4 * self.labels if kept is None else kept**2 + 8 * kept + 6 * self.labels
+        state = self.edges * (edge + 2) + (5 if kept is None else 8) * self.nodes * self.labels
         data = 3 * (self.nodes * (self.features[0] + 4) + self.edges * (self.features[1] + 8))
         return self.itemsize * (copies * state + data + 12 * sum(self.weights))
 
@@ -50,19 +51,18 @@ class Layout(NamedTuple):
         """Cut a state with the clique axis first into blocks. One that holds only weights stays as it is."""
         if state.nodes is None:
             return state
-        labels = state.nodes.shape[1]
         return state.replace(
-            nodes=self.nodes.deal(state.nodes, 1 / labels),
-            edges=self.edges.deal(state.edges, 1 / labels**2),
+            nodes=self.nodes.deal(state.nodes, 1 / state.nodes.shape[1]),
+            edges=self.edges.deal(state.edges, 1 / state.edges.shape[1] ** 2),
             multipliers=jax.tree.map(self.edges.deal, state.multipliers),
+            kept=jax.tree.map(self.nodes.deal, state.kept),
         )
 
     def collect(self, state: State) -> State:
         """Undo `deal`."""
-        if state.nodes is None:
-            return state
+        nodes, kept = jax.tree.map(self.nodes.collect, (state.nodes, state.kept))
         edges, multipliers = jax.tree.map(self.edges.collect, (state.edges, state.multipliers))
-        return state.replace(nodes=self.nodes.collect(state.nodes), edges=edges, multipliers=multipliers)
+        return state.replace(nodes=nodes, edges=edges, multipliers=multipliers, kept=kept)
 
 
 Snapshot = tuple[State, Layout]

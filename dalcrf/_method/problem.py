@@ -4,6 +4,7 @@ Every array here starts with the block axis and ends with the clique axis. Infer
 features and no labels: the offsets are then the whole scores.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.pair_scores import PairScores
+from dalcrf._kernels.slots import SlotFeatures
 from dalcrf._method.entropy import Entropy
 
 Sums = TypeVar("Sums")
@@ -36,7 +38,7 @@ class Cliques(Pytree):
 
     weight: Float[Array, "blocks cliques"]
     degrees: Float[Array, "blocks *ends cliques"]
-    features: Features
+    features: Features | SlotFeatures
     labels: Int[Array, "blocks cliques"]
     component: Int[Array, "blocks cliques"] | None
     ties: tuple[str, ...] = static()
@@ -47,7 +49,7 @@ class Cliques(Pytree):
 
     def truth(self) -> Tables:
         """Return y, the one-hot tables of the true labels."""
-        table = self.features.shape[2:]
+        table = self.features.table
         entries = jnp.arange(table[0] ** len(table), dtype=self.labels.dtype).reshape(*table, 1)
         return (entries == self.labels).astype(self.weight.dtype)
 
@@ -125,6 +127,7 @@ class State(Pytree):
         multipliers: ξ, per unit of edge weight.
         weights: w.
         memory: Any pytree that the solver wants to keep between steps.
+        kept: With slots, each node's labels, its true one first. Edge tables then hold only those.
     """
 
     nodes: Tensor
@@ -132,9 +135,11 @@ class State(Pytree):
     multipliers: Tensor
     weights: Tensor
     memory: Any = None
+    kept: Tensor | None = dataclasses.field(default=None, kw_only=True)
 
     def map_tables(self, function: Callable[[Tensor], Tensor]) -> "State":
-        """Apply a function to the node tables, the edge tables and the multipliers."""
-        return self.replace(
-            nodes=function(self.nodes), edges=function(self.edges), multipliers=function(self.multipliers)
+        """Apply a function to every array that has an entry for each node or each edge."""
+        names = "nodes", "edges", "multipliers", "kept"
+        return self._assemble(
+            **(vars(self) | {name: jax.tree.map(function, getattr(self, name)) for name in names})
         )

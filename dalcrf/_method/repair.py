@@ -5,12 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from dalcrf._data.shapes import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tables, Tensor
-from dalcrf._kernels.edge_stores import outer, scale_columns, scale_rows
+from dalcrf._kernels.edge_tables import outer, scale_columns, scale_rows
 from dalcrf._kernels.ends import at_ends, node_rows
 from dalcrf._kernels.sweeps import map_blocks
 from dalcrf._kernels.tables import divide, scaled, sums, total
 from dalcrf._method.consistency import edge_marginals, mismatch
 from dalcrf._method.problem import Edges, Problem, State
+from dalcrf._method.restriction import confine, on_all_labels
 
 
 class Repair(NamedTuple):
@@ -31,6 +32,13 @@ def in_simplex(nodes: Tensor) -> Tensor:
     """Clip and normalise node tables [blocks, K, nodes], wherever a solver has left them."""
     nodes = jnp.maximum(nodes, 0)
     return nodes / nodes.sum(1, keepdims=True)
+
+
+def refilled(tables: EdgeTables, nodes: AtEnds) -> EdgeTables:
+    """Bring tables that have lost entries back to a sum of 1, with the product of their nodes' tables."""
+    mass = total(tables)
+    lost = jnp.where(mass < 1 - 1e-3, 1 - mass, 0)
+    return scaled(tables, 1 / (mass + lost)) + outer(nodes[0] * lost, nodes[1])
 
 
 def repair(tables: EdgeTables, marginals: AtEnds, nodes: AtEnds) -> EdgeTables:
@@ -59,10 +67,12 @@ def repair_block(edges: Edges, tables: EdgeTables, rows: NodeRows, remote: Scala
 
 def feasible_tables(problem: Problem, state: State) -> tuple[Tables, Tables]:
     """Return the node and edge tables at which the certificate takes the dual."""
+    labels, kept = state.nodes.shape[1], state.kept
+    problem, state = confine(problem, state)
     nodes = in_simplex(state.nodes)
     rows = node_rows(nodes)
 
     def block(edges: Edges, tables: EdgeTables) -> EdgeTables:
         return repair_block(edges, jnp.maximum(tables, 0), rows, problem.remote).tables
 
-    return nodes, map_blocks(block, problem.edges, state.edges)
+    return on_all_labels(nodes, kept, labels), map_blocks(block, problem.edges, state.edges)

@@ -18,7 +18,7 @@ from dalcrf._method.problem import Edges, Nodes, Problem
 
 # A pair this many times max(γ, 1) below its table's best is treated like a forbidden one by the repair:
 # the rounding error that it would receive costs more than any tolerance.
-_REMOTE = 5e3
+REMOTE = 5e3
 
 
 class Task(Pytree):
@@ -128,7 +128,7 @@ class Task(Pytree):
             gram_diagonal(graph.edge_features, graph.edge_types, weight, shapes[1]),
         )
         raw = raw_gram(gram[0], self.bases[0]), raw_gram(gram[1], self.bases[1])
-        remote = _REMOTE * namespace(self.entropy).maximum(self.entropy.strength, 1)
+        remote = REMOTE * namespace(self.entropy).maximum(self.entropy.strength, 1)
         return Problem(nodes, edges, self.entropy, self.regularization, gram, raw, remote)
 
 

@@ -52,16 +52,17 @@ class Checkpoint:
             )
         with damage_reported(f"{self.path} is damaged"):
             weights = arrays["node_weights"], arrays["edge_weights"]
-            state = State(
-                **{name: arrays[name] if "nodes" in arrays else None for name in _TABLES}, weights=weights
-            )
+            tables = {name: arrays[name] if "nodes" in arrays else None for name in _TABLES}
+            state = State(**tables, weights=weights, kept=arrays.get("kept"))
             return state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))
 
     def write(self, snapshot: Callable[[], Snapshot]) -> None:
         """Replace the file, atomically. A failure warns, and leaves the fit to go on."""
         try:
             state, layout = snapshot()
-            arrays = {} if state.nodes is None else {name: getattr(state, name) for name in _TABLES}
+            arrays = {
+                name: array for name in (*_TABLES, "kept") if (array := getattr(state, name)) is not None
+            }
             weights = {"node_weights": state.weights[0], "edge_weights": state.weights[1]}
             write_archive(self.path, self.header | {"layout": layout}, arrays | weights)
         except (OSError, MemoryError) as error:

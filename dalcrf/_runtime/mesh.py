@@ -19,7 +19,7 @@ from dalcrf._method.problem import Problem, State
 from dalcrf._method.task import Task
 from dalcrf._solvers import driver
 from dalcrf._solvers.solver import BlockSolver, PlainSolver
-from dalcrf._solvers.start import start_learning
+from dalcrf._solvers.start import rehouse, start_learning
 
 Tree = TypeVar("Tree")
 
@@ -41,6 +41,7 @@ class OnMesh:
                 f"mesh spans {self.processes} of {jax.process_count()} processes: use one or all."
             )
         self._start, self.advance = programs(self.mesh, start_learning)
+        self.rehouse = programs(self.mesh, rehouse)[0]
 
     def gather(self, value: Tensor) -> Tensor:
         """Stack every process's value, bit for bit, float64 included."""
@@ -74,15 +75,17 @@ class OnMesh:
         # Processes may have been stopped at different epochs. Any tables will do, but the weights must agree.
         whole = warm[1].collect(jax.tree.map(np.asarray, warm[0]))
         weights = jax.tree.map(lambda array: self.gather(array)[0], whole.weights)
-        if self.gather(np.array(whole.nodes is None)).any():
+        stores = self.gather(np.array(0 if whole.nodes is None else whole.edges.shape[1]))
+        if stores.min() == 0 or stores.min() < stores.max():
             shares = [State(None, None, None, weights)] * len(self.members)
             return problem, self._start(problem, solver, self._spread(shares))
         shares = [
             State(
                 pad_rows(whole.nodes[own_nodes], nodes, 1 / task.num_labels),
-                pad_rows(whole.edges[own_edges], edges, 1 / task.num_labels**2),
+                pad_rows(whole.edges[own_edges], edges, 1 / whole.edges.shape[1] ** 2),
                 pad_rows(whole.multipliers[own_edges], edges),
                 weights,
+                kept=None if whole.kept is None else pad_rows(whole.kept[own_nodes], nodes),
             )
             for own_nodes, own_edges in self.members
         ]
@@ -91,20 +94,19 @@ class OnMesh:
     def snapshot(self, state: State) -> Snapshot:
         """Collect this process's part of the solver's state on the host."""
         held = [functools.partial(held_by, device) for device in self.mesh.local_devices]
-        labels, dtype = state.nodes.shape[2], state.nodes.dtype
+        labels, kept, dtype = state.nodes.shape[2], state.edges.shape[2], state.nodes.dtype
         whole = State(
             np.empty((self.sizes.nodes, labels), dtype),
-            np.full((self.sizes.edges, labels, labels), 1 / labels**2, dtype),
+            np.full((self.sizes.edges, kept, kept), 1 / kept**2, dtype),
             np.zeros((self.sizes.edges, 2, labels), dtype),
             jax.tree.map(held[0], state.weights),
+            kept=None if state.kept is None else np.empty((self.sizes.nodes, kept), np.int32),
         )
         for fetch, (nodes, edges) in zip(held, self.members, strict=True):
             own = self.layout.collect(state.map_tables(fetch))
-            whole.nodes[nodes] = own.nodes[: len(nodes)]
-            whole.edges[edges], whole.multipliers[edges] = (
-                own.edges[: len(edges)],
-                own.multipliers[: len(edges)],
-            )
+            for name, rows in {"nodes": nodes, "kept": nodes, "edges": edges, "multipliers": edges}.items():
+                if (array := getattr(whole, name)) is not None:
+                    array[rows] = getattr(own, name)[: len(rows)]
         layout = Layout.whole(self.sizes.nodes, self.sizes.edges)
         return layout.deal(whole), layout
 

@@ -24,6 +24,9 @@ class Placement(Protocol):
     def advance(self, *arguments: object) -> driver.Run:
         """Run `driver.advance` there."""
 
+    def rehouse(self, *arguments: object) -> State:
+        """Run `start.rehouse` there."""
+
     def snapshot(self, state: State) -> Snapshot:
         """Return this process's part of the solver's state, without its memory."""
 
@@ -31,7 +34,7 @@ class Placement(Protocol):
 class OneDevice:
     """The default placement. It also works under `jit` and `vmap`."""
 
-    advance = staticmethod(driver.compiled_advance)
+    advance, rehouse = staticmethod(driver.compiled_advance), staticmethod(driver.compiled_rehouse)
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend

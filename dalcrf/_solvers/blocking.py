@@ -10,9 +10,9 @@ from dalcrf._method.layout import Layout, Sizes
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 100_000, 30_000_000
 
 
-def choose_layout(sizes: Sizes, blocks: int | None) -> Layout:
-    """Cut the nodes and the edges into `blocks` blocks each, or choose how many."""
-    tables = sizes.labels, sizes.labels**2
+def choose_layout(sizes: Sizes, blocks: int | None, kept: int | None = None) -> Layout:
+    """Cut the nodes and the edges into `blocks` blocks each, or choose how many. `kept` is R, with slots."""
+    tables = kept or sizes.labels, (kept or sizes.labels) ** 2
     return Layout(
         *(
             _cut(*side, blocks, sizes.bucketed)

@@ -1,6 +1,7 @@
 """The one loop that runs every solver: a chunk of steps, a certificate, a verdict."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from dalcrf._data.arrays import namespace
-from dalcrf._data.shapes import Count, Scalar, Tensor
+from dalcrf._data.shapes import Count, Flag, Scalar, Tensor
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.compiling import compiled
 from dalcrf._kernels.tables import divide
@@ -17,6 +18,7 @@ from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._method.problem import Problem, State
 from dalcrf._solvers.loops import freeze, repeat, unless_batched
 from dalcrf._solvers.solver import BlockSolver
+from dalcrf._solvers.start import rehouse
 from dalcrf._solvers.status import RUNNING, Status
 
 CHUNK = 10
@@ -58,7 +60,7 @@ class Run(NamedTuple):
     """A solve in progress. The certificate is always that of the state.
 
     `best_gap` and `best_step` note the last time that the gap fell by each of `_FALLS`. `ahead` is how
-    many steps to take before the next certificate.
+    many steps to take before the next certificate, and `crowded` whether the solver needs more slots.
     """
 
     state: State
@@ -68,6 +70,7 @@ class Run(NamedTuple):
     best_gap: Tensor
     best_step: Tensor
     ahead: Count
+    crowded: Flag = np.False_
 
 
 History = dict[str, Tensor]
@@ -86,14 +89,15 @@ def advance(
 ) -> Run:
     """Take steps `first` to `first + count`, at most `CHUNK` of them, then certify and judge the result."""
 
-    def step(state: State, index: Array) -> tuple[State, None]:
+    def step(problem: Problem, state: State, index: Array) -> tuple[State, None]:
         # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
-        turns = (index < first + count).astype(np.int32)
-        return lax.fori_loop(
-            0, turns, lambda _, state: solver.step(problem, state, _key(seed, index)), state
-        ), None
+        turns, key = (index < first + count).astype(np.int32), _key(seed, index)
+        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, key), state), None
 
-    state, _ = lax.scan(step, run.state, first + jnp.arange(CHUNK, dtype=np.int32))
+    def steps(problem: Problem, state: State) -> State:
+        return lax.scan(partial(step, problem), state, first + jnp.arange(CHUNK, dtype=np.int32))[0]
+
+    state = solver._chunk(problem, run.state, steps)
     return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
 
 
@@ -115,7 +119,9 @@ def _key(seed: Array, index: Count) -> Array:
 def _conclude(problem: Problem, solver: BlockSolver, goal: Goal, run: Run, count: Count) -> Run:
     audit = solver._certify(problem, run.state)
     state = solver._review(problem, run.state.replace(weights=audit.weights), audit, run.steps)
-    return _judge(goal, run._replace(state=state), audit, count)
+    crowded = namespace(run.steps).asarray(solver._crowded(problem, run.state, audit, run.steps))
+    run = _judge(goal, run._replace(state=state), audit, count)
+    return run._replace(ahead=solver._pause(run.steps, run.ahead), crowded=crowded)
 
 
 def _judge(goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
@@ -170,6 +176,11 @@ def compiled_advance(*arguments: object) -> Run:
     return compiled(advance, blockwise=True, donate=(4,))(*arguments)
 
 
+def compiled_rehouse(*arguments: object) -> State:
+    """Run `rehouse` from the host."""
+    return compiled(rehouse)(*arguments)
+
+
 def solve_on_host(
     problem: Problem,
     solver: BlockSolver,
@@ -179,6 +190,7 @@ def solve_on_host(
     *,
     watch: Callable[[Run], bool] = lambda run: False,
     advance: Callable[..., Run] = compiled_advance,
+    rehouse: Callable[..., State] = compiled_rehouse,
 ) -> tuple[Run, History]:
     """Solve chunk by chunk, using up `state`. `watch` sees each run, and returns True to stop."""
     run, rows = begin(state), {}
@@ -190,6 +202,8 @@ def solve_on_host(
         rows[int(_row_number(run.steps))] = _row(run)
         if watch(run) or run.status != RUNNING:
             return run, jax.tree.map(lambda *column: np.stack(column), *rows.values())
+        if run.crowded and (roomier := solver._roomier(problem.nodes.features.shape[-1])):
+            solver, run = roomier, run._replace(state=rehouse(problem, roomier, run.state))
 
 
 def solve_in_trace(

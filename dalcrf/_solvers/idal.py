@@ -21,7 +21,7 @@ from dalcrf._data.shapes import (
     Tensor,
     Weights,
 )
-from dalcrf._kernels.edge_stores import DENSE
+from dalcrf._kernels.edge_tables import line_sums
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.sweeps import map_blocks, sweep, take
 from dalcrf._kernels.tables import divide, scaled, total, totals
@@ -109,6 +109,10 @@ class IDAL(BlockSolver):
         errors, age = jax.tree.map(jnp.zeros_like, state.weights), jnp.zeros((), least.dtype)
         return state.replace(memory=_Memory(errors, curvature, proximal, age, least, edges))
 
+    def _resume(self, state: State) -> State:
+        edges = state.memory.edges._replace(marginals=map_blocks(edge_marginals, state.edges))
+        return state.replace(memory=state.memory._replace(edges=edges))
+
     def step(self, problem: Problem, state: State, key: Array) -> State:
         """Take a multiplier step and one epoch of block steps."""
         memory, seeds, rows = state.memory, jax.random.key_data(key), node_rows(state.nodes)
@@ -169,7 +173,7 @@ def _edge_step(
     curvature = _OPTIMISM * coupling * stiffness + shared.curvature
     move = sdca_step(problem.entropy, tables, gradient, curvature, edges.degrees)
 
-    reached, distance = DENSE.sums(tables + move.change, move.distance)
+    reached, distance = line_sums(tables + move.change, move.distance)
     shift, lag = totals(
         (reached - marginals) * mismatch(reached, marginals, mirror), (marginals - nodes) * violation
     )
@@ -178,7 +182,7 @@ def _edge_step(
     tables, marginals = tables + scaled(move.change, length), marginals + scaled(reached - marginals, length)
 
     coupling = jnp.clip((coupling + divide(shift, distance, coupling)) / 2, 1, len(tables) / _OPTIMISM)
-    stiffness = penalties.next_stiffness(stiffness, least, lag, length**2 * distance, limits)
+    stiffness = penalties.next_stiffness(stiffness, least, lag, length**2 * distance, coupling, limits)
     prices = multiplier_step(multipliers, mismatch(marginals, nodes, mirror), stiffness)
     received = send_to_nodes(
         edges, jnp.concatenate([prices, jnp.stack([stiffness] * 2)[:, None]], 1), received

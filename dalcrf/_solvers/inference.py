@@ -11,7 +11,7 @@ from dalcrf._method.repair import feasible_tables
 from dalcrf._method.task import Task
 from dalcrf._solvers.backend import Backend
 from dalcrf._solvers.driver import Goal, Run
-from dalcrf._solvers.idal import IDAL
+from dalcrf._solvers.solver import BlockSolver
 from dalcrf._solvers.start import start_inference
 
 
@@ -24,9 +24,11 @@ class Request(NamedTuple):
     multipliers: EndRows | None = None
 
 
-def maximise(backend: Backend, task: Task, request: Request, verdict: Count) -> tuple[Run, State]:
+def maximise(
+    backend: Backend, task: Task, solver: BlockSolver, request: Request, verdict: Count
+) -> tuple[Run, State]:
     """Solve each component of a lowered task. Also return the certified state, with the clique axis first."""
-    solver, (tolerance, max_epochs, seed, warm) = IDAL(), request
+    tolerance, max_epochs, seed, warm = request
     layout = solver._layout(task.sizes()._replace(bucketed=backend.bucketed))
     problem, count = backend.put(task.problem(layout)), layout.nodes.number * layout.nodes.size
     allowed = tolerance * task.entropy.strength * task.per_component(1, 1, count)
@@ -37,6 +39,5 @@ def maximise(backend: Backend, task: Task, request: Request, verdict: Count) -> 
     state = backend.call(start_inference, problem, solver, None if warm is None else layout.edges.deal(warm))
     run = backend.solve(problem, solver, goal, seed, state)
     nodes, edges = backend.call(feasible_tables, problem, run.state)
-    return run, layout.collect(
-        jax.tree.map(as_array, State(nodes, edges, run.state.multipliers, run.state.weights))
-    )
+    solved = run.state.replace(nodes=nodes, edges=edges, memory=None)
+    return run, layout.collect(jax.tree.map(as_array, solved))

@@ -41,9 +41,19 @@ def least_stiffness(problem: Problem, penalty: Scalar | None) -> Tensor:
 
 
 def next_stiffness(
-    stiffness: PerClique, least: PerClique, violation: PerClique, moved: PerClique, limits: Limits
+    stiffness: PerClique,
+    least: PerClique,
+    violation: PerClique,
+    moved: PerClique,
+    coupling: PerClique,
+    limits: Limits,
 ) -> PerClique:
-    """Raise an edge's 1/ρ while its ‖Aμ‖² outweighs its squared move, and lower it otherwise."""
+    """Raise an edge's 1/ρ while its ‖Aμ‖² outweighs its squared move, and lower it otherwise.
+
+    A table whose rows have many entries has a high `coupling`, which shortens its steps as much as 1/ρ does.
+    Its small move is then no sign that 1/ρ is too low.
+    """
+    moved *= jnp.maximum(coupling / 2, 1)
     lag = (violation + 1e-12) / (_BALANCE * moved * jnp.sqrt(stiffness / least) + 1e-12)
     eighth_root = jnp.sqrt(jnp.sqrt(jnp.sqrt(lag)))
     return jnp.clip(
@@ -76,7 +86,7 @@ def next_proximal(problem: Problem, audit: Audit, proximal: Weights) -> Weights:
 
 def _modulus(problem: Problem, cliques: Cliques) -> Tensor:
     """Return the entropy's least curvature on each clique, in blocks."""
-    table, size = cliques.features.shape[2:], cliques.weight.shape[1]
+    table, size = cliques.features.table, cliques.weight.shape[1]
     uniform = jnp.full((*table, size), table[0] ** -float(len(table)), cliques.weight.dtype)
     return jax.vmap(lambda degrees: jnp.broadcast_to(problem.entropy.curvature(uniform, degrees)[0], size))(
         cliques.degrees

@@ -10,6 +10,7 @@ from jax import Array, lax
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Count, EdgeRows, EndRows, Flag, NodeRows, PerClique, Scalar, Tables, Weights
+from dalcrf._kernels.features import Features
 from dalcrf._kernels.sweeps import put, take
 from dalcrf._kernels.tables import cliques_first, cliques_last, divide
 from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
@@ -158,7 +159,7 @@ def _write(
     (node, incident), edge = _one((data.nodes, data.incident), s), _one(data.edges, e)
 
     def change(clique: Cliques, table: Tables, gradient: Tables, coupling: PerClique) -> Tables:
-        through_weights = clique.weight * (clique.features.values**2).sum(0) / problem.regularization
+        through_weights = clique.weight * (_whole(clique).values ** 2).sum(0) / problem.regularization
         return solver.change(problem.entropy, table, gradient, clique.degrees, through_weights, coupling)
 
     node_change, edge_change = lax.cond(
@@ -177,11 +178,12 @@ def _write(
         put(iterate.edges, e, (visit.edge_table + edge_change)[..., 0]),
         received,
         (
-            node.features.add_outer(
-                iterate.weights[0], node_change * (-node.weight / problem.regularization)
-            ),
-            edge.features.add_outer(
-                iterate.weights[1], edge_change * (-edge.weight / problem.regularization)
-            ),
+            _whole(node).add_outer(iterate.weights[0], node_change * (-node.weight / problem.regularization)),
+            _whole(edge).add_outer(iterate.weights[1], edge_change * (-edge.weight / problem.regularization)),
         ),
     )
+
+
+def _whole(clique: Cliques) -> Features:
+    assert isinstance(clique.features, Features)
+    return clique.features

@@ -1,12 +1,13 @@
 """What the driver asks of a solver, and an adapter for solvers that know nothing of blocks."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import jax
 from jax import Array
 
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import Count
+from dalcrf._data.shapes import Count, Flag
 from dalcrf._kernels.tables import cliques_first, cliques_last
 from dalcrf._method.certificate import Audit, certify
 from dalcrf._method.layout import Layout, Sizes
@@ -33,13 +34,22 @@ class BlockSolver(Pytree):
         """The epochs that one `step` takes."""
         return 1
 
+    @property
+    def _kept(self) -> int | None:
+        """The number of labels that each node keeps, if edge tables are held in slots."""
+        return None
+
+    def _roomier(self, labels: int) -> "BlockSolver | None":
+        """Return the solver that takes over when the slots are crowded, if any may."""
+        return None
+
     def _layout(self, sizes: Sizes) -> Layout:
         """Choose the blocks."""
         return Layout.whole(sizes.nodes, sizes.edges)
 
     def _memory(self, sizes: Sizes, copies: int) -> int:
         """Estimate the peak bytes of a fit that holds this many copies of the state."""
-        return sizes.memory(copies)
+        return sizes.memory(copies, self._kept)
 
     def _before_trace(self, task: Task) -> "BlockSolver":
         """Use what is concrete in a task, before all of it is traced."""
@@ -49,9 +59,25 @@ class BlockSolver(Pytree):
         """Give a starting state its memory."""
         raise NotImplementedError
 
+    def _resume(self, state: State) -> State:
+        """Bring the memory in line with edge tables that have changed between two steps."""
+        return state
+
     def step(self, problem: Problem, state: State, key: Array) -> State:
         """Run the inner loop, and take one multiplier step."""
         raise NotImplementedError
+
+    def _chunk(self, problem: Problem, state: State, steps: Callable[[Problem, State], State]) -> State:
+        """Take the `steps` between two certificates."""
+        return steps(problem, state)
+
+    def _pause(self, steps: Count, ahead: Count) -> Count:
+        """Say how many of the steps `ahead` to take before the next certificate."""
+        return ahead
+
+    def _crowded(self, problem: Problem, state: State, audit: Audit, steps: Count) -> Flag:
+        """Say whether the gap cannot fall much more without more slots."""
+        return False
 
     def _certify(self, problem: Problem, state: State) -> Audit:
         """Bound the optimum. A solver whose problem is not a `Problem` brings its own bounds."""

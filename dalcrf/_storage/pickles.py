@@ -10,6 +10,7 @@ PARTS = {
     "GridGraph": "dalcrf._images.graphs",
     "Layout": "dalcrf._method.layout",
     "RegionGraph": "dalcrf._images.graphs",
+    "SlotTables": "dalcrf._kernels.slots",
     "SparseRows": "dalcrf._data.sparse",
 }
 """Classes that users never name, but that their objects hold. Pickles find each as `dalcrf.<name>`."""

@@ -1,0 +1,132 @@
+"""The problem on the labels that each node keeps, and the prices that make its bounds hold for all labels.
+
+An entry of an edge's table whose priced score is below the table's level gets no mass. So if the labels
+that have no mass are priced high enough at every edge, f_c over all K² entries equals f_c over the slots.
+The nodes receive those prices and are judged on all K labels, which is where a label that should have been
+kept shows.
+"""
+
+from functools import partial
+
+import jax.numpy as jnp
+
+from dalcrf._data.shapes import AtEnds, EdgeTables, Kept, Mask, NodeRows, PerClique, Scalar, Tables, Tensor
+from dalcrf._kernels.ends import at_ends, node_rows
+from dalcrf._kernels.features import Features
+from dalcrf._kernels.pair_scores import PairScores, Tabled
+from dalcrf._kernels.products import top
+from dalcrf._kernels.slots import SlotFeatures, learned_pair_scores, pick, slot_labels, widen
+from dalcrf._kernels.sweeps import map_blocks
+from dalcrf._kernels.tables import FORBIDDEN, largest
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.lagrangian import priced_scores
+from dalcrf._method.problem import Edges, Problem, State
+from dalcrf._method.rounding import epsilon
+
+
+def restrict(problem: Problem, kept: Tensor) -> Problem:
+    """Confine each node to its `kept` labels, [blocks, R, nodes], of which the true one is the first."""
+    nodes, edges, rows = problem.nodes, problem.edges, node_rows(kept)
+    assert isinstance(nodes.features, Features) and isinstance(edges.features, Features)
+
+    def on_edges(edges: Edges) -> tuple[Kept, PairScores | None]:
+        ends = at_ends(rows, edges.ends)
+        if edges.offsets is None:
+            return ends, None
+        return ends, Tabled(jnp.maximum(edges.offsets.at(slot_labels(ends)), lowest_offset(problem)))
+
+    ends, offsets = map_blocks(on_edges, edges)
+    return problem.replace(
+        nodes=nodes.replace(
+            features=SlotFeatures(nodes.features, kept),
+            labels=jnp.minimum(nodes.labels, 0),
+            offsets=None if nodes.offsets is None else map_blocks(pick, nodes.offsets, kept),
+        ),
+        edges=edges.replace(
+            features=SlotFeatures(edges.features, ends, edges.ties == ("potts",)),
+            labels=jnp.minimum(edges.labels, 0),
+            offsets=offsets,
+        ),
+    )
+
+
+def confine(problem: Problem, state: State) -> tuple[Problem, State]:
+    """Express a state in slots as one of the restricted problem. Any other stays as it is."""
+    if state.kept is None:
+        return problem, state
+    problem = restrict(problem, state.kept)
+    return problem, state.replace(
+        nodes=map_blocks(pick, state.nodes, state.kept),
+        multipliers=map_blocks(pick, state.multipliers, end_labels(problem.edges)),
+        kept=None,
+    )
+
+
+def on_all_labels(nodes: Tensor, kept: Tensor | None, labels: int) -> Tensor:
+    """Undo `confine` for the node tables."""
+    return nodes if kept is None else map_blocks(partial(widen, labels=labels), nodes, kept)
+
+
+def end_labels(slots: Edges) -> Kept:
+    """Return the labels that the ends of restricted edges keep."""
+    assert isinstance(slots.features, SlotFeatures)
+    return slots.features.kept
+
+
+def lowest_offset(problem: Problem) -> Scalar:
+    """Return what stands for lower pair scores in slots, which may hold no other pair for a while."""
+    return -2 * problem.remote
+
+
+def pair_scores(edges: Edges, weights: Tensor) -> PairScores:
+    """Return θ on all K² entries. It is learned or fixed, and never both."""
+    assert isinstance(edges.features, Features)
+    return edges.offsets or learned_pair_scores(edges.features, weights, edges.ties == ("potts",))
+
+
+def level(entropy: Entropy, scores: Tables, degrees: Tensor) -> PerClique:
+    """Return the score below which an entry gets no mass under `Gini`."""
+    best = entropy._maximiser(scores, degrees)
+    return largest(scores) - 2 * entropy.strength * largest(best)
+
+
+def edge_level(entropy: Entropy, slots: Edges, weights: Tensor, multipliers: AtEnds, busy: Mask) -> PerClique:
+    """Return the `level` of the entries whose two labels are `busy`, which means that they have mass."""
+    scores: EdgeTables = priced_scores(slots, weights, multipliers)
+    return level(entropy, jnp.where(busy[0][:, None] & busy[1], scores, FORBIDDEN), slots.degrees)
+
+
+def least_price(scores: PairScores, prices: Tables, end: int, level: PerClique, lowest: Scalar) -> Tables:
+    """Price the labels of one `end` so that their entries just reach `level`, given the other's `prices`."""
+    peak = top(-prices)
+    best = scores.message(jnp.maximum(-prices - peak, FORBIDDEN), end == 0) + peak
+    return jnp.maximum(best - level, lowest)
+
+
+def covering_prices(
+    problem: Problem, edges: Edges, slots: Edges, weights: Tensor, prices: AtEnds, nodes: NodeRows
+) -> AtEnds:
+    """Keep the prices of labels with mass, and price the others so that no entry of theirs would get any.
+
+    `slots` is the block of `edges`, restricted, and `nodes` holds the tables on the kept labels.
+    """
+    kept, scores = end_labels(slots), pair_scores(edges, weights)
+    busy, multipliers = at_ends(nodes, edges.ends) > 0, pick(prices, kept)
+    level = edge_level(problem.entropy, slots, weights, multipliers, busy)
+    size = jnp.abs(level) + largest(jnp.where(busy, jnp.abs(multipliers), 0))
+    fixed = widen(busy.astype(prices.dtype), kept, prices.shape[1]) > 0
+
+    def price(end: int, others: Tables) -> Tables:
+        least = least_price(scores, others, end, level, lowest_offset(problem) - size)
+        return jnp.where(fixed[end], prices[end], least + 4 * epsilon(least) * (size + jnp.abs(least)))
+
+    second = price(1, prices[0])
+    return jnp.stack([price(0, second), second])
+
+
+def misplaced(problem: Problem, edges: Edges, tables: EdgeTables) -> Mask:
+    """Mark the edges with mass in a slot that scores `lowest_offset`, and so perhaps far less."""
+    if edges.offsets is None or not isinstance(edges.features, SlotFeatures):
+        return jnp.zeros((), bool)
+    lost = jnp.where(edges.offsets.tables() <= lowest_offset(problem), tables, 0)
+    return (edges.weight > 0) & (largest(lost) > 0)
