@@ -1,5 +1,6 @@
 """The examples of `CRFClassifier`: graphs, or sentences of feature dicts."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -36,8 +37,8 @@ def size(example: Example, labels: int) -> int:
     if isinstance(example, Graph):
         features = stored_values(example.node_features).size + stored_values(example.edge_features).size
         return example.num_nodes * labels + example.num_edges * labels**2 + features
-    edges = length(example) if example.edges is None else len(example.edges)
-    return length(example) * labels + edges * labels**2 + sum(map(len, example.tokens))
+    tokens, edges, _ = example
+    return len(tokens) * labels + len(tokens if edges is None else edges) * labels**2 + sum(map(len, tokens))
 
 
 def live(example: Example) -> np.ndarray:
@@ -52,13 +53,14 @@ def shaped(example: Example, values: np.ndarray) -> np.ndarray:
 
 def sentence_edges(sentences: list[Sentence]) -> np.ndarray:
     """Return the edges of the sentences' union."""
-    parts, start = [], 0
-    for tokens, edges, _ in sentences:
-        if edges is None:
-            edges = np.arange(len(tokens) - 1)[:, None] + (0, 1)
-        parts.append(edges + start)
-        start += len(tokens)
-    return np.concatenate(parts, dtype=np.int32)
+    lengths = [len(sentence.tokens) for sentence in sentences]
+    chain = np.arange(max(lengths), dtype=np.int32)[:, None] + np.arange(2, dtype=np.int32)
+    parts = [
+        chain[: max(count - 1, 0)] if sentence.edges is None else sentence.edges
+        for sentence, count in zip(sentences, lengths, strict=True)
+    ]
+    starts = np.array([0, *itertools.accumulate(lengths[:-1])], np.int32)
+    return np.concatenate(parts, dtype=np.int32) + starts.repeat([*map(len, parts)])[:, None]
 
 
 def sentence_graph(sentences: list[Sentence], rows: scipy.sparse.csr_array) -> Graph:
@@ -108,7 +110,7 @@ def _as_sentence(example: Any, number: int) -> Sentence:
         return Sentence(example.items(), from_crfsuite=True)
     if isinstance(example, Iterable) and not isinstance(example, Mapping | str | bytes):
         tokens = list(example)
-        if all(type(token) is dict or is_token(token) for token in tokens):
+        if set(map(type, tokens)) == {dict} or all(map(is_token, tokens)):
             return Sentence(tokens)
     raise TypeError(
         f"Example {number} is a {type(example).__name__}, but an example is a Graph, a list with a dict of "

@@ -11,6 +11,7 @@ import scipy.sparse
 
 _UNSEEN = -1
 _TEXT = (str, bytes)
+_NUMBERS = frozenset({float, bool, int})
 
 
 class Sentence(NamedTuple):
@@ -64,7 +65,7 @@ class Vocabulary(NamedTuple):
         seen: dict[str, int] = collections.defaultdict(itertools.count().__next__)
         entries = _Entries(spelling)
         for sentence in sentences:
-            entries.add(sentence.tokens, seen.__getitem__)
+            entries.add(sentence.tokens, lambda name, _: seen[name])
         rows = entries.rows(len(seen))
         rows.sum_duplicates()
         counts = np.bincount(rows.indices[rows.data != 0], minlength=len(seen)).clip(min=1)
@@ -84,11 +85,11 @@ class Vocabulary(NamedTuple):
             entries.add(sentence.tokens, self._column_of_crfsuite if foreign else self.columns.get)
         return entries.rows(len(self.columns))
 
-    def _column_of_crfsuite(self, name: str) -> int | None:
+    def _column_of_crfsuite(self, name: str, otherwise: int) -> int:
         """Find a name in which CRFsuite wrote a colon for our `=`. Any of its colons may be that one."""
         plain, spell = name.replace("\\=", "="), _SPELLINGS[self.spelling][0]
         splits = (f"{spell(plain[:i])}={plain[i + 1 :]}" for i, sign in enumerate(plain) if sign == ":")
-        return next((self.columns[n] for n in (name, plain, *splits) if n in self.columns), None)
+        return next((self.columns[n] for n in (name, plain, *splits) if n in self.columns), otherwise)
 
 
 class _Entries:
@@ -96,38 +97,46 @@ class _Entries:
 
     def __init__(self, spelling: str) -> None:
         self.spell, self.separator = _SPELLINGS[spelling]
-        self.columns: list[int | None] = []
-        self.values: list[float] = []
+        self.columns: list[int] = []
         self.ends = [0]
+        self.places: list[int] = []  # Of the entries that have a value. The others are 1.
+        self.values: list[float] = []
+        self.met: dict[str, dict[str, int]] = {}  # Columns by key and text.
 
-    def add(self, tokens: list[Any], column: Callable[[str], int | None]) -> None:
-        columns, values, separator = self.columns, self.values, self.separator
+    def add(self, tokens: list[Any], column: Callable[[str, int], int]) -> None:
+        """Add a row per token. `column` gives a name's column, or else its second argument."""
+        # Tagging spends most of its time here, so the common cases call no function of ours.
+        columns, places, values, met = self.columns, self.places, self.values, self.met
         for token in tokens:
             if type(token) is not dict and not isinstance(token, Mapping):
-                columns += map(column, map(_text, token))
-                values += [1] * len(token)
+                columns += [column(_text(name), _UNSEEN) for name in token]
             else:
                 for key, value in token.items():
-                    # Tagging spends most of its time here, so the common cases call no function of ours.
-                    if type(key) is not str or "=" in key:
-                        key = self.spell(key)
-                    if (kind := type(value)) is str:
-                        columns.append(column(f"{key}{separator}{value}"))
-                        values.append(1)
-                    elif kind is float or kind is bool or kind is int:
-                        columns.append(column(key))
+                    if type(value) is str:
+                        try:
+                            columns.append(met[key][value])
+                        except KeyError:
+                            plain = type(key) is str and "=" not in key
+                            name = f"{key if plain else self.spell(key)}{self.separator}{value}"
+                            columns.append(column(name, _UNSEEN))
+                            if plain:
+                                met.setdefault(key, {})[value] = columns[-1]
+                    elif type(value) in _NUMBERS and type(key) is str and "=" not in key:
+                        places.append(len(columns))
                         values.append(value)
+                        columns.append(column(key, _UNSEEN))
                     else:
-                        for name, number in self._flatten(key, value):
-                            columns.append(column(name))
+                        for name, number in self._flatten(self.spell(key), value):
+                            places.append(len(columns))
                             values.append(number)
+                            columns.append(column(name, _UNSEEN))
             self.ends.append(len(columns))
 
     def rows(self, width: int) -> scipy.sparse.csr_array:
-        columns = np.array([_UNSEEN if column is None else column for column in self.columns], np.int32)
-        (kept,) = (columns != _UNSEEN).nonzero()
+        columns = np.fromiter(self.columns, np.int32, len(self.columns))
+        values, (kept,) = np.ones(len(columns), np.float32), (columns != _UNSEEN).nonzero()
         with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
-            values = np.array(self.values, np.float32)
+            values[self.places] = np.array(self.values, np.float32)
         ends = kept.searchsorted(self.ends).astype(np.int32)
         return scipy.sparse.csr_array((values[kept], columns[kept], ends), (len(ends) - 1, width))
 

@@ -30,7 +30,7 @@ def write_archive(path: str | os.PathLike[str], header: Mapping[str, Any], array
         with partial.open("xb") as file:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(target, partial)
-            np.savez(file, allow_pickle=False, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)

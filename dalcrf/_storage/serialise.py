@@ -36,7 +36,7 @@ def pack(value: Any, arrays: dict[str, Any]) -> Any:
         return pack(value.item(), arrays)
     if isinstance(value, np.ndarray) and value.dtype == object:
         return {"objects": [value.shape, pack(list(value.flat), arrays)]}
-    if isinstance(value, np.ndarray | jax.Array):
+    if isinstance(value, np.ndarray | jax.Array) and not np.asarray(value).dtype.hasobject:
         name = f"array_{len(arrays)}"
         arrays[name] = np.asarray(value)
         return {"array": name}
@@ -94,7 +94,8 @@ def unpack(packed: Any, arrays: dict[str, Any]) -> Any:
     if kind == "Status":
         return Status[content]
     if kind in _COLLECTIONS:
-        return _COLLECTIONS[kind](unpack(item, arrays) for item in content)
+        # A vocabulary is a long list of plain values.
+        return _COLLECTIONS[kind]([unpack(item, arrays) if type(item) is dict else item for item in content])
     if kind in _RECORDS:
         return _RECORDS[kind](**named(content))
     if kind not in _estimators():
