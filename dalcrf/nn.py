@@ -15,8 +15,8 @@ from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.infer import Inference, infer, loss, loss_with_info
 from dalcrf._api.outcome import warn
 from dalcrf._data.arrays import as_array, namespace
+from dalcrf._data.missing import as_codes
 from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, Tensor
-from dalcrf._images.missing import as_codes
 from dalcrf._layer.chains import Closing, with_boundaries
 from dalcrf._layer.kernel import edge_tables, tied
 from dalcrf._layer.padded import Structure, as_batch, examples_and_nodes, per_node, union

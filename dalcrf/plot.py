@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from dalcrf._images.missing import is_missing
+from dalcrf._data.missing import missing
 from dalcrf._images.pixels import as_colours, check_plane
 
 __all__ = ["convergence", "pair_weights", "segmentation"]
@@ -53,7 +53,7 @@ def segmentation(
     panels = [(name, np.asarray(labels)) for name, labels in named]
     for name, labels in panels:
         check_plane(labels, (height, width), name, ndim=2)
-    present = np.unique(np.concatenate([labels[~is_missing(labels)] for _, labels in panels])).tolist()
+    present = np.unique(np.concatenate([labels[~missing(labels)] for _, labels in panels])).tolist()
     classes = [c for c in present if c != ignore_label and not (isinstance(c, int | float) and c < 0)]
     names, colours = _names(classes, label_names), _colours(classes)
 
@@ -65,7 +65,7 @@ def segmentation(
     pictures = [("Image", (rgb / max(rgb.max(), 1)).clip(0, 1))]
     for name, labels in panels:
         picture = np.zeros((height, width, 4))
-        shown = np.nonzero(~is_missing(labels))
+        shown = np.nonzero(~missing(labels))
         for label, colour in zip(classes, colours, strict=True):
             picture[*(axis[labels[shown] == label] for axis in shown)] = colour
         pictures.append((name, picture))

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import as_array, as_concrete, as_floats, as_integers, namespace, refuse, surely
+from dalcrf._data.arrays import as_array, as_concrete, as_floats, namespace, refuse, surely
 from dalcrf._data.graph import Graph, at_nodes, bad_edges, check_rows, edge_weight
+from dalcrf._data.missing import as_codes
 from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Seed, Tensor
 from dalcrf._data.sparse import Rows, SparseRows, stored_values
 from dalcrf._method.entropies import QuadraticTRW, TreeReweighted
@@ -82,8 +83,8 @@ class Checks:
         return jax.tree.map_with_path(lambda path, value: self.number(value, path[0].name, dtype), solver)
 
     def labels(self, labels: Any, mask: Mask, num_labels: int, name: str = "labels") -> Labels:
-        """Return int32 labels, with -1 for those that are negative or masked."""
-        labels = as_integers(labels, name)
+        """Return int32 labels, with -1 for those that are negative, missing or masked."""
+        labels = as_codes(labels, name)
         check_rows(labels, len(mask), name, "nodes")
         labels = namespace(labels, mask).where(mask & (labels >= 0), labels, -1)
         self.refuse(

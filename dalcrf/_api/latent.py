@@ -9,7 +9,7 @@ from jax import Array
 from dalcrf._api.checks import Checks, as_count, check_graph, check_offsets
 from dalcrf._api.decode import decode
 from dalcrf._api.fit import fit
-from dalcrf._api.learning_task import count_labels, with_margin
+from dalcrf._api.learning_task import count_labels, warn_if_only_ones, with_margin
 from dalcrf._api.outcome import ConvergenceWarning
 from dalcrf._api.predict import hold, scores
 from dalcrf._api.results import FitResult
@@ -97,6 +97,7 @@ def fit_latent(
     known = checks.labels(labels, graph.node_mask, count)
     if not (known >= 0).any():
         raise ValueError("No node has a label, so there is nothing to learn from.")
+    warn_if_only_ones(known, graph.node_mask)
     check_offsets(graph, count)
     # Only the labelled nodes get a margin. One that followed the latent labels could raise the objective.
     graph = with_margin(

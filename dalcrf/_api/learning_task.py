@@ -11,14 +11,14 @@ from dalcrf._data.arrays import (
     as_array,
     as_concrete,
     as_floats,
-    as_integers,
     float_type,
     namespace,
     possibly,
     surely,
 )
 from dalcrf._data.graph import Graph, check_rows, edge_weight
-from dalcrf._data.shapes import Labels
+from dalcrf._data.missing import AMBIGUOUS_SIGN, as_codes
+from dalcrf._data.shapes import Labels, Mask
 from dalcrf._kernels.scores import lowered_rows
 from dalcrf._method.task import Task
 from dalcrf._method.ties import as_ties
@@ -46,6 +46,7 @@ def learning_task(
     check_offsets(graph, count)
     dtype = float_type(graph.node_features, graph.edge_features, *jax.tree.leaves(graph.node_offsets))
     labels = checks.labels(labels, graph.node_mask, count)
+    warn_if_only_ones(labels, graph.node_mask)
     weight = checks.weight(sample_weight, labels >= 0, dtype)
     graph = checks.graph(graph, weight > 0, dtype)
     checks.even_weights(entropy, weight, graph.edges)
@@ -70,7 +71,7 @@ def count_labels(graph: Graph, labels: Any) -> int:
     if graph.node_offsets is not None:
         return graph.node_offsets.shape[1]
     needed = ValueError("num_labels is required when the labels are traced.")
-    labels = as_concrete(as_integers(labels, "labels"), needed)
+    labels = as_concrete(as_codes(labels, "labels"), needed)
     check_rows(labels, graph.num_nodes, "labels", "nodes")
     present = np.unique(labels[(labels >= 0) & possibly(as_array(graph.node_mask))])
     if not present.size:
@@ -84,6 +85,12 @@ def count_labels(graph: Graph, labels: Any) -> int:
     return int(present[-1]) + 1
 
 
+def warn_if_only_ones(labels: Labels, mask: Mask) -> None:
+    """Warn of labels that may be ±1, from which a model would learn to say 1 everywhere."""
+    if surely((labels == 1).any() & (abs(labels) == 1).all() & (mask & (labels < 0)).any()):
+        warn(f"Every label is 1 or missing. {AMBIGUOUS_SIGN}")
+
+
 def warn_if_edges_are_lost(task: Task) -> None:
     """Warn when unlabelled nodes take nearly all the edges with them."""
     xp = namespace(task.graph.edges, task.graph.node_mask, task.labels)
@@ -94,7 +101,9 @@ def warn_if_edges_are_lost(task: Task) -> None:
     if surely((present >= 20) & (kept < present / 10)):
         warn(
             f"Masking the unlabelled nodes leaves {kept:,} of {present:,} edges to learn from. "
-            "Use dalcrf.fit_latent, or CRFClassifier(latent=True), to keep those nodes as latent variables."
+            "For few labels on a large graph, scale each row of features to length 1, and use "
+            "dalcrf.fit_latent or CRFClassifier(latent=True), with pairwise='potts' and regularization=0.1. "
+            "Then predict with known=labels."
         )
 
 

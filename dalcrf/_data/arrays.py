@@ -48,7 +48,7 @@ def as_concrete(values: Any, error: Exception) -> np.ndarray:
 
 def as_floats(values: Any, name: str) -> Tensor:
     """Convert to the canonical float type, or raise if the values are not real numbers."""
-    array = as_array(values)
+    array = _retyped(values)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
     return array.astype(float_type(array), copy=False)
@@ -56,7 +56,7 @@ def as_floats(values: Any, name: str) -> Tensor:
 
 def as_integers(values: Any, name: str) -> Tensor:
     """Convert to int32, or raise if that would change a value."""
-    array = as_array(values)
+    array = _retyped(values)
     if is_traced(array):
         if jnp.issubdtype(array.dtype, jnp.inexact):
             raise TypeError(f"{name} must hold integers, but has dtype {array.dtype}.")
@@ -68,6 +68,14 @@ def as_integers(values: Any, name: str) -> Tensor:
     if (integers != array).any():
         raise ValueError(f"{name} must hold 32-bit integers, but holds {array[integers != array][0]}.")
     return integers
+
+
+def _retyped(values: Any) -> Tensor:
+    """Give objects the type of what they hold, as in a data frame of mixed columns. Masked ones are NaN."""
+    array = as_array(values)
+    if np.ma.is_masked(values):
+        return np.where(values.mask, np.nan, array)
+    return np.array(array.tolist()) if array.dtype == object and array.size else array
 
 
 def float_type(*arrays: Tensor) -> np.dtype:

@@ -1,6 +1,6 @@
 """The graph: features, edges and types, for one example or many."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -22,6 +22,8 @@ from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import EdgeList, Mask, Tensor
 from dalcrf._data.sparse import Rows, SparseRows, from_scipy, stack_rows
+
+_ADJACENCY = " For an adjacency matrix, use dalcrf.edges_from_adjacency."
 
 
 @public()
@@ -187,11 +189,14 @@ def map_rows(
 
 def as_edges(edges: Any, nodes: int) -> EdgeList:
     """Convert an edge list to int32 [edges, 2], and check its values unless they are traced."""
-    edges = as_array(edges)
+    if scipy.sparse.issparse(edges):
+        raise ValueError(f"edges must have shape [edges, 2], but is a sparse matrix.{_ADJACENCY}")
+    edges = as_array(list(edges) if isinstance(edges, Iterator | set | frozenset) else edges)
     if edges.size == 0:
         return np.zeros((0, 2), np.int32)
     if edges.ndim != 2 or edges.shape[1] != 2:
         hint = " Transpose it." if edges.ndim == 2 and edges.shape[0] == 2 else ""
+        hint = _ADJACENCY if edges.shape == (nodes, nodes) else hint
         raise ValueError(f"edges must have shape [edges, 2], but has shape {list(edges.shape)}.{hint}")
     edges = as_integers(edges, "edges")
 

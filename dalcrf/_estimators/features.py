@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from dalcrf._data.missing import is_missing
+
 _UNSEEN = -1
 _TEXT = (str, bytes)
 _NUMBERS = frozenset({float, bool, int})
@@ -164,8 +166,3 @@ class _Entries:
                 f"Feature {name!r} is a {type(value).__name__}, but a value is a number, a boolean, text, "
                 "or a list, array or dict of those."
             )
-
-
-def is_missing(value: Any) -> bool:
-    """Say whether a Python value is None, or unequal to itself as NaN and pandas' NA and NaT are."""
-    return value is None or (value == value) is not True

@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from dalcrf._data.missing import AMBIGUOUS_SIGN, is_missing
 from dalcrf._estimators.examples import IMAGES, length, live, shaped
-from dalcrf._estimators.features import is_missing
 from dalcrf._images.graphs import GridGraph
 from dalcrf._runtime.notices import warn
 
 VOID = -1
-AMBIGUOUS_SIGN = (
-    "A negative label means that there is none, so if -1 is a class, as in labels of ±1, recode it as 0."
-)
 
 
 def per_example(values: Any, examples: list[Any], name: str) -> list[np.ndarray]:

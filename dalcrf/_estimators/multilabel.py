@@ -13,10 +13,11 @@ from dalcrf._api.predict import marginals, predict
 from dalcrf._data.arrays import as_floats, as_integers
 from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.memory import require_memory
+from dalcrf._data.missing import AMBIGUOUS_SIGN
 from dalcrf._data.public import public
 from dalcrf._estimators.estimator import Estimator, also_named, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges
-from dalcrf._estimators.labels import AMBIGUOUS_SIGN, VOID, as_labels, voids, warn_if_signs
+from dalcrf._estimators.labels import VOID, as_labels, voids, warn_if_signs
 from dalcrf._estimators.warm_start import INTERCEPT, Axes
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
@@ -240,7 +241,7 @@ def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
         )
     check_rows(table, rows, name, "rows in X", ndim=2)
     table = np.where(voids(table, None), np.int8(VOID), table)
-    table = as_integers(table.tolist() if table.dtype == object else table, name)
+    table = as_integers(table, name)
     if (table > 1).any():
         row, column = np.argwhere(table > 1)[0]
         raise ValueError(

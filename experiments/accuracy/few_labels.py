@@ -1,4 +1,4 @@
-"""Few labels on one large graph: the recipe of docs/graphs.md over a range of λ, beside the features alone."""
+"""Few labels on one large graph: the recipe of docs/graphs.md for several λ, beside the features alone."""
 
 import warnings
 from collections.abc import Iterator

@@ -295,7 +295,7 @@ def test_what_cannot_fit_is_refused(monkeypatch):
 def test_few_labels_warn_and_latent_keeps_their_edges():
     features = np.repeat([1.0, -1.0], 13)
     graphs, labels = [chain(np.c_[features])], [["a", *[None] * 24, "b"]]
-    with pytest.warns(UserWarning, match=r"0 of 25 edges.*latent=True"):
+    with pytest.warns(UserWarning, match=r"0 of 25 edges.*length 1.*latent=True.*potts"):
         assert not CRFClassifier().fit(graphs, labels).model_.edge_weights.any()
     with warnings.catch_warnings(action="error"):
         (table,) = CRFClassifier(latent=True).fit(graphs, labels).model_.edge_weights[0]
