@@ -16,7 +16,7 @@ from dalcrf._data.arrays import as_array, as_concrete, as_floats, namespace, ref
 from dalcrf._data.graph import Graph, at_nodes, bad_edges, check_rows, edge_weight
 from dalcrf._data.missing import as_codes
 from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Seed, Tensor
-from dalcrf._data.sparse import Rows, SparseRows, stored_values
+from dalcrf._data.sparse import Rows, SparseRows
 from dalcrf._method.entropies import QuadraticTRW, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._solvers.idal import IDAL
@@ -161,14 +161,24 @@ class Checks:
         return graph.replace(**changes)
 
     def _features(self, features: Rows, live: Mask, kind: str, dtype: DTypeLike) -> Rows:
-        values = stored_values(features).astype(dtype, copy=False)
-        if not surely(namespace(values).isfinite(values).all()):
-            values = _zero_unless(live, values)
-            self.refuse(
-                ~namespace(values).isfinite(values),
-                lambda row: f"{kind}_features must be finite, but {kind} {row} has NaN or an infinity.",
-            )
-        return features.replace(values=values) if isinstance(features, SparseRows) else values
+        def checked(values: Tensor, live: Mask, owner: Callable[[int], object] = int) -> Tensor:
+            values = values.astype(dtype, copy=False)
+            if not surely(namespace(values).isfinite(values).all()):
+                values = _zero_unless(live, values)
+                self.refuse(
+                    ~namespace(values).isfinite(values),
+                    lambda row: (
+                        f"{kind}_features must be finite, but {kind} {owner(row)} has NaN or an infinity."
+                    ),
+                )
+            return values
+
+        if not isinstance(features, SparseRows):
+            return checked(features, live)
+        if (more := features.overflow) is not None:
+            values = checked(more.values, at_nodes(live, more.owners), more.owners.__getitem__)
+            features = features.replace(overflow=more.replace(values=values))
+        return features.replace(values=checked(features.values, live))
 
 
 def check_graph(graph: Any) -> None:

@@ -15,7 +15,7 @@ from dalcrf._api.outcome import warn_unless_converged
 from dalcrf._api.results import FitResult
 from dalcrf._api.stores import best_store, given_store, slots_advice
 from dalcrf._data.arrays import as_array, namespace, refuse
-from dalcrf._data.graph import Graph
+from dalcrf._data.graph import Graph, in_even_rows
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Scalar
@@ -29,7 +29,7 @@ from dalcrf._runtime.backends import TRACE, backend_for
 from dalcrf._runtime.checkpoint import Checkpoint
 from dalcrf._solvers.driver import Goal
 from dalcrf._solvers.idal import IDAL
-from dalcrf._solvers.solver import as_block_solver
+from dalcrf._solvers.solver import PlainSolver, as_block_solver
 from dalcrf._solvers.status import Status
 from dalcrf._solvers.trees.sdca import TreeSDCA
 
@@ -165,6 +165,8 @@ def _check(
     task = learning_task(checks, graph, labels, **objective)
     dtype = task.weight.dtype
     solver = as_block_solver(checks.solver(options.solver, dtype))
+    if isinstance(solver, PlainSolver):
+        task = task.replace(graph=in_even_rows(task.graph))
     if options.slots is not None:
         solver = given_store(solver, task.entropy, options.slots, task.num_labels)
     if isinstance(task.entropy, TreeReweighted):

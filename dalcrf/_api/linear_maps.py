@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Weights
-from dalcrf._data.sparse import Rows, SparseRows, stored_values
+from dalcrf._data.sparse import Rows
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.tables import cliques_first, cliques_last
 from dalcrf._method import consistency as constraint
@@ -70,9 +71,15 @@ def _cliques(graph: Graph, labels: int, pairwise: str | Sequence[str] = "full") 
     """View a graph as one block, with weights of 0 and 1, and only the fields that A and Ψ read."""
 
     def features(rows: Rows, types: Array, live: Array, count: int, *table: int) -> Features:
-        columns = jnp.asarray(rows.columns).T if isinstance(rows, SparseRows) else None
-        values = jnp.where(live, jnp.asarray(stored_values(rows)).T, 0)
-        return Features(values, columns, jnp.asarray(types), (count, rows.shape[1], *table))
+        dealt = Features.dealt(rows, types, (count, rows.shape[1], *table), lambda x: cliques_last(x)[None])
+        own = jax.tree.map(lambda x: jnp.asarray(x)[0], dealt)
+        if own.pieces is not None:
+            own = own.replace(
+                pieces=own.pieces.replace(
+                    values=jnp.where(jnp.asarray(live)[own.owners], own.pieces.values, 0)
+                )
+            )
+        return own.replace(values=jnp.where(live, own.values, 0))
 
     mask, ties = graph.node_mask, as_ties(pairwise, graph.edge_features.shape[1])
     live = edge_weight(graph.edges, mask.astype(np.float32)) > 0

@@ -16,7 +16,7 @@ from dalcrf._data.arrays import as_array, float_type, namespace, possibly, surel
 from dalcrf._data.graph import Graph, edge_weight, pad
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Labels, Mask, NodeRows, Tensor, Weights
-from dalcrf._data.sparse import SparseRows
+from dalcrf._data.sparse import SparseRows, overflow_of
 from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.scores import lowered_rows
 from dalcrf._method.model import Model
@@ -175,7 +175,7 @@ def _check_shapes(model: Model, graph: Graph) -> None:
 
 
 def _edges_are_alike(graph: Graph, live: Mask) -> bool:
-    if not surely(live.any()):
+    if not surely(live.any()) or overflow_of(graph.edge_features):
         return False
     arrays = jax.tree.leaves((graph.edge_features, graph.edge_types))
     return all(surely((array[live] == array[live.argmax()]).all()) for array in arrays)

@@ -21,9 +21,11 @@ from dalcrf._data.arrays import (
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import EdgeList, Mask, Tensor
-from dalcrf._data.sparse import Rows, SparseRows, from_scipy, stack_rows
+from dalcrf._data.sparse import Rows, SparseRows, from_scipy, overflow_of, stack_rows, without_overflow
 
 _ADJACENCY = " For an adjacency matrix, use dalcrf.edges_from_adjacency."
+
+_FEATURES = ("node_features", "edge_features")
 
 
 @public()
@@ -170,16 +172,26 @@ def pad(graph: Graph, *, nodes: int | None = None, edges: int | None = None) -> 
     edges = graph.num_edges if edges is None else edges
     if nodes < graph.num_nodes or edges < graph.num_edges:
         raise ValueError(f"Cannot pad {graph} down to {nodes} nodes and {edges} edges.")
-    padded = map_rows(graph, lambda rows: pad_rows(rows, nodes), lambda rows: pad_rows(rows, edges))
+    long = {name: getattr(graph, name) for name in _FEATURES if overflow_of(getattr(graph, name))}
+    short = graph.replace(**{name: rows.replace(overflow=None) for name, rows in long.items()})
+    padded = map_rows(short, lambda rows: pad_rows(rows, nodes), lambda rows: pad_rows(rows, edges))
     return padded.replace(
-        edges=pad_rows(graph.edges, edges, -1), graph_ids=pad_rows(graph.graph_ids, nodes, -1)
+        edges=pad_rows(graph.edges, edges, -1),
+        graph_ids=pad_rows(graph.graph_ids, nodes, -1),
+        **{name: getattr(padded, name).replace(overflow=rows.overflow) for name, rows in long.items()},
     )
+
+
+def in_even_rows(graph: Graph) -> Graph:
+    """Pad sparse rows to the longest, so that each clique has one row of each array."""
+    return graph.replace(**{name: without_overflow(getattr(graph, name)) for name in _FEATURES})
 
 
 def map_rows(
     graph: Graph, on_nodes: Callable[[Tensor], Tensor], on_edges: Callable[[Tensor], Tensor]
 ) -> Graph:
     """Apply one function to every array with a row per node, and another to those with a row per edge."""
+    graph = in_even_rows(graph)
     node_fields = ("node_features", "node_types", "node_offsets", "node_mask", "graph_ids")
     return graph.replace(
         **jax.tree.map(on_nodes, {name: getattr(graph, name) for name in node_fields}),

@@ -99,7 +99,9 @@ def with_intercept(graph: Graph) -> Graph:
     rows: Any = graph.node_features
     if not isinstance(rows, SparseRows):
         return graph.replace(node_features=_append(rows, 1))
-    extended = SparseRows(_append(rows.columns, rows.width), _append(rows.values, 1), rows.width + 1)
+    extended = SparseRows(
+        _append(rows.columns, rows.width), _append(rows.values, 1), rows.width + 1, rows.overflow
+    )
     return graph.replace(node_features=extended)
 
 

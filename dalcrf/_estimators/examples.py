@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 import scipy.sparse
 
 from dalcrf._data.graph import Graph, as_edges
-from dalcrf._data.sparse import stored_values
+from dalcrf._data.sparse import overflow_of, stored_values
 from dalcrf._estimators.features import Sentence, is_token
 from dalcrf._images.graphs import GridGraph, RegionGraph
 
@@ -35,7 +36,7 @@ def length(example: Example) -> int:
 def size(example: Example, labels: int) -> int:
     """Count the scores and features that predicting an example holds."""
     if isinstance(example, Graph):
-        features = stored_values(example.node_features).size + stored_values(example.edge_features).size
+        features = sum(part.size for part in jax.tree.leaves((example.node_features, example.edge_features)))
         return example.num_nodes * labels + example.num_edges * labels**2 + features
     tokens, edges, _ = example
     return len(tokens) * labels + len(tokens if edges is None else edges) * labels**2 + sum(map(len, tokens))
@@ -82,7 +83,10 @@ def refuse_non_finite(bad: np.ndarray, examples: list[Example], first: int = 0) 
 
 def non_finite(graph: Graph) -> np.ndarray:
     """Mark the nodes with a feature that is not finite."""
-    return ~np.isfinite(stored_values(graph.node_features)).all(axis=1)
+    bad = ~np.isfinite(stored_values(graph.node_features)).all(axis=1)
+    if (more := overflow_of(graph.node_features)) is not None:
+        bad[np.asarray(more.owners)[~np.isfinite(more.values).all(axis=1)]] = True
+    return bad
 
 
 def _as_example(example: Any, number: int) -> Example:

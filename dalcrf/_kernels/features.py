@@ -1,13 +1,19 @@
 """Products of features with weights and with tables: the only code that knows dense from sparse, or types."""
 
 import math
+from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from dalcrf._data.arrays import is_traced, namespace, take_rows
 from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.shapes import Tensor
+from dalcrf._data.sparse import Rows, SparseRows, overflow_of, stored_values
+from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.tables import sums
 
@@ -23,12 +29,39 @@ class Features(Pytree):
         columns: The column of each stored value, or None if dense.
         types: Each clique's type.
         shape: That of the weights: [types, features, K] or [types, features, K, K].
+        pieces: What long sparse rows have beyond `values`, as the features of further cliques.
+        owners: The clique to which each of those belongs.
     """
 
     values: Float[Array, "entries cliques"]
     columns: Int[Array, "entries cliques"] | None
     types: Int[Array, " cliques"]
     shape: tuple[int, ...] = static()
+    pieces: "Features | None" = None
+    owners: Int[Array, " pieces"] | None = None
+
+    @classmethod
+    def dealt(
+        cls, rows: Rows, types: Tensor, shape: tuple[int, ...], deal: Callable[[Tensor], Tensor]
+    ) -> "Features":
+        """Cut rows into blocks. `deal` turns [cliques, ...] into [blocks, ..., slots], padded with 0."""
+        columns = deal(rows.columns) if isinstance(rows, SparseRows) else None
+        own = cls(deal(stored_values(rows)), columns, deal(types), shape)
+        if (overflow := overflow_of(rows)) is None:
+            return own
+        first, count = map(deal, overflow.spans(len(rows)))
+        xp, slots = namespace(first, overflow), count.shape[1]
+        most = len(overflow.owners) if is_traced(count) else bucket(int(count.sum(1).max()))
+        # Number the pieces in the order of the slots. Each block takes the next `most`, if they are its own.
+        ends = xp.cumsum(count.ravel())
+        starts = ends - count.ravel()
+        number = starts[::slots, None] + np.arange(most)
+        slot = xp.minimum(xp.searchsorted(ends, number, side="right"), count.size - 1)
+        index = first.ravel()[slot] + number - starts[slot]
+        index = xp.where(number < ends[slots - 1 :: slots, None], index, len(overflow.owners))
+        values, columns = (take_rows(x, index, 0).swapaxes(1, 2) for x in (overflow.values, overflow.columns))
+        pieces = cls(values, columns, xp.asarray(own.types).ravel()[slot], shape)
+        return own.replace(pieces=pieces, owners=(slot % slots).astype(np.int32))
 
     @property
     def table(self) -> tuple[int, ...]:
@@ -42,7 +75,10 @@ class Features(Pytree):
         cliques, size = len(self.types), math.prod(table)
         matrix = weights.reshape(types * width, size)
         if self._looks_up():
-            flat = (matrix.at[self.rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0).T
+            flat = self._looked_up(matrix)
+            if self.pieces is not None:
+                flat = flat.at[self.owners].add(self.pieces._looked_up(matrix), mode="promise_in_bounds")
+            flat = flat.T
         elif types * width <= _FUSED_COLUMNS:
             # A reshape after this sum would stop it from vectorising.
             pairs = zip(
@@ -61,7 +97,7 @@ class Features(Pytree):
     def outer_sum(self, tables: Array, factors: Array) -> Array:
         """Sum factor · features ⊗ table per type. The factors go on the smaller of the two."""
         chex.assert_shape(tables, (*self.shape[2:], len(self.types)))
-        if len(self.values) > math.prod(self.shape[2:]):
+        if self.pieces is not None or len(self.values) > math.prod(self.shape[2:]):
             return self._outer_sum(tables * factors)
         return self.replace(values=self.values * factors)._outer_sum(tables)
 
@@ -84,8 +120,13 @@ class Features(Pytree):
         types, width, *table = self.shape
         flat = tables.reshape(math.prod(table), len(self.types))
         matrix = weights.reshape(types * width, len(flat))
+        if self.pieces is not None:
+            matrix = self.pieces.add_outer(weights, tables[..., self.owners]).reshape(matrix.shape)
         products = self.values[..., None] * flat.T
         return matrix.at[self.rows()].add(products, mode="promise_in_bounds").reshape(self.shape)
+
+    def _looked_up(self, matrix: Array) -> Array:
+        return (matrix.at[self.rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0)
 
     def _looks_up(self) -> bool:
         return self.columns is not None or self.shape[0] > _MATMUL_TYPES or len(self.types) == 1

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import scipy.sparse
 
+from dalcrf._data.shapes import Tensor
 from dalcrf._kernels.features import Features
 
 
@@ -25,15 +26,21 @@ class HostFeatures:
             self.matrix = np.ascontiguousarray(features.values.T)
         else:
             own = np.arange(width) if features.columns is None else features.columns.T
-            columns = np.ravel(features.types[:, None] * width + own)
+            values, columns = np.ravel(features.values.T), np.ravel(features.types[:, None] * width + own)
+            lengths = np.full(cliques, entries)
+            if features.pieces is not None:
+                pieces: Tensor = features.pieces
+                owners = np.append(
+                    np.repeat(np.arange(cliques), entries),
+                    np.tile(np.asarray(features.owners), len(pieces.values)),
+                )
+                order, lengths = np.argsort(owners, kind="stable"), np.bincount(owners)
+                values = np.append(values, pieces.values)[order]
+                columns = np.append(columns, pieces.types * width + pieces.columns)[order]
             if narrow and features.columns is not None:
                 self.used, columns = np.unique(columns, return_inverse=True)
                 self.shape = (1, len(self.used), *table)
-            rows = (
-                features.values.T.ravel(),
-                columns.astype(np.int32),
-                entries * np.arange(cliques + 1, dtype=np.int32),
-            )
+            rows = values, columns.astype(np.int32), np.append(0, np.cumsum(lengths)).astype(np.int32)
             self.matrix = scipy.sparse.csr_array(rows, (cliques, self.shape[0] * self.shape[1]))
         self.transposed = self.matrix.T
 

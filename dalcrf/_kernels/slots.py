@@ -98,7 +98,12 @@ class SlotFeatures(Pytree):
             return jnp.where(self._equal(), _potts_weight(self.whole, weights), 0)
         looked_up = unfused(weights.ravel().at[self._entries()].get(**IN_BOUNDS))
         parts = (table * x for table, x in zip(looked_up, self.whole.values, strict=True))
-        return sum(parts, jnp.zeros(looked_up.shape[1:], weights.dtype))
+        own = sum(parts, jnp.zeros(looked_up.shape[1:], weights.dtype))
+        return (
+            own
+            if self.whole.pieces is None
+            else own.at[..., self.whole.owners].add(self._pieces().times(weights))
+        )
 
     def outer_sum(self, tables: Tables, factors: Array) -> Array:
         labels = self.shape[-1]
@@ -109,7 +114,13 @@ class SlotFeatures(Pytree):
             return trace[..., None] / labels * jnp.eye(labels, dtype=tables.dtype)
         products = unfused((self.whole.values * factors)[:, None, None] * tables)
         sums = jnp.zeros(self.shape, tables.dtype).ravel().at[self._entries()].add(products, **IN_BOUNDS)
+        if (owners := self.whole.owners) is not None:
+            sums += self._pieces().outer_sum(tables[..., owners], factors[owners]).ravel()
         return sums.reshape(self.shape)
+
+    def _pieces(self) -> "SlotFeatures":
+        assert self.whole.pieces is not None
+        return SlotFeatures(self.whole.pieces, self.kept[..., self.whole.owners])
 
     def _equal(self) -> Array:
         return self.kept[0][:, None] == self.kept[1][None]
@@ -128,7 +139,9 @@ def learned_pair_scores(features: Features, weights: Array, potts: bool) -> Pair
 
 
 def _scalar(features: Features) -> Features:
-    return features.replace(shape=(*features.shape[:2], 1))
+    return features.replace(
+        shape=(*features.shape[:2], 1), pieces=features.pieces and _scalar(features.pieces)
+    )
 
 
 def _potts_weight(features: Features, weights: Array) -> Array:

@@ -7,8 +7,7 @@ from dalcrf._data.graph import Graph, at_nodes, edge_weight
 from dalcrf._data.groups import components, multiply_stacks, sum_by, sum_rows_by
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Labels, PerClique, Scalar, Tensor
-from dalcrf._data.sparse import Rows, SparseRows, stored_values
-from dalcrf._kernels.blocks import Blocks
+from dalcrf._data.sparse import Overflow, Rows, SparseRows, stored_values
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import finite, worst
@@ -105,7 +104,7 @@ class Task(Pytree):
         nodes = Nodes(
             weight=on_nodes.deal(self.weight),
             degrees=on_nodes.deal(degrees),
-            features=_features(on_nodes, graph.node_features, graph.node_types, shapes[0]),
+            features=Features.dealt(graph.node_features, graph.node_types, shapes[0], on_nodes.deal),
             labels=on_nodes.deal(self.labels, -1),
             component=None if self.components is None else on_nodes.deal(self.components),
             ties=("full",),
@@ -114,7 +113,7 @@ class Task(Pytree):
         edges = Edges(
             weight=on_edges.deal(weight),
             degrees=on_edges.deal(at_nodes(degrees, ends)),
-            features=_features(on_edges, graph.edge_features, graph.edge_types, shapes[1]),
+            features=Features.dealt(graph.edge_features, graph.edge_types, shapes[1], on_edges.deal),
             labels=on_edges.deal(
                 xp.where((first < 0) | (second < 0), -1, first * self.num_labels + second), -1
             ),
@@ -132,18 +131,17 @@ class Task(Pytree):
         return Problem(nodes, edges, self.entropy, self.regularization, gram, raw, remote)
 
 
-def _features(blocks: Blocks, rows: Rows, types: Tensor, shape: tuple[int, ...]) -> Features:
-    columns = blocks.deal(rows.columns) if isinstance(rows, SparseRows) else None
-    return Features(blocks.deal(stored_values(rows)), columns, blocks.deal(types), shape)
-
-
 def gram_diagonal(rows: Rows, types: Tensor, weight: PerClique, shape: tuple[int, ...]) -> Tensor:
     """Return Σ a x² for each type and feature, shaped to broadcast against weights of this shape."""
     count, width, *table = shape
+
+    def squares(part: SparseRows | Overflow, types: Tensor, weight: PerClique) -> Tensor:
+        return sum_by(types[:, None] * width + part.columns, weight[:, None] * part.values**2, count * width)
+
     if isinstance(rows, SparseRows):
-        diagonal = sum_by(
-            types[:, None] * width + rows.columns, weight[:, None] * rows.values**2, count * width
-        )
+        diagonal = squares(rows, types, weight)
+        if (more := rows.overflow) is not None:
+            diagonal += squares(more, at_nodes(types, more.owners), at_nodes(weight, more.owners))
     else:
         diagonal = sum_rows_by(types, rows**2, weight, count)
     return diagonal.reshape(count, width, *[1] * len(table))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dalcrf._data.arrays import pad_rows
-from dalcrf._data.graph import map_rows, pad
+from dalcrf._data.graph import in_even_rows, map_rows, pad
 from dalcrf._data.groups import components
 from dalcrf._data.shapes import Count, Seed, Tensor
 from dalcrf._kernels.compiling import compiled
@@ -184,7 +184,7 @@ def _part(task: Task, own_nodes: np.ndarray, own_edges: np.ndarray, nodes: int, 
 
 def widen_sparse_rows(task: Task, placement: OnMesh) -> Task:
     """Pad sparse rows to the longest in any process, since all must run one program."""
-    graph = task.graph
+    graph = in_even_rows(task.graph)
     for name in ("node_features", "edge_features"):
         if hasattr(features := getattr(graph, name), "widened"):
             longest = int(placement.gather(np.array(features.values.shape[1])).max())

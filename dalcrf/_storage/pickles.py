@@ -9,6 +9,7 @@ PARTS = {
     "FitCertificate": "dalcrf._estimators.certificate",
     "GridGraph": "dalcrf._images.graphs",
     "Layout": "dalcrf._method.layout",
+    "Overflow": "dalcrf._data.sparse",
     "RegionGraph": "dalcrf._images.graphs",
     "SlotTables": "dalcrf._kernels.slots",
     "SparseRows": "dalcrf._data.sparse",

@@ -60,11 +60,11 @@ def test_batch_shifts_edges_keeps_padding_and_mixes_dense_with_sparse():
         dalcrf.pad(first, nodes=1)
 
 
-def test_one_very_long_sparse_row_is_refused_before_padding(monkeypatch):
+def test_a_very_long_sparse_row_is_refused_before_a_solver_pads_the_others(monkeypatch):
     monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "1")
     row = scipy.sparse.coo_array((np.ones(10**5), (np.zeros(10**5, int), np.arange(10**5))), (10**5, 10**5))
     with pytest.raises(MemoryError, match="100,000 entries.*limit is 1.00 GB"):
-        dalcrf.Graph(row, [])
+        dalcrf.fit(dalcrf.Graph(row, []), np.arange(10**5) % 2, solver=dalcrf.ScalarIDAL())
 
 
 @pytest.mark.parametrize("cliques", [0, 1, 7, 1000, 40_001])

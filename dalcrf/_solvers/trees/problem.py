@@ -11,7 +11,7 @@ from dalcrf._data.graph import at_nodes
 from dalcrf._data.groups import sum_by
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Ends, Labels, NodeRows, PerClique, Scalar, Tensor, Weights
-from dalcrf._data.sparse import Rows, SparseRows, stored_values
+from dalcrf._data.sparse import Rows, without_overflow
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.host_features import HostFeatures
 from dalcrf._kernels.scores import finite
@@ -117,7 +117,7 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     blocks = Examples(
         schedule=plan,
         nodes=_features(graph.node_features, graph.node_types, packing.nodes, shapes[0]),
-        edges=_features(graph.edge_features, graph.edge_types, edges, shapes[1]),
+        edges=_features(without_overflow(graph.edge_features), graph.edge_types, edges, shapes[1]),
         weight=weight,
         labels=labels,
         pairs=pairs if plan.flipped is None else xp.where(plan.flipped[:, None], pairs[:, ::-1], pairs),
@@ -147,8 +147,7 @@ def _dealt(rows: Tensor, index: Tensor) -> Tensor:
 
 
 def _features(rows: Rows, types: Tensor, index: Tensor, shape: tuple[int, ...]) -> Features:
-    columns = _dealt(rows.columns, index).swapaxes(1, 2) if isinstance(rows, SparseRows) else None
-    return Features(_dealt(stored_values(rows), index).swapaxes(1, 2), columns, _dealt(types, index), shape)
+    return Features.dealt(rows, types, shape, lambda x: namespace(x, index).moveaxis(_dealt(x, index), 1, -1))
 
 
 def _gram(
