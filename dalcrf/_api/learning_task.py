@@ -101,9 +101,10 @@ def warn_if_edges_are_lost(task: Task) -> None:
     if surely((present >= 20) & (kept < present / 10)):
         warn(
             f"Masking the unlabelled nodes leaves {kept:,} of {present:,} edges to learn from. "
-            "For few labels on a large graph, scale each row of features to length 1, and use "
-            "dalcrf.fit_latent or CRFClassifier(latent=True), with pairwise='potts' and regularization=0.1. "
-            "Then predict with known=labels."
+            "For few labels on a large graph, average each node's features with its neighbours' twice, "
+            "guess the missing labels from those by logistic regression, and fit to all the labels with "
+            "pairwise='potts': docs/graphs.md has the code. dalcrf.fit_latent and CRFClassifier(latent=True) "
+            "keep the nodes too, but depend on λ."
         )
 
 

@@ -92,6 +92,7 @@ class CRFClassifier(Estimator):
             dropping them with their edges. The certificate then covers the last convex step alone.
         method: "map" predicts the best labelling. "marginal" predicts each node's most likely label, and
             so may break `constraints`.
+        slots: The most entries of each edge's table that learning keeps, as in `dalcrf.fit`.
         tolerance: Learning stops when gap ≤ tolerance · primal.
         max_epochs: The most passes over the training data.
         warm_start: Whether `fit` starts from the weights of the last fit, which may have had other examples,
@@ -142,6 +143,7 @@ class CRFClassifier(Estimator):
         min_count: int = 1,
         latent: bool = False,
         method: str = "map",
+        slots: int | None = None,
         tolerance: float = 1e-3,
         max_epochs: int = 1000,
         warm_start: bool = False,
@@ -160,6 +162,7 @@ class CRFClassifier(Estimator):
         self.min_count = min_count
         self.latent = latent
         self.method = method
+        self.slots = slots
         self.tolerance = tolerance
         self.max_epochs = max_epochs
         self.warm_start = warm_start

@@ -21,7 +21,7 @@ from dalcrf._estimators.certificate import FitCertificate
 from dalcrf._estimators.warm_start import Axes, carried_over
 from dalcrf._method.model import Model
 
-_FIT_OPTIONS = ("regularization", "entropy", "margin", "tolerance", "max_epochs", "progress")
+_FIT_OPTIONS = ("regularization", "entropy", "margin", "slots", "tolerance", "max_epochs", "progress")
 _CHUNK_NUMBERS = 2**23  # The most scores and features to hold at a time when predicting.
 _BYTES_PER_NUMBER = 128  # With padding and the solver's working copies, in float64.
 _DRAWN = (type(None), np.random.RandomState)  # The kinds of `random_state` from which a fit draws its seed.
@@ -37,6 +37,8 @@ class Estimator(BaseEstimator):
     latent: bool
     method: str
     random_state: int | np.random.RandomState | None
+    # Defaults for pickles that are older than these attributes.
+    slots: int | None = None
     warm_start: bool = False
     model_: Model
     certificate_: FitCertificate

@@ -40,7 +40,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         method: "map" predicts the best set of labels, which suits exact match. "marginal" predicts each
             label whose probability is above a half.
 
-    The other arguments are those of `CRFClassifier`.
+    The other arguments are those of `CRFClassifier`. Tables here have four entries, so any `slots` holds all.
 
     Attributes:
         edges_: [pairs, 2], the joined columns of Y.
@@ -63,6 +63,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         fit_intercept: bool = True,
         latent: bool = False,
         method: str = "map",
+        slots: int | None = None,
         tolerance: float = 1e-3,
         max_epochs: int = 1000,
         warm_start: bool = False,
@@ -76,6 +77,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         self.fit_intercept = fit_intercept
         self.latent = latent
         self.method = method
+        self.slots = slots
         self.tolerance = tolerance
         self.max_epochs = max_epochs
         self.warm_start = warm_start

@@ -124,7 +124,7 @@ class OnMesh:
 
 def outside_any_mesh() -> AbstractContextManager[object]:
     """Set aside the mesh of `jax.set_mesh`, since a fit on the host places its own arrays."""
-    return jax.set_mesh(None)
+    return jax.set_mesh(Mesh(np.empty((), object), ()))  # JAX takes None for this only from 0.10.
 
 
 @functools.cache

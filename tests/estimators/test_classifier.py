@@ -295,7 +295,7 @@ def test_what_cannot_fit_is_refused(monkeypatch):
 def test_few_labels_warn_and_latent_keeps_their_edges():
     features = np.repeat([1.0, -1.0], 13)
     graphs, labels = [chain(np.c_[features])], [["a", *[None] * 24, "b"]]
-    with pytest.warns(UserWarning, match=r"0 of 25 edges.*length 1.*latent=True.*potts"):
+    with pytest.warns(UserWarning, match=r"0 of 25 edges.*neighbours.*potts.*latent=True"):
         assert not CRFClassifier().fit(graphs, labels).model_.edge_weights.any()
     with warnings.catch_warnings(action="error"):
         (table,) = CRFClassifier(latent=True).fit(graphs, labels).model_.edge_weights[0]
@@ -573,3 +573,10 @@ def test_a_warm_start_matches_features_and_classes_by_name(tagger, monkeypatch):
     assert starts[-1] is cold.model_
     with pytest.raises(TypeError, match="fitted CRFClassifier"):
         cold.fit(sentences, tags, init=CRFClassifier())
+
+
+def test_slots_reach_the_solver():
+    with pytest.raises(ValueError, match="slots needs the entropy Gini"):
+        CRFClassifier(entropy=dalcrf.Shannon(), slots=4).fit(words(*TEXT), TAGS)
+    with pytest.raises(ValueError, match="slots"):
+        dalcrf.MultiLabelCRF(slots=1).fit([[0.0], [1.0]], [[0, 1], [1, 0]])
