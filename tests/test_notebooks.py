@@ -39,6 +39,12 @@ assert tag_accuracy > 0.9, tag_accuracy
 assert all(b[0] != "I" or a[2:] == b[2:] for row in tagged for a, b in zip(["O", *row], row))
 assert exact["MultiLabelCRF"] > exact["One logistic regression per label"], exact
 """,
+    "05": """
+assert tagger.certificate_.converged and found[-1] > found[0] + 0.15, found
+# The share of 200 sentences has a standard error of 0.035.
+np.testing.assert_allclose(found, expected, atol=0.08)
+assert error[tagger.regularization] < min(0.05, error[10] / 2), error
+""",
 }
 
 
