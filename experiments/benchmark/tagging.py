@@ -1,6 +1,8 @@
 """Tagging CoNLL-2000 with a trained model, beside sklearn-crfsuite. Both read the same feature dicts."""
 
 import argparse
+import compileall
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -64,6 +66,7 @@ def tagging(options: argparse.Namespace) -> Iterator[Row]:
         ),
         1e3 / len(test),
     )
+    compileall.compile_dir(Path(dalcrf.__file__).parent, quiet=1)  # As pip does, and did for the peer.
     with tempfile.TemporaryDirectory() as folder:
         dalcrf.save(ours, Path(folder, "ours"))
         joblib.dump(theirs, Path(folder, "theirs"))
@@ -73,7 +76,11 @@ def tagging(options: argparse.Namespace) -> Iterator[Row]:
             environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
             return lambda: subprocess.check_call(command, cwd=Path(__file__).parents[2], env=environment)
 
-        yield compare("start Python, load, tag a sentence", (start(_OURS, "ours"), start(_THEIRS, "theirs")))
+        yield compare(
+            "start Python, load, tag a sentence",
+            (start(_OURS, "ours"), start(_THEIRS, "theirs")),
+            note=f"ml-dtypes {importlib.metadata.version('ml-dtypes')}",
+        )
 
 
 PARTS = {"tagging": tagging}

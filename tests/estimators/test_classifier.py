@@ -530,6 +530,13 @@ def test_tagging_compiles_nothing_and_starts_no_backend():
 import dalcrf, jax._src.xla_bridge as bridge
 crf = dalcrf.load("tests/saved/format1_classifier.npz")
 print(crf.predict({words("in new york")})[0].tolist(), bridge.backends_are_initialized())
+
+import jax
+jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: print(event))
+exact = dalcrf.load("tests/saved/format2_classifier.npz")
+for length in (1, 7, 80):
+    sentence = [dict(word="york")] * length
+    crf.predict_top_k([sentence], 3), exact.predict_top_k([sentence], 3), exact.predict_proba([sentence])
 """
     printed = subprocess.check_output(
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True
