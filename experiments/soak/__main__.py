@@ -15,9 +15,9 @@ from tqdm import tqdm
 import dalcrf
 from experiments.common import cli
 from experiments.soak import inference, learning, oracle
-from experiments.soak.draws import Form
+from experiments.soak.draws import Form, Verdict
 
-_DTYPES, _ENTROPIES = ("float32", "float64"), ("Gini", "QuadraticTRW", "Shannon")
+_DTYPES, _ENTROPIES = ("float32", "float64"), ("Gini", "QuadraticTRW", "Shannon", "TreeReweighted")
 _TRIALS = {"fit": learning.trial, "infer": inference.infer_trial, "decode": inference.decode_trial}
 _SHARES = {"fit": 0.45, "infer": 0.3, "decode": 0.25}
 
@@ -25,21 +25,19 @@ _SHARES = {"fit": 0.45, "infer": 0.3, "decode": 0.25}
 def forms() -> dict[str, list[Form]]:
     """List the programs to compile. Storage and ties take turns, so that each meets every other option."""
     fits = enumerate(itertools.product(_DTYPES, _ENTROPIES, ("host", "blocks", "scalar", "mesh", "jit")))
-    solves = enumerate(itertools.product(_ENTROPIES, _DTYPES, ("host", "jit")))
-    pairs = "tables", "shared"
+    solves = enumerate(itertools.product(_ENTROPIES, _DTYPES, ("host", "host", "jit")))
+    pairs = "tables", "shared", "Potts", "Linear", "Scaled"
     return {
         "fit": [
             Form("fit", *own, ("dense", "sparse")[i % 2], ("mixed", "mixed", "full")[i % 3])
             for i, own in fits
+            if own[1:] != ("TreeReweighted", "scalar")
         ],
-        "infer": [
-            Form("infer", dtype, name, runner, pairs[(i + i // 2 + i // 4) % 2])
-            for i, (name, dtype, runner) in solves
-        ],
+        "infer": [Form("infer", dtype, name, runner, pairs[i % 5]) for i, (name, dtype, runner) in solves],
         "decode": [
-            Form("decode", dtype, "", *own)
-            for dtype in _DTYPES
-            for own in itertools.product(("host", "jit"), pairs)
+            Form("decode", dtype, "", runner, kind)
+            for dtype, runner in (("float32", "host"), ("float64", "host"), ("float32", "jit"))
+            for kind in pairs
         ],
     }
 
@@ -61,11 +59,8 @@ def soak(trials: Iterable[tuple[int, Form]]) -> tuple[list[dict[str, Any]], list
     """
     counts, earlier, faults = collections.defaultdict(collections.Counter), collections.defaultdict(list), []
     for seed, form in trials:
-        rng, call, name = (
-            np.random.default_rng(seed),
-            form.call,
-            f"seed {seed}, {' '.join(filter(None, form))}",
-        )
+        rng, call = np.random.default_rng(seed), form.call
+        name = f"seed {seed}, {' '.join(filter(None, form))}"
         count = counts[call + ", ScalarIDAL" * (form.runner == "scalar")]
         with (
             jax.enable_x64(form.dtype == "float64"),
@@ -78,6 +73,8 @@ def soak(trials: Iterable[tuple[int, Form]]) -> tuple[list[dict[str, Any]], list
             except oracle.Unsolved:
                 count["too hard for cvxpy"] += 1
                 continue
+            except Exception as error:
+                verdict = Verdict(False, False, [f"raised {error!r}"])
         count.update(
             {"checked": 1, "false": int(bool(verdict.faults)), "well scaled": int(verdict.well_scaled)}
         )

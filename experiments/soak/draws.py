@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import dalcrf
+from experiments.soak.oracle import components
 
 NODES, EDGES, LABELS = 8, 14, 3
 
@@ -17,7 +18,7 @@ class Form(NamedTuple):
         dtype: "float32" or "float64".
         entropy: The name of its class.
         runner: "host" or "jit", and for a fit also "blocks", "scalar" or "mesh".
-        storage: "dense" or "sparse" features; "tables" or "shared" pair scores.
+        storage: "dense" or "sparse" features; "tables", "shared", or a class of `dalcrf.pairs`.
         ties: "full", or "mixed" for one feature of each kind.
     """
 
@@ -38,8 +39,11 @@ class Verdict(NamedTuple):
 
 
 def edges(rng: np.random.Generator) -> np.ndarray:
-    """Draw a forest, or a graph with loops and repeated edges, on one or two groups of nodes."""
+    """Draw chains, a forest, or a graph with loops and repeated edges, on one or two groups of nodes."""
     order, cut = rng.permutation(NODES), rng.choice([NODES, rng.integers(2, NODES - 1)])
+    if rng.random() < 0.2:  # Chains in order have kernels of their own.
+        rows = [[node - 1, node] for node in range(1, NODES) if node != cut]
+        return np.array(rows + [[-1, -1]] * (EDGES - len(rows)))
     pairs = []
     for group in filter(len, (order[:cut], order[cut:])):
         pairs += [rng.permutation([node, rng.choice(group[:i])]) for i, node in enumerate(group) if i]
@@ -55,9 +59,10 @@ def mask(rng: np.random.Generator) -> np.ndarray:
     return (rng.random(NODES) < rng.choice([1, 0.8])) | (np.arange(NODES) == 0)
 
 
-def weights(rng: np.random.Generator) -> np.ndarray:
-    """Draw a weight per node, or ones."""
-    return rng.uniform(0.3, 3, NODES) if rng.random() < 0.5 else np.ones(NODES)
+def weights(rng: np.random.Generator, form: Form, edges: np.ndarray) -> np.ndarray:
+    """Draw ones or a weight per node, which `TreeReweighted` needs to be the same within a component."""
+    drawn = rng.uniform(0.3, 3, NODES) if rng.random() < 0.5 else np.ones(NODES)
+    return drawn[components(edges, NODES)] if form.entropy == "TreeReweighted" else drawn
 
 
 def scale(rng: np.random.Generator) -> tuple[float, bool]:
@@ -73,6 +78,10 @@ def entropy(rng: np.random.Generator, form: Form, unit: float = 1.0) -> Any:
     return getattr(dalcrf, form.entropy)(number(unit * 10 ** rng.uniform(-0.5, 0.3)), **settings)
 
 
-def faults(**claims: tuple[float, float]) -> list[str]:
-    """Describe each claim of the form (lower, upper) that does not hold. NaN claims nothing."""
-    return [f"{name}: {low:.12g} > {high:.12g}" for name, (low, high) in claims.items() if low > high]
+def faults(converged: bool, **claims: tuple[float, float]) -> list[str]:
+    """Describe each claim (lower, upper) that does not hold. Only a solve that failed may answer NaN."""
+    return [
+        f"{name}: {low:.12g} > {high:.12g}"
+        for name, (low, high) in claims.items()
+        if (not low <= high if converged else low > high)
+    ]

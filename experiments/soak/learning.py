@@ -19,11 +19,10 @@ def trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:
     """Fit a random problem, perhaps from one of the `earlier` results. A well-scaled one joins them."""
     (scale, well_scaled), stretched = draws.scale(rng), rng.choice(_STRETCHED)
     graph, labels, options = _problem(rng, form, dict.fromkeys(_STRETCHED, 1.0) | {stretched: scale})
-    init = (
-        earlier[rng.integers(len(earlier))]
-        if earlier and rng.random() < 0.3 and form.runner != "jit"
-        else None
-    )
+    init, place = None, rng.random()
+    if rng.random() < 0.3 and earlier and form.runner != "jit":
+        init = earlier[int(place * len(earlier))]
+        init = init.model if place < 0.2 else init
     # One in ten is cut short, since the bounds must hold at any iterate.
     short = {"max_epochs": int(rng.integers(4))} if rng.random() < 0.1 and form.runner != "jit" else {}
     if form.runner == "jit":
@@ -49,6 +48,7 @@ def _faults(result: Any, graph: dalcrf.Graph, labels: np.ndarray, options: dict[
     own, _ = oracle.learn(graph, labels, at=(result.model.node_weights, result.model.edge_weights), **options)
     valid, excess = np.asarray(result.history["valid"]), own.value - own.accuracy - best.value - best.accuracy
     return draws.faults(
+        result.converged,
         dual=(np.asarray(result.history["dual"], float)[valid].max(), best.value + best.accuracy),
         primal=(best.value - best.accuracy, np.asarray(result.history["primal"], float)[valid].min()),
         returned_weights=(own.value - own.accuracy, float(result.primal)),
@@ -96,7 +96,7 @@ def _problem(
         "regularization": exact(10 ** rng.uniform(-0.5, 1) * scales["regularization"] / unit),
         "entropy": draws.entropy(rng, form, unit),
         "pairwise": _TIES[form.ties],
-        "sample_weight": exact(draws.weights(rng) * scales["weights"]),
+        "sample_weight": exact(draws.weights(rng, form, graph.edges) * scales["weights"]),
         "margin": exact(unit * rng.integers(2) * rng.random((LABELS, LABELS)) * (1 - np.eye(LABELS))),
     }
     return graph, labels, options

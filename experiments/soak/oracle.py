@@ -1,12 +1,13 @@
 """The problems as cvxpy programs, and enumeration. They share no code with the package, and use float64."""
 
-import itertools
 import warnings
 from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
 import scipy.linalg
+import scipy.sparse.csgraph
+import scipy.special
 
 import dalcrf
 
@@ -92,6 +93,8 @@ class Polytope:
             return sum(weight @ cp.sum(cp.entr(table), axis=1) for table, weight in sides)
         if isinstance(entropy, dalcrf.Gini):
             return sum(_impurity(table, weight) for table, weight in sides)
+        if isinstance(entropy, dalcrf.TreeReweighted):
+            return self._conditional_entropies()
         count, epsilon = self.count, float(entropy.epsilon)
         chance = 1 / (1 + np.bincount(self.ends.ravel(), minlength=len(self.weights[0])))
         total = _impurity(self.tables[0], self.weights[0] * count * chance)
@@ -101,6 +104,21 @@ class Polytope:
                 root = np.linalg.cholesky(count**2 * np.eye(count**2) - epsilon * count * sums @ sums.T)
                 scaled = cp.multiply(np.sqrt(weight * given)[:, None], table @ root)
                 total += (count**2 - epsilon * count) * (weight @ given) - cp.sum_squares(scaled)
+        return total
+
+    def _conditional_entropies(self) -> Any:
+        """Add each root's entropy to each other node's mean entropy given one earlier neighbour."""
+        nodes, weight, (first, second) = self.tables[0], self.weights[0], self.ends.T
+        distances = scipy.sparse.csgraph.shortest_path(_adjacency(self.ends, len(weight)), directed=False)
+        depth = distances[np.isfinite(distances).argmax(1), np.arange(len(weight))]
+        forward = (depth[first] < depth[second]) | ((depth[first] == depth[second]) & (first < second))
+        total = weight[depth == 0] @ cp.sum(cp.entr(nodes[depth == 0]), axis=1)
+        later = np.where(forward, second, first)
+        shares = weight[later] / np.bincount(later)[later]
+        for own, earlier, sums in zip((forward, ~forward), (first, second), self.sums, strict=True):
+            if own.any():
+                given = nodes[earlier[own]] @ sums.T
+                total -= shares[own] @ cp.sum(cp.rel_entr(self.tables[1][own], given), axis=1)
         return total
 
 
@@ -192,10 +210,32 @@ def scores_of(node_scores: Any, edge_scores: Any, edges: Any, labellings: Any) -
 
 def best_score(node_scores: Any, edge_scores: Any, edges: Any) -> float:
     """Try every labelling."""
-    nodes, count = np.shape(node_scores)
-    return float(
-        scores_of(node_scores, edge_scores, edges, list(itertools.product(range(count), repeat=nodes))).max()
-    )
+    return float(scores_of(node_scores, edge_scores, edges, labellings(*np.shape(node_scores))).max())
+
+
+def log_partition(node_scores: Any, edge_scores: Any, edges: Any, temperature: float) -> Solution:
+    """Sum over every labelling. The edges' tables are left out."""
+    every, count = labellings(*np.shape(node_scores)), np.shape(node_scores)[1]
+    scores = scores_of(node_scores, edge_scores, edges, every) / temperature
+    value, chances = temperature * scipy.special.logsumexp(scores), scipy.special.softmax(scores)
+    nodes = np.tensordot(chances, np.eye(count)[every], 1)
+    return Solution(value, 1e-14 * (abs(value) + temperature) if value > -np.inf else 0, nodes, np.zeros(0))
+
+
+def labellings(nodes: int, count: int) -> np.ndarray:
+    """List them all, one to a row."""
+    return np.indices((count,) * nodes).reshape(nodes, -1).T
+
+
+def components(edges: np.ndarray, nodes: int) -> np.ndarray:
+    """Number each node's connected component. A row of -1 is padding."""
+    return scipy.sparse.csgraph.connected_components(_adjacency(edges, nodes), directed=False)[1]
+
+
+def _adjacency(edges: np.ndarray, nodes: int) -> np.ndarray:
+    joined = np.zeros((nodes, nodes))
+    joined[tuple(edges[edges[:, 0] >= 0].T)] = 1
+    return joined
 
 
 def _impurity(table: Any, weight: np.ndarray) -> Any:
