@@ -1,10 +1,12 @@
 """The public surface, and the wheel."""
 
+import importlib.metadata
 import inspect
 import os
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -57,6 +59,17 @@ RESULTS = (
 def test_the_public_api_is_the_pinned_one():
     """A line may be added to the file. Removing or changing one breaks users' programs."""
     assert sorted(public_api()) == sorted(PINNED.read_text(encoding="utf-8").splitlines())
+
+
+def test_the_package_or_a_notebook_imports_every_dependency():
+    root, owners = Path(__file__).parents[1], importlib.metadata.packages_distributions()
+    project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    declared = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
+    files = [*root.glob("dalcrf/**/*.py"), *root.glob("notebooks/*.ipynb")]
+    source = "\n".join(path.read_text(encoding="utf-8") for path in files)
+    modules = re.findall(r'^[ "]*(?:import|from) (\w+)', source, re.MULTILINE)
+    used = {owner.lower() for module in modules for owner in owners.get(module, ())}
+    assert declared - used == {"jaxlib"}  # It is there for its cap.
 
 
 def test_the_wheel_imports_away_from_the_checkout_and_loads_no_heavy_library(tmp_path):

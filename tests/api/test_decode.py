@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dalcrf
+from dalcrf._messages import passes
 from experiments.exactness import exact
 from tests import oracle
 from tests.oracle import near
@@ -75,15 +76,25 @@ def test_empty_and_masked_nodes():
     assert (best.labels.tolist(), best.score) == ([1, -1, 0], 3)
 
 
-def test_a_long_chain_takes_linear_work():
-    nodes = np.zeros((200_000, 2))
-    nodes[-1, 1] = 1
-    assert dalcrf.decode(nodes, 1 - np.eye(2), dalcrf.chain_edges(len(nodes))).labels[:4].tolist() == [
-        0,
-        1,
-        0,
-        1,
-    ]
+@pytest.mark.parametrize("decode", [dalcrf.decode, jax.jit(dalcrf.decode)], ids=["host", "jit"])
+def test_a_long_chain_takes_linear_work(decode, monkeypatch):
+    sent, cavity = [], passes.cavity
+
+    def counted(beliefs, *others):
+        jax.debug.callback(lambda: sent.append(beliefs.shape[-1]))
+        return cavity(beliefs, *others)
+
+    def messages(length):
+        nodes = np.zeros((length, 2), np.float32)
+        nodes[-1, 1] = 1  # This must reach the far end.
+        sent.clear()
+        labels = decode(nodes, 1 - np.eye(2), dalcrf.chain_edges(length)).labels
+        assert labels.tolist() == [0, 1] * (length // 2)
+        jax.effects_barrier()
+        return sum(sent)
+
+    monkeypatch.setattr(passes, "cavity", counted)
+    assert 1999 <= messages(2000) <= 10 * messages(250)
 
 
 def test_vmap_over_a_loopy_graph_a_forest_and_bad_edges():

@@ -258,8 +258,10 @@ def test_no_inner_step_copies_all_the_tables(solver, monkeypatch):
         part for part in programs[0].split("\n\n") if re.search(rf"update.slice\S* = {tables} fusion", part)
     ]
     assert bodies and not any(re.search(rf"= {tables} copy\(", body) for body in bodies)
-    # Nor may XLA take a loop over blocks for a small one, and compile it as one slow kernel.
-    assert not re.search(r"\[32,7,7,63\].*xla_cpu_small_call", programs[0])
+    # XLA moves a loop that it takes for a small one into a `call`, which it compiles as one slow kernel.
+    small = jax.jit(lambda x: jax.lax.while_loop(lambda x: x < 9, lambda x: x + 1, x)).lower(0.0)
+    assert " call(" in small.compile().as_text()
+    assert not re.search(r"\[32,7,7,63\].* call\(", programs[0])
 
 
 def test_fit_lowers_for_cuda_and_tpu():

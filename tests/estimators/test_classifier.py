@@ -383,12 +383,10 @@ def test_labels_of_another_type_are_not_scored_as_wrong(crf):
 @pytest.mark.parametrize(
     ("regularization", "scale", "mean"), [(1e-3, 1, 0), (1e3, 1, 0), (1, 1e4, 0), (1, 1, 1e4)]
 )
-def test_separable_data_converges_or_says_what_to_try(regularization, scale, mean):
+def test_separable_data_converges_at_any_scale(regularization, scale, mean):
     examples = [chain(np.c_[row] * scale + mean) for row in FEATURES]
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        certificate = CRFClassifier(regularization=regularization).fit(examples, CODES).certificate_
-    advice = [warning for warning in caught if "regularization" in str(warning.message)]
-    assert certificate.gap <= 1e-3 * certificate.primal if certificate.converged else advice
+    certificate = CRFClassifier(regularization=regularization).fit(examples, CODES).certificate_
+    assert certificate.converged and certificate.gap <= 1e-3 * certificate.primal
 
 
 def test_containers_of_any_kind_give_the_fit_of_lists(tagger):
