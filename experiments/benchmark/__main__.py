@@ -16,7 +16,7 @@ import jax
 
 from experiments import benchmark
 from experiments.benchmark.clock import Row
-from experiments.common import cli
+from experiments.common import cli, records
 
 
 def parts() -> dict[str, Callable[[argparse.Namespace], Iterator[Row]]]:
@@ -40,7 +40,7 @@ def checked_out(version: str | None) -> Iterator[Path | None]:
 
 
 def main(arguments: list[str] | None = None) -> list[Row]:
-    parser, known = cli.parser(__doc__), parts()
+    parser, known = records.parser(__doc__), parts()
     parser.add_argument("--only", nargs="+", choices=known, help="the parts to run; the default is all")
     parser.add_argument("--runs", type=int, help="of each job; the default is 3, or 1 with --quick")
     parser.add_argument("--baseline", help="a git revision, or a checkout's folder, to time beside this")

@@ -1,45 +1,59 @@
-"""Train pystruct on arrays from an npz file, and write the outcome as JSON. This file runs on Python 3.6."""
+"""Train pystruct, print a line of JSON a pass, and wait for a line to go on. This runs on Python 3.6."""
 
+import collections
 import itertools
 import json
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 from pystruct.learners import FrankWolfeSSVM
 from pystruct.models import EdgeFeatureGraphCRF, MultiLabelClf
 
 
-def multilabel(arrays: dict) -> tuple:
-    """Return a model with an edge per pair of labels, and (examples, labels) to train on and to test on."""
-    edges = np.array(list(itertools.combinations(range(arrays["train_y"].shape[1]), 2)))
-    train, test = ((arrays[f"{split}_x"], arrays[f"{split}_y"]) for split in ("train", "test"))
-    return MultiLabelClf(edges=edges, inference_method="ad3"), train, test
+class Learner(FrankWolfeSSVM):
+    """The caller decides when to stop, so the pass that pystruct would spend on its duality gap is saved."""
+
+    def _calc_dual_gap(self, X: list, Y: list) -> tuple:
+        return 0.0, np.inf, np.inf
 
 
-def graphs(arrays: dict) -> tuple:
-    """Return a model with edge features, and (examples, labels) to train on and to test on."""
+def read(path: str) -> list:
+    """Return the training examples, their labels and the test examples."""
+    parts = collections.defaultdict(lambda: collections.defaultdict(list))
+    for key, array in np.load(path).items():
+        name, number, _ = key.split()
+        # pystruct's compiled parts take only float64 and int64.
+        parts[name][number].append(array.astype(float if array.dtype.kind == "f" else int))
+    return [
+        [tuple(own) if len(own) > 1 else own[0] for own in parts[name].values()]
+        for name in ("train", "labels", "test")
+    ]
 
-    def examples(split: str) -> tuple:
-        indices = range(arrays[f"{split}_count"])
-        inputs = [tuple(arrays[f"{split}_{name}_{i}"] for name in ("x", "edges", "edge_x")) for i in indices]
-        return inputs, [arrays[f"{split}_y_{i}"] for i in indices]
 
-    return EdgeFeatureGraphCRF(inference_method="ad3"), examples("train"), examples("test")
+def main(path: str, C: str, first: str) -> None:
+    train, labels, test = read(path)
+    if isinstance(train[0], tuple):
+        model = EdgeFeatureGraphCRF(inference_method="ad3")
+    else:
+        train, labels, test = map(np.array, (train, labels, test))
+        edges = np.array(list(itertools.combinations(range(labels.shape[1]), 2)))
+        model = MultiLabelClf(edges=edges, inference_method="ad3")
 
+    def clocks() -> np.ndarray:
+        return np.array([time.perf_counter(), time.process_time()])
 
-def main(task: str, passes: str, inputs: str, result: str) -> None:
-    # pystruct's compiled parts take only float64 and int64.
-    arrays = {name: a.astype(float if a.dtype.kind == "f" else int) for name, a in np.load(inputs).items()}
-    model, train, test = {"multilabel": multilabel, "graphs": graphs}[task](arrays)
-    learner = FrankWolfeSSVM(model, C=0.1, max_iter=int(passes), random_state=0)
-    wall, cpu = time.perf_counter(), time.process_time()
-    learner.fit(*train)
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    right = list(map(np.equal, learner.predict(test[0]), test[1]))
-    metrics = {"accuracy": np.concatenate(right).mean(), "exact_match": np.mean([r.all() for r in right])}
-    Path(result).write_text(json.dumps({"seconds": wall, "cpu_seconds": cpu, "metrics": metrics}))
+    def report(learner: Learner, index: int) -> None:
+        nonlocal start
+        if index + 1 >= int(first):
+            spent = clocks() - start
+            print(json.dumps([*spent, [own.tolist() for own in learner.predict(test)]]), flush=True)
+            if not sys.stdin.readline():
+                sys.exit()
+            start = clocks() - spent
+
+    start = clocks()
+    Learner(model, C=float(C), max_iter=sys.maxsize, random_state=0, logger=report).fit(train, labels)
 
 
 if __name__ == "__main__":

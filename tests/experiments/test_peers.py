@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from experiments.benchmark import svm
 from experiments.common.data import ocr_split
 from experiments.common.features import with_bias
 from experiments.exactness import chain_likelihood
@@ -40,10 +41,13 @@ def test_crfsuite_learns_to_chunk(crfsuite, data: Path) -> None:
 
 def test_pystruct_learns_labels_that_follow_from_the_features(python: str) -> None:
     x = np.random.default_rng(0).choice([-1.0, 1.0], size=(60, 3))
-    arrays = {"train_x": x[:40], "train_y": x[:40] > 0, "test_x": x[40:], "test_y": x[40:] > 0}
-    assert pystruct.run(python, "multilabel", arrays, passes=5).metrics == {"accuracy": 1, "exact_match": 1}
+    passes = pystruct.passes(python, x[:40], x[:40] > 0, x[40:], C=0.1, first=5)
+    fifth, sixth = next(passes), next(passes)
+    assert fifth.predicted == (x[40:] > 0).tolist()
+    assert 0 < fifth.cpu_seconds < sixth.cpu_seconds
 
 
-@pytest.mark.parametrize("task", [pystruct.yeast, pystruct.snakes])
+@pytest.mark.parametrize("task", [svm.yeast, svm.snakes])
 def test_pystruct_beats_chance_on_a_few_real_examples(task, python: str, data: Path) -> None:
-    assert task(python, data, passes=2, limit=10).metrics["accuracy"] > 0.6
+    split = task(data, 10)
+    assert split.accuracy(next(pystruct.passes(python, *split[:3], C=0.1, first=2)).predicted) > 0.6
