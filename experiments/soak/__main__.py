@@ -24,16 +24,22 @@ _SHARES = {"fit": 0.45, "infer": 0.3, "decode": 0.25}
 
 def forms() -> dict[str, list[Form]]:
     """List the programs to compile. Storage and ties take turns, so that each meets every other option."""
-    fits = enumerate(itertools.product(_DTYPES, _ENTROPIES, ("host", "blocks", "scalar", "mesh", "jit")))
-    solves = enumerate(itertools.product(_ENTROPIES, _DTYPES, ("host", "host", "jit")))
-    pairs = "tables", "shared", "Potts", "Linear", "Scaled"
+    runners, pairs = ("host", "blocks", "mesh", "jit"), ("tables", "shared", "Potts", "Linear", "Scaled")
+    fits = [(*own, "") for own in itertools.product(_DTYPES, _ENTROPIES, (*runners, "scalar"))]
+    fits += [(dtype, "Gini", runner, "slots") for dtype, runner in zip(_DTYPES * 2, runners, strict=True)]
+    solves = [(*own, "") for own in itertools.product(_ENTROPIES, _DTYPES, ("host", "host", "jit"))]
+    solves += [("Gini", _DTYPES[i % 2], ("host", "host", "jit")[i % 3], "slots") for i in range(len(pairs))]
+    storage, ties = ("dense", "sparse"), ("mixed", "mixed", "full")
     return {
         "fit": [
-            Form("fit", *own, ("dense", "sparse")[i % 2], ("mixed", "mixed", "full")[i % 3])
-            for i, own in fits
-            if own[1:] != ("TreeReweighted", "scalar")
+            Form("fit", dtype, name, runner, storage[(i + i // 10) % 2], ties[i % 3], store)
+            for i, (dtype, name, runner, store) in enumerate(fits)
+            if (name, runner) != ("TreeReweighted", "scalar")
         ],
-        "infer": [Form("infer", dtype, name, runner, pairs[i % 5]) for i, (name, dtype, runner) in solves],
+        "infer": [
+            Form("infer", dtype, name, runner, pairs[i % 5], store=store)
+            for i, (name, dtype, runner, store) in enumerate(solves)
+        ],
         "decode": [
             Form("decode", dtype, "", runner, kind)
             for dtype, runner in (("float32", "host"), ("float64", "host"), ("float32", "jit"))
@@ -61,7 +67,7 @@ def soak(trials: Iterable[tuple[int, Form]]) -> tuple[list[dict[str, Any]], list
     for seed, form in trials:
         rng, call = np.random.default_rng(seed), form.call
         name = f"seed {seed}, {' '.join(filter(None, form))}"
-        count = counts[call + ", ScalarIDAL" * (form.runner == "scalar")]
+        count = counts[call + ", ScalarIDAL" * (form.runner == "scalar") + ", slots=4" * bool(form.store)]
         with (
             jax.enable_x64(form.dtype == "float64"),
             warnings.catch_warnings(),
@@ -80,7 +86,8 @@ def soak(trials: Iterable[tuple[int, Form]]) -> tuple[list[dict[str, Any]], list
         )
         count["of those, converged"] += bool(verdict.well_scaled and verdict.converged)
         faults += [f"{name}: {fault}" for fault in verdict.faults]
-        for remark in verdict.faults + ["did not converge"] * (verdict.well_scaled and not verdict.converged):
+        missed = verdict.well_scaled and not verdict.converged and not form.store
+        for remark in verdict.faults + ["did not converge"] * missed:
             tqdm.write(f"{name}: {remark}", sys.stderr)
     return [{"call": name, **count} for name, count in sorted(counts.items())], faults
 
@@ -95,6 +102,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     seeds = range(options.first, options.first + options.problems)
     rows, faults = soak(tqdm(plan(seeds, options.only), disable=None))
     cli.print_table(rows)
+    # Four slots cannot hold an optimum that uses all three labels, so only their bounds are judged.
+    rows = [row for row in rows if "slots" not in row["call"]]
     converged, drawn = (
         sum(row.get(key, 0) for row in rows) for key in ("of those, converged", "well scaled")
     )

@@ -20,6 +20,7 @@ class Form(NamedTuple):
         runner: "host" or "jit", and for a fit also "blocks", "scalar" or "mesh".
         storage: "dense" or "sparse" features; "tables", "shared", or a class of `dalcrf.pairs`.
         ties: "full", or "mixed" for one feature of each kind.
+        store: "slots" to keep two of each node's three labels.
     """
 
     call: str
@@ -28,6 +29,11 @@ class Form(NamedTuple):
     runner: str
     storage: str
     ties: str = ""
+    store: str = ""
+
+    @property
+    def slots(self) -> int | None:
+        return 4 if self.store else None
 
 
 class Verdict(NamedTuple):
@@ -78,7 +84,7 @@ def entropy(rng: np.random.Generator, form: Form, unit: float = 1.0) -> Any:
     return getattr(dalcrf, form.entropy)(number(unit * 10 ** rng.uniform(-0.5, 0.3)), **settings)
 
 
-def faults(converged: bool, **claims: tuple[float, float]) -> list[str]:
+def faults(converged: bool, /, **claims: tuple[float, float]) -> list[str]:
     """Describe each claim (lower, upper) that does not hold. Only a solve that failed may answer NaN."""
     return [
         f"{name}: {low:.12g} > {high:.12g}"

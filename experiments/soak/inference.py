@@ -10,7 +10,10 @@ import dalcrf
 from experiments.soak import draws, oracle
 from experiments.soak.draws import EDGES, LABELS, NODES, Form, Verdict
 
-_UNDER_JIT = {function: jax.jit(function) for function in (dalcrf.loss_with_info, dalcrf.decode)}
+_UNDER_JIT = {
+    dalcrf.loss_with_info: jax.jit(dalcrf.loss_with_info, static_argnames="slots"),
+    dalcrf.decode: jax.jit(dalcrf.decode),
+}
 
 
 class _Scores(NamedTuple):
@@ -41,7 +44,7 @@ def infer_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Ver
         draws.weights(rng, form, scores.edges).astype(form.dtype),
         rng.integers(LABELS, size=NODES),
     )
-    options = {"entropy": entropy, "node_mask": mask, "sample_weight": weight}
+    options = {"entropy": entropy, "node_mask": mask, "sample_weight": weight, "slots": form.slots}
     short = form.runner != "jit" and rng.random() < 0.1
     if form.runner != "jit":
         place, options["max_epochs"] = rng.random(), int(rng.integers(4)) if short else 1000

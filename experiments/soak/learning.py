@@ -26,19 +26,18 @@ def trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:
     # One in ten is cut short, since the bounds must hold at any iterate.
     short = {"max_epochs": int(rng.integers(4))} if rng.random() < 0.1 and form.runner != "jit" else {}
     if form.runner == "jit":
-        result = _fit_under_jit(graph, labels, **options)
+        result = _fit_under_jit(graph, labels, slots=form.slots, **options)
     else:
         mesh = jax.make_mesh((jax.device_count(),), ("examples",)) if form.runner == "mesh" else None
         solver = _SOLVERS.get(form.runner, dalcrf.IDAL())
-        result = dalcrf.fit(
-            graph, labels, solver=solver, mesh=mesh, init=init, progress=False, **options, **short
-        )
+        settings = {"solver": solver, "mesh": mesh, "init": init, "slots": form.slots, "progress": False}
+        result = dalcrf.fit(graph, labels, **settings, **options, **short)
     if well_scaled:
         earlier.append(result)
     return Verdict(well_scaled and not short, result.converged, _faults(result, graph, labels, options))
 
 
-_fit_under_jit = jax.jit(dalcrf.fit, static_argnames="pairwise")
+_fit_under_jit = jax.jit(dalcrf.fit, static_argnames=("pairwise", "slots"))
 
 
 def _faults(result: Any, graph: dalcrf.Graph, labels: np.ndarray, options: dict[str, Any]) -> list[str]:

@@ -76,7 +76,8 @@ class Polytope:
                     problem.solve(solver="CLARABEL", warm_start=False, **settings)
                 except cp.SolverError:
                     continue
-                if problem.status == "infeasible":
+                # On large scores, Clarabel may say so of a feasible program.
+                if problem.status == "infeasible" and self._is_empty():
                     return Solution(-np.inf, 0.0, np.zeros(0), np.zeros(0))
                 if problem.status == "optimal":
                     nodes, *edges = (table.value for table in self.tables)
@@ -86,6 +87,9 @@ class Polytope:
                         unit * problem.value + constant, error + 1e-14 * abs(constant), nodes, edges
                     )
         raise Unsolved
+
+    def _is_empty(self) -> bool:
+        return cp.Problem(cp.Maximize(0), self.constraints).solve(solver="CLARABEL") == -np.inf
 
     def _entropy(self, entropy: Any) -> Any:
         sides = list(zip(self.tables, self.weights, strict=False))
