@@ -68,8 +68,11 @@ def test_the_package_or_a_notebook_imports_every_dependency():
     files = [*root.glob("dalcrf/**/*.py"), *root.glob("notebooks/*.ipynb")]
     source = "\n".join(path.read_text(encoding="utf-8") for path in files)
     modules = re.findall(r'^[ "]*(?:import|from) (\w+)', source, re.MULTILINE)
-    used = {owner.lower() for module in modules for owner in owners.get(module, ())}
-    assert declared - used == {"jaxlib"}  # It is there for its cap.
+    used = {owner.lower().replace("_", "-") for module in modules for owner in owners.get(module, ())}
+    assert declared - used == {
+        "jaxlib",
+        "ml-dtypes",
+    }  # JAX imports these, and they are listed for their versions.
 
 
 def test_the_wheel_imports_away_from_the_checkout_and_loads_no_heavy_library(tmp_path):

@@ -12,6 +12,7 @@ from experiments.soak.draws import EDGES, LABELS, NODES, Form, Verdict
 
 _TIES = {"full": "full", "mixed": ("full", "symmetric", "antisymmetric", "potts")}
 _SOLVERS = {"scalar": dalcrf.ScalarIDAL(), "blocks": dalcrf.IDAL(blocks=3)}
+_FEW = 3  # Structures for each form, where each costs a compiled program.
 _STRETCHED = ("features", "mean", "offsets", "constant", "weights", "strength", "regularization")
 
 
@@ -56,6 +57,17 @@ def _faults(result: Any, graph: dalcrf.Graph, labels: np.ndarray, options: dict[
     )
 
 
+def _structure(rng: np.random.Generator, form: Form) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Draw the edges, the nodes that have a label, and those that are not masked."""
+    edges = draws.edges(rng)
+    forest = (edges[:, 0] >= 0).sum() + oracle.components(edges, NODES).max() < NODES
+    # Outside `jit`, TreeReweighted compiles for each size of component, but for forests on one device.
+    if form.entropy == "TreeReweighted" and form.runner != "jit" and (form.runner == "mesh" or not forest):
+        rng = np.random.default_rng([rng.integers(_FEW), *"".join(form).encode()])
+        edges = draws.edges(rng)
+    return edges, draws.mask(rng), draws.mask(rng)
+
+
 def _problem(
     rng: np.random.Generator, form: Form, scales: dict[str, float]
 ) -> tuple[dalcrf.Graph, np.ndarray, dict[str, Any]]:
@@ -69,7 +81,8 @@ def _problem(
         values[1:] *= rng.random((rows - 1, width)) < (0.6 if form.storage == "sparse" else 1)
         return scipy.sparse.csr_array(exact(values)) if form.storage == "sparse" else exact(values)
 
-    labels = np.where(draws.mask(rng), rng.integers(LABELS, size=NODES), -1)
+    edges, labelled, present = _structure(rng, form)
+    labels = np.where(labelled, rng.integers(LABELS, size=NODES), -1)
     unit = scales["strength"]
     offsets = (
         unit
@@ -82,14 +95,14 @@ def _problem(
     ] = -np.inf
     graph = dalcrf.Graph(
         features(NODES, 3),
-        draws.edges(rng),
+        edges,
         features(EDGES, 4),
         node_types=rng.integers(rng.integers(1, 3), size=NODES),
         edge_types=rng.integers(rng.integers(1, 3), size=EDGES),
         num_node_types=2,
         num_edge_types=2,
         node_offsets=exact(offsets),
-        node_mask=draws.mask(rng),
+        node_mask=present,
     )
     options = {
         "regularization": exact(10 ** rng.uniform(-0.5, 1) * scales["regularization"] / unit),

@@ -76,20 +76,16 @@ class Polytope:
                     problem.solve(solver="CLARABEL", warm_start=False, **settings)
                 except cp.SolverError:
                     continue
-                # On large scores, Clarabel may say so of a feasible program.
-                if problem.status == "infeasible" and self._is_empty():
+                if problem.status == "infeasible":
                     return Solution(-np.inf, 0.0, np.zeros(0), np.zeros(0))
                 if problem.status == "optimal":
                     nodes, *edges = (table.value for table in self.tables)
                     edges = np.reshape(edges, (-1, self.count, self.count))
-                    error = 20 * tolerance * unit * (abs(problem.value) + len(nodes) + len(edges))
-                    return Solution(
-                        unit * problem.value + constant, error + 1e-14 * abs(constant), nodes, edges
-                    )
+                    # `problem.value` is found anew at the tables, and is -inf if one rounds to below 0.
+                    value = problem.solution.opt_val
+                    error = 20 * tolerance * unit * (abs(value) + len(nodes) + len(edges))
+                    return Solution(unit * value + constant, error + 1e-14 * abs(constant), nodes, edges)
         raise Unsolved
-
-    def _is_empty(self) -> bool:
-        return cp.Problem(cp.Maximize(0), self.constraints).solve(solver="CLARABEL") == -np.inf
 
     def _entropy(self, entropy: Any) -> Any:
         sides = list(zip(self.tables, self.weights, strict=False))

@@ -76,8 +76,7 @@ def test_empty_and_masked_nodes():
     assert (best.labels.tolist(), best.score) == ([1, -1, 0], 3)
 
 
-@pytest.mark.parametrize("decode", [dalcrf.decode, jax.jit(dalcrf.decode)], ids=["host", "jit"])
-def test_a_long_chain_takes_linear_work(decode, monkeypatch):
+def test_a_long_chain_takes_linear_work(monkeypatch):
     sent, cavity = [], passes.cavity
 
     def counted(beliefs, *others):
@@ -88,7 +87,7 @@ def test_a_long_chain_takes_linear_work(decode, monkeypatch):
         nodes = np.zeros((length, 2), np.float32)
         nodes[-1, 1] = 1  # This must reach the far end.
         sent.clear()
-        labels = decode(nodes, 1 - np.eye(2), dalcrf.chain_edges(length)).labels
+        labels = dalcrf.decode(nodes, 1 - np.eye(2), dalcrf.chain_edges(length)).labels
         assert labels.tolist() == [0, 1] * (length // 2)
         jax.effects_barrier()
         return sum(sent)

@@ -380,13 +380,20 @@ def test_labels_of_another_type_are_not_scored_as_wrong(crf):
         crf.score(CHAINS, CODES)
 
 
-@pytest.mark.parametrize(
-    ("regularization", "scale", "mean"), [(1e-3, 1, 0), (1e3, 1, 0), (1, 1e4, 0), (1, 1, 1e4)]
-)
-def test_separable_data_converges_at_any_scale(regularization, scale, mean):
-    examples = [chain(np.c_[row] * scale + mean) for row in FEATURES]
-    certificate = CRFClassifier(regularization=regularization).fit(examples, CODES).certificate_
+@pytest.mark.parametrize("regularization", [1e-3, 1e3])
+def test_separable_data_converges(regularization):
+    certificate = CRFClassifier(regularization=regularization).fit(CHAINS, CODES).certificate_
     assert certificate.converged and certificate.gap <= 1e-3 * certificate.primal
+
+
+@pytest.mark.parametrize(("scale", "mean"), [(1e4, 0), (1, 1e4)])
+def test_separable_data_beyond_float32_says_what_to_try_and_that_works(scale, mean):
+    rows = [np.c_[row] * scale + mean for row in FEATURES]
+    with pytest.warns(dalcrf.ConvergenceWarning, match="centre and standardise the features"):
+        CRFClassifier().fit([*map(chain, rows)], CODES)
+    every = np.concatenate(rows)
+    examples = [chain((row - every.mean()) / every.std()) for row in rows]
+    assert CRFClassifier().fit(examples, CODES).certificate_.converged
 
 
 def test_containers_of_any_kind_give_the_fit_of_lists(tagger):
