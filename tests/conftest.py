@@ -33,17 +33,3 @@ def float64():
     """Run a test with JAX in double precision."""
     with jax.enable_x64(True):
         yield
-
-
-@pytest.fixture(scope="module")
-def optimised():
-    """Compile as users do, in a module whose problems are large enough to repay it."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture(scope="module")
-def quick_compile():
-    """This is the default."""

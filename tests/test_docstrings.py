@@ -18,7 +18,6 @@ def examples():
                 yield pytest.param(module, ast.get_docstring(node), id=f"{module}.{node.name}")
 
 
-@pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize(("module", "text"), list(examples()))
 def test_example(module, text):
     names = dict(vars(importlib.import_module(module)))

@@ -9,8 +9,6 @@ import dalcrf
 from dalcrf._data.groups import components
 from experiments.soak import oracle
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def side_by_side(*problems):
     starts = np.cumsum([0] + [len(nodes) for nodes, _, _ in problems])

@@ -10,7 +10,6 @@ from scipy.special import logsumexp, softmax
 import dalcrf
 from tests import forests
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 EXACT = dalcrf.TreeReweighted()
 LOOPS = np.array([[0, 1], [1, 2], [2, 0], [3, 2], [1, 3], [3, 1], [5, 4]])
 

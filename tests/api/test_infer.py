@@ -8,8 +8,6 @@ import dalcrf
 from tests import oracle
 from tests.oracle import near
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ENTROPIES = [dalcrf.Gini(0.7), dalcrf.QuadraticTRW(0.2, epsilon=0.8), dalcrf.Shannon(0.6)]
 PAIR = [[0, 1]]
 

@@ -7,7 +7,6 @@ from scipy.stats import chisquare
 import dalcrf
 from tests import forests
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 KEY, TRIANGLE = jax.random.key(0), np.array([[0, 1], [1, 2], [2, 0], [3, 4]])
 
 

@@ -8,8 +8,6 @@ import pytest
 
 import dalcrf
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 FEATURES = np.array([1, 1, 1, -0.1, 1, 1, 1, -1, -1, -1, 0.1, -1, -1, -1])
 GRAPH = dalcrf.chain(np.c_[FEATURES, np.ones(14)])
 TRUTH = np.repeat([0, 1], 7)

@@ -13,8 +13,6 @@ from dalcrf._kernels.sweeps import in_pieces
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf.pairs import Linear, Potts, Scaled
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 KINDS = "potts", "linear", "scaled"
 EDGES = dalcrf.grid_edges(2, 3)
 

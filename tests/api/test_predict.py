@@ -7,8 +7,6 @@ import dalcrf
 from tests import oracle
 from tests.oracle import near
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 @pytest.fixture
 def model():

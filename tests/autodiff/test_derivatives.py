@@ -9,8 +9,6 @@ import dalcrf
 from tests import oracle
 from tests.oracle import near
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 TIGHT = {"tolerance": 1e-13, "max_epochs": 20_000}
 STEP = 1e-4  # The two solves of a difference may stop at different epochs. This divides their error.
 

@@ -14,8 +14,6 @@ from dalcrf import CRFClassifier, MultiLabelCRF
 from tests.estimators.test_classifier import CHAINS, CODES, assert_same_weights, lists
 from tests.estimators.test_multilabel import X, Y
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 CASES = [(CRFClassifier(), CHAINS, CODES), (MultiLabelCRF(), X, Y)]
 both = pytest.mark.parametrize(("estimator", "examples", "labels"), CASES, ids=["classifier", "multilabel"])
 

@@ -8,8 +8,6 @@ import scipy.sparse
 
 from dalcrf import CRFClassifier, batch, chain, chain_edges, grid, grid_edges, pad, volume, volume_edges
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
 
 

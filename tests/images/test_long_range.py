@@ -7,8 +7,6 @@ import scipy.special
 from dalcrf.datasets import make_shapes
 from dalcrf.image import refine_dense
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 (IMAGE,), (TRUTH,) = make_shapes(1, shape=(24, 32), noise=0.02)
 LOGITS = np.eye(4)[TRUTH] + np.random.default_rng(0).normal(0, 0.8, (24, 32, 4))
 PROBABILITIES = scipy.special.softmax(LOGITS, axis=-1)

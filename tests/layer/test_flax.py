@@ -9,8 +9,6 @@ from flax import nnx
 
 from dalcrf.nn import CRF
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 LOGITS = np.random.default_rng(0).normal(0, 2, (2, 4, 3)).astype(np.float32)
 LABELS = np.array([[0, 1, 2, 0], [1, 2, 0, 0]])
 

@@ -11,8 +11,6 @@ import dalcrf
 from dalcrf._layer.padded import Structure, union
 from dalcrf.nn import CRF
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 # Compiling dominates the time, so every solve is on two examples of four nodes and three labels.
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(0, 2, (2, 4, 3)).astype(np.float32)

@@ -12,8 +12,6 @@ from flax import nnx
 import dalcrf
 from dalcrf.nn import CRF
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 # The shapes are those of test_nn.py, so that programs are shared.
 RNG = np.random.default_rng(1)
 LOGITS = RNG.normal(0, 2, (2, 4, 3)).astype(np.float32)

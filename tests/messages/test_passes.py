@@ -10,8 +10,6 @@ from dalcrf._messages.schedule import lane_edges, schedule
 from dalcrf._messages.viterbi import best_on_chains
 from tests import forests
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def pairs_of(tables):
     return Tabled(tables.reshape(-1, *tables.shape[-2:]).transpose(1, 2, 0))

@@ -10,8 +10,6 @@ import dalcrf
 from experiments.soak import oracle
 from tests.api.test_fit import TRIANGLE, TRIANGLE_LABELS
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 LABELS = np.array([0, 1, 2, 0, 1, 2, 0, 0, 1, 1, 2, 2, 1, 0, 2, 0, 1, 2, 0])
 CHAIN = dalcrf.chain(np.ones((len(LABELS), 1)))
 CYCLE = dalcrf.Graph([[1.0], [0.2], [-0.1], [-1.0]], [[0, 1], [1, 2], [2, 3], [3, 0]])

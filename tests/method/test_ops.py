@@ -11,8 +11,6 @@ from dalcrf import ops
 from tests import oracle
 from tests.oracle import near
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 
 def random_point(rng, nodes, edges, labels):
     tables = rng.dirichlet(np.ones(labels**2), edges).reshape(edges, labels, labels)

@@ -12,8 +12,6 @@ from flax import nnx
 import dalcrf
 from tests.api.test_fit import TRIANGLE, TRIANGLE_LABELS
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 SAVED = Path(__file__).parents[1] / "saved"
 
 

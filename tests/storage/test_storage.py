@@ -15,8 +15,6 @@ import pytest
 import dalcrf
 from dalcrf._runtime.archive import FORMAT, read_archive, write_archive
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 SAVED = Path(__file__).parents[1] / "saved"
 GRAPH = dalcrf.chain([[-2.0], [-1.0], [1.0], [2.0]])
 MODEL = dalcrf.Model([[[-1.0, 1.0]]], [[[[0.5, 0.0], [-0.25, 0.5]]]])
