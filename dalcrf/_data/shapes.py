@@ -42,3 +42,10 @@ Degrees: TypeAlias = Float[Tensor, "*ends cliques"]
 
 Weights: TypeAlias = tuple[Tensor, Tensor]
 """The node weights W and the edge weights V, or anything of their shapes."""
+
+
+def assert_shape(arrays: Tensor | list[Tensor], shape: tuple[int | None, ...]) -> None:
+    """Check a kernel's arguments. None is any size."""
+    import chex  # It takes 0.1 s to load, which a program that only tags need not spend.
+
+    chex.assert_shape(arrays, shape)

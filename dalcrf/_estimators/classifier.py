@@ -20,6 +20,7 @@ from dalcrf._estimators.constraints import Constraints
 from dalcrf._estimators.estimator import Estimator, also_named, chunks, with_intercept
 from dalcrf._estimators.examples import (
     Example,
+    are_chains,
     as_examples,
     length,
     non_finite,
@@ -316,7 +317,8 @@ class CRFClassifier(Estimator):
 
     def _codes(self, examples: list[Example], known: Any = None, allowed: Any = None) -> Iterator[np.ndarray]:
         self._check_method()
-        for chunk in self._chunks(examples, known, allowed):
+        tables = self.method != "map" or not are_chains(examples)
+        for chunk in self._chunks(examples, known, allowed, tables=tables):
             if self.method == "map":
                 yield from self._best(chunk)
             else:
@@ -326,7 +328,7 @@ class CRFClassifier(Estimator):
     def _best(self, chunk: _Chunk) -> list[np.ndarray]:
         if not len(chunk.nodes):
             return chunk.split(np.zeros(0, int))
-        if all(isinstance(example, Sentence) and example.edges is None for example in chunk.examples):
+        if are_chains(chunk.examples):
             labels = best_on_chains(chunk.nodes, chunk.pairs, np.array([*map(length, chunk.examples)]))
             score = (
                 chunk.nodes[np.arange(len(labels)), labels].sum() + chunk.pairs[*labels[chunk.edges].T].sum()
@@ -363,9 +365,13 @@ class CRFClassifier(Estimator):
         ]
 
     def _chunks(
-        self, examples: list[Example], known: Any, allowed: Any, *, singly: bool = False
+        self, examples: list[Example], known: Any, allowed: Any, *, singly: bool = False, tables: bool = True
     ) -> Iterator[_Chunk]:
-        """Score the examples one by one, or as many at a time as fit in bounded memory."""
+        """Score the examples one by one, or as many at a time as fit in bounded memory.
+
+        Args:
+            tables: Whether the caller will need a table for each edge.
+        """
         check_is_fitted(self)
         if examples and isinstance(examples[0], Graph) != (self.vocabulary_ is None):
             kind = "graphs" if self.vocabulary_ is None else "lists of feature dicts"
@@ -378,7 +384,7 @@ class CRFClassifier(Estimator):
         singles = (slice(number, number + 1) for number in range(len(examples)))
         # Finding the memory limit would start JAX's backend, which one sentence does not need.
         singly = singly or len(examples) == 1
-        for numbers in singles if singly else chunks([size(example, count) for example in examples]):
+        for numbers in singles if singly else chunks([size(example, count, tables) for example in examples]):
             nodes, pairs, edges, mask = scores(examples[numbers], numbers.start)
             if held is not None:
                 nodes = hold(nodes, np.concatenate(held[numbers]))

@@ -33,13 +33,19 @@ def length(example: Example) -> int:
     return example.num_nodes if isinstance(example, Graph) else len(example.tokens)
 
 
-def size(example: Example, labels: int) -> int:
-    """Count the scores and features that predicting an example holds."""
+def are_chains(examples: list[Example]) -> bool:
+    """Say whether all are sentences with no edges of their own."""
+    return all(isinstance(example, Sentence) and example.edges is None for example in examples)
+
+
+def size(example: Example, labels: int, tables: bool) -> int:
+    """Count the scores and features that predicting an example holds, with or without its edges' tables."""
+    table = tables * labels**2
     if isinstance(example, Graph):
         features = sum(part.size for part in jax.tree.leaves((example.node_features, example.edge_features)))
-        return example.num_nodes * labels + example.num_edges * labels**2 + features
+        return example.num_nodes * labels + example.num_edges * table + features
     tokens, edges, _ = example
-    return len(tokens) * labels + len(tokens if edges is None else edges) * labels**2 + sum(map(len, tokens))
+    return len(tokens) * labels + len(tokens if edges is None else edges) * table + sum(map(len, tokens))
 
 
 def live(example: Example) -> np.ndarray:
@@ -90,6 +96,8 @@ def non_finite(graph: Graph) -> np.ndarray:
 
 
 def _as_example(example: Any, number: int) -> Example:
+    if type(example) is list and set(map(type, example)) == {dict}:  # The common case, without a loop.
+        return Sentence(example)
     if isinstance(example, Graph):
         return example
     if not isinstance(example, list | tuple) or not _is_pair(example):
@@ -114,7 +122,7 @@ def _as_sentence(example: Any, number: int) -> Sentence:
         return Sentence(example.items(), from_crfsuite=True)
     if isinstance(example, Iterable) and not isinstance(example, Mapping | str | bytes):
         tokens = list(example)
-        if set(map(type, tokens)) == {dict} or all(map(is_token, tokens)):
+        if all(map(is_token, tokens)):
             return Sentence(tokens)
     raise TypeError(
         f"Example {number} is a {type(example).__name__}, but an example is a Graph, a list with a dict of "

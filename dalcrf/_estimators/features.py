@@ -124,8 +124,9 @@ class _Entries:
                             if plain:
                                 met.setdefault(key, {})[value] = columns[-1]
                     elif type(value) in _NUMBERS and type(key) is str and "=" not in key:
-                        places.append(len(columns))
-                        values.append(value)
+                        if value != 1:
+                            places.append(len(columns))
+                            values.append(value)
                         columns.append(column(key, _UNSEEN))
                     else:
                         for name, number in self._flatten(self.spell(key), value):
@@ -136,10 +137,11 @@ class _Entries:
 
     def rows(self, width: int) -> scipy.sparse.csr_array:
         columns = np.fromiter(self.columns, np.int32, len(self.columns))
-        values, (kept,) = np.ones(len(columns), np.float32), (columns != _UNSEEN).nonzero()
+        values, kept = np.ones(len(columns), np.float32), columns != _UNSEEN
         with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
             values[self.places] = np.array(self.values, np.float32)
-        ends = kept.searchsorted(self.ends).astype(np.int32)
+        ends = np.array(self.ends, np.int32)
+        ends -= np.flatnonzero(~kept).searchsorted(ends)
         return scipy.sparse.csr_array((values[kept], columns[kept], ends), (len(ends) - 1, width))
 
     def _flatten(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:

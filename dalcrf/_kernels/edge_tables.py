@@ -1,22 +1,21 @@
 """Rows and columns of edge tables, whether those hold all pairs of labels or only their `slots`."""
 
-import chex
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, Tensor
+from dalcrf._data.shapes import AtEnds, EdgeTables, Tensor, assert_shape
 from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.tables import sums
 
 
 def line_sums(*values: EdgeTables) -> tuple[AtEnds, ...]:
     """Sum each array along rows and along columns."""
-    chex.assert_rank(values, 3)
+    assert_shape(values, (None, None, None))
     return tuple(map(jnp.stack, zip(sums(values, 1), sums(values, 0), strict=True)))
 
 
 def spread(values: AtEnds) -> EdgeTables:
     """Give each entry its row's value plus its column's."""
-    chex.assert_shape(values, (2, None, None))
+    assert_shape(values, (2, None, None))
     values = materialised(values)
     return values[0][:, None] + values[1][None]
 
