@@ -8,8 +8,10 @@ import numpy as np
 
 from dalcrf._api.results import FitResult, Interrupted
 from dalcrf._autodiff.likelihood import at_optimum
-from dalcrf._data.arrays import constant, namespace
+from dalcrf._data.arrays import constant, namespace, pad_rows
 from dalcrf._data.shapes import Count, Seed
+from dalcrf._data.sparse import SparseRows
+from dalcrf._kernels.blocks import close_bucket
 from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
@@ -22,6 +24,7 @@ from dalcrf._runtime.placement import OneDevice, Placement
 from dalcrf._runtime.progress import deferred_interrupt, progress_bar
 from dalcrf._runtime.tree_placement import TreesOnMesh, TreesOnOneDevice
 from dalcrf._solvers import driver
+from dalcrf._solvers.idal import IDAL
 from dalcrf._solvers.solver import BlockSolver
 from dalcrf._solvers.status import RUNNING, Status
 from dalcrf._solvers.trees.sdca import TreeSDCA
@@ -48,7 +51,7 @@ def learn_on_host(
     placement = _placement(HOST, solver, mesh)
 
     def snapshot(run: driver.Run) -> Snapshot:
-        return _rotated(task, placement.snapshot(run.state), back=True)
+        return _with_columns(_rotated(task, placement.snapshot(run.state), back=True), job.task)
 
     def watch(run: driver.Run) -> bool:
         show(run)
@@ -60,7 +63,9 @@ def learn_on_host(
     with outside_any_mesh():
         _check_agreement(task, placement)
         task = whiten(task, lambda partial: placement.gather(partial).sum(0))
-        problem, state = placement.place(task, solver, warm and _rotated(task, warm))
+        if isinstance(solver, IDAL):
+            task = _with_spare_columns(task)
+        problem, state = placement.place(task, solver, warm and _rotated(task, _with_columns(warm, task)))
         with (
             progress_bar(progress, int(goal.max_steps * solver.passes), solver.passes) as show,
             deferred_interrupt() as pressed,
@@ -154,3 +159,19 @@ def _rotated(task: Task, snapshot: Snapshot, *, back: bool = False) -> Snapshot:
     """Move a snapshot's weights into the whitened basis, or back out of it."""
     state, layout = snapshot
     return state.replace(weights=rotate_weights(task, state.weights, back=back)), layout
+
+
+def _with_spare_columns(task: Task) -> Task:
+    """Add unused sparse columns, so that vocabularies of nearly equal size share a compiled program."""
+    if not isinstance(rows := task.graph.node_features, SparseRows):
+        return task
+    return task.replace(graph=task.graph.replace(node_features=rows.replace(width=close_bucket(rows.width))))
+
+
+def _with_columns(snapshot: Snapshot, task: Task) -> Snapshot:
+    """Give a snapshot's node weights as many features as the task has."""
+    (state, layout), width = snapshot, task.graph.node_features.shape[1]
+    nodes, edges = state.weights
+    if nodes.shape[1] != width:
+        nodes = pad_rows(np.asarray(nodes).swapaxes(0, 1)[:width], width).swapaxes(0, 1)
+    return state.replace(weights=(nodes, edges)), layout

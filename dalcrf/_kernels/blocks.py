@@ -1,5 +1,6 @@
 """Dealing cliques into equal blocks, and collecting them again."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +68,11 @@ def bucket(size: int) -> int:
     """Round a size up to a power of 2 from 32, or above 4096 to one of four steps between two powers."""
     step = 1 << max((size - 1).bit_length() - (3 if size > 4096 else 0), 5)
     return max(-(-size // step), 1) * step
+
+
+def close_bucket(size: int) -> int:
+    """Round a size up to one of eight equal ratios between two powers of 2, which adds at most 9.1%."""
+    return max(math.ceil(2 ** (math.ceil(8 * math.log2(max(size, 1))) / 8)), size)
 
 
 def scramble(integers: Tensor) -> Tensor:

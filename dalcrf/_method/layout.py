@@ -17,6 +17,7 @@ class Sizes(NamedTuple):
         features: The number of values stored per node and per edge.
         itemsize: The bytes in a number.
         bucketed: Whether to pad up to one of a few sizes, so that graphs share compiled programs.
+        shared: Whether to do so in smaller steps, for solves that take longer than compiling.
     """
 
     nodes: int
@@ -26,6 +27,7 @@ class Sizes(NamedTuple):
     features: tuple[int, int]
     itemsize: int
     bucketed: bool = False
+    shared: bool = False
 
     def memory(self, copies: int, kept: int | None = None) -> int:
         """Estimate the peak bytes of a fit with this many copies of its state. With slots, `kept` is R."""

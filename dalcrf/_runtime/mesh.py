@@ -63,7 +63,7 @@ class OnMesh:
         counts = np.array([[len(nodes), len(edges)] for nodes, edges in self.members]).max(0)
         nodes, edges = (int(count) for count in self.gather(counts).max(0))
         task = widen_sparse_rows(task, self)
-        self.layout = solver._layout(task.sizes()._replace(nodes=nodes, edges=edges))
+        self.layout = solver._layout(task.sizes()._replace(nodes=nodes, edges=edges, shared=True))
 
         problems = [_part(task, *members, nodes, edges).problem(self.layout) for members in self.members]
         grams = ((p.gram, p.raw_gram) for p in problems)

@@ -43,7 +43,7 @@ class OneDevice:
         return value[None]
 
     def place(self, task: Task, solver: BlockSolver, warm: Snapshot | None) -> tuple[Problem, State]:
-        self.layout = solver._layout(task.sizes())
+        self.layout = solver._layout(task.sizes()._replace(shared=self.backend.bucketed))
         problem, state = self.backend.put(task.problem(self.layout)), None
         if warm is not None:
             state, layout = warm

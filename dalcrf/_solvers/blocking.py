@@ -1,29 +1,35 @@
 """How many blocks `IDAL` cuts a problem into."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 
-from dalcrf._kernels.blocks import Blocks, bucket
+from dalcrf._kernels.blocks import Blocks, bucket, close_bucket
 from dalcrf._method.layout import Layout, Sizes
 
 # The numbers in one block. On CPU a block's temporaries should stay in the cache; an accelerator wants the
 # largest blocks whose temporaries are still small beside its memory.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 100_000, 30_000_000
+_SMALL, _MOST_PADDED = 1024, 1.15
 
 
 def choose_layout(sizes: Sizes, blocks: int | None, kept: int | None = None) -> Layout:
     """Cut the nodes and the edges into `blocks` blocks each, or choose how many. `kept` is R, with slots."""
     tables = kept or sizes.labels, (kept or sizes.labels) ** 2
-    return Layout(
-        *(
-            _cut(*side, blocks, sizes.bucketed)
-            for side in zip(sizes[:2], tables, sizes.features, sizes.weights, strict=True)
-        )
-    )
+    sides = zip(sizes[:2], tables, sizes.features, sizes.weights, strict=True)
+    return Layout(*(_padded(cliques, partial(_cut, *side, blocks), sizes) for cliques, *side in sides))
 
 
-def _cut(cliques: int, table: int, features: int, weights: int, number: int | None, bucketed: bool) -> Blocks:
+def _padded(cliques: int, cut: Callable[[int], Blocks], sizes: Sizes) -> Blocks:
     # Small problems take longer to compile than to solve, so they are always padded to share programs.
-    slots = bucket(cliques) if bucketed or cliques <= 1024 else cliques
+    if sizes.bucketed or cliques <= _SMALL:
+        return cut(bucket(cliques))._replace(cliques=cliques)
+    blocks = cut(close_bucket(cliques))._replace(cliques=cliques)
+    return blocks if sizes.shared and blocks.number * blocks.size <= _MOST_PADDED * cliques else cut(cliques)
+
+
+def _cut(table: int, features: int, weights: int, number: int | None, slots: int) -> Blocks:
     if number is None:
         limit = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
         number = min(-(-slots * table // limit), max(slots // 64, 1))
@@ -33,4 +39,4 @@ def _cut(cliques: int, table: int, features: int, weights: int, number: int | No
             number = min(
                 max(number, min(slots // 32, 16)), max(slots * table * max(features, 1) // (4 * weights), 4)
             )
-    return Blocks.of(slots, number)._replace(cliques=cliques)
+    return Blocks.of(slots, number)
