@@ -50,7 +50,7 @@ def best_store(
     labels, limit = sizes.labels, memory_limit()
     if not _has_slots(solver, entropy) or labels < _FEWEST_LABELS:
         return solver
-    kept = math.ceil(2 * math.sqrt(labels))
+    kept = math.ceil(min(2 * math.sqrt(labels), 0.3 * labels))
     lookups = _LOOKUP_COST * sizes.features[1] * kept**2
     quicker = sizes.edges * labels**2 >= _FEWEST_ENTRIES and lookups <= labels**2
     if warm is not None and warm.kept is not None:

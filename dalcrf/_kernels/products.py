@@ -1,5 +1,6 @@
 """Products of vectors [K, edges] with tables [K, K, edges] of scores, on the host or under a trace."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -32,7 +33,10 @@ def log_sum_exp(scores: Tensor, temperature: PerClique | float = 1.0) -> Tensor:
 
 def max_product(vectors: Tables, tables: EdgeTables) -> Tables:
     """Return the maximum over k of vectors[k] + tables[k, l]."""
-    return top(_once(vectors)[:, None] + tables)
+    vectors, xp = _once(vectors), namespace(vectors, tables)
+    # On CPU, XLA does not vectorise one maximum over 22 to 32 rows.
+    halves = (slice(16), slice(16, None)) if xp is not np and 21 < len(vectors) <= 32 else (slice(None),)
+    return functools.reduce(xp.maximum, (top(vectors[rows, None] + tables[rows]) for rows in halves))
 
 
 def sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique | float) -> Tables:

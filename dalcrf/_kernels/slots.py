@@ -8,6 +8,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
@@ -20,7 +21,7 @@ from dalcrf._kernels.features import Features
 from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.pair_kinds import Agreement
 from dalcrf._kernels.pair_scores import PairScores, Tabled
-from dalcrf._kernels.tables import total
+from dalcrf._kernels.tables import largest, total
 
 
 def pick(values: Tables, kept: Kept) -> Tables:
@@ -40,8 +41,22 @@ def widen(values: Tables, kept: Kept, labels: int) -> Tables:
 
 
 def best_labels(scores: Tables, count: int) -> Kept:
-    """List the labels with the highest scores in [K, nodes], the best first."""
-    return lax.top_k(scores.T, count)[1].T
+    """List labels with nearly the highest scores in [K, nodes], the best first.
+
+    `lax.top_k` sorts each node by itself, which is 10 times slower. Here each label replaces the last bits
+    of its score's distance from the best, so that one maximum over all nodes finds each next label.
+    """
+    mask, labels = np.int32(2 ** (len(scores) - 1).bit_length() - 1), np.arange(len(scores), dtype=np.int32)
+    below = jnp.clip((largest(scores) - scores).astype(np.float32), 1e-30, 1e35)
+    bits = lax.bitcast_convert_type(jnp.nan_to_num(below, nan=1e-30), np.int32)
+    keys = unfused(-lax.bitcast_convert_type(bits & ~mask | labels[:, None], np.float32))
+
+    def following(last: Array, _: None) -> tuple[Array, Array]:
+        key = largest(jnp.where(keys < last, keys, -jnp.inf))
+        return key, key
+
+    ordered = lax.scan(following, jnp.zeros_like(keys[0]), length=count)[1]
+    return lax.bitcast_convert_type(ordered, np.int32) & mask
 
 
 def slot_labels(kept: Kept) -> Int[Array, "2 kept kept edges"]:
@@ -127,7 +142,8 @@ class SlotFeatures(Pytree):
     def _entries(self) -> Int[Array, "features kept kept edges"]:
         """Give the position among all weights that each stored feature multiplies in each slot."""
         labels = self.shape[-1]
-        return (self.whole.rows()[:, None, None] * labels + self.kept[0][:, None]) * labels + self.kept[1]
+        starts = unfused((self.whole.rows()[:, None] * labels + self.kept[0]) * labels)
+        return unfused(starts[:, :, None] + unfused(self.kept[1]))
 
 
 def learned_pair_scores(features: Features, weights: Array, potts: bool) -> PairScores:

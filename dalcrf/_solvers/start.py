@@ -7,7 +7,7 @@ from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Kept, NodeRows, Tables
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import best_labels, pick, place
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
-from dalcrf._kernels.tables import FORBIDDEN, total
+from dalcrf._kernels.tables import FORBIDDEN, largest, total
 from dalcrf._method.consistency import send_to_nodes
 from dalcrf._method.lagrangian import priced_scores
 from dalcrf._method.problem import Cliques, Edges, Problem, State
@@ -74,7 +74,8 @@ def _keep(problem: Problem, merits: Tensor, count: int | None) -> Tensor | None:
     """Choose each node's true label, and then its best allowed ones."""
 
     def block(nodes: Cliques, merits: Tables) -> Kept:
-        merits = jnp.where(nodes.truth() > 0, jnp.inf, jnp.where(_allowed(nodes), merits, -jnp.inf))
+        merits = jnp.where(_allowed(nodes), merits, -jnp.inf)
+        merits = jnp.where(nodes.truth() > 0, 2 * jnp.abs(largest(merits)) + 1, merits)
         return best_labels(merits, count or 0)
 
     return None if count is None else map_blocks(block, problem.nodes, merits)
