@@ -18,7 +18,8 @@ def choose_layout(sizes: Sizes, blocks: int | None, kept: int | None = None) -> 
     """Cut the nodes and the edges into `blocks` blocks each, or choose how many. `kept` is R, with slots."""
     tables = kept or sizes.labels, (kept or sizes.labels) ** 2
     sides = zip(sizes[:2], tables, sizes.features, sizes.weights, strict=True)
-    return Layout(*(_padded(cliques, partial(_cut, *side, blocks), sizes) for cliques, *side in sides))
+    cuts = ((count, partial(_cut, table, width, weights, blocks)) for count, table, width, weights in sides)
+    return Layout(*(_padded(count, cut, sizes) for count, cut in cuts))
 
 
 def _padded(cliques: int, cut: Callable[[int], Blocks], sizes: Sizes) -> Blocks:
