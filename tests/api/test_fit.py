@@ -1,6 +1,7 @@
 import re
 import warnings
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,7 +80,7 @@ def test_float32_reaches_a_millionth_and_admits_what_it_cannot_reach():
 
 def test_a_sweep_of_settings_compiles_once(monkeypatch):
     dalcrf.fit(TRIANGLE, TRIANGLE_LABELS)
-    monkeypatch.setattr(driver, "_judge", lambda *_: pytest.fail("The solver was traced again."))
+    monkeypatch.setattr(driver, "_judge", chex.assert_max_traces(driver._judge, n=0))
     primals = [
         float(dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, regularization=value, **options).primal)
         for value, options in [

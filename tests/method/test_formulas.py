@@ -1,0 +1,79 @@
+"""The formulas that steer a solver. A wrong one may still converge, so each is held to its definition."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import dalcrf
+from dalcrf import ops
+from dalcrf._kernels.sweeps import take
+from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
+from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, dual_weights, multiplier_step
+from dalcrf._method.moments import moment_errors
+from dalcrf._method.repair import repair
+from dalcrf._method.steps import sdca_step
+from dalcrf._solvers.line_search import recentre
+from tests import oracle
+from tests.method.test_ops import random_point
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def test_the_gradient_of_the_augmented_dual_is_its_derivative():
+    graph, labels, options = oracle.learning_problem(0)
+    point = random_point(np.random.default_rng(0), 9, 14, 3)
+    problem, state, _ = ops._as_block(graph, labels, *point, **options)
+
+    @jax.jit
+    def both_ways(problem, tables, multipliers):
+        nodes, edges = block = take((problem.nodes, problem.edges), 0)
+        weights = dual_weights(tuple(map(moment_errors, block, tables)), problem.regularization)
+        prices = multipliers, consistency(edges, tables[0].T, tables[1])
+        received = (send_to_nodes(edges, part, jnp.zeros((9, 3))).T for part in prices)
+        named = tuple(
+            c.weight * (augmented_dual_gradient(c, w, *own, 0.7) + problem.entropy.gradient(t, c.degrees))
+            for c, w, own, t in zip(block, weights, (received, prices), tables, strict=True)
+        )
+        return named, jax.grad(augmented_dual, 2)(problem, block, tables, multipliers, 0.7)
+
+    named, derived = both_ways(problem, (state.nodes[0], state.edges[0]), state.multipliers[0])
+    live = np.asarray(labels) >= 0
+    chex.assert_trees_all_close((named[0][:, live], named[1]), (derived[0][:, live], derived[1]), atol=1e-10)
+
+
+class TestSteps(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_the_sdca_step_is_the_proximal_gradient_step_of_the_paper(self):
+        rng = np.random.default_rng(0)
+        tables, gradient, curvature = rng.dirichlet(np.ones(4), 6), 3 * rng.normal(size=(6, 4)), rng.random(6)
+        move = self.variant(sdca_step)(dalcrf.Gini(0.7), tables.T, gradient.T, curvature, np.zeros(6))
+        # The maximiser of ⟨g, m⟩ - γ‖m‖² - L/2 ‖m - μ‖² over the simplex.
+        points = (gradient + curvature[:, None] * tables) / (curvature[:, None] + 2 * 0.7)
+        expected = jax.jit(jax.vmap(optax.projections.projection_simplex))(points)
+        np.testing.assert_allclose(tables + move.change.T, expected, atol=1e-12)
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_the_multiplier_step_adds_the_violation_over_rho(self):
+        moved = self.variant(multiplier_step)(np.array([1.0, 2.0]), np.array([0.5, -1.0]), 1 / 0.25)
+        assert moved.tolist() == [3, -2]
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_recentring_minimises_the_proximal_objective(self):
+        centre, errors, gram = np.random.default_rng(0).random((3, 5))
+        weights = self.variant(recentre)(2.0, centre, errors, 0.0, 0.3, gram).weights
+        # The slope of λ/2 ‖w‖² + ⟨w, Ψ(μ - y)⟩ + σ/2 ‖w - w̄‖² in the metric M.
+        np.testing.assert_allclose(2 * weights + errors + 0.3 * gram * (weights - centre), 0, atol=1e-12)
+
+
+def test_the_repair_meets_the_nodes_and_moves_at_most_twice_the_violation():
+    rng = np.random.default_rng(0)
+    tables = rng.dirichlet(np.full(16, 0.3), 50).T.reshape(4, 4, 50)
+    own = np.stack([tables.sum(1), tables.sum(0)])
+    nodes = own + np.logspace(-6, 0, 50) * (rng.dirichlet(np.ones(4), (2, 50)).swapaxes(1, 2) - own)
+    repaired = np.asarray(jax.jit(lambda tables: repair(tables, edge_marginals(tables), nodes))(tables))
+    np.testing.assert_allclose([repaired.sum(1), repaired.sum(0)], nodes, atol=1e-12)
+    assert repaired.min() >= 0
+    assert (np.abs(repaired - tables).sum((0, 1)) <= 2 * np.abs(nodes - own).sum((0, 1))).all()
