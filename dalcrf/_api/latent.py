@@ -7,16 +7,17 @@ import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, check_graph, check_offsets
-from dalcrf._api.decode import decode
 from dalcrf._api.fit import fit
+from dalcrf._api.inference_task import as_scores
 from dalcrf._api.learning_task import count_labels, warn_if_only_ones, with_margin
 from dalcrf._api.outcome import ConvergenceWarning
-from dalcrf._api.predict import hold, scores
+from dalcrf._api.predict import predict, solver_scores
 from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import as_array
 from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.public import public
 from dalcrf._data.pytree import static
+from dalcrf._data.sparse import Rows, SparseRows, from_scipy
 from dalcrf._method.model import Model
 from dalcrf._runtime.backends import TRACE, backend_for
 from dalcrf._runtime.notices import warn
@@ -106,17 +107,17 @@ def fit_latent(
     result = options.pop("init", None)
     options |= {"num_labels": count, "sample_weight": weight, "tolerance": tolerance, "key": key}
 
-    completed = known
+    completed, weighted = known, _weighted(graph, weight)
     if guess is not None:
         completed = np.where(known < 0, checks.labels(guess, graph.node_mask, count, "guess"), known)
     if (graph.node_mask & (completed < 0)).any():
         model = fit(graph.replace(node_mask=completed >= 0), completed, **options).model
-        completed, _ = _complete(model, graph, weight, completed, completed, key)
+        completed = _complete(model, weighted, completed, key)
 
     for rounds in range(1, max_rounds + 1):
         result = fit(graph, completed, init=result, **options)
-        better, gain = _complete(result.model, graph, weight, known, completed, key)
-        settled = bool(gain <= tolerance * float(result.primal))
+        better = _complete(result.model, weighted, known, key)
+        settled = bool(_gain(result.model, weighted, completed, better) <= tolerance * float(result.primal))
         if settled or rounds == max_rounds:
             break
         completed = better
@@ -129,19 +130,39 @@ def fit_latent(
     return LatentResult._assemble(**vars(result), labels=completed, rounds=rounds, settled=settled)
 
 
-def _complete(
-    model: Model, graph: Graph, weight: np.ndarray, known: np.ndarray, present: np.ndarray, key: Any
-) -> tuple[np.ndarray, float]:
-    """Return the best labels that keep the known ones, and how much more they score than the present ones."""
+def _weighted(graph: Graph, weight: np.ndarray) -> Graph:
+    """Return the graph on which any model scores each clique times its weight."""
+    weight = np.where(graph.node_mask, weight, 1).astype(graph.node_features.dtype)
+    if (weight == 1).all():
+        return graph
+
+    def scaled(features: Rows, factors: np.ndarray) -> Rows:
+        if isinstance(features, SparseRows):
+            return from_scipy(features.tocsr().multiply(factors[:, None]), "features")
+        return features * factors[:, None]
+
+    return graph.replace(
+        node_features=scaled(graph.node_features, weight),
+        edge_features=scaled(graph.edge_features, edge_weight(graph.edges, weight)),
+        node_offsets=None if graph.node_offsets is None else graph.node_offsets * weight[:, None],
+    )
+
+
+def _complete(model: Model, graph: Graph, known: np.ndarray, key: Any) -> np.ndarray:
+    """Return the best labels that keep the known ones."""
     if not (graph.node_mask & (known < 0)).any():
-        return present, 0.0
-    nodes, pairs = map(np.asarray, scores(model, graph))
-    edges, weight = np.asarray(graph.edges), weight.astype(nodes.dtype)
-    nodes, pairs = nodes * weight[:, None], pairs * edge_weight(edges, weight)[:, None, None]
-    best = np.asarray(decode(hold(nodes, known), pairs, edges, node_mask=graph.node_mask, key=key).labels)
+        return known
+    return np.asarray(predict(model, graph, known=known, key=key))
+
+
+def _gain(model: Model, graph: Graph, present: np.ndarray, better: np.ndarray) -> float:
+    """Return how much more one labelling scores than another, without a table for each edge."""
+    scores = solver_scores(model, graph, None, share=True, structured=True)
+    nodes, pairs, edges, mask = as_scores(*scores, graph.edges, graph.node_mask, tables=False)
+    live = edge_weight(edges, mask.astype(nodes.dtype)) > 0
 
     def total(labels: np.ndarray) -> float:
-        terms = nodes[np.arange(len(nodes)), labels], pairs[np.arange(len(edges)), *labels[edges].T]
-        return sum(term.sum(dtype=np.float64) for term in terms)
+        terms = nodes[mask, labels[mask]], pairs.at(labels[edges].T.clip(0))[live]
+        return sum(np.sum(term, dtype=np.float64) for term in terms)
 
-    return best, total(best) - total(present)
+    return total(better) - total(present)

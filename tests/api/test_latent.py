@@ -5,8 +5,10 @@ import itertools
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 
 import dalcrf
+from dalcrf._api import latent
 
 FEATURES = np.array([1, 1, 1, -0.1, 1, 1, 1, -1, -1, -1, 0.1, -1, -1, -1])
 GRAPH = dalcrf.chain(np.c_[FEATURES, np.ones(14)])
@@ -42,6 +44,22 @@ def test_the_completed_labels_are_the_best_under_the_weighted_model():
         return weight @ nodes[range(14), y] + (weight[1:] + weight[:-1]) / 2 @ edges[range(13), y[:-1], y[1:]]
 
     assert tuple(result.labels[LATENT]) == max(itertools.product((0, 1), repeat=6), key=total)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array], ids=["dense", "sparse"])
+def test_weights_scale_each_cliques_scores_in_the_completion(form):
+    rng = np.random.default_rng(0)
+    graph = dalcrf.Graph(
+        form(GRAPH.node_features), GRAPH.edges, form(rng.random((13, 1))), node_offsets=rng.random((14, 2))
+    )
+    model, weight = dalcrf.Model(rng.random((1, 2, 2)), rng.random((1, 1, 2, 2))), rng.uniform(0.1, 5, 14)
+    nodes, edges = map(np.asarray, dalcrf.scores(model, graph))
+
+    def total(y):
+        return weight @ nodes[range(14), y] + (weight[1:] + weight[:-1]) / 2 @ edges[range(13), y[:-1], y[1:]]
+
+    gain = latent._gain(model, latent._weighted(graph, weight), BY_SIGN, TRUTH)
+    assert gain == pytest.approx(total(TRUTH) - total(BY_SIGN), abs=1e-4)
 
 
 def test_rounds_lower_the_objective_and_running_out_of_them_warns():
