@@ -10,7 +10,7 @@ from dalcrf._api.pair_arguments import as_pair_scores
 from dalcrf._data.arrays import as_array, as_floats, constant, namespace
 from dalcrf._data.graph import Graph, as_edges, as_mask, edge_weight
 from dalcrf._data.memory import require_memory
-from dalcrf._data.shapes import Count, EdgeList, Mask, NodeRows, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import lower
 from dalcrf._kernels.tables import FORBIDDEN
@@ -58,11 +58,16 @@ def as_scores(
     return (nodes.astype(dtype, copy=False), pairs, edges, as_mask(node_mask, len(nodes)))
 
 
-def require_room(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> None:
-    """Refuse inference whose edge tables do not fit in memory. With slots, `kept` is R."""
+def table_bytes(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> int:
+    """Estimate the memory of a table on each edge, with its working copies. With slots, `kept` is R."""
     entries = labels**2 if kept is None else kept**2 + 2 * labels
+    return TABLE_COPIES * edges * entries * np.dtype(dtype).itemsize
+
+
+def require_room(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> None:
+    """Refuse inference whose edge tables do not fit in memory."""
     require_memory(
-        TABLE_COPIES * edges * entries * np.dtype(dtype).itemsize,
+        table_bytes(edges, labels, dtype, kept),
         f"Inference on {edges:,} edges with {labels:,} labels",
         "Pass fewer examples at a time, or use fewer labels or slots.",
     )
@@ -84,6 +89,12 @@ def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeR
     checks.refuse(mask & ~allowed.any(1), lambda node: f"allowed leaves node {node} no label.")
     # NaN stays, so that bad scores are still refused.
     return namespace(nodes, allowed).where(allowed | ~(nodes < np.inf), nodes, -np.inf)
+
+
+def hold(node_scores: NodeRows, known: Labels) -> NodeRows:
+    """Forbid all labels but the known one, at each node whose entry is not negative."""
+    allowed = (known[:, None] < 0) | (known[:, None] == np.arange(node_scores.shape[1]))
+    return namespace(node_scores, known).where(allowed | ~(node_scores < np.inf), node_scores, -np.inf)
 
 
 def pose(

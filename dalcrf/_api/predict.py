@@ -9,13 +9,13 @@ from jax import Array
 from dalcrf._api.checks import Checks, check_graph, check_offsets
 from dalcrf._api.decode import decode
 from dalcrf._api.infer import infer
-from dalcrf._api.inference_task import require_room, restrict
+from dalcrf._api.inference_task import hold, require_room, restrict
 from dalcrf._api.linear_maps import moments_adjoint
 from dalcrf._api.model_pairs import structured_pairs
 from dalcrf._data.arrays import as_array, float_type, namespace, possibly, surely
 from dalcrf._data.graph import Graph, edge_weight, pad
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Labels, Mask, NodeRows, Tensor, Weights
+from dalcrf._data.shapes import Mask, NodeRows, Tensor, Weights
 from dalcrf._data.sparse import SparseRows, overflow_of
 from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.scores import lowered_rows
@@ -148,12 +148,6 @@ def solver_scores(
     if known is not None:
         nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
     return xp.where(checks.valid, nodes, np.nan), edges if pairs is None else pairs
-
-
-def hold(node_scores: NodeRows, known: Labels) -> NodeRows:
-    """Forbid all labels but the known one, at each node whose entry is not negative."""
-    allowed = (known[:, None] < 0) | (known[:, None] == np.arange(node_scores.shape[1]))
-    return namespace(node_scores, known).where(allowed, node_scores, -np.inf)
 
 
 def _check_shapes(model: Model, graph: Graph) -> None:

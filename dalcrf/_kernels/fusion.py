@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_WORTH_A_FENCE = 1000  # In `unfused`, smaller arrays would gain less than the fence costs.
+WORTH_A_FENCE = 1000  # In `unfused`, smaller arrays would gain less than the fence costs.
 
 
 @jax.custom_jvp
@@ -34,7 +34,7 @@ def unfused(array: Array) -> Array:
     def fence(array: Array) -> Array:
         return lax.while_loop(lambda array: array.ravel()[0].astype(float) > jnp.inf, jnp.negative, array)
 
-    if array.size < _WORTH_A_FENCE:
+    if array.size < WORTH_A_FENCE:
         return array
     return lax.platform_dependent(array, cpu=fence, default=lambda array: array)
 

@@ -9,7 +9,13 @@ from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.pytree import static
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.pair_scores import PairScores, Tabled, scale
-from dalcrf._kernels.products import best_at_a_distance, best_nearby, potts_product
+from dalcrf._kernels.products import (
+    best_at_a_distance,
+    best_nearby,
+    potts_product,
+    potts_relay,
+    unless_forbidden,
+)
 from dalcrf._kernels.scores import finite, leads, worst
 from dalcrf._kernels.sweeps import in_pieces
 from dalcrf._kernels.tables import FORBIDDEN
@@ -33,6 +39,9 @@ class Agreement(PairScores):
 
     def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
         return potts_product(sent, self.equal, self.unequal, temperature)
+
+    def relay(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
+        return potts_relay(sent, self.equal, self.unequal)
 
     def scaled(self, factor: Scalar) -> Self:
         return self.replace(equal=scale(self.equal, factor), unequal=scale(self.unequal, factor))
@@ -86,7 +95,13 @@ class Distance(PairScores):
             return super().message(sent, False, temperature)
         if self.reach is None:
             return finite(self.base + best_at_a_distance(sent, self.weight, self.limit))
-        return finite(self.base + best_nearby(sent, self.weight, self.limit, self.reach))
+        return finite(self.base + best_nearby(sent, self.weight, self.limit, self.reach)[0])
+
+    def relay(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
+        if self.reach is None:
+            return super().relay(sent, backward)
+        best, peaks = best_nearby(sent, self.weight, self.limit, self.reach)
+        return finite(best - unless_forbidden(peaks) + self.base), peaks
 
     def scaled(self, factor: Scalar) -> Self:
         return self.replace(weight=self.weight * factor, base=self.base * factor)

@@ -14,7 +14,7 @@ from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.blocks import Blocks
 from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.products import max_product, sum_product
+from dalcrf._kernels.products import max_product, sum_product, top, unless_forbidden
 from dalcrf._kernels.scores import finite, leads, lower, worst
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 
@@ -70,6 +70,11 @@ class PairScores(Pytree):
         if tables.shape[-1] == 1:
             return xp.where(backward, *(self.message(sent, way, temperature) for way in (True, False)))
         return Tabled(xp.where(backward, tables.swapaxes(0, 1), tables)).message(sent, False, temperature)
+
+    def relay(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
+        """Return the best `message` of `sent` less its peak, unless that is forbidden, and the peak."""
+        peak = top(sent)
+        return self.message(sent - unless_forbidden(peak), backward), peak
 
     def scaled(self, factor: Scalar) -> "PairScores":
         """Multiply every score by one positive number."""

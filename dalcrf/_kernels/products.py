@@ -10,7 +10,7 @@ from jax import lax
 
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import EdgeTables, PerClique, Tables, Tensor
-from dalcrf._kernels.fusion import materialised
+from dalcrf._kernels.fusion import WORTH_A_FENCE, materialised, out_of_place, unfused
 from dalcrf._kernels.tables import FORBIDDEN, largest_along, sums, two_largest
 
 _NEGLIGIBLE = -800.0  # Its exponential is 0 in any precision.
@@ -21,6 +21,11 @@ def top(scores: Tensor) -> Tensor:
     """Take the maximum along the first axis, no lower than `FORBIDDEN`, as a constant with no derivative."""
     xp = namespace(scores)
     return xp.maximum(scores.max(0) if xp is np else largest_along(scores, 0), FORBIDDEN)
+
+
+def unless_forbidden(peaks: PerClique) -> PerClique:
+    """Put 0 in the place of peaks that are forbidden, so that taking them away allows nothing new."""
+    return _once(namespace(peaks).where(peaks > FORBIDDEN / 2, peaks, 0))
 
 
 def log_sum_exp(scores: Tensor, temperature: PerClique | float = 1.0) -> Tensor:
@@ -90,19 +95,31 @@ def potts_product(
     return best + temperature * xp.log(power(stay - best) + others * power(move - best) + _SAFE)
 
 
-def best_nearby(vectors: Tables, weight: PerClique, limit: PerClique, reach: int) -> Tables:
-    """Return the maximum over k of vectors[k] - weight · min(|k - l|, limit), if no weight is negative.
+def potts_relay(vectors: Tables, equal: PerClique, unequal: PerClique) -> tuple[Tables, PerClique]:
+    """Return the best `potts_product` of the vectors less their peaks, and the peaks, from one search."""
+    xp = namespace(vectors, equal, unequal)
+    first, second = _top_two(vectors)
+    vectors = vectors if xp is np else out_of_place(vectors)
+    # XLA may form the vectors twice, and round them differently, so no entry is compared with itself.
+    moves = xp.where(vectors > (first + second) / 2, second, first) + unequal
+    return xp.maximum(xp.maximum(vectors + equal, moves) - unless_forbidden(first), FORBIDDEN), first
 
-    Each round looks four times as far as the last, until it has looked as far as `reach`.
+
+def best_nearby(vectors: Tables, weight: PerClique, limit: PerClique, reach: int) -> tuple[Tables, PerClique]:
+    """Return the maximum over k of vectors[k] - weight · min(|k - l|, limit), and the vectors' peaks.
+
+    No weight may be negative. Each round looks four times as far as the last, up to `reach`.
     """
     xp, best, stride = namespace(vectors, weight, limit), vectors, 1
     while stride < reach:
-        steps, wider = range(stride, min(4 * stride, reach), stride), best
-        shifted = _shifts(wider, steps[-1])
+        steps = range(stride, min(4 * stride, reach), stride)
+        shifted = _shifts(best, steps[-1])
+        best = shifted(0)
         for step in steps:
             best = xp.maximum(best, xp.maximum(shifted(step), shifted(-step)) - weight * step)
         stride *= 4
-    return xp.maximum(best, top(vectors) - weight * limit)
+    peaks = top(vectors)
+    return xp.maximum(best, peaks - weight * limit), peaks
 
 
 def best_at_a_distance(vectors: Tables, weight: PerClique, limit: PerClique) -> Tables:
@@ -123,7 +140,9 @@ def best_at_a_distance(vectors: Tables, weight: PerClique, limit: PerClique) -> 
 def _shifts(vectors: Tensor, most: int) -> Callable[[int], Tensor]:
     """Give a function that moves each entry up by so many labels, and forbids those left empty."""
     widths = [(most, most)] + [(0, 0)] * (vectors.ndim - 1)
-    wider = _once(namespace(vectors).pad(vectors, widths, constant_values=FORBIDDEN))
+    xp = namespace(vectors)
+    wider = xp.pad(vectors, widths, constant_values=FORBIDDEN)
+    wider = wider if xp is np else unfused(wider) if wider.size >= WORTH_A_FENCE else materialised(wider)
     return lambda step: wider[most - step : most - step + len(vectors)]
 
 

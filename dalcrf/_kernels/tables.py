@@ -66,6 +66,13 @@ def two_largest(tables: Array) -> tuple[Array, Array]:
     return lax.reduce((tables, jnp.full_like(tables, lowest)), (lowest, lowest), merge, (0,))
 
 
+def first_largest(tables: Array) -> Array:
+    """Return `argmax` along the first axis, which XLA itself does not vectorise."""
+    places = jnp.arange(len(tables), dtype=tables.dtype)[:, None]
+    at_peak = jnp.where(tables == largest_along(tables, 0), -places, 1 - len(tables))
+    return (-largest_along(at_peak, 0)).astype(jnp.int32)
+
+
 def _reduce(
     arrays: tuple[Array, ...], start: float, combine: Callable[[Array, Array], Array], axis: int
 ) -> tuple[Array, ...]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import namespace, pad_rows
-from dalcrf._data.groups import sum_by
+from dalcrf._data.arrays import namespace, pad_rows, possibly
+from dalcrf._data.groups import components, sum_by
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import (
     Count,
@@ -106,6 +106,22 @@ class Scores(Pytree):
 
     def _on_nodes(self, on_nodes: PerClique, on_edges: PerClique) -> PerClique:
         return on_nodes + sum_by(self.ends[:, 0], on_edges, len(on_nodes))
+
+
+def spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
+    """Take the new labels in each connected region where they differ from the old and score more."""
+    xp, differ = namespace(scores, old, new), old != new
+    touched = np.flatnonzero(possibly((differ[scores.ends[:, 0]] | differ[scores.ends[:, 1]]) & scores.live))
+    near = scores.replace(ends=scores.ends[touched], live=scores.live[touched])
+    near = near.replace(pairs=scores.pairs.map_edges(lambda array: array[..., touched]))
+    inside = differ[near.ends]
+    region = components(near.ends, near.live & inside.all(1), len(old))
+    on_nodes, on_edges = (
+        finite(a) - finite(b) for a, b in zip(near.terms(new), near.terms(old), strict=True)
+    )
+    owners = region[xp.where(inside[:, 0], *near.ends.T)]
+    gains = sum_by(region, on_nodes, len(old)) + sum_by(owners, on_edges, len(old))
+    return xp.where(gains[region] > 0, new, old)
 
 
 def round_labels(scores: Scores, multipliers: Array, preference: Array, seed: Array) -> Array:

@@ -53,6 +53,9 @@ class Host:
     def call(self, function: Callable[..., Tree], *arguments: object) -> Tree:
         return compiled(function)(*arguments)
 
+    def update(self, function: Callable[..., Tree], state: object, *arguments: object) -> Tree:
+        return compiled(function, blockwise=True, donate=(0,))(state, *arguments)
+
     def solve(
         self, problem: Problem, solver: BlockSolver, goal: driver.Goal, seed: Seed, state: State
     ) -> driver.Run:
@@ -111,6 +114,9 @@ class Trace:
 
     def call(self, function: Callable[..., Tree], *arguments: object) -> Tree:
         return jax.jit(function)(*arguments)
+
+    def update(self, function: Callable[..., Tree], state: object, *arguments: object) -> Tree:
+        return self.call(function, state, *arguments)
 
     def solve(
         self, problem: Problem, solver: BlockSolver, goal: driver.Goal, seed: Seed, state: State

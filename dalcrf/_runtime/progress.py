@@ -1,4 +1,4 @@
-"""Watching a fit on the host: the progress bar, and Ctrl-C."""
+"""Watching a solve on the host: the progress bar, and Ctrl-C."""
 
 import contextlib
 import signal
@@ -7,14 +7,15 @@ import threading
 from collections.abc import Callable, Iterator
 
 from dalcrf._solvers.driver import Run
+from dalcrf._solvers.standings import Found
+
+_LONG = 5  # Seconds.
 
 
 @contextlib.contextmanager
 def progress_bar(wanted: bool | None, max_epochs: int, passes: float) -> Iterator[Callable[[Run], None]]:
     """Give a function that shows a run. By default there is a bar on a terminal or in a notebook."""
-    if wanted is None:
-        wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not wanted:
+    if not _shown(wanted):
         yield lambda run: None
         return
     from tqdm import tqdm
@@ -28,6 +29,34 @@ def progress_bar(wanted: bool | None, max_epochs: int, passes: float) -> Iterato
             bar.update(round(int(run.steps) * passes) - bar.n)
 
         yield show
+
+
+@contextlib.contextmanager
+def decoding_bar(wanted: bool | None) -> Iterator[Callable[[Found], None]]:
+    """Give a function that shows a search. By default a bar appears as that of a fit does, but late."""
+    if not _shown(wanted):
+        yield ignore
+        return
+    from tqdm import tqdm
+
+    with tqdm(bar_format="decode: epoch {n} [{elapsed}{postfix}]", delay=0 if wanted else _LONG) as bar:
+
+        def show(found: Found) -> None:
+            gap = (found.bounds - found.scores).sum(dtype=float)
+            bar.set_postfix_str(f"gap {gap:.4g}", refresh=False)
+            bar.update(int(found.epochs) - bar.n)
+
+        yield show
+
+
+def ignore(found: Found) -> None:
+    """Show nothing."""
+
+
+def _shown(wanted: bool | None) -> bool:
+    if wanted is None:
+        return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return wanted
 
 
 @contextlib.contextmanager

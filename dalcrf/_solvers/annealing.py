@@ -5,14 +5,14 @@ import numpy as np
 from jax import lax
 
 from dalcrf._data.arrays import as_array, pad_rows, surely
-from dalcrf._data.groups import median_by, sum_by
+from dalcrf._data.groups import median_by
 from dalcrf._data.shapes import Count, Labels, Mask, Seed
 from dalcrf._kernels.blocks import bucket, scramble
-from dalcrf._messages.rounding import Scores, search
+from dalcrf._messages.rounding import Scores, search, spliced
 from dalcrf._solvers.backend import Backend
 
 _WORK, _ROUNDS = 4e7, 20_000  # Annealing reads at most this many scores, in this many rounds.
-_ATTEMPTS = 8  # It spreads them over this many attempts.
+_FEWEST, _MOST, _LENGTH = 8, 64, 250  # It spreads them over so many attempts, of this length if it can.
 _HEAT = 0.5  # Its first temperature, in units of what a typical node would lose by changing.
 _PENALTY = 100  # A loss of this many times the component's scale is a constraint, and sets no temperature.
 
@@ -30,7 +30,7 @@ def anneal(
     xp, scores = backend.xp, scores.replace(live=scores.live & wanted[scores.ends[:, 0]])
     nodes, edges = backend.positions(wanted), backend.positions(scores.live)
     rounds = int(min(_WORK / max((len(nodes) + len(edges)) * scores.nodes.shape[1], 1), _ROUNDS))
-    if rounds < 10 * _ATTEMPTS or surely(~wanted.any()):
+    if rounds < 10 * _FEWEST or surely(~wanted.any()):
         return labels
     sizes = [bucket(len(part)) if backend.bucketed else len(part) for part in (nodes, edges)]
     # A component takes the number of one of its nodes.
@@ -38,17 +38,24 @@ def anneal(
         pad_rows(x, sizes[0])
         for x in (xp.searchsorted(nodes, components[nodes]), scale[nodes], labels[nodes])
     )
-    count = (rounds // _ATTEMPTS * wanted.any()).astype(np.int32)
-    found = as_array(backend.call(_attempts, scores.part(nodes, edges).padded(*sizes), *own, count, seed))
+    attempts = min(max(rounds // _LENGTH, _FEWEST), _MOST)
+    counts = (attempts * wanted.any()).astype(np.int32), np.int32(rounds // attempts)
+    found = as_array(backend.call(_attempts, scores.part(nodes, edges).padded(*sizes), *own, *counts, seed))
     return xp.where(
         wanted, found[xp.searchsorted(nodes, np.arange(len(labels))).clip(0, len(nodes) - 1)], labels
     )
 
 
 def _attempts(
-    scores: Scores, components: Labels, scale: Labels, labels: Labels, rounds: Count, seed: Seed
+    scores: Scores,
+    components: Labels,
+    scale: Labels,
+    labels: Labels,
+    attempts: Count,
+    rounds: Count,
+    seed: Seed,
 ) -> Labels:
-    """Heat the labels several times, enough to shake a typical node loose. Keep each component's best."""
+    """Heat the labels several times, enough to shake a typical node loose. Keep what gains."""
     local, count = scores.given(labels, jnp.ones(len(labels), bool)), len(labels)
     losses = local.max(1, keepdims=True) - local
     grip = losses.min(1, where=(losses > 0) & (losses < _PENALTY * scale[:, None]), initial=jnp.inf)
@@ -56,7 +63,6 @@ def _attempts(
 
     def attempt(index: Count, best: Labels) -> Labels:
         found = search(scores, best, heat, rounds, scramble(seed[1] + index.astype(np.uint32)))
-        gain = sum_by(components, scores.shares(found) - scores.shares(best), count)
-        return jnp.where(gain[components] > 0, found, best)
+        return spliced(scores, best, found)
 
-    return lax.fori_loop(0, _ATTEMPTS * (rounds > 0), attempt, labels)
+    return lax.fori_loop(np.int32(0), attempts, attempt, labels)

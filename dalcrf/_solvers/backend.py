@@ -28,6 +28,9 @@ class Backend(Protocol):
     def call(self, function: Callable[..., Tree], *arguments: object) -> Tree:
         """Run a pure function, compiled."""
 
+    def update(self, function: Callable[..., Tree], state: object, *arguments: object) -> Tree:
+        """Run a loop of small steps, compiled. It uses up `state`, whose memory its results take."""
+
     def solve(self, problem: Problem, solver: BlockSolver, goal: Goal, seed: Seed, state: State) -> Run:
         """Run the driver, which uses up `state`."""
 

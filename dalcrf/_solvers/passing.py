@@ -19,10 +19,15 @@ Tree = TypeVar("Tree")
 _NUMPY_SCORES, _SCORES_PER_CHUNK = 1e8, 2e4
 
 
+def padded_scores(backend: Backend, task: Task) -> Scores:
+    """Return a lowered task's scores, with at least one node and one edge."""
+    sizes = (bucket(size) if backend.bucketed else max(size, 1) for size in task.sizes()[:2])
+    return Scores.of(task).padded(*sizes)
+
+
 def prepare(backend: Backend, task: Task) -> tuple[Scores, Schedule]:
     """Pad and order a lowered task. Concrete edges are ordered on the host, even for a trace."""
-    sizes = (bucket(size) if backend.bucketed else max(size, 1) for size in task.sizes()[:2])
-    scores = Scores.of(task).padded(*sizes)
+    scores = padded_scores(backend, task)
     edges = pad_rows(task.graph.edges, len(scores.ends), -1)
     live = edges[:, 0] >= 0 if surely(task.weight.all()) else scores.live
     return scores, schedule(edges, live, len(scores.nodes), shared=backend.bucketed)

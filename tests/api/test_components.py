@@ -76,10 +76,10 @@ def test_a_large_penalty_decodes_as_well_as_minus_infinity(seed, penalty):
 
 
 def test_a_bound_that_falls_below_the_score_would_show(monkeypatch):
-    from dalcrf._solvers import cooling
+    from dalcrf._solvers.standings import Standings
 
-    better = cooling.Relaxation._better
-    monkeypatch.setattr(cooling.Relaxation, "_better", lambda *a: better(*a[:-2], a[-2] - 1, a[-1]))
+    better = Standings.better
+    monkeypatch.setattr(Standings, "better", lambda *a: better(*a[:-1], a[-1] - 1))
     assert dalcrf.decode(*grid(0, 1.0)).gap < -1
 
 

@@ -108,9 +108,62 @@ def test_vmap_over_a_loopy_graph_a_forest_and_bad_edges():
     assert best.status.tolist() == [0, 0, dalcrf.Status.INVALID] and (best.labels[2] == -1).all()
 
 
-@pytest.mark.parametrize("name", ["Segmentation_11", "ObjectDetection_11", "Grids_12"])
-def test_competition_networks(data, name):
-    problem = dalcrf.io.read_uai(data / "uai" / f"{name}.uai")
-    best, optimum = dalcrf.decode(*problem), exact.best_labelling(*problem)[1]
-    assert best.score == near(optimum, rel=0.03 if name.startswith("Grids") else 1e-5)
-    assert best.bound == near(exact.relaxation_value(*problem), rel=0.01)
+# The scores and bounds of the first release, whose bounds did not allow for their own rounding.
+NETWORKS = {
+    "DBN_11": (133.46419, 317.29175),
+    "DBN_14": (348.04816, 348.04816),
+    "Grids_11": (386.41797, 480.89868),
+    "Grids_12": (694.05603, 905.32397),
+    "Grids_13": (762.47986, 961.79700),
+    "Grids_15": (629.42517, 747.90881),
+    "ObjectDetection_11": (-241.35902, -241.35902),
+    "ObjectDetection_12": (-237.89369, -237.89323),
+    "Segmentation_11": (-56.03679, -56.03679),
+    "Segmentation_12": (-24.23355, -24.23355),
+    "Segmentation_13": (-82.66951, -82.66950),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_competition_networks_are_decoded_as_well_as_ever(data, name):
+    problem, (score, bound) = dalcrf.io.read_uai(data / "uai" / f"{name}.uai"), NETWORKS[name]
+    best = dalcrf.decode(*problem)
+    assert best.score >= score - 1e-6 * abs(score)
+    assert exact.relaxation_value(*problem) <= best.bound <= bound + 1e-5 * abs(bound)
+
+
+def test_the_result_is_never_worse_than_init_and_keeps_what_is_known(monkeypatch):
+    # Annealing would find the best labelling of so small a graph from any start.
+    monkeypatch.setattr("dalcrf._solvers.decoder.anneal", lambda *arguments: arguments[-2])
+    problem = oracle.inference_problem(1)
+    best = dalcrf.decode(*problem)
+    with pytest.warns(dalcrf.ConvergenceWarning, match="out of epochs"):
+        unaided, aided = (dalcrf.decode(*problem, init=init, max_epochs=0) for init in (None, best.labels))
+    assert unaided.score < aided.score == best.score
+
+    known = np.where(np.arange(len(best.labels)) < 2, (best.labels + 1) % 3, -1)
+    held = np.where((known[:, None] < 0) | (known[:, None] == np.arange(3)), problem[0], -np.inf)
+    clamped = dalcrf.decode(*problem, known=known, init=best.labels)
+    assert clamped.labels[:2].tolist() == known[:2].tolist()
+    assert clamped.score == near(oracle.best_score(held, *problem[1:]), rel=1e-5)
+    with pytest.raises(ValueError, match="Node 0 has 3 in init"):
+        dalcrf.decode(*problem, init=np.full(len(known), 3))
+
+
+def test_without_room_for_tables_a_gap_is_stalled_and_without_room_for_messages_it_refuses(monkeypatch):
+    triangle = np.zeros((3, 40)), dalcrf.pairs.Potts(-1.0), [[0, 1], [1, 2], [2, 0]]
+    triangle[0][:, 2:] = -np.inf
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "2e-5")
+    with pytest.warns(dalcrf.ConvergenceWarning, match="stalled.*do not fit"):
+        best = dalcrf.decode(*triangle)
+    assert best.score == -1 and best.bound >= 0
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "2e-6")
+    with pytest.raises(MemoryError, match="Decoding 3 nodes and 3 edges with 40 labels"):
+        dalcrf.decode(*triangle)
+
+
+def test_progress_shows_the_epochs_and_the_gap(capsys):
+    best = dalcrf.decode(*oracle.inference_problem(1), progress=True)
+    assert f"decode: epoch {best.epochs} [" in (shown := capsys.readouterr().err) and "gap" in shown
+    dalcrf.decode(*oracle.inference_problem(1))
+    assert not capsys.readouterr().err
