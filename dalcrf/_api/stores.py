@@ -85,8 +85,9 @@ def slots_advice(nodes: NodeRows, kept: int) -> str:
 
 def _in_slots(solver: BlockSolver, kept: int, growths: int) -> SlotIDAL:
     assert isinstance(solver, IDAL)
-    settings = {"proximal": solver.proximal, "blocks": solver.blocks}
-    return SlotIDAL(solver.penalty, kept=kept, growths=growths, **settings)
+    return SlotIDAL(
+        solver.penalty, proximal=solver.proximal, blocks=solver.blocks, kept=kept, growths=growths
+    )
 
 
 def _has_slots(solver: BlockSolver, entropy: Entropy) -> bool:

@@ -1,12 +1,12 @@
 """The entropies that ship with the package."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax.numpy as jnp
 from jax import Array
 
 from dalcrf._data.public import public
-from dalcrf._data.shapes import PerClique
+from dalcrf._data.shapes import PerClique, Scalar
 from dalcrf._kernels.edge_tables import spread
 from dalcrf._kernels.simplex import project
 from dalcrf._kernels.tables import largest, positive, total, totals
@@ -58,7 +58,7 @@ class QuadraticTRW(Entropy):
         epsilon: ε, at least 0 and below 1.
     """
 
-    epsilon: Any = 0.5
+    epsilon: Scalar | float = 0.5
 
     def height(self, tables: Array, degrees: Array) -> Array:
         labels, chance = len(tables), 1 / (degrees + 1)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from dalcrf._data.arrays import as_floats
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import PerClique
+from dalcrf._data.shapes import PerClique, Scalar
 from dalcrf._kernels.simplex import above_threshold, project
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first, cliques_last, largest, positive, total, totals
 
@@ -45,7 +45,7 @@ class Entropy(Pytree):
         strength: γ, the factor in front of h.
     """
 
-    strength: Any = 1.0
+    strength: Scalar | float = 1.0
 
     _stiffening = float("inf")  # The factor by which an edge may raise its 1/ρ early in a solve.
 

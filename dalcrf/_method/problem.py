@@ -6,12 +6,12 @@ features and no labels: the offsets are then the whole scores.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
@@ -134,7 +134,7 @@ class State(Pytree):
     edges: Tensor
     multipliers: Tensor
     weights: Tensor
-    memory: Any = None
+    memory: PyTree = None
     kept: Tensor | None = dataclasses.field(default=None, kw_only=True)
 
     def map_tables(self, function: Callable[[Tensor], Tensor]) -> "State":

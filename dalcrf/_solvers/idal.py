@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +88,8 @@ class IDAL(BlockSolver):
         blocks: How many blocks to cut the nodes, and the edges, into.
     """
 
-    penalty: Any = None
-    proximal: Any = dataclasses.field(default=None, kw_only=True)
+    penalty: Scalar | float | None = None
+    proximal: Scalar | float | None = dataclasses.field(default=None, kw_only=True)
     blocks: int | None = static(default=None, kw_only=True)
 
     def _layout(self, sizes: Sizes) -> Layout:
@@ -98,9 +98,10 @@ class IDAL(BlockSolver):
     def init(self, problem: Problem, state: State) -> State:
         """Give a starting state its memory."""
         sides, least = (problem.nodes, problem.edges), penalties.least_stiffness(problem, self.penalty)
-        proximal = tuple(
+        first, second = (
             penalties.first_proximal(problem, c) if self.proximal is None else self.proximal for c in sides
         )
+        proximal: Weights = first, second
         curvature = tuple(
             (w.size > 0) / (sigma * len(c.weight))
             for w, sigma, c in zip(state.weights, proximal, sides, strict=True)

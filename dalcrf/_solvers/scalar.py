@@ -1,7 +1,7 @@
 """IDAL as Hu and Obozinski (2018) state it: one random clique a step."""
 
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ class ScalarIDAL(Pytree):
         passes: Epochs of inner steps per multiplier step. The paper uses ½ to 2.
     """
 
-    penalty: Any = 1.0
+    penalty: Scalar | float = 1.0
     passes: float = static(default=1, kw_only=True)
 
     def init(self, objective: Objective, state: State) -> State:
