@@ -96,3 +96,51 @@ def reweighted(node_scores, edge_scores, edges):
     program = cp.Problem(cp.Maximize(entropy + linear), constraints)
     program.solve(cp.CLARABEL)
     return program.solution.opt_val, on_nodes.value
+
+
+def learn(graph, labels, *, entropy, regularization, pairwise, sample_weight, margin):
+    """Return the optimum that `fit` seeks, and its weights, from the dual."""
+    kept, count = np.flatnonzero(labels >= 0), graph.node_offsets.shape[1]
+    live = np.flatnonzero(alive(graph.edges, labels >= 0))
+    edges, weight, truth = (
+        np.searchsorted(kept, graph.edges[live]),
+        sample_weight[kept],
+        np.eye(count)[labels[kept]],
+    )
+    value, constraints, on_nodes, on_edges = reweighted_entropy(len(kept), count, edges, weight)
+    offsets, errors = (
+        graph.node_offsets[kept] + margin[labels[kept]],
+        cp.multiply(weight[:, None], on_nodes - truth),
+    )
+    constraints.append(cp.multiply(np.isinf(offsets), on_nodes) == 0)
+    value = entropy.strength * value + cp.sum(cp.multiply(np.where(np.isinf(offsets), 0, offsets), errors))
+    pair_errors = cp.vstack(
+        [
+            weight[s] * cp.vec(table - np.outer(truth[s], truth[t]), order="C")
+            for (s, t), table in zip(edges, on_edges, strict=True)
+        ]
+    )
+    eye = np.eye(count**2)
+    swap, diagonal = eye.reshape(count, count, -1).swapaxes(0, 1).reshape(eye.shape), np.eye(count).ravel()
+    ties = {
+        "full": eye,
+        "symmetric": (eye + swap) / 2,
+        "antisymmetric": (eye - swap) / 2,
+        "potts": np.outer(diagonal, diagonal) / count,
+    }
+    moments = (
+        [
+            (graph.node_features[kept].T * (graph.node_types[kept] == kind)) @ errors
+            for kind in range(graph.num_node_types)
+        ],
+        [
+            column * (graph.edge_types[live] == kind) @ pair_errors @ ties[name]
+            for kind in range(graph.num_edge_types)
+            for column, name in zip(graph.edge_features[live].T, pairwise, strict=True)
+        ],
+    )
+    squares = sum(cp.sum_squares(part) for side in moments for part in side)
+    program = cp.Problem(cp.Maximize(value - squares / (2 * regularization)), constraints)
+    program.solve(cp.CLARABEL)
+    nodes, pairs = (-np.array([part.value for part in side]) / regularization for side in moments)
+    return program.solution.opt_val, (nodes, pairs.reshape(graph.num_edge_types, -1, count, count))

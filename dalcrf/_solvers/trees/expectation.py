@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import namespace
-from dalcrf._data.shapes import NodeRows, PerClique, Scalar, Tables, Tensor, Weights
+from dalcrf._data.arrays import constant, namespace
+from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.pair_scores import Tabled
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._messages.descent import Descent, descend
@@ -65,52 +65,59 @@ class Expectation(NamedTuple):
 
 
 class _Marginals(NamedTuple):
-    """In units of γ. `edges` are the slots' tables, or their weighted sum if they share their features."""
+    """A block's μ*, with values in units of γ.
 
-    bounds: PerClique
+    Attributes:
+        nodes: μ* - y.
+        edges: Likewise for each slot, or their weighted sum if they share their features.
+    """
+
     nodes: NodeRows
     edges: Tensor
-    gaps: PerClique | float = 0.0
+    loss: Scalar
+    rounding: Scalar
+    gap: Scalar | float = 0.0
     residual: Scalar | float = 0.0
     search: Search = None
 
 
+def block_scores(examples: Examples, weights: Weights) -> tuple[NodeRows, NodeRows, EdgeTables]:
+    """Return the learned node scores, those with the offsets, and the pair scores.
+
+    Each node's true label is made to score 0, and each table's best pair, so that little cancels.
+    """
+
+    def above_truth(scores: NodeRows) -> NodeRows:
+        return scores - scores[np.arange(len(scores)), examples.labels][:, None]
+
+    learned, tables = above_truth(examples.nodes.times(weights[0]).T), examples.edges.times(weights[1])
+    scores = learned if examples.offsets is None else learned + above_truth(examples.offsets)
+    return learned, scores, tables - constant(tables).max((0, 1))
+
+
 def expect(problem: TreeProblem, examples: Examples, weights: Weights, search: Search) -> Expectation:
     """Look at a block, given its `own` weights."""
-    plan, weight, xp = examples.schedule, examples.weight, namespace(weights, examples)
-    learned, tables = examples.nodes.times(weights[0]).T, examples.edges.times(weights[1])
-    labels, strength = learned.shape[1], problem.strength
-    truth = examples.labels[:, None] == np.arange(labels)
-
-    # Each node's true label is made to score 0, and each table's best pair, so that little cancels.
-    learned = learned - xp.take_along_axis(learned, examples.labels[:, None], 1)
-    scores = learned
-    if examples.offsets is not None:
-        scores = scores + (
-            examples.offsets - xp.take_along_axis(examples.offsets, examples.labels[:, None], 1)
-        )
+    (learned, scores, tables), strength = block_scores(examples, weights), problem.strength
+    xp, weight, shared = namespace(scores), examples.weight, tables.shape[-1] == 1
+    found = None
     if xp is np:
-        tables, strength = tables.astype(np.float64), np.float64(strength)
-    pairs = Tabled((tables - tables.max((0, 1))) / strength)
-    edge_weight = weight[plan.later] * plan.live
-    found = _marginals(Field(plan, scores / strength, pairs), edge_weight, search)
+        tables = tables.astype(np.float64)
+        if shared and examples.schedule.lanes:
+            found = _along_lanes(examples, scores, tables[..., 0], strength)
+        if found is None:
+            scores = scores.astype(np.float64)
+    if found is None:
+        field = Field(examples.schedule, xp.maximum(scores / strength, FORBIDDEN), Tabled(tables / strength))
+        found = _by_messages(examples, field, search)
 
-    true_pairs = plan.onto_later(pairs.at(examples.pairs))
-    loss, gap = (strength * (weight * part).sum() for part in (found.bounds - true_pairs, found.gaps))
-    size = 1 + (2 + plan.children() ** 0.5) * xp.abs(found.bounds) - 2 * true_pairs
-    rounding = epsilon(found.bounds) * strength * (weight * size).sum()
-
-    nodes = (found.nodes - truth).astype(weight.dtype)
-    if tables.shape[-1] == 1:
-        errors = found.edges - pair_counts(examples, edge_weight.astype(tables.dtype), labels)[..., None]
-        edges = examples.edges.outer_sum(errors, xp.ones(1, weight.dtype))
-    else:
-        hot = examples.pairs[:, None] == np.arange(labels)[:, None]
-        edges = examples.edges.outer_sum(found.edges - (hot[0, :, None] & hot[1]), edge_weight)
-    edges, slopes = tie(edges, problem.ties), (learned * weight[:, None], weights[1])
-    rounding += (
-        2 * epsilon(weight) * (xp.vdot(xp.abs(slopes[0]), xp.abs(nodes)) + xp.abs(weights[1] * edges).sum())
+    nodes, factors = (
+        found.nodes.astype(weight.dtype),
+        xp.ones(1, weight.dtype) if shared else examples.edge_weight,
     )
+    edges = tie(examples.edges.outer_sum(found.edges, factors), problem.ties)
+    slopes, loss, gap = (learned * weight[:, None], weights[1]), strength * found.loss, strength * found.gap
+    size = xp.vdot(xp.abs(slopes[0]), xp.abs(nodes)) + xp.abs(weights[1] * edges).sum()
+    rounding = strength * found.rounding + 2 * epsilon(weight) * size
     share = Share(nodes, edges, loss - gap - _learned(slopes, nodes, edges) - rounding)
     return Expectation(share, slopes, loss, rounding, gap, found.residual, found.search)
 
@@ -122,45 +129,59 @@ def first_search(examples: Examples, labels: int) -> Search:
 
 
 def _learned(slopes: tuple[NodeRows, Tensor], nodes: NodeRows, edges: Tensor) -> Scalar:
-    if namespace(slopes, nodes) is np:
-        return np.einsum("nk,nk->n", slopes[0], nodes).sum(dtype=np.float64) + (slopes[1] * edges).sum(
-            dtype=np.float64
-        )
+    if namespace(nodes) is np:
+        on_nodes = np.einsum("nk,nk->n", slopes[0], nodes)
+        return on_nodes.sum(dtype=np.float64) + (slopes[1] * edges).sum(dtype=np.float64)
     return (slopes[0] * nodes).sum() + (slopes[1] * edges).sum()
 
 
-def _marginals(field: Field, weight: PerClique, search: Search) -> _Marginals:
-    plan, xp, tables = field.schedule, namespace(field), field.pairs.tables()
-    alike = tables.shape[-1] == 1
-    if (
-        xp is np
-        and alike
-        and plan.lanes
-        and (quick := forward_backward(plan, field.nodes, tables[..., 0], weight))
-    ):
-        return _Marginals(quick.bounds, quick.nodes, quick.pairs[..., None])
+def _along_lanes(examples: Examples, scores: NodeRows, table: Tensor, strength: Scalar) -> _Marginals | None:
+    table, weight = table / strength, examples.weight
+    found = forward_backward(examples.schedule, scores, strength, table, examples.edge_weight)
+    if found is None:
+        return None
+    found.nodes[np.arange(len(weight)), examples.labels] -= 1
+    counts = pair_counts(examples, table)
+    true_pairs = np.vdot(counts, table)
+    rounding = epsilon(table) * ((weight * (8 + 3 * np.abs(found.bounds))).sum() - 2 * true_pairs)
+    return _Marginals(
+        found.nodes, (found.pairs - counts)[..., None], (weight * found.bounds).sum() - true_pairs, rounding
+    )
 
-    def summed(tables: Tensor) -> Tensor:
-        return (tables * weight).sum(-1, keepdims=True) if alike else tables
 
-    field = field.replace(nodes=xp.maximum(field.nodes, FORBIDDEN))
+def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals:
+    plan, xp, weight = field.schedule, namespace(field.nodes), examples.weight
+    labels, shared = np.arange(field.nodes.shape[1]), field.pairs.tables().shape[-1] == 1
     if search is None:
-        beliefs = believe(field, None)
-        quickly = alike and xp is not np
-        edges = (
-            pair_slopes(field, beliefs, weight).tables() if quickly else summed(edge_tables(field, beliefs))
-        )
-        return _Marginals(beliefs.bounds, beliefs.nodes.T, edges)
+        beliefs, gaps, residual = believe(field, None), 0.0, 0.0
+        tables = None if shared and xp is not np else edge_tables(field, beliefs)
+    else:
+        search, beliefs = _improved(field, search)
+        # A gap that counts every repair is true, and learning forbids no pair.
+        point = feasible_point(field, beliefs, remote=np.inf)
+        tables, gaps, residual = point.tables, point.gaps, point.residual.max()
 
+    if not shared:
+        hot = examples.pairs[:, None] == labels[:, None]
+        edges = tables - (hot[0, :, None] & hot[1])
+    else:
+        if tables is None:
+            edges = pair_slopes(field, beliefs, examples.edge_weight).tables()
+        else:
+            edges = (tables * examples.edge_weight).sum(-1, keepdims=True)
+        edges -= pair_counts(examples, edges)[..., None]
+
+    true_pairs = plan.onto_later(field.pairs.at(examples.pairs))
+    size = 1 + (2 + plan.children() ** 0.5) * xp.abs(beliefs.bounds) - 2 * true_pairs
+    sums = ((weight * part).sum() for part in (beliefs.bounds - true_pairs, epsilon(size) * size, gaps))
+    return _Marginals(beliefs.nodes.T - (examples.labels[:, None] == labels), edges, *sums, residual, search)
+
+
+def _improved(field: Field, search: tuple[Tables, PerClique]) -> tuple[Search, Beliefs]:
     def improve(_: Tensor, carry: tuple[Descent, Beliefs]) -> tuple[Descent, Beliefs]:
         return descend(field, carry[0])
 
     start = Descent.at(*search)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(believe, field, start.messages))
     state, beliefs = lax.fori_loop(0, _PASSES, improve, (start, nothing))
-    # A gap that counts every repair is true, and learning forbids no pair.
-    point = feasible_point(field, beliefs, remote=np.inf)
-    search = state.messages, state.step
-    return _Marginals(
-        beliefs.bounds, beliefs.nodes.T, summed(point.tables), point.gaps, point.residual.max(), search
-    )
+    return (state.messages, state.step), beliefs

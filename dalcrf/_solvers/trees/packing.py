@@ -10,6 +10,7 @@ import numpy as np
 from dalcrf._data.arrays import namespace, possibly, surely
 from dalcrf._data.graph import edge_weight
 from dalcrf._data.groups import components
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Tensor
 from dalcrf._messages.schedule import Schedule, in_lanes, schedule
@@ -17,6 +18,7 @@ from dalcrf._method.task import Task
 
 _BLOCKS = 64  # More would save epochs, but cost more time than that.
 _CACHED_SCORES = 120_000  # More blocks are cut so that each has at most this many node scores.
+_TABLES = 6  # The copies of its tables that a step on a block may hold.
 
 Agree = Callable[[np.ndarray], np.ndarray]
 """Takes the largest of each number over the processes, which must all run one program."""
@@ -42,6 +44,18 @@ class Packing(Pytree):
 
 def pack(task: Task, blocks: int | None, devices: int = 1, agree: Agree = lambda numbers: numbers) -> Packing:
     """Give each of this process's devices the same number of blocks, in turn. Traced edges make one block."""
+    packing, labels = _packed(task, blocks, devices, agree), task.num_labels
+    plan, (count, edges) = packing.schedule, packing.edges.shape
+    if plan is None or not (plan.forest and packing.alike):
+        require_memory(
+            task.weight.dtype.itemsize * edges * labels * (_TABLES * labels * devices + 2 * count),
+            f"Learning {labels:,} labels on examples that need blocks of {edges:,} edges",
+            "Use fewer labels, or cut the examples into smaller ones.",
+        )
+    return packing
+
+
+def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packing:
     graph, count = task.graph, task.graph.num_nodes
     if namespace(graph.edges) is not np:
         ends = namespace(graph.edges).concatenate([graph.edges, np.full((1, 2), -1, np.int32)])

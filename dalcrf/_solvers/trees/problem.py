@@ -32,6 +32,7 @@ class Examples(Pytree):
         nodes: The nodes' features.
         edges: Those of each slot, or of one edge if all are alike.
         weight: Each node's, 0 for padding.
+        edge_weight: Each slot's, 0 unless it is live.
         labels: Each node's, 0 for padding.
         pairs: The labels of each slot's first and second node.
         offsets: [nodes, K], if any.
@@ -41,6 +42,7 @@ class Examples(Pytree):
     nodes: Features | HostFeatures
     edges: Features | HostFeatures
     weight: PerClique
+    edge_weight: PerClique
     labels: Labels
     pairs: Ends
     offsets: NodeRows | None
@@ -119,6 +121,7 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
         nodes=_features(graph.node_features, graph.node_types, packing.nodes, shapes[0]),
         edges=_features(without_overflow(graph.edge_features), graph.edge_types, edges, shapes[1]),
         weight=weight,
+        edge_weight=in_slots(weight, plan.later) * plan.live,
         labels=labels,
         pairs=pairs if plan.flipped is None else xp.where(plan.flipped[:, None], pairs[:, ::-1], pairs),
         offsets=None if graph.node_offsets is None else _dealt(finite(graph.node_offsets), packing.nodes),
@@ -137,8 +140,9 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     return TreeProblem(blocks, *settings, (on_nodes, on_edges), sizes, edge_weight.sum(), task.ties)
 
 
-def pair_counts(examples: Examples, weight: PerClique, labels: int) -> Tensor:
-    """Sum the slots' one-hot true tables, each times its `weight`."""
+def pair_counts(examples: Examples, like: Tensor) -> Tensor:
+    """Sum the slots' one-hot true tables, each times its weight. `like` gives K and the dtype."""
+    labels, weight = len(like), examples.edge_weight.astype(like.dtype)
     return sum_by(examples.pairs[0] * labels + examples.pairs[1], weight, labels**2).reshape(labels, labels)
 
 

@@ -16,6 +16,7 @@ from dalcrf._data.pytree import static
 from dalcrf._data.shapes import Count, Scalar, Weights
 from dalcrf._kernels.tables import divide
 from dalcrf._method.certificate import Audit
+from dalcrf._method.layout import Sizes
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._method.ties import tie
@@ -63,6 +64,12 @@ class TreeSDCA(BlockSolver):
                 "TreeReweighted is learned by steps on whole examples, which only solver=dalcrf.IDAL() takes."
             )
         return cls(solver.proximal, solver.blocks)
+
+    def _memory(self, sizes: Sizes, copies: int) -> int:
+        # No edge keeps a table. `pack` checks that there is room for those of one block.
+        return sizes._replace(edges=0).memory(copies) + sizes.itemsize * sizes.edges * (
+            3 * sizes.features[1] + 32
+        )
 
     def _before_trace(self, task: Task) -> "TreeSDCA":
         return self.replace(packing=pack(task, self.blocks))
