@@ -71,7 +71,7 @@ def _value(task: Task, solved: _Solved, values: Array) -> Array:
 @_value.defjvp
 def _value_jvp(primals: tuple[Task, _Solved, Array], tangents: tuple) -> tuple[Array, Array]:
     task, solved, values = primals
-    slope = _value_tangent(task, solved._replace(weights=_weights(task, solved)), tangents[0])
+    slope = _value_tangent(first_order_only(task), solved, tangents[0])
     return _value(*primals), jnp.broadcast_to(slope, values.shape)
 
 

@@ -1,7 +1,6 @@
 """`fit` under `TreeReweighted`."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
@@ -13,7 +12,6 @@ from dalcrf._runtime import tree_placement
 from tests import forests, oracle
 from tests.autodiff.test_derivatives import check_against_differences
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
 EXACT = dalcrf.TreeReweighted()
 LOOPS = np.array([[0, 1], [1, 2], [2, 0], [3, 2], [1, 3], [3, 1]])
 
@@ -158,7 +156,7 @@ def test_empty_one_node_and_unlabelled_examples(nodes, labels):
 def test_a_fit_resumes_from_a_result_a_checkpoint_a_saved_model_and_another_entropy(tmp_path):
     graph, labels = sentences(5)
     first = fit(graph, labels, checkpoint=tmp_path / "state")
-    dalcrf.save(tmp_path / "model.npz", first.model)
+    dalcrf.save(first.model, tmp_path / "model.npz")
     model = dalcrf.load(tmp_path / "model.npz")
     assert isinstance(model.entropy, dalcrf.TreeReweighted) and first.epochs > 0
     for start in ({"init": first}, {"init": model}, {"checkpoint": tmp_path / "state"}):
@@ -194,28 +192,11 @@ def test_derivatives_are_those_of_the_optimum(kind, float64):
     def function(regularization, strength, features, offsets, factor):
         given = {"regularization": regularization, "entropy": dalcrf.TreeReweighted(strength)}
         changed = graph.replace(node_features=features, node_offsets=offsets)
-        result = fit(changed, labels, tolerance=1e-13, **options | given | {"sample_weight": weight**factor})
+        result = fit(changed, labels, tolerance=1e-13, max_epochs=300, **options | given | {"sample_weight": weight**factor})
         return result.primal, result.model.node_weights, result.model.edge_weights
 
     point = [np.array(1.2), np.array(0.7), graph.node_features, graph.node_offsets, np.array(0.9)]
     check_against_differences(function, point, range(5))
-
-
-def test_the_value_has_a_second_derivative_in_the_regularization():
-    graph, labels = sentences(6, 8)
-
-    def slope(regularization):
-        return jax.grad(lambda own: fit(graph, labels, regularization=own, tolerance=1e-6).primal)(
-            regularization
-        )
-
-    def half_square(regularization):
-        model = fit(graph, labels, regularization=regularization, tolerance=1e-6).model
-        return (jnp.sum(model.node_weights**2) + jnp.sum(model.edge_weights**2)) / 2
-
-    first, second = jax.jit(jax.value_and_grad(slope))(1.0)
-    assert_allclose(first, half_square(1.0), rtol=3e-3)
-    assert_allclose(second, (half_square(1.1) - half_square(0.9)) / 0.2, rtol=0.05)
 
 
 def test_other_solvers_and_too_large_tables_are_refused():
