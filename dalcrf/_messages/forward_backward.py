@@ -1,8 +1,9 @@
 """`believe` for lanes of chains with one table, in as few NumPy calls as it takes.
 
-Messages are probabilities, so a step along all lanes, in both directions at once, is one matrix product.
+Messages are probabilities, so a step along all lanes is one matrix product.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -45,35 +46,58 @@ def forward_backward(
     if not (spread <= _WIDEST_TABLE and peak <= _HIGHEST_SCORE):
         return None
     period = max(int(_DRIFT / max(spread, peak + np.log(labels), 1)), 1)
-    length, ones = len(scores) // lanes, np.ones((labels, 1))
-    terms = np.multiply(scores, 1 / float(strength), dtype=np.float64)
-    terms = np.exp(np.maximum(terms, -2 * spread - 50, out=terms), out=terms).reshape(lanes, length, labels)
+    # From here on nodes are in the order of their positions, as slots are.
+    terms = _transposed(scores, lanes)
+    np.maximum(terms, -strength * (2 * spread + 50), out=terms)
+    terms = np.multiply(terms, 1 / float(strength), dtype=np.float64)
+    terms = np.exp(terms, out=terms).reshape(-1, lanes, labels)
+    factors, ones, length = np.exp(table), np.ones(labels), len(terms)
+    ends = np.flatnonzero(~plan.live)
+    lane, firsts = ends % lanes, np.searchsorted(ends, plan.starts).tolist()
+    cuts = [lane[first:last] for first, last in itertools.pairwise(firsts)]
 
-    # The second half of each array runs through the positions backwards.
-    beliefs = np.empty((length, 2, lanes, labels))
-    beliefs[:, 0], beliefs[::-1, 1] = (terms.swapaxes(0, 1),) * 2
-    factors, message = np.exp(np.stack([table, table.T])), np.empty_like(beliefs[0])
-    joined = plan.live.reshape(-1, lanes)
-    cut, masses = ~np.stack([joined, joined[::-1]], 1), np.ones((length, 2, lanes, 1))
-    rows, cuts = message.reshape(-1, labels), np.flatnonzero(cut) % (2 * lanes)
-    ends, before = [0, *np.cumsum(cut.sum((1, 2))).tolist()], beliefs[0]
-    for step, belief in enumerate(beliefs[1:]):
+    forward, backward, masses = np.empty_like(terms), np.empty_like(terms), np.ones((2, length, lanes))
+    forward[0], backward[-1] = terms[0], 1
+    _walk(forward, forward[1:], terms[1:], factors, cuts, masses[0], period)
+    _walk(terms[::-1], backward[-2::-1], terms[-2::-1], factors.T.copy(), cuts[::-1], masses[1, ::-1], period)
+
+    forward, backward, terms = (array.reshape(-1, labels) for array in (forward, backward, terms))
+    ends = np.concatenate([ends, np.arange(len(terms) - lanes, len(terms))])
+    bounds = np.log(masses[0].ravel())
+    bounds[ends] += np.log(forward[ends] @ ones)
+    marginals = np.multiply(backward, forward, out=backward)
+    inverses = 1 / (marginals @ ones)
+    marginals *= inverses[:, None]
+    # An edge's table has the same total as its earlier node's.
+    forward[:-lanes] *= (weight * inverses[:-lanes])[:, None]
+    pairs = factors * (forward[:-lanes].T @ terms[lanes:])
+    return Totals(_transposed(bounds, length), _transposed(marginals, length), pairs)
+
+
+def _walk(
+    beliefs: np.ndarray,
+    messages: np.ndarray,
+    terms: np.ndarray,
+    factors: np.ndarray,
+    cuts: list[np.ndarray],
+    masses: np.ndarray,
+    period: int,
+) -> None:
+    """Fill in the messages, and the beliefs after the first: each is a message times its node's term.
+
+    The `cuts` of a step are the lanes in which a new chain starts. Every `period` steps the beliefs are
+    divided by their sums, which go in `masses`. The beliefs may share their memory with either other array.
+    """
+    ones, before = np.ones(len(factors)), beliefs[0]
+    for step, (belief, message, term, cut) in enumerate(zip(beliefs[1:], messages, terms, cuts, strict=True)):
         if step % period == 0:
-            before /= np.matmul(before, ones, out=masses[step])
-        np.matmul(before, factors, out=message)
-        rows[cuts[ends[step] : ends[step + 1]]] = 1
-        before = np.multiply(belief, message, out=belief)
+            before /= before.dot(ones, masses[step])[:, None]
+        before.dot(factors, message)
+        if len(cut):
+            message[cut] = 1
+        before = np.multiply(message, term, belief)
 
-    forward, backward = beliefs[:, 0], beliefs[::-1, 1]
-    lasts = np.nonzero(np.concatenate([cut[:, 0], np.ones((1, lanes), bool)]))
-    bounds = np.log(masses[:, 0, :, 0])
-    bounds[lasts] += np.log(forward[lasts] @ ones)[:, 0]
-    # Both beliefs hold the node's own term.
-    products = np.divide(backward, terms.swapaxes(0, 1), out=terms.swapaxes(0, 1))
-    products *= forward
-    inverses = 1 / (products @ ones)
-    products *= inverses
-    # An edge's table and its earlier node's have the same total, but for the scaling of the node's belief.
-    forward[:-1] *= weight.reshape(-1, lanes, 1) * inverses[:-1] / masses[:0:-1, 1]
-    pairs = factors[0] * np.matmul(forward[:-1].swapaxes(1, 2), backward[1:]).sum(0)
-    return Totals(bounds.T.ravel(), terms.reshape(-1, labels), pairs)
+
+def _transposed(rows: np.ndarray, runs: int) -> np.ndarray:
+    """Deal some runs of rows out: the first row of each, then the second, and so on."""
+    return rows.take(np.arange(len(rows)).reshape(runs, -1).T.ravel(), 0)
