@@ -10,7 +10,6 @@ from sklearn.linear_model import LogisticRegression
 import dalcrf
 from dalcrf._runtime import tree_placement
 from tests import forests, oracle
-from tests.autodiff.test_derivatives import check_against_differences
 
 EXACT = dalcrf.TreeReweighted()
 LOOPS = np.array([[0, 1], [1, 2], [2, 0], [3, 2], [1, 3], [3, 1]])
@@ -186,17 +185,28 @@ def test_jit_and_vmap_over_edges_and_labels_match_the_host_and_flag_bad_input():
 
 @pytest.mark.parametrize("kind", ["chains", "loops"])
 def test_derivatives_are_those_of_the_optimum(kind, float64):
-    graph, labels, options = problem(0, kind)
-    weight = options["sample_weight"]
+    (graph, labels, options), rng = problem(0, kind), np.random.default_rng(0)
+    probes = rng.normal(size=(2, 3, 3)), rng.normal(size=(2, 4, 3, 3))
 
-    def function(regularization, strength, features, offsets, factor):
-        given = {"regularization": regularization, "entropy": dalcrf.TreeReweighted(strength)}
+    def probed(regularization, strength, features, offsets, power):
+        given = {
+            "regularization": regularization,
+            "entropy": dalcrf.TreeReweighted(strength),
+            "sample_weight": options["sample_weight"] ** power,
+        }
         changed = graph.replace(node_features=features, node_offsets=offsets)
-        result = fit(changed, labels, tolerance=1e-13, max_epochs=300, **options | given | {"sample_weight": weight**factor})
-        return result.primal, result.model.node_weights, result.model.edge_weights
+        result = fit(changed, labels, tolerance=1e-13, **options | given)
+        weights = result.model.node_weights, result.model.edge_weights
+        return result.primal + sum((own * probe).sum() for own, probe in zip(weights, probes, strict=True))
 
     point = [np.array(1.2), np.array(0.7), graph.node_features, graph.node_offsets, np.array(0.9)]
-    check_against_differences(function, point, range(5))
+    for index, slope in enumerate(jax.jit(jax.grad(probed, range(5)))(*point)):
+        # A gap of 1e-13 leaves an error near 1e-6 in the weights, which the step divides.
+        step = 3e-3 * rng.choice([-1, 1], slope.shape)
+        ahead, behind = (
+            probed(*point[:index], point[index] + own, *point[index + 1 :]) for own in (step, -step)
+        )
+        assert_allclose(np.vdot(slope, step), (ahead - behind) / 2, rtol=2e-3, atol=3e-6)
 
 
 def test_other_solvers_and_too_large_tables_are_refused():
