@@ -27,7 +27,7 @@ class Predictions(NamedTuple):
 
     def brier(self) -> float:
         """Return the mean squared distance from the truth: a proper score that stays finite at zeros."""
-        return ((self.marginals - np.eye(LETTERS)[self.truth]) ** 2).sum(axis=1).mean()
+        return ((self.marginals - np.eye(self.marginals.shape[1])[self.truth]) ** 2).sum(axis=1).mean()
 
     def reliability(self) -> np.ndarray:
         """Sort letters into equal bins by their largest marginal. Return its mean, and the accuracy."""

@@ -4,64 +4,58 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 import pycrfsuite
 
-from dalcrf.metrics import span_f1, token_accuracy
-from experiments.common import data, features
-from experiments.peers import Outcome
-
-Tagged = tuple[Sequence[list[dict[str, Any]]], Sequence[list[str]]]
+Sentences = Sequence[list[dict[str, Any]]]
 
 
-def ocr(
-    folder: Path, size: Literal["small", "large"] = "large", *, c2: float = 0.5, limit: int | None = None
-) -> Outcome:
-    """Learn the OCR letters from pixels and a bias. `limit` keeps that many words of each split."""
-    train, test = (
-        (
-            [_lit_pixels(word) for word in words[:limit]],
-            [word.astype(str).tolist() for word in labels[:limit]],
-        )
-        for words, labels in data.ocr_split(folder, size)
-    )
-    return run(train, test, {"c2": c2, "feature.possible_states": True})[0]
+class Iteration(NamedTuple):
+    """The objective after an iteration, and the seconds since training began."""
+
+    objective: float
+    seconds: float
+    cpu_seconds: float
 
 
-def conll2000(
-    folder: Path, *, c2: float = 1.0, max_iterations: int = 100, limit: int | None = None
-) -> Outcome:
-    """Learn chunks, and add "f1" to the metrics. `limit` keeps that many sentences of each split."""
-    train, test = (
-        ([features.chunking(sentence) for sentence in sentences[:limit]], tags[:limit])
-        for sentences, tags in (data.conll2000(folder, "train"), data.conll2000(folder, "test"))
-    )
-    outcome, predicted = run(train, test, {"c2": c2, "max_iterations": max_iterations})
-    return outcome._replace(metrics=outcome.metrics | {"f1": span_f1(test[1], predicted)})
+class Trained(NamedTuple):
+    """The course of a training run, and its model's file."""
+
+    iterations: list[Iteration]
+    model: bytes
+
+    def answers(self, sentences: Sentences, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Return all tokens' tags in the best labellings, and their marginals [tokens, classes]."""
+        tagger, tags, marginals = pycrfsuite.Tagger(), [], []
+        with tagger.open_inmemory(self.model):
+            for sentence in sentences:
+                tags += tagger.tag(sentence)
+                marginals += [[tagger.marginal(tag, at) for tag in classes] for at in range(len(sentence))]
+        return np.array(tags), np.array(marginals)
 
 
-def run(train: Tagged, test: Tagged, settings: dict[str, Any]) -> tuple[Outcome, list[list[str]]]:
-    """Train on sequences of feature dicts. Return "accuracy", "loss" and "iterations", and the test tags."""
-    trainer = pycrfsuite.Trainer("lbfgs", {"c1": 0, "feature.possible_transitions": True} | settings, False)
-    for sequence, tags in zip(*train, strict=True):
-        trainer.append(sequence, tags)
+class _Trainer(pycrfsuite.Trainer):
+    def message(self, message: str) -> None:
+        if self.logparser.feed(message) == "iteration":
+            now = time.perf_counter() - self.began[0], time.process_time() - self.began[1]
+            self.iterations.append(Iteration(self.logparser.last_iteration["loss"], *now))
+
+
+def train(sentences: Sentences, tags: Sequence[Sequence[str]], **settings: Any) -> Trained:
+    """Train with a weight for every feature and tag, as dalcrf has. Reading the sentences is not timed."""
+    every = {"c1": 0, "feature.possible_transitions": True, "feature.possible_states": True}
+    trainer = _Trainer("lbfgs", every | settings)
+    for sentence, own in zip(sentences, tags, strict=True):
+        trainer.append(sentence, own)
     with tempfile.TemporaryDirectory() as scratch:
-        path, tagger = str(Path(scratch) / "model"), pycrfsuite.Tagger()
-        wall, cpu = time.perf_counter(), time.process_time()
-        trainer.train(path)
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        with tagger.open(path):
-            predicted = [tagger.tag(sequence) for sequence in test[0]]
-    last = trainer.logparser.last_iteration
-    metrics = {
-        "accuracy": token_accuracy(test[1], predicted),
-        "loss": last["loss"],
-        "iterations": last["num"],
-    }
-    return Outcome(wall, cpu, metrics), predicted
+        path = Path(scratch, "model")
+        trainer.iterations, trainer.began = [], (time.perf_counter(), time.process_time())
+        trainer.train(str(path))
+        return Trained(trainer.iterations, path.read_bytes())
 
 
-def _lit_pixels(word: np.ndarray) -> list[dict[str, float]]:
-    return [{str(pixel): 1.0 for pixel in np.flatnonzero(letter)} for letter in features.with_bias(word)]
+def as_dicts(rows: np.ndarray) -> list[dict[str, float]]:
+    """Name each row's features that are not 0 by their columns."""
+    return [{str(column): float(row[column]) for column in np.flatnonzero(row)} for row in rows]

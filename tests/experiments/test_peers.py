@@ -28,15 +28,18 @@ def test_crfsuite_reaches_the_exact_likelihood(crfsuite, data: Path) -> None:
     (words, labels), _ = ocr_split(data, "small")
     classes = np.unique(np.concatenate(labels[:40]))
     examples = [with_bias(word) for word in words[:40]], [classes.searchsorted(y) for y in labels[:40]]
-    _, loss = chain_likelihood.fit(*examples, len(classes), regularization=1.0)
-    outcome = crfsuite.ocr(data, "small", c2=0.5, limit=40)
-    assert outcome.metrics["loss"] == pytest.approx(loss, rel=1e-4)
-    assert outcome.seconds > 0
-
-
-def test_crfsuite_learns_to_chunk(crfsuite, data: Path) -> None:
-    metrics = crfsuite.conll2000(data, limit=100).metrics
-    assert 0.7 < metrics["f1"] < metrics["accuracy"]
+    model, loss = chain_likelihood.fit(*examples, len(classes), regularization=1.0)
+    sentences, tags = (
+        [*map(crfsuite.as_dicts, examples[0])],
+        [own.astype(str).tolist() for own in examples[1]],
+    )
+    trained = crfsuite.train(sentences, tags, c2=0.5)
+    assert trained.iterations[-1].objective == pytest.approx(loss, rel=1e-4)
+    assert 0 < trained.iterations[0].seconds < trained.iterations[-1].seconds
+    marginals = trained.answers(sentences, [*map(str, range(len(classes)))])[1]
+    assert marginals == pytest.approx(
+        np.concatenate(chain_likelihood.marginals(model, examples[0])), abs=0.01
+    )
 
 
 def test_pystruct_learns_labels_that_follow_from_the_features(python: str) -> None:
