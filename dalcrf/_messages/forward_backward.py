@@ -53,7 +53,7 @@ def forward_backward(
     terms = np.exp(terms, out=terms).reshape(-1, lanes, labels)
     factors, ones, length = np.exp(table), np.ones(labels), len(terms)
     ends = np.flatnonzero(~plan.live)
-    lane, firsts = ends % lanes, np.searchsorted(ends, plan.starts).tolist()
+    lane, firsts = ends % lanes, np.searchsorted(ends, np.asarray(plan.starts)).tolist()
     cuts = [lane[first:last] for first, last in itertools.pairwise(firsts)]
 
     forward, backward, masses = np.empty_like(terms), np.empty_like(terms), np.ones((2, length, lanes))

@@ -173,8 +173,10 @@ def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals
 
     true_pairs = plan.onto_later(field.pairs.at(examples.pairs))
     size = 1 + (2 + plan.children() ** 0.5) * xp.abs(beliefs.bounds) - 2 * true_pairs
-    sums = ((weight * part).sum() for part in (beliefs.bounds - true_pairs, epsilon(size) * size, gaps))
-    return _Marginals(beliefs.nodes.T - (examples.labels[:, None] == labels), edges, *sums, residual, search)
+    parts = beliefs.bounds - true_pairs, epsilon(size) * size, gaps
+    loss, rounding, gap = ((weight * part).sum() for part in parts)
+    nodes = beliefs.nodes.T - (examples.labels[:, None] == labels)
+    return _Marginals(nodes, edges, loss, rounding, gap, residual, search)
 
 
 def _improved(field: Field, search: tuple[Tables, PerClique]) -> tuple[Search, Beliefs]:
