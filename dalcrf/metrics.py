@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from dalcrf._estimators.labels import VOID, as_labels, voids, warn_if_signs
+from dalcrf._estimators.labels import VOID, as_labels, voids, warn_if_misread
 
 __all__ = [
     "mean_iou",
@@ -71,7 +71,9 @@ def span_f1(truth: Iterable[Any], predicted: Iterable[Any], *, ignore_label: Any
 
 
 def _score(metric: Callable[..., float], estimator: Any, examples: Any, labels: Any) -> float:
-    final = estimator[-1] if hasattr(estimator, "steps") else estimator
+    final = estimator
+    while hasattr(final, "steps") or hasattr(final, "best_estimator_"):  # A pipeline, or a search.
+        final = final[-1] if hasattr(final, "steps") else final.best_estimator_
     return metric(labels, estimator.predict(examples), ignore_label=getattr(final, "ignore_label", None))
 
 
@@ -86,7 +88,8 @@ def _spans(sequences: list[np.ndarray]) -> set[tuple[int, int, int, str | None]]
     for number, tags in enumerate(sequences):
         start, previous, previous_type = 0, None, None
         for position, tag in enumerate([*tags.tolist(), "O"]):
-            if not (match := _TAG.fullmatch("O" if tag == VOID else str(tag))):
+            text = tag.decode() if isinstance(tag, bytes) else "O" if tag == VOID else str(tag)
+            if not (match := _TAG.fullmatch(text)):
                 raise ValueError(f"span_f1 needs tags such as 'O', 'B-NP' and 'I-NP', but got {tag!r}.")
             prefix, span_type = match.groups()
             if not (previous in ("B", "I") and prefix in ("I", "E", "L") and span_type == previous_type):
@@ -105,7 +108,7 @@ def _labelled(truth: Any, predicted: Any, ignore_label: Any) -> tuple[list[np.nd
     truth, predicted = _examples(truth), _examples(predicted)
     if len(truth) != len(predicted):
         raise ValueError(f"truth has {len(truth)} examples, but predicted has {len(predicted)}.")
-    warn_if_signs(truth, ignore_label)
+    warn_if_misread(truth, ignore_label)
     kept_true, kept_guessed = [], []
     for number, (true, guessed) in enumerate(zip(truth, predicted, strict=True)):
         if true.shape != guessed.shape:
@@ -121,6 +124,10 @@ def _labelled(truth: Any, predicted: Any, ignore_label: Any) -> tuple[list[np.nd
                 f"Example {number} has true labels such as {true[0]!r}, but predictions such as "
                 f"{guessed[absent.argmin()]!r}: text never equals a number."
             )
+        if guessed.dtype.kind == "f" and (guessed[~absent] % 1).any() and set(true.tolist()) <= {0, 1}:
+            raise ValueError(
+                f"Example {number} has predictions that are not labels. Threshold probabilities."
+            )
         if keep.any():
             kept_true.append(true)
             kept_guessed.append(np.where(absent, VOID, guessed.astype(object)) if absent.any() else guessed)
@@ -131,7 +138,7 @@ def _labelled(truth: Any, predicted: Any, ignore_label: Any) -> tuple[list[np.nd
 
 def _examples(labels: Any) -> list[np.ndarray]:
     """Return an array per example. A flat list of labels is one example."""
-    labels = as_labels(labels) if hasattr(labels, "__array__") else list(labels)
+    labels = list(labels) if np.iterable(labels) and not hasattr(labels, "__array__") else as_labels(labels)
     if len(labels) and (isinstance(labels[0], str | bytes) or not _is_example(labels[0])):
         return [as_labels(labels)]
     return [as_labels(list(example) if isinstance(example, Iterator) else example) for example in labels]

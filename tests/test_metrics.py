@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.base import BaseEstimator
 from sklearn.metrics import accuracy_score, jaccard_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
+import dalcrf
 from dalcrf import metrics
 
 
@@ -112,3 +114,21 @@ def test_a_missing_prediction_is_wrong_and_is_no_class():
 def test_signed_labels_warn():
     with pytest.warns(UserWarning, match="labels of ±1"):
         metrics.token_accuracy([-1, 1], [1, 1])
+
+
+def test_a_scorer_finds_the_ignored_label_inside_a_search():
+    sentences, tags = [[{"word": word} for word in "aba"]] * 2, [["A", "B", "void"]] * 2
+    crf = dalcrf.CRFClassifier(entropy=dalcrf.TreeReweighted(), ignore_label="void")
+    search = GridSearchCV(make_pipeline(crf), {}, cv=2).fit(sentences, tags)
+    assert metrics.token_accuracy_scorer(search, sentences, tags) == 1
+
+
+def test_tags_may_be_bytes_and_one_mask_a_picture():
+    assert metrics.span_f1([[b"B-X", b"I-X", b"B-X"]], [[b"B-X", b"I-X", b"O"]]) == 2 / 3
+    assert metrics.mean_iou(Image.fromarray(np.uint8([[0, 1], [1, 1]])), np.ones((2, 2))) == 0.375
+
+
+def test_probabilities_are_not_scored_as_labels():
+    with pytest.raises(ValueError, match="Threshold"):
+        metrics.mean_iou([[0, 1]], [np.array([0.2, 0.9])])
+    assert metrics.token_accuracy([[0, 1]], [np.array([np.nan, 1.0])]) == 0.5

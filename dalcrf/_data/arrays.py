@@ -30,9 +30,11 @@ def as_array(values: Any) -> Tensor:
     """Return a NumPy array or a tracer. One that is sharded along explicit mesh axes is gathered."""
     if not isinstance(values, jax.core.Tracer):
         try:
-            return np.asarray(values)
+            array = np.asarray(values)
         except jax.errors.TracerArrayConversionError:
             values = jnp.asarray(values)
+        else:  # TIFF, FITS and NIfTI files may be big-endian, which JAX does not take.
+            return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     sharding = jax.typeof(values).sharding
     if any(sharding.spec):  # Edges may join any two rows, so no device can do with a part of them.
         return jax.sharding.reshard(values, sharding.update(spec=jax.sharding.PartitionSpec()))

@@ -278,7 +278,7 @@ class CRFClassifier(Estimator):
         """Return the share of labelled nodes, or of labelled pixels, that are predicted right."""
         examples = as_examples(examples)
         truths = coding.per_example(labels, examples, "labels")
-        coding.warn_if_signs(truths, self.ignore_label)
+        coding.warn_if_misread(truths, self.ignore_label)
         weights, totals = coding.sample_weights(sample_weight, examples), np.zeros(3)
         for example, truth, weight, guess in zip(
             examples, truths, weights, self._codes(examples), strict=True

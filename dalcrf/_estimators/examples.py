@@ -1,6 +1,7 @@
 """The examples of `CRFClassifier`: graphs, or sentences of feature dicts."""
 
 import itertools
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -120,12 +121,18 @@ def _is_pair(example: list[Any] | tuple[Any, ...]) -> bool:
 def _as_sentence(example: Any, number: int) -> Sentence:
     if not isinstance(example, Iterable) and hasattr(example, "items"):  # pycrfsuite.ItemSequence
         return Sentence(example.items(), from_crfsuite=True)
+    found, advice = f"is a {type(example).__name__}", "Put one sentence in a list."
     if isinstance(example, Iterable) and not isinstance(example, Mapping | str | bytes):
         tokens = list(example)
-        if all(map(is_token, tokens)):
+        if not (others := [token for token in tokens if not is_token(token)]):
             return Sentence(tokens)
+        found += f" that holds {reprlib.repr(others[0])}"
+        advice = (
+            "Write a word as {'word': word}, and a data frame as .to_dict('records')."
+            if isinstance(others[0], str)
+            else "For arrays of features, use dalcrf.chain, dalcrf.grid or dalcrf.Graph."
+        )
     raise TypeError(
-        f"Example {number} is a {type(example).__name__}, but an example is a Graph, a list with a dict of "
-        "features per token, or such a list and its edges. For arrays of features, use dalcrf.chain, "
-        "dalcrf.grid or dalcrf.Graph."
+        f"Example {number} {found}, but an example is a Graph, a list with a dict of features per token, or "
+        f"such a list and its edges. {advice}"
     )

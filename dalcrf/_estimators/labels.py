@@ -1,7 +1,7 @@
 """Between users' labels, of any type and in an example's shape, and one integer code per node."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ def find_classes(labels: list[np.ndarray], examples: list[Any], ignore_label: An
             found = sorted(found)
         except TypeError:
             found = sorted(found, key=repr)
+        _warn_of_marks_as_text(found, ignore_label)
         if ignore_label is None and len(found) > 2 and found[-1] == 255 and found[-2] in range(100):
             warn(f"The classes jump from {found[-2]} to 255. If 255 marks void nodes, pass ignore_label=255.")
     kinds, dtypes = set(map(type, found)), {y.dtype for y in used if y.size}
@@ -65,11 +66,21 @@ def _given_classes(given: Any, found: list[Any], ignore_label: Any) -> list[Any]
     return names
 
 
-def warn_if_signs(labels: Iterable[np.ndarray], ignore_label: Any = None) -> None:
-    """Warn if labels that are to be scored are -1 and +1, of which only +1 would count."""
+def warn_if_misread(labels: Iterable[np.ndarray], ignore_label: Any = None) -> None:
+    """Warn if labels that are to be scored are -1 and +1, or hold the mark of a missing one as text."""
     seen = {label for y in labels for label in _distinct(y)[0] if not is_missing(label)}
     if seen == {-1, 1} and ignore_label != -1:
         warn(f"Only the labels of +1 are scored. {AMBIGUOUS_SIGN}")
+    _warn_of_marks_as_text(seen, ignore_label)
+
+
+def _warn_of_marks_as_text(labels: Container[Any], ignore_label: Any) -> None:
+    for mark in ("-100", "nan", "<NA>"):
+        if mark in labels and not is_void(mark, ignore_label):
+            warn(
+                f"The text {mark!r} counts as a class. NumPy writes a missing label so in an array of text. "
+                f"If it is one, pass ignore_label={mark!r}."
+            )
 
 
 def encode(labels: np.ndarray, classes: np.ndarray, ignore_label: Any) -> np.ndarray:
@@ -222,7 +233,12 @@ def _distinct(labels: np.ndarray) -> tuple[list[Any], Any]:
         distinct, inverse = np.unique(labels, return_inverse=True)
         return distinct.tolist(), inverse
     places: dict[Any, int] = {}
-    inverse = np.fromiter((places.setdefault(_plain(label), len(places)) for label in labels.flat), int)
+    try:
+        inverse = np.fromiter((places.setdefault(_plain(label), len(places)) for label in labels.flat), int)
+    except TypeError as error:
+        raise TypeError(
+            f"A node has one label, such as a number, text or a tuple, and no list of them ({error})."
+        ) from error
     return list(places), inverse
 
 

@@ -17,7 +17,7 @@ from dalcrf._data.missing import AMBIGUOUS_SIGN
 from dalcrf._data.public import public
 from dalcrf._estimators.estimator import Estimator, also_named, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges
-from dalcrf._estimators.labels import VOID, as_labels, voids, warn_if_signs
+from dalcrf._estimators.labels import VOID, as_labels, voids, warn_if_misread
 from dalcrf._estimators.warm_start import INTERCEPT, Axes
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
@@ -87,7 +87,9 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
     @property
     def classes_(self) -> np.ndarray:
         """The numbers of Y's columns. One column is a binary problem, of classes 0 and 1."""
-        return np.arange(max(len(self.model_.node_weights), 2))
+        count = len(self.model_.node_weights)
+        # Given two integers here, scorers would take two labels for two classes, and drop the first column.
+        return np.arange(max(count, 2), dtype=object if count == 2 else int)
 
     @also_named(y="Y")
     def fit(self, X: Any, Y: Any, *, sample_weight: Any = None, init: Any = None) -> Self:
@@ -134,10 +136,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         return self._solve(marginals, X, known)[..., 1]
 
     def decision_function(self, X: Any, *, known: Any = None) -> np.ndarray:
-        """Return `predict_proba` less a half: its sign is what `method="marginal"` predicts.
-
-        Ranking scorers such as "roc_auc" read this. They take two columns of probabilities for two classes.
-        """
+        """Return `predict_proba` less a half: its sign is what `method="marginal"` predicts."""
         return self.predict_proba(X, known=known).astype(np.float64) - 0.5
 
     @also_named(Y="y")
@@ -145,7 +144,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         """Return the share of rows whose labels are all right. Missing labels are left out."""
         predicted, y = self.predict(X), _as_table(y)
         codes = self._given(y[:, None] if y.ndim == 1 else y, len(predicted), "y")
-        warn_if_signs([y])
+        warn_if_misread([y])
         weight = _row_weights(sample_weight, len(codes)) * (codes != VOID).any(axis=1)
         if not weight.any():
             raise ValueError("There is nothing to score: no row has both a label and a weight.")

@@ -65,3 +65,12 @@ def test_edges_may_be_a_set_or_an_iterator_but_not_a_matrix():
     for matrix in (np.eye(4, k=1), scipy.sparse.eye_array(4, k=1)):
         with pytest.raises(ValueError, match="edges_from_adjacency"):
             dalcrf.Graph(np.ones((4, 1)), matrix)
+
+
+def test_big_endian_arrays_are_their_numbers():
+    graph = dalcrf.Graph(GRAPH.node_features.astype(">f4"), np.array(EDGES, ">i2"))
+    labels = np.array([1, 1, 0, 0], ">u2")
+    assert dalcrf.fit(graph, labels, **EXACT).primal == dalcrf.fit(GRAPH, labels.tolist(), **EXACT).primal
+    assert dalcrf.decode(SCORES[0].astype(">f8"), *SCORES[1:]).score == dalcrf.decode(*SCORES).score
+    picture = np.array([[0, 65535]], ">u2")
+    assert dalcrf.image.region_graph(picture, [[0, 1]]).node_features[:, 0].tolist() == [0, 1]

@@ -130,6 +130,21 @@ def test_an_unmarked_255_warns():
         CRFClassifier().fit(CHAINS[:1], [np.array([0, 0, 1, 255], np.uint8)])
 
 
+@pytest.mark.parametrize("mark", [-100, np.nan])
+def test_a_missing_label_that_numpy_made_text_warns(mark):
+    crf, labels = CRFClassifier(entropy=dalcrf.TreeReweighted()), [np.array(["a", "a", "b", mark])]
+    for call in (crf.fit, crf.score):
+        with pytest.warns(UserWarning, match=f"ignore_label='{mark}'"):
+            call(CHAINS[:1], labels)
+    with warnings.catch_warnings(action="error"):
+        assert crf.set_params(ignore_label=str(mark)).fit(CHAINS[:1], labels).classes_.tolist() == ["a", "b"]
+
+
+def test_a_node_has_no_list_of_labels():
+    with pytest.raises(TypeError, match="A node has one label"):
+        CRFClassifier().fit(CHAINS[1:2], [[["a"], ["a", "b"], []]])
+
+
 def test_empty_and_lone_examples_work(crf):
     odd = [chain([]), chain([[2.0]]), Graph([[-2.0], [2.0]], [])]
     assert lists(crf.predict(odd)) == [[], ["b"], ["a", "b"]]
@@ -334,7 +349,8 @@ def test_reprs_are_short(crf):
         ([chain(np.ones((2, 1)), edge_types=[2])], ValueError, "type 2, but the model has 1"),
         (CHAINS[0], TypeError, "Put it in a list"),
         ([np.ones((2, 1))], TypeError, "dalcrf.chain"),
-        (words("a b")[0], TypeError, "Example 0 is a dict"),
+        (words("a b")[0], TypeError, "Example 0 is a dict.* Put one sentence in a list"),
+        ([["in", "york"]], TypeError, "Example 0 is a list that holds 'in'.* Write a word as"),
         (words("a b"), TypeError, "fitted on graphs"),
         ([CHAINS[0], *words("a b")], TypeError, "mix"),
     ],

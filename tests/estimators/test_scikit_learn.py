@@ -135,6 +135,8 @@ def test_stock_scorers_work_for_any_number_of_labels(columns):
         "roc_auc": metrics.roc_auc_score(truth, chances),
         "average_precision": metrics.average_precision_score(truth, chances),
     }
+    if columns > 1:  # This one reads probabilities, and takes no scores in their place.
+        expected["roc_auc_ovr"] = expected["roc_auc"]
     assert {name: metrics.get_scorer(name)(crf, rows, truth) for name in expected} == pytest.approx(expected)
     assert expected["roc_auc"] != 0.5 and crf.score(rows, truth) == expected["accuracy"]
 
