@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from dalcrf._estimators.labels import VOID, as_labels, voids, warn_if_misread
+from dalcrf._estimators.labels import VOID, as_labels, distinct, voids, warn_if_misread
+from dalcrf._runtime.notices import warn
 
 __all__ = [
     "mean_iou",
@@ -124,16 +125,18 @@ def _labelled(truth: Any, predicted: Any, ignore_label: Any) -> tuple[list[np.nd
                 f"Example {number} has true labels such as {true[0]!r}, but predictions such as "
                 f"{guessed[absent.argmin()]!r}: text never equals a number."
             )
-        if guessed.dtype.kind == "f" and (guessed[~absent] % 1).any() and set(true.tolist()) <= {0, 1}:
-            raise ValueError(
-                f"Example {number} has predictions that are not labels. Threshold probabilities."
-            )
         if keep.any():
             kept_true.append(true)
             kept_guessed.append(np.where(absent, VOID, guessed.astype(object)) if absent.any() else guessed)
     if not kept_true:
         raise ValueError("There is nothing to score: no node has a true label.")
+    if any(map(_has_fractions, kept_guessed)) and not any(map(_has_fractions, kept_true)):
+        warn("The predictions hold fractions, and the true labels none. Threshold probabilities first.")
     return kept_true, kept_guessed
+
+
+def _has_fractions(labels: np.ndarray) -> bool:
+    return any(isinstance(label, float) and label % 1 for label in distinct(labels)[0])
 
 
 def _examples(labels: Any) -> list[np.ndarray]:

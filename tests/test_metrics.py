@@ -128,7 +128,9 @@ def test_tags_may_be_bytes_and_one_mask_a_picture():
     assert metrics.mean_iou(Image.fromarray(np.uint8([[0, 1], [1, 1]])), np.ones((2, 2))) == 0.375
 
 
-def test_probabilities_are_not_scored_as_labels():
-    with pytest.raises(ValueError, match="Threshold"):
-        metrics.mean_iou([[0, 1]], [np.array([0.2, 0.9])])
+@pytest.mark.filterwarnings("error")
+def test_probabilities_in_place_of_labels_warn():
+    with pytest.warns(UserWarning, match="Threshold"):
+        metrics.mean_iou([[0, 1]], [[0.2, 0.9]])
     assert metrics.token_accuracy([[0, 1]], [np.array([np.nan, 1.0])]) == 0.5
+    assert metrics.token_accuracy([[0], [0.5]], [[0.5], [0.5]]) == 0.5

@@ -25,7 +25,7 @@ def per_example(values: Any, examples: list[Any], name: str) -> list[np.ndarray]
 def find_classes(labels: list[np.ndarray], examples: list[Any], ignore_label: Any, given: Any) -> np.ndarray:
     """Return the given classes, or else the labels in use: in their own type, and sorted if they can be."""
     used = [y[live(x) if y.ndim == 1 else shaped(x, live(x))] for x, y in zip(examples, labels, strict=True)]
-    seen = dict.fromkeys(label for y in used for label in _distinct(y)[0])
+    seen = dict.fromkeys(label for y in used for label in distinct(y)[0])
     found = [label for label in seen if not is_void(label, ignore_label)]
     signed = any(_is_negative(label) and label != ignore_label for label in seen)
     if len(found) < 2 and (given is None or signed):
@@ -68,7 +68,7 @@ def _given_classes(given: Any, found: list[Any], ignore_label: Any) -> list[Any]
 
 def warn_if_misread(labels: Iterable[np.ndarray], ignore_label: Any = None) -> None:
     """Warn if labels that are to be scored are -1 and +1, or hold the mark of a missing one as text."""
-    seen = {label for y in labels for label in _distinct(y)[0] if not is_missing(label)}
+    seen = {label for y in labels for label in distinct(y)[0] if not is_missing(label)}
     if seen == {-1, 1} and ignore_label != -1:
         warn(f"Only the labels of +1 are scored. {AMBIGUOUS_SIGN}")
     _warn_of_marks_as_text(seen, ignore_label)
@@ -85,9 +85,9 @@ def _warn_of_marks_as_text(labels: Container[Any], ignore_label: Any) -> None:
 
 def encode(labels: np.ndarray, classes: np.ndarray, ignore_label: Any) -> np.ndarray:
     """Return each label's place in `classes`: `VOID` for no label, and len(classes) for an unknown one."""
-    distinct, inverse = _distinct(labels)
+    values, inverse = distinct(labels)
     places = {label: place for place, label in enumerate(classes.tolist())}
-    codes = [VOID if is_void(label, ignore_label) else places.get(label, len(places)) for label in distinct]
+    codes = [VOID if is_void(label, ignore_label) else places.get(label, len(places)) for label in values]
     return np.array(codes, np.int32)[inverse].reshape(labels.shape)
 
 
@@ -227,11 +227,11 @@ def _rows(values: Any) -> Any:
     return values if isinstance(values, list | tuple) else [values]
 
 
-def _distinct(labels: np.ndarray) -> tuple[list[Any], Any]:
+def distinct(labels: np.ndarray) -> tuple[list[Any], Any]:
     """Return the different labels as Python values, and each entry's place among them."""
     if labels.dtype != object:
-        distinct, inverse = np.unique(labels, return_inverse=True)
-        return distinct.tolist(), inverse
+        values, inverse = np.unique(labels, return_inverse=True)
+        return values.tolist(), inverse
     places: dict[Any, int] = {}
     try:
         inverse = np.fromiter((places.setdefault(_plain(label), len(places)) for label in labels.flat), int)
@@ -260,5 +260,5 @@ def is_void(label: Any, ignore_label: Any) -> bool:
 
 def voids(labels: np.ndarray, ignore_label: Any) -> np.ndarray:
     """Mark the entries that mean that a node has no label."""
-    distinct, inverse = _distinct(labels)
-    return np.array([is_void(label, ignore_label) for label in distinct], bool)[inverse].reshape(labels.shape)
+    values, inverse = distinct(labels)
+    return np.array([is_void(label, ignore_label) for label in values], bool)[inverse].reshape(labels.shape)
