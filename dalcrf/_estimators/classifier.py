@@ -13,6 +13,7 @@ from dalcrf._api.decode import decode
 from dalcrf._api.infer import infer
 from dalcrf._api.labellings import top_k
 from dalcrf._api.predict import hold, solver_scores
+from dalcrf._data.arrays import float_type
 from dalcrf._data.graph import Graph, batch
 from dalcrf._data.public import public
 from dalcrf._estimators import labels as coding
@@ -32,6 +33,7 @@ from dalcrf._estimators.examples import (
 )
 from dalcrf._estimators.features import Sentence, Vocabulary
 from dalcrf._estimators.warm_start import INTERCEPT, Axes
+from dalcrf._messages.one_chain import sum_over_chain
 from dalcrf._messages.viterbi import best_on_chains
 from dalcrf._method.entropies import Gini, TreeReweighted
 from dalcrf._method.entropy import Entropy
@@ -342,24 +344,33 @@ class CRFClassifier(Estimator):
     def _marginals(self, chunk: _Chunk) -> list[np.ndarray]:
         if not len(chunk.nodes):
             return chunk.split(chunk.nodes)
-        options = {"entropy": self.model_.entropy, "node_mask": chunk.mask, "key": self._key()}
-        inference = infer(chunk.nodes, chunk.pairs, chunk.edges, **options)
+        return chunk.split(self._infer(chunk)[0])
+
+    def _infer(self, chunk: _Chunk) -> tuple[Any, float]:
+        """Return the marginals and their value."""
+        entropy = self.model_.entropy
+        one_chain = len(chunk.examples) == 1 and are_chains(chunk.examples) and len(chunk.nodes)
+        if one_chain and isinstance(entropy, TreeReweighted):
+            nodes, value = sum_over_chain(chunk.nodes, chunk.pairs, float(entropy.strength))
+            chunk.require_feasible(value > -np.inf)
+            return nodes.astype(float_type(chunk.nodes)), value
+        inference = infer(
+            chunk.nodes, chunk.pairs, chunk.edges, entropy=entropy, node_mask=chunk.mask, key=self._key()
+        )
         chunk.require_feasible(inference.status != Status.INFEASIBLE)
-        return chunk.split(inference.nodes)
+        return inference.nodes, float(inference.value)
 
     def _ranked(self, chunk: _Chunk, k: int) -> list[tuple[np.ndarray, float]]:
         (example,), entropy = chunk.examples, self.model_.entropy
-        scores = chunk.nodes, chunk.pairs, chunk.edges
         try:
-            best = top_k(*scores, k, node_mask=chunk.mask)
+            best = top_k(chunk.nodes, chunk.pairs, chunk.edges, k, node_mask=chunk.mask)
         except ValueError as error:
             raise ValueError(f"Example {chunk.numbers.start} cannot be ranked: {error}") from error
         labels, values = np.asarray(best.labels), np.asarray(best.scores, float)
         chunk.require_feasible(values[0] > -np.inf)
         labels, values = labels[values > -np.inf], values[values > -np.inf]
         if isinstance(entropy, TreeReweighted):
-            value = float(infer(*scores, entropy=entropy, node_mask=chunk.mask).value)
-            values = np.exp(np.minimum(values - value, 0) / float(entropy.strength))
+            values = np.exp(np.minimum(values - self._infer(chunk)[1], 0) / float(entropy.strength))
         return [
             (self._labels(example, own), value) for own, value in zip(labels, values.tolist(), strict=True)
         ]

@@ -608,3 +608,12 @@ def test_slots_reach_the_solver():
         CRFClassifier(entropy=dalcrf.Shannon(), slots=4).fit(words(*TEXT), TAGS)
     with pytest.raises(ValueError, match="slots"):
         dalcrf.MultiLabelCRF(slots=1).fit([[0.0], [1.0]], [[0, 1], [1, 0]])
+
+
+def test_a_sentence_has_the_same_marginals_alone_and_among_others():
+    sentences = words(*TEXT)
+    crf = CRFClassifier(entropy=dalcrf.TreeReweighted(0.5), constraints="BIO").fit(sentences, TAGS)
+    for sentence, expected in zip([*sentences, []], crf.predict_proba([*sentences, []]), strict=True):
+        np.testing.assert_allclose(crf.predict_proba([sentence])[0], expected, atol=1e-6, strict=True)
+    with pytest.raises(ValueError, match="No labelling"):
+        crf.predict_proba(sentences[:1], known=[["O", "I-X", None]])
