@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.infer import infer
+from dalcrf._api.pair_arguments import Potts
 from dalcrf._data.arrays import as_array, as_floats, as_integers, namespace
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import require_memory
@@ -70,7 +71,7 @@ def refine(
     graph, labels = grid(colours, contrast=True), logs.shape[2]
     out = infer(
         namespace(logs, checks.valid).where(checks.valid, logs, np.nan).reshape(graph.num_nodes, labels),
-        strength * as_array(graph.edge_features)[:, 1, None, None] * np.eye(labels, dtype=logs.dtype),
+        Potts(strength * as_array(graph.edge_features)[:, 1]),
         graph.edges,
         entropy=entropy,
         tolerance=tolerance,

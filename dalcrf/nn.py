@@ -1,5 +1,6 @@
 """A CRF as the last layer of a flax network."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,15 +15,18 @@ from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.infer import Inference, infer, loss, loss_with_info
 from dalcrf._api.outcome import warn
-from dalcrf._data.arrays import as_array, namespace
+from dalcrf._api.pair_arguments import Pairs
+from dalcrf._data.arrays import as_array
 from dalcrf._data.missing import as_codes
 from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, Tensor
+from dalcrf._layer import examples
 from dalcrf._layer.chains import Closing, with_boundaries
-from dalcrf._layer.kernel import edge_tables, tied
+from dalcrf._layer.kernel import learned_scores, tied
 from dalcrf._layer.padded import Structure, as_batch, examples_and_nodes, per_node, union
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.ties import as_ties
+from dalcrf._runtime.backends import TRACE, backend_for
 
 __all__ = ["CRF"]
 
@@ -33,12 +37,24 @@ _TRAINING_TOLERANCE = 1e-3
 class _Posed(NamedTuple):
     """A batch as the arguments of `infer`, `loss` and `decode`, and what it takes to shape their results."""
 
-    scores: tuple[NodeRows, Tensor, EdgeList]
+    scores: tuple[NodeRows, Any, EdgeList]
     mask: Mask
     labels: Labels
     settings: dict[str, Any]
     shape: tuple[int, ...]
     closing: Closing | None
+
+    def solved(self, function: Callable[..., Any], *, apart: bool = False, **options: Any) -> Any:
+        """Call `infer` or a loss on the union, or `apart` on each example."""
+        options |= self.settings | {"node_mask": self.mask}
+        if apart:
+            return examples.each(function, self.scores, examples_and_nodes(self.shape)[0], **options)
+        return function(*self.scores, **options)
+
+    def in_turns(self) -> bool:
+        """Say whether this is a traced batch of images or volumes that are best solved one at a time."""
+        large = len(self.shape) > 3 and self.shape[0] > 1 and math.prod(self.shape[1:]) >= examples.LARGE
+        return large and backend_for(self.scores) is TRACE
 
     def restored(self, rows: Tensor) -> Tensor:
         """Return a row per node in the order of the logits."""
@@ -51,7 +67,7 @@ class CRF(nnx.Module):
     `loss` takes the place of cross-entropy, `marginals` of softmax and `decode` of argmax. Logits are
     chains [batch, length, K], grids [batch, height, width, K] or volumes [batch, depth, height, width, K].
     With `edges` they are general graphs [batch, nodes, K]. Logits [nodes, K] are one chain or graph. A
-    batch is solved as one disjoint union.
+    batch is solved as one disjoint union. In a trace, images of a million logits or more take turns.
 
     Every method takes these options, and passes any others, such as `tolerance`, `max_epochs` and `key`,
     to the function of `dalcrf` behind it:
@@ -62,6 +78,8 @@ class CRF(nnx.Module):
         edges          [edges, 2] for all examples, or [batch, edges, 2]. A row of -1 is padding.
         edge_features  [edges, f] or [batch, edges, f], in the order of `grid_edges` or `volume_edges`.
         edge_types     [edges] or [batch, edges]. The default is 0, or a type for each direction.
+        edge_scores    One of `dalcrf.pairs`, in place of the kernel's. Its weight is a number, [edges] or
+                       [batch, edges], and may come from the network.
         contrast       Images [batch, height, width, channels], for the two edge features of `dalcrf.grid`.
         alpha          As in `dalcrf.grid`: True ignores a second or fourth band of `contrast`.
         connectivity   In place of the layer's own.
@@ -71,6 +89,7 @@ class CRF(nnx.Module):
     Args:
         num_labels: K.
         pairwise: "full", "symmetric", "antisymmetric" or "potts", or one of these for each edge feature.
+            Potts scores without `constraints` form no table for each edge.
         num_edge_features: f. It is 2 for `contrast`.
         num_edge_types: With half the `connectivity`, each direction has tables of its own.
         connectivity: 4 or 8 neighbours for grids, and 6 or 26 for volumes. The default is the fewer.
@@ -203,7 +222,7 @@ class CRF(nnx.Module):
     def marginals_with_info(self, logits: Any, **options: Any) -> tuple[Array, Inference]:
         """Return `marginals` and the union's `Inference`."""
         posed = self._pose(logits, {"entropy": self.entropy, "slots": self.slots}, options)
-        out = infer(*posed.scores, node_mask=posed.mask, **posed.settings)
+        out = examples.joined(posed.solved(infer, apart=True)) if posed.in_turns() else posed.solved(infer)
         out = out.replace(nodes=posed.restored(out.nodes))
         return out.nodes.reshape(posed.shape), out
 
@@ -228,9 +247,12 @@ class CRF(nnx.Module):
             labels,
         )
         function: Callable[..., Any] = loss_with_info if with_info else lambda *a, **k: (loss(*a, **k), None)
+        in_turns = posed.in_turns()
+        total, out = posed.solved(function, apart=in_turns or reduction == "none", labels=posed.labels)
         if reduction == "none":
-            return _each(function, posed)
-        total, out = function(*posed.scores, posed.labels, node_mask=posed.mask, **posed.settings)
+            return total, out
+        if in_turns:
+            total, out = total.sum(), out and examples.joined(out)
         if reduction == "mean":
             total = total / jnp.maximum((posed.mask & (posed.labels >= 0)).sum(), 1).astype(total.dtype)
         return total, out and out.replace(nodes=posed.restored(out.nodes))
@@ -252,8 +274,10 @@ class CRF(nnx.Module):
         }
         settings = defaults | {name: value for name, value in (own | options).items() if value is not None}
         structure = Structure(**{name: settings.pop(name) for name in Structure._fields if name in settings})
-        graph = union(logits, self.num_edge_types, structure)
-        if (width := graph.edge_features.shape[1]) != self.num_edge_features:
+        if (given_scores := settings.pop("edge_scores", None)) is not None:
+            structure = self._with_weights(structure, given_scores)
+        graph = union(logits, self.num_edge_types if given_scores is None else 1, structure)
+        if (width := graph.edge_features.shape[1]) != self.num_edge_features and given_scores is None:
             raise ValueError(
                 f"The layer has num_edge_features={self.num_edge_features}, but the edges have {width}. "
                 "contrast gives 2, and the default is 1."
@@ -274,30 +298,28 @@ class CRF(nnx.Module):
         if self.boundaries:
             ends = as_array(self.start_scores[...]), as_array(self.end_scores[...])
             nodes = with_boundaries(nodes, graph.node_mask.reshape(rows), *ends)
-        alike = self.num_edge_types == 1 and all(
-            given is None for given in (structure.edge_features, structure.edge_types, structure.contrast)
-        )
-        pairs = self.edge_weights[0, 0] if alike else edge_tables(self.edge_weights, graph)
-        if self._allowed is not None:
-            pairs = jnp.where(np.array(self._allowed), pairs, -np.inf)
+        alike = structure.describes_no_edge()
+        if given_scores is None:
+            alike, potts = alike and self.num_edge_types == 1, self.pairwise == ("potts",)
+            pairs = learned_scores(self.edge_weights, graph, self.constraints, potts=potts, alike=alike)
+        else:
+            pairs = given_scores if alike else given_scores.replace(weight=graph.edge_features[:, 0])
         return _Posed((nodes, pairs, graph.edges), graph.node_mask, labels, settings, shape, closing)
+
+    def _with_weights(self, structure: Structure, scores: Any) -> Structure:
+        """Make the weights of `edge_scores` a feature, which follows its edge into the union."""
+        if not isinstance(scores, Pairs):
+            raise TypeError(f"edge_scores must be one of dalcrf.pairs, not {type(scores).__name__}.")
+        if self._allowed is not None or not structure.describes_no_edge():
+            raise ValueError(
+                "edge_scores takes the place of the kernel, so it cannot go with constraints, edge_features, "
+                "edge_types or contrast. To forbid pairs, put -inf in the table of Scaled."
+            )
+        weight = as_array(scores.weight)
+        return structure._replace(edge_features=weight[..., None]) if weight.ndim else structure
 
 
 _PER_NODE = {"sample_weight"}
-
-
-def _each(function: Callable[..., Any], posed: _Posed) -> tuple[Array, Any]:
-    (batch, size), (nodes, pairs, edges) = examples_and_nodes(posed.shape), posed.scores
-    settings, starts = dict(posed.settings), size * np.arange(batch, dtype=np.int32)[:, None, None]
-    edges = edges.reshape(batch, -1, 2)
-    edges = namespace(edges).where(edges >= starts, edges - starts, edges)
-    pairs = jnp.broadcast_to(pairs, (batch * edges.shape[1], *pairs.shape[-2:]))
-
-    def one(nodes: Any, pairs: Any, labels: Any, mask: Any, weight: Any, edges: Any) -> Any:
-        return function(nodes, pairs, edges, labels, node_mask=mask, sample_weight=weight, **settings)
-
-    rows = nodes, pairs, posed.labels, posed.mask, settings.pop("sample_weight", None)
-    return jax.vmap(one)(*[*jax.tree.map(lambda a: a.reshape(batch, -1, *a.shape[1:]), rows), edges])
 
 
 def _as_allowed(constraints: Any, labels: int) -> tuple[tuple[bool, ...], ...]:

@@ -16,7 +16,7 @@ from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.tables import cliques_last
 
 
-class _Pairs(Pytree):
+class Pairs(Pytree):
     """Pair scores that do not yet know how many edges and labels there are."""
 
     weight: Any
@@ -35,7 +35,7 @@ class _Pairs(Pytree):
 
 
 @public("dalcrf.pairs")
-class Potts(_Pairs):
+class Potts(Pairs):
     """A score of `weight` where an edge's two labels are equal, and otherwise 0.
 
     Args:
@@ -56,7 +56,7 @@ class Potts(_Pairs):
 
 
 @public("dalcrf.pairs")
-class Linear(_Pairs):
+class Linear(Pairs):
     """A score of −weight · min(|k − l|, limit), for labels that are ordered, such as depths or grey levels.
 
     Args:
@@ -88,7 +88,7 @@ class Linear(_Pairs):
 
 
 @public("dalcrf.pairs")
-class Scaled(_Pairs):
+class Scaled(Pairs):
     """A score of weight · table[k, l], where k is the label of an edge's first node.
 
     Args:
@@ -122,7 +122,7 @@ class Scaled(_Pairs):
 
 def as_pair_scores(given: Any, edges: int, labels: int, dtype: DTypeLike) -> tuple[PairScores, np.dtype]:
     """Convert `edge_scores` and check its shape. Also return its float type, which is `dtype` at least."""
-    if isinstance(given, _Pairs):
+    if isinstance(given, Pairs):
         pairs = given._scores(edges, labels)
     else:
         pairs = given if isinstance(given, PairScores) else _tabled(given, edges, labels)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import PIL.Image
 from jaxtyping import Float, Int, Shaped
 
 from dalcrf._api.checks import Checks
@@ -21,6 +20,8 @@ _PLACES = ("slice", "row", "column")
 
 def as_pixels(image: Any, name: str, *, axes: int = 2, rgba: bool = False) -> Shaped[Tensor, "*image bands"]:
     """Convert to [*image, channels], keeping the dtype. A colour PIL image is RGB, or may stay `rgba`."""
+    import PIL.Image  # Here, so that programs with no images start sooner.
+
     if isinstance(image, PIL.Image.Image) and PIL.Image.getmodebase(image.mode) != "L":
         image = image if rgba and image.mode == "RGBA" else image.convert("RGB")
     pixels = as_array(image)

@@ -29,6 +29,10 @@ class Structure(NamedTuple):
     connectivity: int | None = None
     skip_masked: bool = False
 
+    def describes_no_edge(self) -> bool:
+        """Say whether the edges were given neither features nor types."""
+        return self.edge_features is None and self.edge_types is None and self.contrast is None
+
 
 def as_batch(values: Any, name: str) -> Tensor:
     """Convert an array, or any collection of examples of one shape."""

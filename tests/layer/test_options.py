@@ -152,6 +152,7 @@ def test_one_label_warns_that_it_is_no_sigmoid():
         (lambda: layer().loss([LOGITS[0], LOGITS[1, :3]], LABELS), "Pad them"),
         (lambda: layer(boundaries=True)(LOGITS, edges=[[0, 1]]), "for chains"),
         (lambda: layer()(LOGITS[None], skip_masked=True), "for chains"),
+        (lambda: layer(constraints=ALLOWED)(LOGITS, edge_scores=dalcrf.pairs.Potts(1)), "takes the place"),
         (lambda: layer(connectivity=8)(LOGITS), "for grids and volumes"),
         (lambda: layer()(LOGITS[None], connectivity=6), "4 or 8 for an image"),
     ],
@@ -159,3 +160,60 @@ def test_one_label_warns_that_it_is_no_sigmoid():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("features", [None, RNG.normal(size=(2, 3, 1))])
+def test_potts_ties_need_no_tables_and_learn_as_tables_do(features, monkeypatch):
+    # Constraints that allow everything keep the tables.
+    ours, tabled = (
+        layer(pairwise="potts", entropy=dalcrf.TreeReweighted(), constraints=allowed)
+        for allowed in (None, np.ones((3, 3), bool))
+    )
+    options = {"mask": MASK, "edge_features": features}
+    step = nnx.jit(nnx.value_and_grad(lambda crf: crf.loss(LOGITS, LABELS, **options)))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), step(ours), step(tabled))
+
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "0.002")
+    wide, logits = CRF(200, pairwise="potts", rngs=nnx.Rngs(0)), RNG.normal(size=(2, 4, 200))
+    np.testing.assert_array_equal(wide.decode(logits, edge_features=features), logits.argmax(2))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_given_pair_scores_take_the_place_of_the_kernel(shape):
+    crf, weight = layer(entropy=dalcrf.TreeReweighted(), num_edge_features=2), RNG.normal(size=shape)
+
+    def ours(weight):
+        return crf.loss(LOGITS, LABELS, mask=MASK, edge_scores=dalcrf.pairs.Linear(weight), reduction="none")
+
+    def plain(own, logits, labels):
+        tables = -own[:, None, None] * abs(np.subtract.outer(range(3), range(3)))
+        return dalcrf.loss(logits, tables, dalcrf.chain_edges(4), labels, entropy=crf.entropy)
+
+    wanted = [*map(plain, np.broadcast_to(weight, (2, 3)), LOGITS, np.where(MASK, LABELS, -1))]
+    values, slopes = jax.jit(lambda weight: jax.jvp(ours, (weight,), (1 + 0 * weight,)))(weight)
+    np.testing.assert_allclose(values, wanted, rtol=1e-5)
+    nudged = [*map(plain, np.broadcast_to(weight + 0.003, (2, 3)), LOGITS, np.where(MASK, LABELS, -1))]
+    np.testing.assert_allclose(slopes, np.subtract(nudged, wanted) / 0.003, atol=0.01)
+
+
+@pytest.mark.parametrize("pairwise", ["full", "potts"])
+def test_a_traced_edge_type_out_of_range_is_invalid(pairwise):
+    crf = layer(pairwise=pairwise, num_edge_types=2)
+    decode = jax.jit(lambda types: crf.decode_with_info(LOGITS, edge_types=types)[1].converged)
+    assert decode(np.array([0, 1, 1])) and not decode(np.array([0, 1, 2]))
+
+
+def test_large_images_take_turns_and_give_the_unions_answers(monkeypatch):
+    monkeypatch.setattr("dalcrf._layer.examples.LARGE", 12)
+    crf = layer(pairwise="potts", num_edge_features=2, tolerance=1e-6)
+    logits, labels, images = LOGITS.reshape(2, 2, 2, 3), LABELS.reshape(2, 2, 2), RNG.random((2, 2, 2))
+    wanted, union = crf.loss_with_info(logits, labels, contrast=images)
+
+    def loss(logits):
+        return crf.loss_with_info(logits, labels, contrast=images, init=union)
+
+    (value, out), slope = jax.jit(jax.value_and_grad(loss, has_aux=True))(logits)
+    assert out.converged and out.gap < 1e-3
+    np.testing.assert_allclose([value, out.value], [wanted, union.value], atol=1e-4)
+    np.testing.assert_allclose(out.edges, union.edges, atol=5e-3)
+    np.testing.assert_allclose(slope.reshape(8, 3), union.nodes - np.eye(3)[labels.ravel()], atol=5e-3)

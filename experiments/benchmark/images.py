@@ -1,0 +1,146 @@
+"""Full-size images: `decode` beside α-expansion, `refine_dense` beside pydensecrf, `predict` and `refine`.
+
+Pass `--baseline` for the ratios of the last two.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import dalcrf
+from experiments.benchmark.clock import Job, Row, beside_baseline, figure, measure, repeated, row
+from experiments.common import energies, features, records, workloads
+from experiments.common.energies import Energy
+from experiments.peers import pydensecrf
+
+
+def decoding(build: Callable[[], Energy]) -> Job:
+    """The job returns the labels, and how much lower an energy the bound leaves possible."""
+    energy = build()
+
+    def job() -> tuple[np.ndarray, float]:
+        best = energy.decode(progress=False)
+        assert best.converged
+        return np.asarray(best.labels), float(best.gap)
+
+    return job
+
+
+def _against_cuts(work: str, build: Callable[[], Energy], runs: int, peer_runs: int) -> Row:
+    from maxflow.fastmin import aexpansion_grid
+
+    ours, energy = measure(partial(decoding, build), runs), build()
+    cut, time = repeated(partial(aexpansion_grid, energy.costs.astype(float), energy.table()), peer_runs)
+    (labels, gap), theirs = ours.result, energy.of(cut)
+    own = energy.of(labels)
+    note = (
+        f"energy {own:,.1f} against {theirs:,.1f} ({own / theirs - 1:+.3%}), bound within {gap / own:.3%}; "
+        f"quality {energy.quality(labels):.4g} against {energy.quality(cut):.4g}; {ours.peak / 1e9:.3g} GB"
+    )
+    return row("α-expansion", work, ours, time, note)
+
+
+@functools.cache
+def _classifier(folder: Path) -> Callable[[np.ndarray], np.ndarray]:
+    return energies.pixel_classifier(folder)
+
+
+def _sample(options: argparse.Namespace, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a classifier's probabilities for a sample picture, the picture and its labels."""
+    image, mask = (
+        part[:: _step(options), :: _step(options)] for part in energies.picture(options.data, split)
+    )
+    probabilities = records.measured(options, f"sample-{split}", lambda: _classifier(options.data)(image))
+    return probabilities, image, mask
+
+
+def _step(options: argparse.Namespace) -> int:
+    return 8 if options.quick else 1
+
+
+def potts(options: argparse.Namespace) -> Iterator[Row]:
+    """Smooth a classifier's scores on CamVid's three full-size pictures."""
+    for split, name in energies.PICTURES.items():
+        probabilities, _, mask = _sample(options, split)
+        build = partial(energies.segmentation, probabilities, mask)
+        yield _against_cuts(f"Potts, {name}", build, options.runs, options.runs)
+
+
+def stereo(options: argparse.Namespace) -> Iterator[Row]:
+    """α-expansion runs once."""
+    yield _against_cuts("stereo", partial(energies.stereo, step=_step(options)), options.runs, 1)
+
+
+def denoising(options: argparse.Namespace) -> Iterator[Row]:
+    """α-expansion runs once."""
+    yield _against_cuts("denoising", partial(energies.denoising, step=_step(options)), options.runs, 1)
+
+
+def refining(name: str, probabilities: np.ndarray, image: np.ndarray) -> Job:
+    return lambda: np.asarray(getattr(dalcrf.image, name)(probabilities, image))
+
+
+def dense(options: argparse.Namespace) -> Iterator[Row]:
+    """Clean up the test picture, each with its default settings."""
+    probabilities, image, _ = _sample(options, "test")
+    ours = measure(partial(refining, "refine_dense", probabilities, image), options.runs)
+    time = repeated(partial(pydensecrf.refine, probabilities, image), options.runs)[1]
+    yield row("pydensecrf", "refine_dense", ours, time)
+
+
+def refine(options: argparse.Namespace) -> Iterator[Row]:
+    def note(ours: np.ndarray, theirs: np.ndarray) -> str:
+        return f"the marginals' squared distance is {((ours - theirs) ** 2).sum(2).mean():.1e} a pixel"
+
+    yield _since_baseline("refine", partial(refining, "refine", *_sample(options, "test")[:2]), options, note)
+
+
+def predicting(weights: tuple[np.ndarray, np.ndarray], image: np.ndarray) -> Job:
+    model, graph = dalcrf.Model(*weights), dalcrf.grid(features.pixels(image), contrast=image)
+    return lambda: np.asarray(dalcrf.predict(model, graph))
+
+
+def predict(options: argparse.Namespace) -> Iterator[Row]:
+    """Label the test picture with a model of full tables that depend on direction and contrast."""
+
+    def learn() -> tuple[np.ndarray, np.ndarray]:
+        model = workloads.camvid(options.data).fit(regularization=10.0).model
+        return np.asarray(model.node_weights), np.asarray(model.edge_weights)
+
+    weights, image = records.measured(options, "sample-model", learn), _sample(options, "test")[1]
+
+    def note(*labellings: np.ndarray) -> str:
+        graph = dalcrf.grid(features.pixels(image), contrast=image)
+        nodes, pairs = map(np.asarray, dalcrf.scores(dalcrf.Model(*weights), graph))
+        ours, theirs = (
+            nodes[range(len(nodes)), labels].sum(dtype=float)
+            + pairs[range(len(pairs)), *labels[graph.edges].T].sum(dtype=float)
+            for labels in labellings
+        )
+        return f"a score of {ours:,.1f} against {theirs:,.1f}"
+
+    yield _since_baseline("predict", partial(predicting, weights, image), options, note)
+
+
+def _since_baseline(
+    work: str, prepare: Callable[[], Job], options: argparse.Namespace, note: Callable[..., str]
+) -> Row:
+    if options.baseline is None:
+        alone = measure(prepare, options.runs)
+        return figure("", work, f"first call {alone.first}, compiled {alone.compiled}")
+    ours, theirs = beside_baseline(prepare, options.runs, options.baseline)
+    return row("baseline", work, ours, theirs, note(ours.result, theirs.result))
+
+
+PARTS = {
+    "potts": potts,
+    "stereo": stereo,
+    "denoising": denoising,
+    "dense": dense,
+    "refine": refine,
+    "predict_grid": predict,
+}
