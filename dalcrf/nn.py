@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.infer import Inference, infer, loss, loss_with_info
-from dalcrf._api.outcome import warn
 from dalcrf._api.pair_arguments import Pairs
 from dalcrf._data.arrays import as_array
 from dalcrf._data.missing import as_codes
@@ -27,6 +26,7 @@ from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.ties import as_ties
 from dalcrf._runtime.backends import TRACE, backend_for
+from dalcrf._runtime.notices import warn
 
 __all__ = ["CRF"]
 
@@ -303,7 +303,9 @@ class CRF(nnx.Module):
             alike, potts = alike and self.num_edge_types == 1, self.pairwise == ("potts",)
             pairs = learned_scores(self.edge_weights, graph, self.constraints, potts=potts, alike=alike)
         else:
-            pairs = given_scores if alike else given_scores.replace(weight=graph.edge_features[:, 0])
+            pairs = (
+                given_scores if alike else given_scores.replace(weight=as_array(graph.edge_features)[:, 0])
+            )
         return _Posed((nodes, pairs, graph.edges), graph.node_mask, labels, settings, shape, closing)
 
     def _with_weights(self, structure: Structure, scores: Any) -> Structure:

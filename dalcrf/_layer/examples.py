@@ -44,7 +44,7 @@ def each(
         start = init.replace(_multipliers=own(init._multipliers, 0)) if isinstance(init, Inference) else init
         return function(nodes, pairs.map_edges(own), edges, init=start, **given, **options)
 
-    examples = *rows, edges, np.arange(batch, dtype=np.int32)
+    examples: Any = *rows, edges, np.arange(batch, dtype=np.int32)
     return lax.map(one, examples) if size * nodes.shape[1] >= LARGE else jax.vmap(one)(examples)
 
 

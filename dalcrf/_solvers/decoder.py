@@ -108,8 +108,8 @@ def find_best(
         init = pad_rows(init, len(labels), -1)
         labels = xp.where(looped & (init >= 0), init, labels)
     shares = scores.shares(labels)
-    lost = (~looped & (shares <= FORBIDDEN)).any() & (verdict == RUNNING)
-    verdict = xp.where(lost, np.int32(Status.INFEASIBLE), verdict)
+    impossible = (~looped & (shares <= FORBIDDEN)).any() & (verdict == RUNNING)
+    verdict = xp.where(impossible, np.int32(Status.INFEASIBLE), verdict)
     status = xp.where(verdict == RUNNING, _CONVERGED, verdict)
     if plan.looped is None:
         return Best(labels, zero, np.True_, zero, np.int32(0), status)

@@ -78,7 +78,7 @@ def segmentation(probabilities: np.ndarray, mask: np.ndarray, weight: float = 2.
     )
 
 
-def stereo(weight: float = 20.0, limit: float = 4.0, *, step: int = 1) -> Energy:
+def stereo(weight: float = 10.0, limit: float = 16.0, *, step: int = 1) -> Energy:
     """Middlebury's motorcycle, judged by the share of disparities within one pixel of the truth.
 
     A disparity costs the colours' absolute difference, summed over the bands and cut off at 60.
@@ -93,7 +93,7 @@ def stereo(weight: float = 20.0, limit: float = 4.0, *, step: int = 1) -> Energy
     return _energy(costs, weight, limit, lambda x: (abs(x.reshape(truth.shape) - truth) <= 1)[seen].mean())
 
 
-def denoising(weight: float = 0.4, limit: float = 60.0, *, step: int = 1) -> Energy:
+def denoising(weight: float = 1.2, limit: float = 256.0, *, step: int = 1) -> Energy:
     """The cameraman at 256×256 with Gaussian noise of deviation 20, judged by PSNR in decibels.
 
     A grey level costs its squared difference from the noisy one, over 20.
