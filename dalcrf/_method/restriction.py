@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from dalcrf._data.shapes import AtEnds, EdgeTables, Kept, Mask, NodeRows, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.ends import at_ends, node_rows
 from dalcrf._kernels.features import Features
+from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.products import top
 from dalcrf._kernels.slots import SlotFeatures, learned_pair_scores, pick, slot_labels, widen
@@ -98,6 +99,7 @@ def edge_level(entropy: Entropy, slots: Edges, weights: Tensor, multipliers: AtE
 
 def least_price(scores: PairScores, prices: Tables, end: int, level: PerClique, lowest: Scalar) -> Tables:
     """Price the labels of one `end` so that their entries just reach `level`, given the other's `prices`."""
+    prices = materialised(prices)
     peak = top(-prices)
     best = scores.message(jnp.maximum(-prices - peak, FORBIDDEN), end == 0) + peak
     return jnp.maximum(best - level, lowest)

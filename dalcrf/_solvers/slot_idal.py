@@ -32,7 +32,8 @@ from dalcrf._solvers.idal import IDAL
 
 _GROWTH = 1.5  # The factor by which R grows.
 _WORTH_SLOTS = 0.7  # With R above this share of K, whole tables are as fast.
-_EXCHANGES = ((4, 1), (10, 2), (60, 5))  # Until so many steps, labels are exchanged once in so many.
+_EXCHANGES = (1, 3, 6, 15)  # The steps after which labels are exchanged, besides each multiple of `CHUNK`.
+_RECOVERY = 3  # An exchange raises the gap for about so many steps.
 
 
 class SlotIDAL(IDAL):
@@ -65,8 +66,9 @@ class SlotIDAL(IDAL):
         return _close(problem, slots, steps(slots, held), state)
 
     def _pause(self, steps: Count, ahead: Count) -> Count:
-        every = jnp.select([steps < last for last, _ in _EXCHANGES], [n for _, n in _EXCHANGES], CHUNK)
-        return jnp.minimum(ahead, every - steps % every).astype(jnp.int32)
+        ahead = jnp.maximum(ahead, jnp.where(steps % CHUNK == 0, _RECOVERY, 0).astype(jnp.int32))
+        waits = jnp.array(_EXCHANGES, jnp.int32) - steps
+        return jnp.minimum(jnp.where(waits > 0, waits, CHUNK).min(), ahead)
 
     def _crowded(self, problem: Problem, state: State, audit: Audit, steps: Count) -> Flag:
         """Say whether most of the gap is on nodes that would give mass to a label which they do not keep."""
