@@ -14,17 +14,25 @@ if jax.__version_info__ < (0, 11):
     # XLA's older CPU code generator is still there, and compiles the solver in half the time.
     _CPU["xla_cpu_use_fusion_emitters"] = False
 _ONE_THREAD_PER_KERNEL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_FEWER_PASSES = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 
 
 @functools.cache
 def compiled(
-    function: Callable[..., Result], *, blockwise: bool = False, donate: tuple[int, ...] = ()
+    function: Callable[..., Result],
+    *,
+    blockwise: bool = False,
+    brief: bool = False,
+    donate: tuple[int, ...] = (),
 ) -> Callable[..., Result]:
     """Like `jax.jit`, for calls from the host: JAX takes options and donated buffers only at the top level.
 
     A `blockwise` function works on one cache-sized block at a time. XLA would share out each of its kernels
     among the cores, and moving the block between their caches costs more than that gains.
+
+    A `brief` function takes far longer to compile than to run. It compiles a fifth sooner, but its sums over
+    more than 8 labels would run up to twice as long.
     """
-    options = _CPU | (_ONE_THREAD_PER_KERNEL if blockwise else {})
+    options = _CPU | (_ONE_THREAD_PER_KERNEL if blockwise else {}) | (_FEWER_PASSES if brief else {})
     on_cpu = jax.default_backend() == "cpu"
     return jax.jit(function, compiler_options=options if on_cpu else None, donate_argnums=donate)

@@ -40,7 +40,7 @@ def widen(values: Tables, kept: Kept, labels: int) -> Tables:
     return place(values, kept, jnp.zeros((*kept.shape[:-2], labels, kept.shape[-1]), values.dtype))
 
 
-def best_labels(scores: Tables, count: int) -> Kept:
+def leading_labels(scores: Tables, count: int) -> Kept:
     """List labels with nearly the highest scores in [K, nodes], the best first.
 
     `lax.top_k` sorts each node by itself, which is 10 times slower. Here each label replaces the last bits

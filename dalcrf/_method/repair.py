@@ -37,8 +37,8 @@ def in_simplex(nodes: Tensor) -> Tensor:
 def refilled(tables: EdgeTables, nodes: AtEnds) -> EdgeTables:
     """Bring tables that have lost entries back to a sum of 1, with the product of their nodes' tables."""
     mass = total(tables)
-    lost = jnp.where(mass < 1 - 1e-3, 1 - mass, 0)
-    return scaled(tables, 1 / (mass + lost)) + outer(nodes[0] * lost, nodes[1])
+    missing = jnp.where(mass < 1 - 1e-3, 1 - mass, 0)
+    return scaled(tables, 1 / (mass + missing)) + outer(nodes[0] * missing, nodes[1])
 
 
 def repair(tables: EdgeTables, marginals: AtEnds, nodes: AtEnds) -> EdgeTables:

@@ -130,5 +130,5 @@ def misplaced(problem: Problem, edges: Edges, tables: EdgeTables) -> Mask:
     """Mark the edges with mass in a slot that scores `lowest_offset`, and so perhaps far less."""
     if edges.offsets is None or not isinstance(edges.features, SlotFeatures):
         return jnp.zeros((), bool)
-    lost = jnp.where(edges.offsets.tables() <= lowest_offset(problem), tables, 0)
-    return (edges.weight > 0) & (largest(lost) > 0)
+    mass = jnp.where(edges.offsets.tables() <= lowest_offset(problem), tables, 0)
+    return (edges.weight > 0) & (largest(mass) > 0)

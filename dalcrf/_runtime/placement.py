@@ -21,7 +21,7 @@ class Placement(Protocol):
     def place(self, task: Task, solver: BlockSolver, warm: Snapshot | None) -> tuple[Problem, State]:
         """Return the problem and its starting state, on the devices."""
 
-    def advance(self, *arguments: object) -> driver.Run:
+    def advance(self, problem: Problem, /, *arguments: object) -> driver.Run:
         """Run `driver.advance` there."""
 
     def rehouse(self, *arguments: object) -> State:

@@ -32,6 +32,7 @@ _FALLS = np.array([0.99, 0.5])
 _FIRST_RATE = 0.5  # The guess, before any step, at how much each step lowers the logarithm of the gap.
 _CAUTION = 1.3  # Gaps fall ever more slowly, so the steps that a trend predicts are stretched by this.
 _CERTIFICATE_COST = 3  # An extra certificate must promise to save this many steps.
+_FEW_LABELS, _FEW_ENTRIES = 8, 2**18  # Within both, a solve takes a small part of its compiling time.
 
 HISTORY = ("primal", "dual", "gap", "residual", "violation", "inner_gap")
 
@@ -171,9 +172,11 @@ def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Arr
     return xp.where(early, needed, CHUNK - steps % CHUNK).astype(np.int32)
 
 
-def compiled_advance(*arguments: object) -> Run:
+def compiled_advance(problem: Problem, /, *arguments: object) -> Run:
     """Run `advance` from the host. It overwrites the run's state."""
-    return compiled(advance, blockwise=True, donate=(4,))(*arguments)
+    labels, edges = problem.nodes.features.shape[-1], problem.edges.weight.size
+    brief = labels <= _FEW_LABELS and edges * labels**2 <= _FEW_ENTRIES
+    return compiled(advance, blockwise=True, brief=brief, donate=(4,))(problem, *arguments)
 
 
 def compiled_rehouse(*arguments: object) -> State:

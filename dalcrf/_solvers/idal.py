@@ -34,7 +34,7 @@ from dalcrf._method.steps import sdca_step
 from dalcrf._solvers import penalties
 from dalcrf._solvers.blocking import choose_layout
 from dalcrf._solvers.driver import CHUNK
-from dalcrf._solvers.line_search import Shared, line_search, recentre
+from dalcrf._solvers.line_search import SharedWeights, line_search, recentre
 from dalcrf._solvers.solver import BlockSolver
 
 _OPTIMISM = 0.5  # The share of its last coupling that an edge's step allows for; the line search guards it.
@@ -159,8 +159,8 @@ def _edge_step(
     limits: penalties.Limits,
     index: Count,
     block: _EdgeBlock,
-    carry: tuple[Shared, NodeRows],
-) -> tuple[_EdgeBlock, tuple[Shared, NodeRows]]:
+    carry: tuple[SharedWeights, NodeRows],
+) -> tuple[_EdgeBlock, tuple[SharedWeights, NodeRows]]:
     """Step on one block of edges, and send their new prices to their nodes."""
     (edges, least), mirror = take((problem.edges, least_stiffness), index), problem.entropy._mirror
     (tables, multipliers, (marginals, stiffness, coupling)), (shared, received) = block, carry
@@ -192,8 +192,8 @@ def _edge_step(
 
 
 def _node_step(
-    problem: Problem, received: Tensor, index: Count, tables: Tables, shared: Shared
-) -> tuple[Tables, Shared]:
+    problem: Problem, received: Tensor, index: Count, tables: Tables, shared: SharedWeights
+) -> tuple[Tables, SharedWeights]:
     """Step on one block of nodes. They have received ξ + Aμ/ρ, so their priced scores are ∇D_ρ."""
     nodes, received = take((problem.nodes, received), index)
     received = node_tables(received)

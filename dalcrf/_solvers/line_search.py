@@ -17,7 +17,7 @@ from dalcrf._method.problem import Cliques, Problem
 _MEMORY = 0.7  # The share of its estimate of the curvature that a sweep keeps from one block to the next.
 
 
-class Shared(NamedTuple):
+class SharedWeights(NamedTuple):
     """What the block steps of one sweep share.
 
     Attributes:
@@ -35,15 +35,20 @@ class Shared(NamedTuple):
 
 def recentre(
     regularization: Scalar, weights: Tensor, errors: Tensor, curvature: Scalar, proximal: Scalar, gram: Tensor
-) -> Shared:
+) -> SharedWeights:
     """Start an epoch with w ← w - H(λw + Ψ(μ - y))."""
     metric = 1 / (regularization + proximal * gram)
-    return Shared(weights - metric * (regularization * weights + errors), errors, curvature, metric)
+    return SharedWeights(weights - metric * (regularization * weights + errors), errors, curvature, metric)
 
 
 def line_search(
-    problem: Problem, cliques: Cliques, move: Move, distance: PerClique, penalty: PerClique, shared: Shared
-) -> tuple[PerClique, Shared]:
+    problem: Problem,
+    cliques: Cliques,
+    move: Move,
+    distance: PerClique,
+    penalty: PerClique,
+    shared: SharedWeights,
+) -> tuple[PerClique, SharedWeights]:
     """Shorten each clique's move for its own curvature, then the block's for what it does to the weights.
 
     `distance` is each move's squared length, and `penalty` its ‖Ad‖²/ρ. Return the share of each to take.

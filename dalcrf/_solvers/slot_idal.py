@@ -14,7 +14,7 @@ from dalcrf._data.pytree import static
 from dalcrf._data.shapes import AtEnds, Count, EdgeTables, Flag, Kept, NodeRows, PerClique, Tables
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
-from dalcrf._kernels.slots import best_labels, pick, place, widen
+from dalcrf._kernels.slots import leading_labels, pick, place, widen
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import divide, largest, total
 from dalcrf._method.certificate import Audit
@@ -109,7 +109,7 @@ def _exchange(steps: Count, nodes: Nodes, tables: Tables, kept: Kept, scores: Ta
     # At w = 0 all scores tie, and the first labels must not be every node's choice.
     noise = scramble(jnp.arange(scores.size) + steps * 7919).reshape(scores.shape).astype(scores.dtype)
     taken = widen(stays.astype(tables.dtype), kept, len(tables)) > 0
-    best = best_labels(jnp.where(taken, -jnp.inf, scores + noise * (1e-4 / 2**32)), len(kept))
+    best = leading_labels(jnp.where(taken, -jnp.inf, scores + noise * (1e-4 / 2**32)), len(kept))
     return jnp.where(stays, kept, pick(best, jnp.maximum(jnp.cumsum(~stays, 0, dtype=kept.dtype) - 1, 0)))
 
 

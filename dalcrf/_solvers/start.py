@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Kept, NodeRows, Tables, Tensor, Weights
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
-from dalcrf._kernels.slots import best_labels, pick, place
+from dalcrf._kernels.slots import leading_labels, pick, place
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import FORBIDDEN, largest, total
 from dalcrf._method.consistency import send_to_nodes
@@ -76,7 +76,7 @@ def _keep(problem: Problem, merits: Tensor, count: int | None) -> Tensor | None:
     def block(nodes: Cliques, merits: Tables) -> Kept:
         merits = jnp.where(_allowed(nodes), merits, -jnp.inf)
         merits = jnp.where(nodes.truth() > 0, 2 * jnp.abs(largest(merits)) + 1, merits)
-        return best_labels(merits, count or 0)
+        return leading_labels(merits, count or 0)
 
     return None if count is None else map_blocks(block, problem.nodes, merits)
 
