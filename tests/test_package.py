@@ -81,7 +81,7 @@ def test_the_wheel_imports_away_from_the_checkout_and_loads_no_heavy_library(tmp
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {"dalcrf/py.typed", "dalcrf/__main__.py"} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
-    heavy = "{'chex', 'flax', 'matplotlib', 'skimage', 'sklearn'} & set(sys.modules)"
+    heavy = "{'chex', 'flax', 'jax.extend', 'matplotlib', 'skimage', 'sklearn'} & set(sys.modules)"
     program = f"import sys, dalcrf; print(dalcrf.__file__, *{heavy})"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     printed = subprocess.check_output(

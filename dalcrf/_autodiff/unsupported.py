@@ -1,11 +1,12 @@
 """Derivatives that do not exist, or are not implemented, must never pass for zero."""
 
+import functools
+from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Tree = TypeVar("Tree")
@@ -41,7 +42,7 @@ def _diagnostic_jvp(primals: tuple[Tree, object], tangents: tuple[Tree, object])
     def poison(zero: Array) -> Array:
         if zero.dtype == jax.dtypes.float0:
             return zero
-        return jnp.broadcast_to(_no_derivative.bind(jnp.asarray(link)).astype(zero.dtype), zero.shape)
+        return jnp.broadcast_to(_no_derivative()(jnp.asarray(link)).astype(zero.dtype), zero.shape)
 
     return diagnostic(*primals), jax.tree.map(poison, tangents[0])
 
@@ -59,9 +60,14 @@ def _not_a_number(link: Array) -> Array:
     return jnp.full_like(link, jnp.nan)
 
 
-_no_derivative = Primitive("dalcrf_no_derivative")
-_no_derivative.def_impl(_not_a_number)
-_no_derivative.def_abstract_eval(lambda link: link)
-mlir.register_lowering(_no_derivative, mlir.lower_fun(_not_a_number, multiple_results=False))
-batching.defvectorized(_no_derivative)
-ad.deflinear2(_no_derivative, _transpose)
+@functools.cache
+def _no_derivative() -> Callable[[Array], Array]:
+    from jax.extend.core import Primitive  # It loads Pallas, which most programs need not wait for.
+
+    primitive = Primitive("dalcrf_no_derivative")
+    primitive.def_impl(_not_a_number)
+    primitive.def_abstract_eval(lambda link: link)
+    mlir.register_lowering(primitive, mlir.lower_fun(_not_a_number, multiple_results=False))
+    batching.defvectorized(primitive)
+    ad.deflinear2(primitive, _transpose)
+    return primitive.bind

@@ -5,13 +5,13 @@ which axes it varies, and a loop must keep the types of its carry. A solve uses 
 traced as if nothing varied, and its results get their types back.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from dalcrf._data.arrays import is_traced
@@ -32,10 +32,10 @@ def as_on_one_device(function: Callable[..., Tree], *arguments: object) -> Tree:
 
     def forget(array: Array) -> Array:
         # This makes a shared argument vary first, so that its derivative is summed over the devices.
-        return _retype.bind(jnp.where(varying, array, array), varying, fixed) if is_traced(array) else array
+        return _retype()(jnp.where(varying, array, array), varying, fixed) if is_traced(array) else array
 
     def recall(array: Array) -> Array:
-        return _retype.bind(array, fixed, varying) if is_traced(array) else array
+        return _retype()(array, fixed, varying) if is_traced(array) else array
 
     return jax.tree.map(recall, function(*jax.tree.map(forget, arguments)))
 
@@ -47,18 +47,23 @@ def _type(
 
 
 def _transpose(cotangent: Array, _: object, old: Array, new: Array) -> list[Array | None]:
-    return [None if isinstance(cotangent, ad.Zero) else _retype.bind(cotangent, new, old), None, None]
+    return [None if isinstance(cotangent, ad.Zero) else _retype()(cotangent, new, old), None, None]
 
 
 def _batched(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int | None]:
-    return _retype.bind(*operands), axes[0]
+    return _retype()(*operands), axes[0]
 
 
-# The identity on its first operand. The other two are scalars that have its old type and its new one.
-_retype = Primitive("dalcrf_retype")
-_retype.def_impl(lambda array, old, new: array)
-_retype.def_abstract_eval(_type)
-mlir.register_lowering(_retype, lambda _, array, old, new: [array])
-ad.defjvp(_retype, lambda tangent, _, old, new: _retype.bind(tangent, old, new), None, None)
-ad.primitive_transposes[_retype] = _transpose
-batching.primitive_batchers[_retype] = _batched
+@functools.cache
+def _retype() -> Callable[..., Array]:
+    """Return the identity on a first operand. Two more are scalars that have its old type and its new one."""
+    from jax.extend.core import Primitive  # It loads Pallas, which most programs need not wait for.
+
+    primitive = Primitive("dalcrf_retype")
+    primitive.def_impl(lambda array, old, new: array)
+    primitive.def_abstract_eval(_type)
+    mlir.register_lowering(primitive, lambda _, array, old, new: [array])
+    ad.defjvp(primitive, lambda tangent, _, old, new: primitive.bind(tangent, old, new), None, None)
+    ad.primitive_transposes[primitive] = _transpose
+    batching.primitive_batchers[primitive] = _batched
+    return primitive.bind

@@ -7,9 +7,9 @@ from functools import partial
 import dalcrf
 from experiments.benchmark import clarabel, jobs, lbfgs
 from experiments.benchmark.clock import Job, Row, Timing, measure, repeated, row, timed, with_baseline
-from experiments.common import workloads
+from experiments.common import records, workloads
 
-_SCALAR_PENALTIES = (0.1, 0.3, 1.0)
+_SCALAR_PENALTIES = (1.0, 0.3, 0.1)
 _SCALAR_GAP = 0.1  # It would take ScalarIDAL minutes a run to go much further on these problems.
 
 
@@ -35,11 +35,9 @@ def against_lbfgs(options: argparse.Namespace) -> Iterator[Row]:
 def against_scalar(options: argparse.Namespace) -> Iterator[Row]:
     """Time IDAL and ScalarIDAL, both compiled, to a gap that both reach. ScalarIDAL gets its best ρ."""
     for name, build in problems(options).items():
-        fit, fewest = partial(jobs.fit, build, tolerance=_SCALAR_GAP), 1000
-        for penalty in _SCALAR_PENALTIES:
-            result, _ = timed(fit(solver=dalcrf.ScalarIDAL(penalty), max_epochs=fewest))
-            if result.gap <= _SCALAR_GAP or penalty == _SCALAR_PENALTIES[0]:
-                best, fewest = penalty, result.epochs
+        fit = partial(jobs.fit, build, tolerance=_SCALAR_GAP)
+        best = records.measured(options, f"scalar-{name}", partial(_best_penalty, fit))
+        timed(fit(solver=dalcrf.ScalarIDAL(best), max_epochs=0))
         slow, theirs = repeated(fit(solver=dalcrf.ScalarIDAL(best)), options.runs)
         timed(job := fit())
         quick, ours = repeated(job, options.runs)
@@ -54,6 +52,16 @@ def against_clarabel(options: argparse.Namespace) -> Iterator[Row]:
     optima, times = zip(*(clarabel.solve(build(), 1e-4) for _ in range(options.runs)), strict=True)
     note = f"{optima[0]:.1f} against [{ours.result.dual:.1f}, {ours.result.primal:.1f}]"
     yield row("Clarabel", "Potts, gap 1e-4", ours, Timing(times), note)
+
+
+def _best_penalty(fit: Callable[..., Job]) -> float:
+    """Return the ρ with which ScalarIDAL needs the fewest epochs, or else comes closest."""
+    trials = {}
+    for penalty in _SCALAR_PENALTIES:
+        fewest = min(trials.values(), default=(1000,))[0]
+        result = fit(solver=dalcrf.ScalarIDAL(penalty), max_epochs=fewest)()
+        trials[penalty] = result.epochs, result.gap
+    return min(trials, key=trials.__getitem__)
 
 
 def _lbfgs(build: Callable[[], workloads.Workload]) -> Job:
