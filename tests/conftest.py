@@ -17,6 +17,9 @@ for name, value, kind in [
     ("jax_persistent_cache_min_compile_time_secs", 0.2, float),
 ]:
     jax.config.update(name, kind(os.environ.setdefault(name.upper(), str(value))))
+if jax.__version_info__ < (0, 11):
+    # The code generator that dalcrf asks for from the host. It also halves the compiling under `jax.jit`.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture(scope="session")

@@ -254,7 +254,7 @@ def test_no_inner_step_copies_all_the_tables(solver, monkeypatch):
     with pytest.raises(StopIteration):
         dalcrf.fit(dalcrf.chain(np.ones((2000, 1))), np.arange(2000) % 7, solver=solver)
     # The inner loop's body is the computation that writes one block, or one clique, into the tables.
-    tables = r"f32\[(?:32,7,7,63|1999,7,7)\]\S*"
+    tables = r"f32\[(?:32,7,7,\d+|1999,7,7)\]\S*"
     bodies = [
         part for part in programs[0].split("\n\n") if re.search(rf"update.slice\S* = {tables} fusion", part)
     ]
@@ -262,7 +262,7 @@ def test_no_inner_step_copies_all_the_tables(solver, monkeypatch):
     # XLA moves a loop that it takes for a small one into a `call`, which it compiles as one slow kernel.
     small = jax.jit(lambda x: jax.lax.while_loop(lambda x: x < 9, lambda x: x + 1, x)).lower(0.0)
     assert " call(" in small.compile().as_text()
-    assert not re.search(r"\[32,7,7,63\].* call\(", programs[0])
+    assert not re.search(r"\[32,7,7,\d+\].* call\(", programs[0])
 
 
 def test_fit_lowers_for_cuda_and_tpu():
