@@ -16,6 +16,7 @@ from dalcrf._method.moments import moment_errors
 from dalcrf._method.repair import repair
 from dalcrf._method.steps import sdca_step
 from dalcrf._solvers.line_search import recentre
+from experiments.soak.oracle import learn
 from tests import oracle
 from tests.method.test_ops import random_point
 
@@ -77,3 +78,29 @@ def test_the_repair_meets_the_nodes_and_moves_at_most_twice_the_violation():
     np.testing.assert_allclose([repaired.sum(1), repaired.sum(0)], nodes, atol=1e-12)
     assert repaired.min() >= 0
     assert (np.abs(repaired - tables).sum((0, 1)) <= 2 * np.abs(nodes - own).sum((0, 1))).all()
+
+
+def test_the_dual_at_the_tables_of_cvxpy_is_its_optimum():
+    graph, labels, options = oracle.learning_problem(0)
+    best, _ = learn(graph, labels, **options)
+    nodes, edges, multipliers = random_point(np.random.default_rng(0), 9, 14, 3)
+    nodes[labels >= 0], edges[(labels[graph.edges] >= 0).all(1)] = best.nodes, best.edges
+    found = ops.certificate(graph, labels, nodes, edges, multipliers, **options)
+    assert found.dual == oracle.near(best.value, rel=1e-7)
+
+
+def test_the_terms_of_the_gap_add_up_to_the_fenchel_gap_of_gini():
+    rng = np.random.default_rng(0)
+    tables, scores = rng.dirichlet(np.ones(4), 6), 3 * rng.normal(size=(6, 4))
+    best = jax.jit(jax.vmap(optax.projections.projection_simplex))(scores / (2 * 0.7))
+    expected = (scores * (best - tables) - 0.7 * (best**2 - tables**2)).sum(1)
+    terms = jax.jit(dalcrf.Gini(0.7)._fenchel_gap)(tables.T, scores.T, np.zeros(6))
+    np.testing.assert_allclose(terms.sum(0), expected, atol=1e-12)
+
+
+def test_the_quadratic_entropy_weighs_each_end_by_the_degree_of_the_other():
+    table = np.random.default_rng(0).dirichlet(np.ones(9)).reshape(3, 3)
+    (first, second), rows, columns = (1 / 2, 1 / 5), (table.sum(1) ** 2).sum(), (table.sum(0) ** 2).sum()
+    expected = 1.5 * (second * rows + first * columns) + (first + second) * (7.5 - 9 * (table**2).sum())
+    found = dalcrf.QuadraticTRW(1.0, epsilon=0.5).value(table[None], degrees=np.array([[1, 4]]))
+    assert found[0] == oracle.near(expected)
