@@ -3,27 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dalcrf import ops, pairs
-from dalcrf._api.decode import Decoding, decode
-from dalcrf._api.fit import fit
-from dalcrf._api.infer import Inference, infer, loss, loss_with_info
-from dalcrf._api.labellings import TopK, sample, top_k
-from dalcrf._api.latent import LatentResult, fit_latent
-from dalcrf._api.outcome import ConvergenceWarning
-from dalcrf._api.predict import marginals, predict, scores
-from dalcrf._api.results import FitResult, Interrupted
-from dalcrf._data.adjacency import edges_from_adjacency
-from dalcrf._data.chains import chain, chain_edges
-from dalcrf._data.graph import Graph, batch, pad
-from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
-from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon, TreeReweighted
-from dalcrf._method.entropy import Entropy
-from dalcrf._method.model import Model
-from dalcrf._solvers.idal import IDAL
-from dalcrf._solvers.scalar import ScalarIDAL
-from dalcrf._solvers.status import Status
-from dalcrf._storage import pickles as _pickles
-from dalcrf._storage.files import load, save
+from dalcrf._data.importing import collector_paused as _collector_paused
+
+with _collector_paused():
+    from dalcrf import ops, pairs
+    from dalcrf._api.decode import Decoding, decode
+    from dalcrf._api.fit import fit
+    from dalcrf._api.infer import Inference, infer, loss, loss_with_info
+    from dalcrf._api.labellings import TopK, sample, top_k
+    from dalcrf._api.latent import LatentResult, fit_latent
+    from dalcrf._api.outcome import ConvergenceWarning
+    from dalcrf._api.predict import marginals, predict, scores
+    from dalcrf._api.results import FitResult, Interrupted
+    from dalcrf._data.adjacency import edges_from_adjacency
+    from dalcrf._data.chains import chain, chain_edges
+    from dalcrf._data.graph import Graph, batch, pad
+    from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
+    from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon, TreeReweighted
+    from dalcrf._method.entropy import Entropy
+    from dalcrf._method.model import Model
+    from dalcrf._solvers.idal import IDAL
+    from dalcrf._solvers.scalar import ScalarIDAL
+    from dalcrf._solvers.status import Status
+    from dalcrf._storage import pickles as _pickles
+    from dalcrf._storage.files import load, save
 
 if TYPE_CHECKING:
     from dalcrf import datasets as datasets
@@ -48,6 +51,7 @@ _LAZY_CLASSES = {
 _pickles.answer_to_old_names()
 
 
+@_collector_paused()
 def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return importlib.import_module(f"dalcrf.{name}")

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from dalcrf._data.importing import collector_paused
 from dalcrf._estimators.certificate import FitCertificate
 from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
@@ -107,6 +108,7 @@ def unpack(packed: Any, arrays: dict[str, Any]) -> Any:
     return estimator
 
 
+@collector_paused()
 def _estimators() -> dict[str, Any]:
     # These load scikit-learn, which a plain model does not need.
     from dalcrf._estimators.classifier import CRFClassifier
