@@ -118,6 +118,6 @@ def take_rows(array: Tensor, rows: Tensor, fill: float) -> Tensor:
     """Look up rows, with `fill` for those past the end."""
     if is_traced(array, rows):
         return jnp.take(array, rows, axis=0, fill_value=fill)
-    taken = np.take(array, rows, axis=0, mode="clip")
+    taken = np.take(np.asarray(array), rows, axis=0, mode="clip")
     taken[rows >= len(array)] = fill
     return taken
