@@ -10,7 +10,7 @@ import numpy as np
 import dalcrf
 from experiments.accuracy import region_features
 from experiments.accuracy.region_features import Regions
-from experiments.common import cli, records
+from experiments.common import cli, records, workloads
 
 OPTIONS = {"pairwise": ("symmetric", "symmetric", "antisymmetric"), "tolerance": 1e-2}
 
@@ -36,11 +36,7 @@ def segment(
 
 def without_edges(regions: Regions) -> Regions:
     """Keep the nodes alone."""
-    fields = "edges", "edge_features", "edge_types"
-    graphs = [
-        graph.replace(**{name: getattr(graph, name)[:0] for name in fields}) for graph in regions.graphs
-    ]
-    return regions._replace(graphs=graphs)
+    return regions._replace(graphs=[*map(workloads.without_edges, regions.graphs)])
 
 
 def with_ends(regions: Regions) -> Regions:

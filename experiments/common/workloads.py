@@ -47,11 +47,16 @@ def ocr(
 
 
 def yeast(folder: Path, *, limit: int | None = None) -> Workload:
+    """Yeast, on a complete graph."""
+    return _workload(*yeast_graphs(folder, limit=limit), regularization=30.0)
+
+
+def yeast_graphs(folder: Path, *, limit: int | None) -> list[tuple[list[dalcrf.Graph], Any]]:
     """Yeast's 14 labels as a complete graph, with a type per label and per pair, on standardised features."""
     splits = [data.yeast(folder, split) for split in ("train", "test")]
     mean, spread, pairs = splits[0][0].mean(0), splits[0][0].std(0), np.transpose(np.triu_indices(14, 1))
     types = {"node_types": np.arange(14), "edge_types": np.arange(len(pairs))}
-    train, test = (
+    return [
         (
             [
                 dalcrf.Graph(np.tile(row, (14, 1)), pairs, **types)
@@ -60,8 +65,7 @@ def yeast(folder: Path, *, limit: int | None = None) -> Workload:
             y[:limit],
         )
         for x, y in splits
-    )
-    return _workload(train, test, regularization=30.0)
+    ]
 
 
 def camvid_grids(
@@ -111,6 +115,12 @@ def conll2000(folder: Path, *, limit: int | None = None) -> Workload:
 def joined(graphs: list[dalcrf.Graph], labels: Any) -> tuple[dalcrf.Graph, np.ndarray]:
     """Return the union of some examples, and its labels."""
     return dalcrf.batch(graphs), np.concatenate([np.ravel(part) for part in labels])
+
+
+def without_edges(graph: dalcrf.Graph) -> dalcrf.Graph:
+    """Keep the nodes alone."""
+    fields = "edges", "edge_features", "edge_types"
+    return graph.replace(**{name: getattr(graph, name)[:0] for name in fields})
 
 
 def accuracy(model: dalcrf.Model, graphs: list[dalcrf.Graph], labels: Any, **options: Any) -> float:
