@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.scipy.sparse.linalg import cg
 
 from dalcrf._autodiff.beliefs import bound
 from dalcrf._autodiff.unsupported import first_order_only
@@ -87,6 +86,8 @@ def _value_tangent(task: Task, solved: _Solved, tangent: Task) -> Scalar:
 
 @jax.jit
 def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
+    from jax.scipy.sparse.linalg import cg  # It is slow to import.
+
     def gradient(problem: TreeProblem, weights: Weights) -> Weights:
         slopes = _over_blocks(jax.grad(_loss), problem, weights, solved.messages)
         return _tied(plus(slopes, weights, problem.regularization), problem)

@@ -1,8 +1,12 @@
 """Where a fit under `TreeReweighted` runs: in NumPy, on one device, or on a mesh."""
 
+import functools
+from typing import Any
+
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from threadpoolctl import ThreadpoolController
 
 from dalcrf._data.arrays import as_array
 from dalcrf._method.layout import Layout, Snapshot
@@ -18,6 +22,9 @@ from dalcrf._solvers.trees.sdca import TreeSDCA, start
 # NumPy is chosen while what it loses in an epoch is below this share of the time that XLA takes to compile.
 _SPARE_SECONDS = 0.08
 _PER_POSITION, _PER_CHUNK, _PER_PAIR, _PER_SCORE = 1e-5, 2.5e-4, 2e-8, 4e-8
+_THREADED_PRODUCT = 30_000_000  # On fewer multiplications than this, BLAS's threads only spin.
+
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 class TreesOnOneDevice(OneDevice):
@@ -27,7 +34,9 @@ class TreesOnOneDevice(OneDevice):
         packing, weights = solver.packing or pack(task, solver.blocks), warm and warm[0].weights
         self.layout, problem = Layout.whole(*task.sizes()[:2]), tree_problem(task, packing)
         if self.backend.xp is np and _sooner_in_numpy(packing, task.num_labels):
-            self.advance, problem = driver.advance_in_numpy, problem.in_numpy()  # type: ignore[assignment]
+            problem = problem.in_numpy()
+            small = problem.blocks[0].nodes.matrix.size * task.num_labels < _THREADED_PRODUCT  # type: ignore[index, union-attr]
+            self.advance = functools.partial(_advance_in_numpy, 1 if small else None)  # type: ignore[assignment]
             return problem, start(problem, solver, jax.tree.map(as_array, weights))
         problem = self.backend.put(problem)
         return problem, self.backend.call(start, problem, solver, weights)
@@ -67,6 +76,11 @@ class TreesOnMesh(OnMesh):
     def snapshot(self, state: State) -> Snapshot:
         weights = jax.tree.map(lambda array: held_by(self.mesh.local_devices[0], array), state.weights)
         return State(None, None, None, weights), self.layout
+
+
+def _advance_in_numpy(threads: int | None, *arguments: Any) -> driver.Run:
+    with _thread_pools().limit(limits=threads, user_api="blas"):
+        return driver.advance_in_numpy(*arguments)
 
 
 def _sooner_in_numpy(packing: Packing, labels: int) -> bool:

@@ -9,14 +9,15 @@ import numpy as np
 from sklearn.feature_extraction import DictVectorizer
 
 import dalcrf
-from experiments.benchmark.clock import Job, Row, Time, Timing, figure, measure, row
-from experiments.common import data, features
+from experiments.benchmark.clock import Job, Row, Time, Timing, figure, measure, row, timed
+from experiments.common import data, features, records, workloads
 from experiments.exactness.relaxation import Predictions
 
 if TYPE_CHECKING:
     from experiments.peers.crfsuite import Iteration
 
 _NEAR = 1e-3
+_MOST_EPOCHS = 300
 
 
 class Split(NamedTuple):
@@ -27,45 +28,59 @@ class Split(NamedTuple):
     tags: list[list[str]]
 
 
-Load = Callable[[], Iterator[Split]]
+Load = Callable[[argparse.Namespace], Iterator[Split]]
 """Yields the training chains, and then the test chains."""
 
 
 def ocr(options: argparse.Namespace) -> Iterator[Row]:
-    """Train on nine folds of OCR, from pixels and a bias."""
-    return _race("OCR", functools.partial(_ocr, options), 0.5, options.runs, repeat_to_its_stop=True)
+    """Train on nine folds of OCR, from pixels and a bias. CRFsuite goes on to its own stop."""
+    return _race("OCR", _ocr, options, options.runs, c2=0.5)
 
 
 def conll2000(options: argparse.Namespace) -> Iterator[Row]:
-    """Train a chunker. Only CRFsuite's first run goes on to its own stop."""
-    return _race(
-        "CoNLL-2000", functools.partial(_conll, options), 1.0, options.runs, repeat_to_its_stop=False
-    )
+    """Train a chunker. CRFsuite takes minutes, so it runs once, and only until it is near the optimum."""
+    return _race("CoNLL-2000", _conll, options, 1, c2=1.0, max_iterations=150)
 
 
-def _race(name: str, load: Load, c2: float, runs: int, *, repeat_to_its_stop: bool) -> Iterator[Row]:
+def conll2000_by_gini(options: argparse.Namespace) -> Iterator[Row]:
+    """Run the default `fit` once, at the λ that validation picks, beside CRFsuite with its own defaults."""
     from experiments.peers import crfsuite
 
-    ours = measure(functools.partial(_fit, load, c2), runs)
-    (model, dual, primal, epochs), (train, test) = ours.result, load()
-    sentences = train.dicts()
-    first = crfsuite.train(sentences, train.tags, c2=c2)
+    train = next(_conll(options))
+    settings = {"c2": 1.0, "max_iterations": 100, "feature.possible_states": False}
+    course = records.measured(
+        options, "crfsuite-100", lambda: crfsuite.train(train.dicts(), train.tags, **settings).iterations
+    )
+    work = workloads.conll2000(options.data, limit=200 if options.quick else None)
+    result, seconds = timed(functools.partial(work.fit, tolerance=0.01, max_epochs=_MOST_EPOCHS))
+    gaps = zip(result.history["epoch"], result.history["gap"] / result.history["primal"], strict=True)
+    note = f"{result.status} after {result.epochs} epochs of a first call; F1 {work.score(result.model):.4f}"
+    note += "; gaps " + ", ".join(f"{gap:.2g} at {epoch}" for epoch, gap in [*gaps][::-5][::-1])
+    title = "CoNLL-2000, Gini to a gap of 1e-2 against 100 iterations"
+    yield row("CRFsuite", title, Timing([seconds]), _after(len(course), [course]), note)
+
+
+def _race(name: str, load: Load, options: argparse.Namespace, runs: int, **settings: float) -> Iterator[Row]:
+    from experiments.peers import crfsuite
+
+    prepare, (train, test) = functools.partial(_fit, load, options, settings["c2"]), load(options)
+    ours = records.measured(options, f"chains-{name}", lambda: measure(prepare, options.runs))
+    theirs = functools.partial(crfsuite.train, train.dicts(), train.tags, **settings)
+    peers = [records.measured(options, f"crfsuite-{name}-{run}", theirs) for run in range(runs)]
+    (model, dual, primal, epochs), courses = ours.result, [peer.iterations for peer in peers]
+    objectives = np.array([own.objective for own in courses[0]])
     # This is above the optimum, which favours CRFsuite.
-    best = min(primal, first.iterations[-1].objective)
-    near = next(i for i, own in enumerate(first.iterations, 1) if own.objective <= best * (1 + _NEAR))
-    limit = {} if repeat_to_its_stop else {"max_iterations": near}
-    later = (crfsuite.train(sentences, train.tags, c2=c2, **limit).iterations for _ in range(runs - 1))
-    courses = [first.iterations, *later]
+    near = objectives <= min(primal, objectives[-1]) * (1 + _NEAR)
+    counts = {"to within 1e-3 of the optimum": near.argmax() + 1} if near.any() else {}
+    last = "its last iteration" if len(near) == settings.get("max_iterations") else "its own stop"
 
     own = f"dalcrf: {epochs} epochs, {ours.first.cpu:.3g} CPU s, optimum in [{dual:.1f}, {primal:.1f}]"
-    for work, count in (("to within 1e-3 of the optimum", near), ("to its own stop", len(first.iterations))):
-        note = f"{own}. CRFsuite: {count} iterations, to {first.iterations[count - 1].objective:.1f}"
+    for work, count in (counts | {f"to {last}": len(near)}).items():
+        note = f"{own}. CRFsuite: {count} iterations, to {objectives[count - 1]:.1f}"
         yield row("CRFsuite", f"{name}, {work}", ours, _after(count, courses), note)
-    if len(first.iterations) >= 100:
-        yield figure("CRFsuite", f"{name}, its first 100 iterations", f"{_after(100, courses)} s")
 
     classes, truth = np.unique(np.concatenate(train.tags)), np.concatenate(test.tags)
-    tags, marginals = first.answers(test.dicts(), classes.tolist())
+    tags, marginals = peers[0].answers(test.dicts(), classes.tolist())
     answers = {
         "dalcrf": (dalcrf.marginals(model, test.graph), dalcrf.predict(model, test.graph)),
         "CRFsuite": (marginals, classes.searchsorted(tags)),
@@ -78,11 +93,11 @@ def _race(name: str, load: Load, c2: float, runs: int, *, repeat_to_its_stop: bo
 
 
 def _after(count: int, courses: list[list["Iteration"]]) -> Timing:
-    return Timing([Time(*course[count - 1][1:]) for course in courses if len(course) >= count])
+    return Timing([Time(*course[count - 1][1:]) for course in courses])
 
 
-def _fit(load: Load, c2: float) -> Job:
-    train = next(load())
+def _fit(load: Load, options: argparse.Namespace, c2: float) -> Job:
+    train = next(load(options))
     labels = np.unique(np.concatenate(train.tags), return_inverse=True)[1]
     options = {"entropy": dalcrf.TreeReweighted(), "regularization": 2 * c2, "tolerance": _NEAR}
 
@@ -116,4 +131,4 @@ def _conll(options: argparse.Namespace) -> Iterator[Split]:
         yield Split(graph, lambda dicts=dicts: dicts, tags)
 
 
-PARTS = {"crfsuite-ocr": ocr, "crfsuite-conll": conll2000}
+PARTS = {"crfsuite-ocr": ocr, "crfsuite-conll": conll2000, "crfsuite-gini": conll2000_by_gini}
