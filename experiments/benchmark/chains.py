@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from experiments.peers.crfsuite import Iteration
 
 _NEAR = 1e-3
-_MOST_EPOCHS = 300
+_MOST_EPOCHS = 200
 
 
 class Split(NamedTuple):
@@ -55,7 +55,7 @@ def conll2000_by_gini(options: argparse.Namespace) -> Iterator[Row]:
     result, seconds = timed(functools.partial(work.fit, tolerance=0.01, max_epochs=_MOST_EPOCHS))
     gaps = zip(result.history["epoch"], result.history["gap"] / result.history["primal"], strict=True)
     note = f"{result.status} after {result.epochs} epochs of a first call; F1 {work.score(result.model):.4f}"
-    note += "; gaps " + ", ".join(f"{gap:.2g} at {epoch}" for epoch, gap in [*gaps][::-5][::-1])
+    note += "; gaps " + ", ".join(f"{gap:.2g} at {epoch}" for epoch, gap in [*gaps][::-4][::-1])
     title = "CoNLL-2000, Gini to a gap of 1e-2 against 100 iterations"
     yield row("CRFsuite", title, Timing([seconds]), _after(len(course), [course]), note)
 

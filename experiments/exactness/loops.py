@@ -24,7 +24,7 @@ class Split(NamedTuple):
     known: np.ndarray | None = None
 
     def predictions(self, model: dalcrf.Model, *, decode: bool) -> Predictions:
-        marginals = np.asarray(dalcrf.marginals(model, self.graph, known=self.known))
+        marginals = np.asarray(dalcrf.marginals(model, self.graph, known=self.known, tolerance=1e-4))
         best = dalcrf.predict(model, self.graph, known=self.known) if decode else marginals.argmax(1)
         return Predictions(*(np.asarray(part)[self.labels >= 0] for part in (marginals, best, self.labels)))
 
@@ -52,9 +52,9 @@ def cora(folder: Path, quick: bool) -> Task:
 
 
 def camvid(folder: Path, quick: bool) -> Task:
-    """Grids of 40×30 pixels, with colour and position, and contrast on the edges."""
+    """Grids of 20×15 pixels, with colour and position, and contrast on the edges."""
     parts = (
-        workloads.camvid_grids(folder, split, downscale=4, limit=1 if quick else 10)
+        workloads.camvid_grids(folder, split, downscale=8, limit=1 if quick else 20)
         for split in ("train", "val", "test")
     )
     return [Split(*workloads.joined(*part)) for part in parts], {"num_labels": 11}

@@ -56,7 +56,7 @@ class Examples(Pytree):
         """Put back what `own` took. This may overwrite `arrays`."""
         if (used := getattr(self.nodes, "used", None)) is None:
             return own
-        _by_feature(arrays[0])[used] = own[0][0]
+        _as_items(arrays[0]).put(used, _as_items(own[0]))
         return arrays[0], own[1]
 
 
@@ -164,6 +164,11 @@ def _gram(
     )
     whole = each.sum(1).reshape(count, width, *[1] * len(table))
     return each.swapaxes(1, 2).copy().reshape(shape) + _PRIOR / size * whole, whole
+
+
+def _as_items(weights: np.ndarray) -> np.ndarray:
+    """View each feature's weights as one item, which NumPy scatters twice as fast as a row."""
+    return weights.view(f"V{weights.itemsize * weights.shape[-1]}")
 
 
 def _by_feature(weights: np.ndarray) -> np.ndarray:

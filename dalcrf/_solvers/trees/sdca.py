@@ -31,8 +31,8 @@ from dalcrf._solvers.trees.problem import Examples, TreeProblem
 # These change the speed, and never the optimum.
 _PROXIMAL = 1.0  # The first σ, times γ and the number of blocks.
 _DAMPING = 0.7  # The share of the best step that is taken.
-_BALANCE = 0.06  # σ seeks the value at which the move of w is this share of the blocks' gaps.
-_PACE, _RANGE = 0.15, 4.0  # σ changes by this power of the imbalance, which counts up to this factor.
+_BALANCE = 0.015  # σ seeks the value at which the move of w is this share of the blocks' gaps.
+_PACE, _RANGE = 0.15, (1 / 30, 4.0)  # σ changes by this power of the imbalance, within this range.
 _LOWEST, _HIGHEST = 1e-7, 1e3  # The limits of σγ.
 
 
@@ -94,7 +94,7 @@ class TreeSDCA(BlockSolver):
             found = expect(problem, examples, _moved(examples.own(centre), own_metric, own_changes), search)
             move = Share(*(new - old for new, old in zip(found.share, share, strict=True)))
             change, slope = problem.add_up((errors_of(examples, move), found.worth(move)))
-            curvature = inner(change, (own_metric[0] * change[0], own_metric[1] * change[1]))
+            curvature = sum(xp.vdot(part, own * part) for part, own in zip(change, own_metric, strict=True))
             length = xp.clip(_DAMPING * divide(slope, curvature, slope > 0), 0, 1).astype(proximal.dtype)
             share = Share(*(old + length * part for old, part in zip(share, move, strict=True)))
             changes = examples.with_own(changes, plus(own_changes, change, length))
@@ -109,7 +109,7 @@ class TreeSDCA(BlockSolver):
         imbalance = plus(errors, weights, regularization)
         motion = inner(imbalance, (metric[0] * imbalance[0], metric[1] * imbalance[1])) / 2
         ratio = divide(_BALANCE * gaps, motion, 1.0)
-        scaled = proximal * problem.strength * xp.clip(ratio, 1 / _RANGE, _RANGE) ** _PACE
+        scaled = proximal * problem.strength * xp.clip(ratio, *_RANGE) ** _PACE
         proximal = (xp.clip(scaled, _LOWEST, _HIGHEST) / problem.strength).astype(proximal.dtype)
         return State(held, None, None, weights, _Memory(errors, proximal))
 
