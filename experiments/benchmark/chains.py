@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from experiments.peers.crfsuite import Iteration
 
 _NEAR = 1e-3
-_MOST_EPOCHS = 200
+_MOST_EPOCHS = 160
 
 
 class Split(NamedTuple):
@@ -70,7 +70,8 @@ def _race(name: str, load: Load, options: argparse.Namespace, runs: int, **setti
     (model, dual, primal, epochs), courses = ours.result, [peer.iterations for peer in peers]
     objectives = np.array([own.objective for own in courses[0]])
     # This is above the optimum, which favours CRFsuite.
-    near = objectives <= min(primal, objectives[-1]) * (1 + _NEAR)
+    enough = min(primal, objectives[-1]) * (1 + _NEAR)
+    near = objectives <= enough
     counts = {"to within 1e-3 of the optimum": near.argmax() + 1} if near.any() else {}
     last = "its last iteration" if len(near) == settings.get("max_iterations") else "its own stop"
 
@@ -78,6 +79,13 @@ def _race(name: str, load: Load, options: argparse.Namespace, runs: int, **setti
     for work, count in (counts | {f"to {last}": len(near)}).items():
         note = f"{own}. CRFsuite: {count} iterations, to {objectives[count - 1]:.1f}"
         yield row("CRFsuite", f"{name}, {work}", ours, _after(count, courses), note)
+
+    # CRFsuite was told when it was near. Told likewise, dalcrf may stop at an earlier certificate.
+    sooner = functools.partial(prepare, max_epochs=(epochs - 1) // 10 * 10)
+    cut = records.measured(options, f"chains-{name}-sooner", lambda: measure(sooner, runs))
+    if counts and cut.result[2] <= enough:
+        note = f"dalcrf: {cut.result[3]} epochs, to {cut.result[2]:.1f}"
+        yield row("CRFsuite", f"{name}, both to within 1e-3", cut, _after(near.argmax() + 1, courses), note)
 
     classes, truth = np.unique(np.concatenate(train.tags)), np.concatenate(test.tags)
     tags, marginals = peers[0].answers(test.dicts(), classes.tolist())
@@ -96,14 +104,14 @@ def _after(count: int, courses: list[list["Iteration"]]) -> Timing:
     return Timing([Time(*course[count - 1][1:]) for course in courses])
 
 
-def _fit(load: Load, options: argparse.Namespace, c2: float) -> Job:
+def _fit(load: Load, options: argparse.Namespace, c2: float, **limit: int) -> Job:
     train = next(load(options))
     labels = np.unique(np.concatenate(train.tags), return_inverse=True)[1]
-    options = {"entropy": dalcrf.TreeReweighted(), "regularization": 2 * c2, "tolerance": _NEAR}
+    settings = {"entropy": dalcrf.TreeReweighted(), "regularization": 2 * c2, "tolerance": _NEAR}
 
     def job() -> tuple[dalcrf.Model, float, float, int]:
-        result = dalcrf.fit(train.graph, labels, progress=False, **options)
-        assert result.converged
+        result = dalcrf.fit(train.graph, labels, progress=False, **settings, **limit)
+        assert result.converged or limit
         return result.model, float(result.dual), float(result.primal), int(result.epochs)
 
     return job

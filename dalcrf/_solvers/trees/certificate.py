@@ -48,8 +48,10 @@ def add_errors(examples: Examples, total: Weights, share: Share) -> Weights:
     return examples.with_own(total, plus(examples.own(total), errors_of(examples, share)))
 
 
-def plus(first: Weights, second: Weights, factor: Scalar | int = 1) -> Weights:
-    """Return first + factor · second."""
+def plus(first: Weights, second: Weights, factor: Scalar | int | None = None) -> Weights:
+    """Return first + second, or first + factor · second."""
+    if factor is None:
+        return first[0] + second[0], first[1] + second[1]
     return first[0] + factor * second[0], first[1] + factor * second[1]
 
 
