@@ -174,8 +174,9 @@ def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Arr
 
 def compiled_advance(problem: Problem, /, *arguments: object) -> Run:
     """Run `advance` from the host. It overwrites the run's state."""
-    labels, edges = problem.nodes.features.shape[-1], problem.edges.weight.size
-    brief = labels <= _FEW_LABELS and edges * labels**2 <= _FEW_ENTRIES
+    if brief := isinstance(problem, Problem):
+        labels, edges = problem.nodes.features.shape[-1], problem.edges.weight.size
+        brief = labels <= _FEW_LABELS and edges * labels**2 <= _FEW_ENTRIES
     return compiled(advance, blockwise=True, brief=brief, donate=(4,))(problem, *arguments)
 
 

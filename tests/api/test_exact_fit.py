@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import dalcrf
 from dalcrf._runtime import tree_placement
+from dalcrf._solvers.trees import sdca
 from tests import forests, oracle
 
 EXACT = dalcrf.TreeReweighted()
@@ -126,6 +127,13 @@ def test_a_long_chain_has_the_loss_that_inference_gives():
     )
 
 
+def test_a_solver_that_starts_out_wandering_recovers(monkeypatch):
+    monkeypatch.setattr(sdca, "_BALANCE", 0.0)
+    rng = np.random.default_rng(2)
+    labels = np.cumsum(rng.random(400) < 0.05) % 3
+    assert fit(dalcrf.chain(30 * np.eye(3)[labels] + 20 * rng.normal(size=(400, 3))), labels).converged
+
+
 def test_sparse_rows_fit_like_their_dense_columns():
     graph, labels = sentences(3)
     rows = np.where(np.abs(graph.node_features) > 0.7, graph.node_features, 0)
@@ -154,12 +162,13 @@ def test_empty_one_node_and_unlabelled_examples(nodes, labels):
 
 def test_a_fit_resumes_from_a_result_a_checkpoint_a_saved_model_and_another_entropy(tmp_path):
     graph, labels = sentences(5)
-    first = fit(graph, labels, checkpoint=tmp_path / "state")
+    # Only the weights are kept, and the gap that they prove alone can be wider.
+    first = fit(graph, labels, tolerance=1e-5, checkpoint=tmp_path / "state")
     dalcrf.save(first.model, tmp_path / "model.npz")
     model = dalcrf.load(tmp_path / "model.npz")
     assert isinstance(model.entropy, dalcrf.TreeReweighted) and first.epochs > 0
     for start in ({"init": first}, {"init": model}, {"checkpoint": tmp_path / "state"}):
-        again = fit(graph, labels, tolerance=2e-3, **start)
+        again = fit(graph, labels, **start)
         assert again.converged and again.epochs == 0
         assert_allclose(again.primal, first.primal, rtol=1e-5)
     other = fit(graph, labels, entropy=dalcrf.Gini(1.0), init=first)

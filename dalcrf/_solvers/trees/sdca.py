@@ -31,16 +31,26 @@ from dalcrf._solvers.trees.problem import Examples, TreeProblem
 # These change the speed, and never the optimum.
 _PROXIMAL = 1.0  # The first σ, times γ and the number of blocks.
 _DAMPING = 0.7  # The share of the best step that is taken.
-_BALANCE = 0.015  # σ seeks the value at which the move of w is this share of the blocks' gaps.
+_BALANCE = 0.12  # The first `balance`, times the square root of the number of blocks.
+_BALANCES = 0.015, 0.24  # Its limits. A low one is quicker, but can leave w wandering for ever.
 _PACE, _RANGE = 0.15, (1 / 30, 4.0)  # σ changes by this power of the imbalance, within this range.
 _LOWEST, _HIGHEST = 1e-7, 1e3  # The limits of σγ.
 
 
 class _Memory(NamedTuple):
-    """Ψ(μ - y), as a running sum, and σ."""
+    """What a step leaves to the next.
+
+    Attributes:
+        errors: Ψ(μ - y), as a running sum.
+        proximal: σ.
+        balance: σ seeks the value at which the move of w is this share of the blocks' gaps.
+        gap: That of the last certificate. One that is higher doubles the balance.
+    """
 
     errors: Weights
     proximal: Scalar
+    balance: Scalar
+    gap: Scalar
 
 
 class TreeSDCA(BlockSolver):
@@ -78,11 +88,8 @@ class TreeSDCA(BlockSolver):
 
     def step(self, problem: TreeProblem, state: State, key: Array) -> State:  # type: ignore[override]
         """Recentre, and step on each block once."""
-        (errors, proximal), regularization, xp = (
-            state.memory,
-            problem.regularization,
-            namespace(state.weights),
-        )
+        errors, proximal, balance, _ = state.memory
+        regularization, xp = problem.regularization, namespace(state.weights)
         metric = jax.tree.map(lambda gram: 1 / (regularization + proximal * gram), problem.gram)
         centre = _moved(state.weights, metric, plus(errors, state.weights, regularization))
 
@@ -108,16 +115,18 @@ class TreeSDCA(BlockSolver):
         # A high σ holds w back from the μ that it should follow, and a low one shortens the steps in μ.
         imbalance = plus(errors, weights, regularization)
         motion = inner(imbalance, (metric[0] * imbalance[0], metric[1] * imbalance[1])) / 2
-        ratio = divide(_BALANCE * gaps, motion, 1.0)
+        ratio = divide(balance * gaps, motion, 1.0)
         scaled = proximal * problem.strength * xp.clip(ratio, *_RANGE) ** _PACE
         proximal = (xp.clip(scaled, _LOWEST, _HIGHEST) / problem.strength).astype(proximal.dtype)
-        return State(held, None, None, weights, _Memory(errors, proximal))
+        return State(held, None, None, weights, state.memory._replace(errors=errors, proximal=proximal))
 
     def _certify(self, problem: TreeProblem, state: State) -> Audit:  # type: ignore[override]
         return certify(problem, state)
 
     def _review(self, problem: TreeProblem, state: State, audit: Audit, steps: Count) -> State:  # type: ignore[override]
-        return state.replace(memory=state.memory._replace(errors=audit.errors))
+        memory, gap, xp = state.memory, audit.certificate.gap, namespace(state.weights)
+        balance = xp.where(gap > memory.gap, xp.minimum(2 * memory.balance, _BALANCES[1]), memory.balance)
+        return state.replace(memory=_Memory(audit.errors, memory.proximal, balance, gap))
 
 
 def start(problem: TreeProblem, solver: TreeSDCA, warm: Weights | None) -> State:
@@ -140,13 +149,9 @@ def start(problem: TreeProblem, solver: TreeSDCA, warm: Weights | None) -> State
     held, blocks = visit_blocks(problem, visit, None, xp.zeros((), zeros[0].dtype))
     proximal = _PROXIMAL / (blocks * problem.strength) if solver.proximal is None else solver.proximal
     # The first certificate fills in the errors.
-    return State(
-        held,
-        None,
-        None,
-        weights,
-        _Memory(jax.tree.map(xp.zeros_like, zeros), xp.asarray(proximal, zeros[0].dtype)),
-    )
+    numbers = proximal, xp.clip(_BALANCE / xp.sqrt(blocks), *_BALANCES), xp.inf
+    memory = _Memory(jax.tree.map(xp.zeros_like, zeros), *(xp.asarray(x, zeros[0].dtype) for x in numbers))
+    return State(held, None, None, weights, memory)
 
 
 def _moved(weights: Weights, metric: Weights, errors: Weights) -> Weights:
