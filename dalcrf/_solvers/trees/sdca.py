@@ -101,7 +101,8 @@ class TreeSDCA(BlockSolver):
             found = expect(problem, examples, _moved(examples.own(centre), own_metric, own_changes), search)
             move = Share(*(new - old for new, old in zip(found.share, share, strict=True)))
             change, slope = problem.add_up((errors_of(examples, move), found.worth(move)))
-            curvature = sum(xp.vdot(part, own * part) for part, own in zip(change, own_metric, strict=True))
+            on_nodes, on_edges = change
+            curvature = xp.vdot(on_nodes, own_metric[0] * on_nodes) + (own_metric[1] * on_edges**2).sum()
             length = xp.clip(_DAMPING * divide(slope, curvature, slope > 0), 0, 1).astype(proximal.dtype)
             share = Share(*(old + length * part for old, part in zip(share, move, strict=True)))
             changes = examples.with_own(changes, plus(own_changes, change, length))
