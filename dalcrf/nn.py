@@ -303,9 +303,8 @@ class CRF(nnx.Module):
             alike, potts = alike and self.num_edge_types == 1, self.pairwise == ("potts",)
             pairs = learned_scores(self.edge_weights, graph, self.constraints, potts=potts, alike=alike)
         else:
-            pairs = (
-                given_scores if alike else given_scores.replace(weight=as_array(graph.edge_features)[:, 0])
-            )
+            weight = given_scores.weight if alike else as_array(graph.edge_features)[:, 0]
+            pairs = given_scores.replace(weight=weight)
         return _Posed((nodes, pairs, graph.edges), graph.node_mask, labels, settings, shape, closing)
 
     def _with_weights(self, structure: Structure, scores: Any) -> Structure:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import namespace, pad_rows, possibly
+from dalcrf._data.arrays import namespace, pad_rows
 from dalcrf._data.groups import components, sum_by
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import (
@@ -72,7 +72,7 @@ class Scores(Pytree):
     def terms(self, labels: Labels) -> tuple[PerClique, PerClique]:
         """Return what each node and each edge scores under a labelling."""
         xp = namespace(self, labels)
-        on_edges = xp.where(self.live, self.pairs.at(xp.asarray(labels)[self.ends].T), 0)
+        on_edges = xp.where(self.live, self.pairs.at(xp.asarray(labels).take(self.ends).T), 0)
         return xp.take_along_axis(self.nodes, labels[:, None], 1)[:, 0], on_edges
 
     def total(self, labels: Labels) -> Scalar:
@@ -110,16 +110,26 @@ class Scores(Pytree):
 
 def spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
     """Take the new labels in each connected region where they differ from the old and score more."""
-    xp, differ = namespace(scores, old, new), old != new
-    touched = np.flatnonzero(possibly((differ[scores.ends[:, 0]] | differ[scores.ends[:, 1]]) & scores.live))
-    near = scores.replace(ends=scores.ends[touched], live=scores.live[touched])
-    near = near.replace(pairs=scores.pairs.map_edges(lambda array: array[..., touched]))
-    inside = differ[near.ends]
-    region = components(near.ends, near.live & inside.all(1), len(old))
-    on_nodes, on_edges = (
-        finite(a) - finite(b) for a, b in zip(near.terms(new), near.terms(old), strict=True)
+    if namespace(scores, old, new) is not np:
+        return _spliced(scores, old, new)
+    # Late in a search few labels differ, and the rest of the graph need not be read.
+    involved, labels = old != new, old.copy()
+    edges = np.flatnonzero(
+        (involved.take(scores.ends[:, 0]) | involved.take(scores.ends[:, 1])) & scores.live
     )
-    owners = region[xp.where(inside[:, 0], *near.ends.T)]
+    involved[scores.ends[edges]] = True
+    nodes = np.flatnonzero(involved)
+    labels[nodes] = _spliced(scores.part(nodes, edges), old[nodes], new[nodes])
+    return labels
+
+
+def _spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
+    xp, inside = namespace(scores, old, new), (old != new)[scores.ends]
+    region = components(scores.ends, scores.live & inside.all(1), len(old))
+    on_nodes, on_edges = (
+        finite(a) - finite(b) for a, b in zip(scores.terms(new), scores.terms(old), strict=True)
+    )
+    owners = region[xp.where(inside[:, 0], *scores.ends.T)]
     gains = sum_by(region, on_nodes, len(old)) + sum_by(owners, on_edges, len(old))
     return xp.where(gains[region] > 0, new, old)
 

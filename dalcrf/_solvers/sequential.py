@@ -25,6 +25,7 @@ _FALL = 0.9  # The gap has fallen when it is this share of what it was.
 _PATIENCE = 40  # Above the tolerance it has this many rounds to do so, or as many as were taken before.
 _SCORES_PER_LOOK = 2e7  # The rounds between two labellings send about this many scores.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 20
+_FAR = 6  # With a gap of this many times its aim, a component takes twice as many.
 
 
 class _Progress(NamedTuple):
@@ -35,12 +36,14 @@ class _Progress(NamedTuple):
         streak: The rounds since its bound last rose, which ends the momentum.
         mark: Its gap when that last fell.
         marked: The rounds that had been taken by then.
+        far: Whether the end is far off.
     """
 
     pending: Mask
     streak: Tensor
     mark: Tensor
     marked: Tensor
+    far: Mask
 
 
 def pass_in_order(
@@ -59,8 +62,9 @@ def pass_in_order(
     between = np.int32(np.clip(_SCORES_PER_LOOK // size, _FEWEST_ROUNDS, _MOST_ROUNDS))
 
     def look(carry: tuple[_Progress, Found, Trail, Count]) -> tuple[_Progress, Found, Trail, Count]:
-        (pending, streak, mark, marked), found, trail, taken = carry
-        rounds = xp.minimum(between, max_rounds - taken)
+        (pending, streak, mark, marked, far), found, trail, taken = carry
+        rounds = xp.minimum(xp.where(far.any(), min(2 * between, _MOST_ROUNDS), between), max_rounds - taken)
+        rounds = rounds.astype(np.int32)
         trail, bounds, labels = backend.update(advance, trail, passes, streak[standings.components], rounds)
         bounds, labels, taken = as_array(bounds), as_array(labels), taken + rounds
         streak = xp.where(standings.total(bounds - found.bounds) > 0, 0, streak + rounds.astype(sizes.dtype))
@@ -75,14 +79,13 @@ def pass_in_order(
         loss = -standings.total(found.bounds) / found.unit
         aim = xp.where(sizes > SMALL, xp.clip(_RELATIVE_AIM * loss, sizes**0.5, sizes), _AIM * sizes)
         pending = pending & (gaps > aim) & (taken - marked < patience) & (taken < max_rounds)
-        new = _Progress(pending, streak, mark, marked), found
+        new = _Progress(pending, streak, mark, marked, pending & (gaps > _FAR * aim)), found
         return *backend.freeze(~carry[0].pending.any(), carry[:2], new), trail, taken
 
     zeros = xp.zeros_like(sizes)
-    progress = _Progress(wanted & (max_rounds > 0), zeros, zeros + np.inf, zeros.astype(np.int32))
-    return backend.repeat(lambda carry: carry[0].pending.any(), look, (progress, found, trail, np.int32(0)))[
-        1
-    ]
+    progress = _Progress(wanted & (max_rounds > 0), zeros, zeros + np.inf, zeros.astype(np.int32), zeros > 0)
+    start = progress, found, trail, np.int32(0)
+    return backend.repeat(lambda carry: carry[0].pending.any(), look, start)[1]
 
 
 def _lay_out(order: Schedule | Diagonals, scores: Scores) -> tuple[Passes, Trail]:

@@ -51,6 +51,8 @@ class Standings:
         counted = xp.concatenate([looped, scores.live & looped[firsts]])
         on_edges = xp.broadcast_to(scores.pairs.leads(), firsts.shape)
         self.leads = xp.where(counted, xp.concatenate([leads(scores.nodes.T), on_edges]), np.inf)
+        # The nodes of trees go to a bin past the end, which is dropped.
+        self._bins = xp.where(looped, components, len(looped)).astype(int)
         self.owners = xp.concatenate([components, components[firsts]])
         self.sizes = sum_by(self.owners, counted.astype(np.int32), len(looped)).astype(scores.nodes.dtype)
 
@@ -62,7 +64,7 @@ class Standings:
 
     def total(self, shares: PerClique) -> Tensor:
         """Sum over each component."""
-        return sum_by(self.components, self.backend.xp.where(self.looped, shares, 0), len(self.looped))
+        return sum_by(self._bins, shares, len(self.looped))
 
     def better(self, wanted: Mask, found: Found, labels: Labels, bounds: PerClique) -> Found:
         """In the wanted components, take what gains of a new labelling, and a new bound if it is lower."""

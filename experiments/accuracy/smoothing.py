@@ -13,10 +13,8 @@ def _searched(name: str, build: Callable[..., energies.Energy], start: Settings)
     energy, rows = build(), []
 
     def quality(settings: Settings) -> float:
-        own = energy._replace(**settings)
-        rows.append(
-            {"energy": name, **settings, "quality": own.quality(own.decode(max_epochs=_EPOCHS).labels)}
-        )
+        labels = energy._replace(**settings).decode(max_epochs=_EPOCHS).labels
+        rows.append({"energy": name, **settings, "quality": energy.quality(labels)})
         return rows[-1]["quality"]
 
     climb(quality, start)
