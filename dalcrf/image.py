@@ -13,20 +13,26 @@ import scipy.sparse
 from jaxtyping import Array, Float, Int
 
 from dalcrf._api.checks import Checks, as_count
-from dalcrf._api.infer import infer
+from dalcrf._api.infer import Prices, infer
+from dalcrf._api.inference_task import require_room
 from dalcrf._api.pair_arguments import Potts
-from dalcrf._data.arrays import as_array, as_floats, as_integers, namespace
+from dalcrf._data.arrays import as_array, as_floats, as_integers, constant, namespace
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import require_memory
 from dalcrf._images.graphs import RegionGraph, majority
 from dalcrf._images.grids import grid, grid_edges
 from dalcrf._images.long_range import Kernels, mean_field, working_entries
 from dalcrf._images.pixels import as_colours, as_label_image, check_finite, check_plane, similarity
+from dalcrf._images.prices import grid_prices
 from dalcrf._images.probabilities import as_log_probabilities
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
+from dalcrf._runtime.backends import backend_for
 
 __all__ = ["refine", "refine_dense", "region_graph", "region_labels"]
+
+_WORTH_A_START = 50_000  # Probabilities.
+_MOST_LABELS = 32  # Beyond these, slots are quicker than the start, which reads all pairs.
 
 
 def refine(
@@ -69,16 +75,34 @@ def refine(
     logs = as_log_probabilities(checks, probabilities, colours)
     strength = checks.number(strength, "strength", logs.dtype, zero=True)
     graph, labels = grid(colours, contrast=True), logs.shape[2]
+    weight = strength * as_array(graph.edge_features)[:, 1].astype(logs.dtype)
     out = infer(
         namespace(logs, checks.valid).where(checks.valid, logs, np.nan).reshape(graph.num_nodes, labels),
-        Potts(strength * as_array(graph.edge_features)[:, 1]),
+        Potts(weight),
         graph.edges,
         entropy=entropy,
         tolerance=tolerance,
         max_epochs=max_epochs,
         key=key,
+        init=_start(logs, weight, entropy, tolerance, max_epochs),
     )
     return out.nodes.reshape(logs.shape)
+
+
+def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epochs: int) -> Prices | None:
+    """Give `refine` a head start, where there is a way to and it repays its compiling."""
+    if type(entropy) is not Gini or logs.size < _WORTH_A_START or min(logs.shape[:2]) < 2:
+        return None
+    if logs.shape[2] > _MOST_LABELS:
+        return None
+    require_room(len(weight), logs.shape[2], logs.dtype, kept=2)
+    settings = (
+        Checks().entropy(entropy, logs.dtype).strength,
+        Checks().number(tolerance, "tolerance", logs.dtype, zero=True),
+        np.int32(as_count(max_epochs, "max_epochs", 0)),
+    )
+    arguments = constant((logs, weight, *settings))
+    return Prices(backend_for(arguments).call(grid_prices, *arguments))
 
 
 def refine_dense(

@@ -1,6 +1,6 @@
 """Marginal inference on raw scores, and the loss built on it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -12,7 +12,7 @@ from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._api.stores import given_store, inference_store, slots_advice
 from dalcrf._data.arrays import as_array, constant, namespace
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Labels, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import EndRows, Labels, PerClique, Scalar, Tensor
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._messages.rounding import Scores
 from dalcrf._messages.schedule import Schedule
@@ -44,6 +44,12 @@ class Inference(Outcome):
 
     def __repr__(self) -> str:
         return self._describe("value")
+
+
+class Prices(NamedTuple):
+    """An `init` that was not found by `infer`."""
+
+    multipliers: EndRows
 
 
 def _whole_tables(result: Inference) -> Array:
@@ -170,13 +176,14 @@ def _infer(
     slots: Any,
 ) -> tuple[Array, Inference]:
     checks, (nodes, pairs, edges, mask) = Checks(), scores
-    if init is not None and not isinstance(init, Inference):
+    if init is not None and not isinstance(init, Inference | Prices):
         raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
-    if init is not None and init._multipliers.shape != (len(edges), 2, nodes.shape[1]):
+    if isinstance(init, Inference) and init._multipliers.shape != (len(edges), 2, nodes.shape[1]):
         raise ValueError(
             f"init has {len(init._multipliers)} edges and {init.nodes.shape[1]} labels, "
             f"but this problem has {len(edges)} and {nodes.shape[1]}."
         )
+    warm = init and (init.multipliers if isinstance(init, Prices) else init._multipliers)
     if name != "infer":
         labels = checks.labels(labels, mask, nodes.shape[1])
     weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
@@ -191,7 +198,7 @@ def _infer(
         tolerance=checks.number(tolerance, "tolerance", nodes.dtype, zero=True),
         max_epochs=np.int32(as_count(max_epochs, "max_epochs", 0)),
         seed=as_seed(key),
-        multipliers=init and as_array(init._multipliers).astype(nodes.dtype),
+        multipliers=None if warm is None else as_array(warm).astype(nodes.dtype),
     )
     posed = pose(checks, nodes, pairs, edges, weight, entropy)
     backend = backend_for(posed, labels, request)
