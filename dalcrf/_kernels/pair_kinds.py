@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
+import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.arrays import constant, namespace
@@ -144,7 +145,12 @@ class Combination(PairScores):
     base: PerClique
 
     def tables(self) -> EdgeTables:
-        return self._combined(lambda table: table[..., None])
+        if len(self.terms) == 1:
+            return self._combined(lambda table: table[..., None])
+        # One matrix product is several times as fast as a sum of products.
+        factors = self.terms.reshape(len(self.terms), -1).T, self.weights
+        flat = np.matmul(*factors) if namespace(self) is np else jnp.matmul(*factors, precision="highest")
+        return flat.reshape(*self.barred.shape[:2], flat.shape[1]) + self.barred + self.base
 
     def at(self, labels: Ends) -> PerClique:
         return self._combined(lambda table: namespace(table, labels).asarray(table)[labels[0], labels[1]])

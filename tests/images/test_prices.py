@@ -20,15 +20,11 @@ def test_the_prices_are_certified_with_no_epoch(scale, strength):
     start = Prices(jax.jit(grid_prices)(logs, weight, np.float32(strength), 1e-5, 400))
     problem = logs.reshape(-1, 3), dalcrf.pairs.Potts(weight), edges
     settings = {"entropy": dalcrf.Gini(strength), "tolerance": 1e-4}
-    ours, plain = (
-        dalcrf.infer(*problem, init=start, max_epochs=0, **settings),
-        dalcrf.infer(*problem, **settings),
-    )
+    ours = dalcrf.infer(*problem, init=start, max_epochs=0, **settings)
+    plain = dalcrf.infer(*problem, **settings)
     assert ours.converged
     # Each is within √(gap/γ) of the optimum.
-    assert np.linalg.norm(ours.nodes - plain.nodes) <= sum(
-        np.sqrt(out.gap / strength) for out in (ours, plain)
-    )
+    assert np.linalg.norm(ours.nodes - plain.nodes) <= (ours.gap**0.5 + plain.gap**0.5) / strength**0.5
 
 
 def test_refine_gives_the_same_marginals_with_it_and_traces_with_a_gradient(monkeypatch):
