@@ -45,6 +45,12 @@ assert tagger.certificate_.converged and found[-1] > found[0] + 0.15, found
 np.testing.assert_allclose(found, expected, atol=0.08)
 assert error[tagger.regularization] < min(0.05, error[10] / 2), error
 """,
+    "06": """
+assert best.converged and correct["decode"] > correct["Each pixel alone"] + 0.2, correct
+assert all(run.score <= best.bound and best.score <= run.bound for run in stopped)
+assert stopped[-1].gap < stopped[0].gap / 10
+assert min(accuracy["refine"], accuracy["refine_dense"]) > accuracy["Classifier"] + 0.2, accuracy
+""",
 }
 
 

@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 
 import dalcrf
-from experiments.benchmark.clock import Job, Row, beside_baseline, figure, measure, repeated, row
+from experiments.benchmark.clock import Job, Measured, Row, measure, repeated, row
 from experiments.common import energies, features, records, workloads
 from experiments.common.energies import Energy
 from experiments.peers import pydensecrf
+
+_TIGHT = 2e-6
 
 
 def decoding(build: Callable[[], Energy]) -> Job:
@@ -93,15 +95,18 @@ def dense(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def refine(options: argparse.Namespace) -> Iterator[Row]:
-    def note(ours: np.ndarray, theirs: np.ndarray) -> str:
-        return f"the marginals' squared distance is {((ours - theirs) ** 2).sum(2).mean():.1e} a pixel"
+    """Smooth the test picture's probabilities, with the defaults."""
+    prepare = partial(refining, "refine", *_sample(options, "test")[:2])
+    ours, baselines = _both(prepare, options)
+    yield _alone("refine", ours)
+    for theirs in baselines:
+        distance = ((ours.result - theirs.result) ** 2).sum(2).mean()
+        yield row("baseline", "refine", ours, theirs, f"a squared distance of {distance:.1e} a pixel")
 
-    yield _since_baseline("refine", partial(refining, "refine", *_sample(options, "test")[:2]), options, note)
 
-
-def predicting(weights: tuple[np.ndarray, np.ndarray], image: np.ndarray) -> Job:
+def predicting(weights: tuple[np.ndarray, np.ndarray], image: np.ndarray, **options: float) -> Job:
     model, graph = dalcrf.Model(*weights), dalcrf.grid(features.pixels(image), contrast=image)
-    return lambda: np.asarray(dalcrf.predict(model, graph))
+    return lambda: np.asarray(dalcrf.predict(model, graph, **options))
 
 
 def predict(options: argparse.Namespace) -> Iterator[Row]:
@@ -111,29 +116,28 @@ def predict(options: argparse.Namespace) -> Iterator[Row]:
         model = workloads.camvid(options.data).fit(regularization=10.0).model
         return np.asarray(model.node_weights), np.asarray(model.edge_weights)
 
-    weights, image = records.measured(options, "sample-model", learn), _sample(options, "test")[1]
-
-    def note(*labellings: np.ndarray) -> str:
+    def scored(run: Measured) -> str:
         graph = dalcrf.grid(features.pixels(image), contrast=image)
         nodes, pairs = map(np.asarray, dalcrf.scores(dalcrf.Model(*weights), graph))
-        ours, theirs = (
-            nodes[range(len(nodes)), labels].sum(dtype=float)
-            + pairs[range(len(pairs)), *labels[graph.edges].T].sum(dtype=float)
-            for labels in labellings
-        )
-        return f"a score of {ours:,.1f} against {theirs:,.1f}"
+        terms = nodes[range(len(nodes)), run.result], pairs[range(len(pairs)), *run.result[graph.edges].T]
+        return f"a score of {sum(part.sum(dtype=float) for part in terms):,.1f}"
 
-    yield _since_baseline("predict", partial(predicting, weights, image), options, note)
+    weights, image = records.measured(options, "sample-model", learn), _sample(options, "test")[1]
+    ours, baselines = _both(partial(predicting, weights, image), options)
+    tight = measure(partial(predicting, weights, image, tolerance=_TIGHT), options.runs)
+    for work, own in ("predict", ours), (f"predict, tolerance {_TIGHT:g}", tight):
+        yield _alone(work, own) | {"note": scored(own)}
+        yield from (row("baseline", work, own, theirs, f"against {scored(theirs)}") for theirs in baselines)
 
 
-def _since_baseline(
-    work: str, prepare: Callable[[], Job], options: argparse.Namespace, note: Callable[..., str]
-) -> Row:
-    if options.baseline is None:
-        alone = measure(prepare, options.runs)
-        return figure("", work, f"first call {alone.first}, compiled {alone.compiled}")
-    ours, theirs = beside_baseline(prepare, options.runs, options.baseline)
-    return row("baseline", work, ours, theirs, note(ours.result, theirs.result))
+def _both(prepare: Callable[[], Job], options: argparse.Namespace) -> tuple[Measured, list[Measured]]:
+    """Measure this version, and the baseline if there is one. That is slow, and runs once."""
+    others = [measure(prepare, 1, checkout=options.baseline)] if options.baseline else []
+    return measure(prepare, options.runs), others
+
+
+def _alone(work: str, ours: Measured) -> Row:
+    return {"work": work, "dalcrf, first call": str(ours.first), "dalcrf, compiled": str(ours.compiled)}
 
 
 PARTS = {
