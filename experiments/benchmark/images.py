@@ -5,6 +5,7 @@ Pass `--baseline` for the ratios of the last two.
 
 import argparse
 import functools
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -32,18 +33,37 @@ def decoding(build: Callable[[], Energy]) -> Job:
     return job
 
 
-def _against_cuts(work: str, build: Callable[[], Energy], runs: int, peer_runs: int) -> Row:
+def expansions(energy: Energy, seconds: float) -> tuple[np.ndarray, int]:
+    """Run whole cycles of α-expansion until one gains nothing, or for this long. Also count the cycles."""
+    from maxflow.fastmin import aexpansion_grid
+
+    costs, labels, cycles, start = energy.costs.astype(float), None, 0, time.perf_counter()
+    while time.perf_counter() < start + seconds:
+        before = labels
+        labels = aexpansion_grid(costs, energy.table(), 1, None if before is None else before.copy())
+        cycles += 1
+        if before is not None and energy.of(labels) >= energy.of(before):
+            break
+    return labels, cycles
+
+
+def _against_cuts(work: str, build: Callable[[], Energy], runs: int, *, slow: bool = False) -> Row:
+    """A `slow` peer runs once, and starts no cycle after it has taken as long as our first call."""
     from maxflow.fastmin import aexpansion_grid
 
     ours, energy = measure(partial(decoding, build), runs), build()
-    cut, time = repeated(partial(aexpansion_grid, energy.costs.astype(float), energy.table()), peer_runs)
+    if slow:
+        (cut, cycles), taken = repeated(partial(expansions, energy, ours.first.wall), 1)
+        work += f", against {cycles} cycles"
+    else:
+        cut, taken = repeated(partial(aexpansion_grid, energy.costs.astype(float), energy.table()), runs)
     (labels, gap), theirs = ours.result, energy.of(cut)
     own = energy.of(labels)
     note = (
         f"energy {own:,.1f} against {theirs:,.1f} ({own / theirs - 1:+.3%}), bound within {gap / own:.3%}; "
         f"quality {energy.quality(labels):.4g} against {energy.quality(cut):.4g}; {ours.peak / 1e9:.3g} GB"
     )
-    return row("α-expansion", work, ours, time, note)
+    return row("α-expansion", work, ours, taken, note)
 
 
 @functools.cache
@@ -69,17 +89,19 @@ def potts(options: argparse.Namespace) -> Iterator[Row]:
     for split, name in energies.PICTURES.items():
         probabilities, _, mask = _sample(options, split)
         build = partial(energies.segmentation, probabilities, mask)
-        yield _against_cuts(f"Potts, {name}", build, options.runs, options.runs)
+        yield _against_cuts(f"Potts, {name}", build, options.runs)
 
 
 def stereo(options: argparse.Namespace) -> Iterator[Row]:
-    """α-expansion runs once."""
-    yield _against_cuts("stereo", partial(energies.stereo, step=_step(options)), options.runs, 1)
+    """Match 500×741 pixels, with 64 disparities."""
+    yield _against_cuts("stereo", partial(energies.stereo, step=_step(options)), options.runs, slow=True)
 
 
 def denoising(options: argparse.Namespace) -> Iterator[Row]:
-    """α-expansion runs once."""
-    yield _against_cuts("denoising", partial(energies.denoising, step=_step(options)), options.runs, 1)
+    """Restore 256×256 pixels, with 256 grey levels."""
+    yield _against_cuts(
+        "denoising", partial(energies.denoising, step=_step(options)), options.runs, slow=True
+    )
 
 
 def refining(name: str, probabilities: np.ndarray, image: np.ndarray) -> Job:
@@ -90,8 +112,8 @@ def dense(options: argparse.Namespace) -> Iterator[Row]:
     """Clean up the test picture, each with its default settings."""
     probabilities, image, _ = _sample(options, "test")
     ours = measure(partial(refining, "refine_dense", probabilities, image), options.runs)
-    time = repeated(partial(pydensecrf.refine, probabilities, image), options.runs)[1]
-    yield row("pydensecrf", "refine_dense", ours, time)
+    taken = repeated(partial(pydensecrf.refine, probabilities, image), options.runs)[1]
+    yield row("pydensecrf", "refine_dense", ours, taken)
 
 
 def refine(options: argparse.Namespace) -> Iterator[Row]:

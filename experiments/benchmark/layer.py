@@ -89,7 +89,7 @@ def image_batch(shape: tuple[int, int, int, int]) -> tuple[np.ndarray, np.ndarra
             for cell in (64, 8)
             for planes in [rng.normal(size=(shape[3], shape[1] // cell, shape[2] // cell))]
         )
-        truth[:], own[:] = coarse.argmax(2), 6 * coarse + 1.5 * fine + rng.normal(size=shape[1:])
+        truth[:], own[:] = coarse.argmax(2), 20 * coarse + 3 * fine + rng.normal(size=shape[1:])
     return logits, labels
 
 
