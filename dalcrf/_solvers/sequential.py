@@ -25,7 +25,8 @@ _FALL = 0.9  # The gap has fallen when it is this share of what it was.
 _PATIENCE = 40  # Above the tolerance it has this many rounds to do so, or as many as were taken before.
 _SCORES_PER_LOOK = 2e7  # The rounds between two labellings send about this many scores.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 20
-_FAR = 6  # With a gap of this many times its aim, a component takes twice as many.
+_FAR = 6  # With a gap of this many times its aim, a component takes twice as many,
+_FEW_LABELS = 32  # unless it has more labels than these, beside which a labelling costs little.
 
 
 class _Progress(NamedTuple):
@@ -60,11 +61,11 @@ def pass_in_order(
     passes, trail = backend.call(_lay_out, order, scores)
     size = len(scores.ends) * scores.nodes.shape[1]
     between = np.int32(np.clip(_SCORES_PER_LOOK // size, _FEWEST_ROUNDS, _MOST_ROUNDS))
+    longer = min(2 * between, _MOST_ROUNDS) if scores.nodes.shape[1] <= _FEW_LABELS else between
 
     def look(carry: tuple[_Progress, Found, Trail, Count]) -> tuple[_Progress, Found, Trail, Count]:
         (pending, streak, mark, marked, far), found, trail, taken = carry
-        rounds = xp.minimum(xp.where(far.any(), min(2 * between, _MOST_ROUNDS), between), max_rounds - taken)
-        rounds = rounds.astype(np.int32)
+        rounds = xp.minimum(xp.where(far.any(), longer, between), max_rounds - taken).astype(np.int32)
         trail, bounds, labels = backend.update(advance, trail, passes, streak[standings.components], rounds)
         bounds, labels, taken = as_array(bounds), as_array(labels), taken + rounds
         streak = xp.where(standings.total(bounds - found.bounds) > 0, 0, streak + rounds.astype(sizes.dtype))

@@ -30,7 +30,7 @@ REFINERS = {
 """Each with the settings that its search starts from."""
 
 _TUNING_IMAGES = 25
-_STRIP = 12  # Learning sees a strip this wide of every training image.
+_STRIP = 8  # Learning sees a strip this wide of every training image.
 _BALANCES = 0.0, 0.25  # A pixel weighs its class's share of all pixels to minus this power.
 
 
@@ -68,48 +68,42 @@ def climb(score: Callable[[Settings], float], start: Settings) -> Settings:
     return dict(zip(start, best, strict=True))
 
 
-def pixel_features(probabilities: np.ndarray, image: np.ndarray, dense: Settings) -> np.ndarray:
+def pixel_grid(probabilities: np.ndarray, image: np.ndarray, dense: Settings) -> dalcrf.Graph:
     """Describe a pixel by its log-probabilities, its probabilities after `refine_dense`, and a bias."""
     cleaned = dalcrf.image.refine_dense(probabilities, image, **dense)
     logs = np.log(np.maximum(probabilities, 1e-6)) / 4
-    return np.dstack([logs, cleaned, np.ones_like(logs[..., :1])])
+    return dalcrf.grid(np.dstack([logs, cleaned, np.ones_like(logs[..., :1])]), contrast=image)
 
 
-def learn(train: Pictures, dense: Settings, balance: float, *, edges: bool = True) -> dalcrf.Model:
-    """Fit pair scores for each direction, which depend on contrast, and a linear map of `pixel_features`."""
+def strips(train: Pictures, dense: Settings) -> tuple[dalcrf.Graph, np.ndarray]:
+    """Cut an upright strip from each image's grid, and join them. Contrast stays that of the whole image."""
     rng, graphs, masks = np.random.default_rng(0), [], []
     for probabilities, image, mask in zip(*train, strict=True):
-        whole = dalcrf.grid(pixel_features(probabilities, image, dense), contrast=image)
-        first = rng.integers(mask.shape[1] - _STRIP + 1)
-        columns = np.arange(mask.shape[1])
-        inside = np.tile((columns >= first) & (columns < first + _STRIP), len(mask))
-        graphs.append(_part(whole, inside, edges))
+        whole, first = pixel_grid(probabilities, image, dense), rng.integers(mask.shape[1] - _STRIP + 1)
+        inside = np.isin(np.indices(mask.shape)[1].ravel(), range(first, first + _STRIP))
+        kept = inside[whole.edges].all(1)
+        features, edges = whole.node_features[inside], (inside.cumsum() - 1)[whole.edges[kept]]
+        likeness, directions = whole.edge_features[kept], whole.edge_types[kept]
+        graphs.append(dalcrf.Graph(features, edges, likeness, edge_types=directions))
         masks.append(mask.ravel()[inside])
-    graph, labels = workloads.joined(graphs, masks)
-    weight = (np.bincount(labels[labels >= 0]) / len(labels) + 1e-4) ** -balance
-    options = {"sample_weight": weight[labels] / weight[labels].mean(), "regularization": 10.0}
-    count = train.probabilities[0].shape[2]
-    return dalcrf.fit(graph, labels, num_labels=count, tolerance=1e-2, progress=False, **options).model
+    return workloads.joined(graphs, masks)
 
 
-def learned(model: dalcrf.Model, dense: Settings) -> Method:
+def learn(graph: dalcrf.Graph, labels: np.ndarray, balance: float) -> dalcrf.Model:
+    """Fit a linear map of the features and, for each direction, pair scores that depend on contrast."""
+    weight = ((np.bincount(labels[labels >= 0]) / len(labels) + 1e-4) ** -balance)[labels]
+    options = {"regularization": 10.0, "tolerance": 1e-2, "progress": False}
+    return dalcrf.fit(graph, labels, sample_weight=weight / weight[labels >= 0].mean(), **options).model
+
+
+def learned(model: dalcrf.Model, dense: Settings, edges: bool) -> Method:
     def method(probabilities: np.ndarray, image: np.ndarray) -> np.ndarray:
-        graph = dalcrf.grid(pixel_features(probabilities, image, dense), contrast=image)
-        return graph.to_image(dalcrf.predict(model, graph))
+        graph = pixel_grid(probabilities, image, dense)
+        if edges:
+            return graph.to_image(dalcrf.predict(model, graph))
+        return graph.to_image((graph.node_features @ np.asarray(model.node_weights)[0]).argmax(1))
 
     return method
-
-
-def _part(graph: dalcrf.Graph, inside: np.ndarray, edges: bool) -> dalcrf.Graph:
-    """Cut nodes out of a graph. Contrast stays that of the whole image."""
-    kept = inside[graph.edges].all(1) & edges
-    return dalcrf.Graph(
-        graph.node_features[inside],
-        (np.cumsum(inside) - 1)[graph.edges[kept]],
-        graph.edge_features[kept],
-        edge_types=graph.edge_types[kept],
-        num_edge_types=graph.num_edge_types,
-    )
 
 
 def compare(options: argparse.Namespace, name: str) -> list[dict[str, object]]:
@@ -131,10 +125,12 @@ def compare(options: argparse.Namespace, name: str) -> list[dict[str, object]]:
     def tuned(function: Callable[..., np.ndarray], start: Settings) -> Settings:
         return climb(lambda settings: validated(refined(function, settings))[0], start)
 
-    def fitted(edges: bool) -> tuple[Settings, dalcrf.Model]:
-        models = {own: learn(pictures("train"), dense, own, edges=edges) for own in _BALANCES}
-        balance = max(models, key=lambda own: sum(validated(learned(models[own], dense))))
-        return {"balance": balance}, models[balance]
+    training = functools.cache(lambda: strips(pictures("train"), dense))
+
+    def fitted(edges: bool, balance: float) -> tuple[tuple[float, float], float, dalcrf.Model]:
+        graph, labels = training()
+        model = learn(graph if edges else dalcrf.Graph(graph.node_features, []), labels, balance)
+        return validated(learned(model, dense, edges)), balance, model
 
     methods = {"the network": ({}, lambda probabilities, _: probabilities.argmax(-1))}
     for title, (function, start) in REFINERS.items():
@@ -142,8 +138,9 @@ def compare(options: argparse.Namespace, name: str) -> list[dict[str, object]]:
         methods[title] = settings, refined(function, settings)
     dense = methods["refine_dense"][0]
     for title, edges in (("learned with no edges", False), ("learned CRF", True)) if name == "camvid" else ():
-        settings, model = kept(f"{title} model", functools.partial(fitted, edges))
-        methods[title] = settings, learned(model, dense)
+        tried = [kept(f"{title} {own}", functools.partial(fitted, edges, own)) for own in _BALANCES]
+        _, balance, model = max(tried, key=lambda trial: sum(trial[0]))
+        methods[title] = {"balance": balance}, learned(model, dense, edges)
 
     rows, labels = [], {}
     for title, (settings, method) in methods.items():
