@@ -147,7 +147,7 @@ def _answer(
     )
     bound, gap, residual = backend.diagnostic(report, task)
     return Decoding(
-        labels=xp.where((task.weight > 0) & (best.status != int(Status.INVALID)), labels, -1),
+        labels=xp.where((task.weight > 0) & (posed.verdict != int(Status.INVALID)), labels, -1),
         score=unless_failed(best.status, score, -np.inf),
         bound=bound,
         gap=gap,

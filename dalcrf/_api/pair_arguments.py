@@ -52,7 +52,8 @@ class Potts(Pairs):
 
     def _scores(self, edges: int, labels: int) -> PairScores:
         weight = self._per_edge(edges)
-        return Agreement(weight, weight if labels == 1 else np.zeros(1, weight.dtype), labels)
+        unequal = weight if labels == 1 else np.zeros(1, weight.dtype)
+        return Agreement(weight, unequal, labels, attractive=surely((weight >= 0).all()))
 
 
 @public("dalcrf.pairs")

@@ -15,6 +15,7 @@ from dalcrf._kernels.products import (
     best_nearby,
     potts_product,
     potts_relay,
+    top,
     unless_forbidden,
 )
 from dalcrf._kernels.scores import finite, leads, worst
@@ -23,11 +24,16 @@ from dalcrf._kernels.tables import FORBIDDEN
 
 
 class Agreement(PairScores):
-    """One score for equal labels and one for all other pairs. A message costs K."""
+    """One score for equal labels and one for all other pairs. A message costs K.
+
+    Attributes:
+        attractive: Whether `equal` is known to be nowhere the lower. False is always right.
+    """
 
     equal: PerClique
     unequal: PerClique
     labels: int = static()
+    attractive: bool = static(default=False)
 
     def tables(self) -> EdgeTables:
         return self._where(np.eye(self.labels, dtype=bool)[..., None])
@@ -42,7 +48,11 @@ class Agreement(PairScores):
         return potts_product(sent, self.equal, self.unequal, temperature)
 
     def relay(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
-        return potts_relay(sent, self.equal, self.unequal)
+        if not self.attractive:
+            return potts_relay(sent, self.equal, self.unequal)
+        peaks = top(sent)
+        best = namespace(self, sent).maximum(sent + self.equal, peaks + self.unequal)
+        return finite(best - unless_forbidden(peaks)), peaks
 
     def scaled(self, factor: Scalar) -> Self:
         return self.replace(equal=scale(self.equal, factor), unequal=scale(self.unequal, factor))

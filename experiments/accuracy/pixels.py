@@ -31,7 +31,7 @@ REFINERS = {
 
 _TUNING_IMAGES = 25
 _STRIP = 8  # Learning sees a strip this wide of every training image.
-_BALANCES = 0.0, 0.25  # A pixel weighs its class's share of all pixels to minus this power.
+_BALANCES = 0.0, 0.25, 0.5  # A pixel weighs its class's share of all pixels to minus this power.
 
 
 class Pictures(NamedTuple):

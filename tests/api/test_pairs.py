@@ -34,6 +34,7 @@ def dense(pairs, labels, xp=np):
 def answers(pairs, ends, sent, ways):
     yield from (pairs.scaled(0.3).tables(), pairs.worst(), pairs.leads(), pairs.at(ends), pairs.given(ends))
     yield from (pairs.message(sent, ways, heat) for heat in (None, 0.5, 1 + ways))
+    yield from pairs.relay(sent, ways)
 
 
 @pytest.mark.parametrize("kind", KINDS)
