@@ -28,6 +28,7 @@ _MOMENTUM, _MOST_ROUNDS = 0.9, 400
 _AHEAD = 0.15  # Gradients are taken this share of the last move ahead, which damps quick oscillations.
 _STEP = 2.8  # Over the curvature. From 2.92 it would be unstable.
 _REPAIR = 0.72  # About what the repair costs for each unit of a step, as a share of the pair's score.
+_SQUARE = 10.0  # And what it costs in entropy, for the square of a step.
 _RIGHT, _DOWN, _LEFT, _UP = range(4)
 
 
@@ -87,16 +88,17 @@ def _round(state: _Descent, scores: Tensor, weights: Tensor, momentum: Scalar) -
     def turn(row: Count, carry: tuple) -> tuple:
         (state, ((own, moves), below), above, gaps), row = carry, in_big_loop(row)
         opposite = jnp.stack([jnp.roll(own[_LEFT], -1, 1), below, jnp.roll(own[_RIGHT], 1, 1), above])
-        weight = take(weights, row)
-        steps = _steps(take(scores, row), weight[:, None], own, unfused(opposite))
+        weight = take(weights, row)[:, None]
+        steps = _steps(take(scores, row), weight, own, unfused(opposite))
         new = momentum * moves + steps
         # Reading the next row before this write would make XLA copy all prices every turn.
         state = put(state, row, _Descent(own + new + _AHEAD * (new - moves), new))
-        return state, read(state, row + 1), own[_DOWN], gaps + weight * sums((abs(steps),), 1)[0]
+        (costs,) = sums((abs(steps) * (_REPAIR * weight + _SQUARE * abs(steps)),), 1)
+        return state, read(state, row + 1), own[_DOWN], gaps + costs
 
     start = state, read(state, jnp.int32(0)), jnp.zeros_like(scores[0]), jnp.zeros_like(weights[0])
     state, _, _, gaps = lax.fori_loop(np.int32(0), np.int32(len(scores)), turn, start)
-    return state, _REPAIR * gaps.sum()
+    return state, gaps.sum()
 
 
 def _steps(scores: Tensor, weights: Tensor, prices: Row, opposite: Row) -> Row:
