@@ -89,7 +89,7 @@ def refine(
     return out.nodes.reshape(logs.shape)
 
 
-def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epochs: int) -> Prices | None:
+def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epochs: int) -> Any:
     """Give `refine` a head start, where there is a way to and it repays its compiling."""
     if type(entropy) is not Gini or logs.size < _WORTH_A_START or min(logs.shape[:2]) < 2:
         return None

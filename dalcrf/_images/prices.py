@@ -103,7 +103,7 @@ def _round(state: _Descent, scores: Tensor, weights: Tensor, momentum: Scalar) -
 
 def _steps(scores: Tensor, weights: Tensor, prices: Row, opposite: Row) -> Row:
     """Return the excess of each row of a table over its node's entry, divided by the curvature."""
-    priced = sum(prices, scores)
+    priced: Tensor = sum(prices, scores)
     priced = materialised(priced - largest(priced))
     nodes = positive(above_threshold(priced, priced > -0.5))
 
