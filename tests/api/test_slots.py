@@ -1,6 +1,10 @@
 """Edge tables in slots give the answers of whole ones, with a certificate for all K² entries."""
 
+import os
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +74,22 @@ def test_the_default_slots_grow_when_they_fill(slots_for_all):
         result = fit(graph, labels, regularization=300.0, slots=None)
         assert result.converged and (result._state.kept is None) == (spread == 0)
         assert result.primal == oracle.near(oracle.learn(graph, labels, regularization=300.0)[0], rel=2e-4)
+
+
+def on_two_devices():
+    stores._FEWEST_LABELS = stores._LOOKUP_COST = stores._FEWEST_ENTRIES = 0
+    graphs, labels = zip(problem(0), problem(1), strict=True)
+    graph, labels = dalcrf.batch(graphs), np.concatenate(labels)
+    result = fit(graph, labels, regularization=300.0, slots=None, mesh=jax.make_mesh((2,), ("data",)))
+    assert result.converged and result._state.edges.shape[1] > 4  # They start with 4 labels.
+    assert result.dual - 1e-6 <= oracle.learn(graph, labels, regularization=300.0)[0] <= result.primal + 1e-6
+
+
+def test_slots_grow_on_a_mesh():
+    """JAX fixes its devices at start-up, so this needs a new process."""
+    command = [sys.executable, "-c", "from tests.api.test_slots import on_two_devices; on_two_devices()"]
+    settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run(command, env=os.environ | settings, cwd=Path(__file__).parents[2], check=True)
 
 
 def test_warm_starts_and_checkpoints_move_between_the_stores(tmp_path):
