@@ -17,6 +17,7 @@ from dalcrf._method.problem import Cliques, Problem
 _STIFFNESS = 1.2  # The least 1/ρ, in units of the entropy's curvature.
 _STIFFNESS_RANGE = 1e4  # How far an edge may raise its 1/ρ above that. An entropy may allow less at first.
 _BALANCE = 0.6  # An edge holds its 1/ρ when its violation is this share of its squared move.
+_FULL_ROWS = 5  # The coupling above which a table's rows count as very full.
 _PACE, _SETTLING = 0.2, 100  # 1/ρ changes by this share an epoch at first, and half of it after so many.
 _PROXIMAL, _PROXIMAL_OVER_BLOCKS = 0.006, 0.075  # The first σ is the larger, over the entropy's curvature.
 
@@ -51,9 +52,10 @@ def next_stiffness(
     """Raise an edge's 1/ρ while its ‖Aμ‖² outweighs its squared move, and lower it otherwise.
 
     A table whose rows have many entries has a high `coupling`, which shortens its steps as much as 1/ρ does.
-    Its small move is then no sign that 1/ρ is too low.
+    Its small move is then no sign that 1/ρ is too low. Where rows are very full, a high 1/ρ would also move ξ
+    faster than the table can follow.
     """
-    moved *= jnp.maximum(coupling / 2, 1)
+    moved *= jnp.maximum(coupling / 2, 1) * jnp.maximum(coupling / _FULL_ROWS, 1) ** 2
     lag = (violation + 1e-12) / (_BALANCE * moved * jnp.sqrt(stiffness / least) + 1e-12)
     eighth_root = jnp.sqrt(jnp.sqrt(jnp.sqrt(lag)))
     return jnp.clip(
