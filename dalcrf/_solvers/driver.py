@@ -32,7 +32,7 @@ _FALLS = np.array([0.99, 0.5])
 _FIRST_RATE = 0.5  # The guess, before any step, at how much each step lowers the logarithm of the gap.
 _CAUTION = 1.3  # Gaps fall ever more slowly, so the steps that a trend predicts are stretched by this.
 _CERTIFICATE_COST = 3  # An extra certificate must promise to save this many steps.
-_FEW_LABELS, _FEW_ENTRIES = 8, 2**18  # Within both, a solve takes a small part of its compiling time.
+_FEW_LABELS, _FEW_ENTRIES = 8, 2**20  # Within both, a solve takes a small part of its compiling time.
 
 HISTORY = ("primal", "dual", "gap", "residual", "violation", "inner_gap")
 
