@@ -14,11 +14,11 @@ from jaxtyping import Array, Float, Int
 
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.infer import Prices, infer
-from dalcrf._api.inference_task import require_room
+from dalcrf._api.inference_task import table_bytes
 from dalcrf._api.pair_arguments import Potts
 from dalcrf._data.arrays import as_array, as_floats, as_integers, constant, namespace
 from dalcrf._data.graph import Graph
-from dalcrf._data.memory import require_memory
+from dalcrf._data.memory import memory_limit, require_memory
 from dalcrf._images.graphs import RegionGraph, majority
 from dalcrf._images.grids import grid, grid_edges
 from dalcrf._images.long_range import Kernels, mean_field, working_entries
@@ -93,16 +93,17 @@ def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epo
     """Give `refine` a head start, where there is a way to and it repays its compiling."""
     if type(entropy) is not Gini or logs.size < _WORTH_A_START or min(logs.shape[:2]) < 2:
         return None
-    if logs.shape[2] > _MOST_LABELS:
+    # What may not fit is left for `infer` to refuse, before any memory is taken.
+    if logs.shape[2] > _MOST_LABELS or table_bytes(len(weight), logs.shape[2], logs.dtype) > memory_limit():
         return None
-    require_room(len(weight), logs.shape[2], logs.dtype, kept=2)
     settings = (
         Checks().entropy(entropy, logs.dtype).strength,
         Checks().number(tolerance, "tolerance", logs.dtype, zero=True),
         np.int32(as_count(max_epochs, "max_epochs", 0)),
     )
     arguments = constant((logs, weight, *settings))
-    return Prices(backend_for(arguments).call(grid_prices, *arguments))
+    backend = backend_for(arguments)
+    return Prices(backend.prepare(lambda _, *given: backend.call(grid_prices, *given), *arguments))
 
 
 def refine_dense(
