@@ -72,7 +72,8 @@ def decode(
         init: [nodes] integers, a labelling that the result is at least as good as. Known labels replace
             its own, and a negative entry stands for the node's best label.
         tolerance: How close `bound` comes to the relaxation's value, per clique of each component, in
-            units of the median lead of a table's best score over its next. Unpaid penalties do not count.
+            units of the median lead of a table's best score over its next. Unpaid penalties do not count,
+            and a lead too small for the precision counts as 30,000 rounding errors of a clique's score.
         max_epochs: The most passes over the cliques, over all stages. Messages there and back count as one.
         progress: Whether to show a bar, outside a trace. By default, one appears on a terminal or in a
             notebook after five seconds.

@@ -2,7 +2,8 @@
 
 Every component is measured in its own unit, the median lead of a table's best score over its next. Where
 most leads are penalties that the best labellings do not pay, that unit is far too coarse. A good labelling
-shows it, and the component is then measured by its other leads.
+shows it, and the component is then measured by its other leads. Where most leads are near ties, the unit is
+raised until the scores' precision can show a thousandth of it.
 """
 
 from typing import NamedTuple
@@ -13,10 +14,12 @@ from dalcrf._data.groups import median_by, sum_by
 from dalcrf._data.shapes import Count, Labels, Mask, PerClique, Scalar, Tensor
 from dalcrf._kernels.scores import leads
 from dalcrf._messages.rounding import Scores, spliced
+from dalcrf._method.rounding import epsilon
 from dalcrf._solvers.backend import Backend
 
 _UNPAID = 0.01  # A unit is too coarse if the mean loss of a clique is less than this share of it.
 _FINER = 0.1  # The next one then comes from the leads below this share.
+_FINEST = 3e4  # The least unit, in rounding errors of the mean loss that no labelling avoids.
 _HUGE = 1e18  # A larger lead stands for -inf from the start.
 
 
@@ -92,7 +95,7 @@ class Standings:
         return self.gaps(found) > self.sizes**0.5
 
     def refined(self, found: Found, wanted: Mask, shares: PerClique) -> Found:
-        """Take finer units in the wanted components where these scores or bounds show them too coarse."""
+        """Change the units of the wanted components where these shares show them too coarse, or too fine."""
         xp, cliques = self.backend.xp, self.backend.xp.maximum(self.sizes, 1)
         loss, least = -self.total(shares) / cliques, -self.total(found.bounds) / cliques
 
@@ -103,7 +106,8 @@ class Standings:
             return coarse & (loss < _UNPAID * unit) & (unit < carry[1]), unit
 
         start = wanted & (loss < _UNPAID * found.unit), found.unit
-        return found._replace(unit=self.backend.repeat(lambda carry: carry[0].any(), refine, start)[1])
+        unit = self.backend.repeat(lambda carry: carry[0].any(), refine, start)[1]
+        return found._replace(unit=xp.maximum(unit, wanted * _FINEST * epsilon(unit) * least))
 
     def _typical_lead(self, below: Tensor) -> Tensor:
         usable = self.backend.xp.where(self.leads < below[self.owners], self.leads, np.inf)
