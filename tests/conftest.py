@@ -1,5 +1,6 @@
 """Fixtures shared by all tests."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -17,9 +18,11 @@ for name, value, kind in [
     ("jax_persistent_cache_min_compile_time_secs", 0.2, float),
 ]:
     jax.config.update(name, kind(os.environ.setdefault(name.upper(), str(value))))
-if jax.__version_info__ < (0, 11):
-    # The code generator that dalcrf asks for from the host. It also halves the compiling under `jax.jit`.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# The workers keep the cores busy, so a program need not be split among threads. The older code generator is
+# the one that dalcrf asks for from the host. It also halves the compiling under `jax.jit`.
+older = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1" + older)
+gc.set_threshold(200_000, 50, 1000)  # JAX keeps millions of objects, which each full collection would visit.
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,7 @@ def compiled(
     A `brief` function takes far longer to compile than to run. It compiles a fifth sooner, but its sums over
     more than 8 labels would run up to twice as long.
     """
+    brief = brief and not jax.config.read("jax_disable_most_optimizations")  # That asks for fewer still.
     options = _CPU | (_ONE_THREAD_PER_KERNEL if blockwise else {}) | (_FEWER_PASSES if brief else {})
     on_cpu = jax.default_backend() == "cpu"
     return jax.jit(function, compiler_options=options if on_cpu else None, donate_argnums=donate)

@@ -41,7 +41,10 @@ def hundred_labels(options: argparse.Namespace) -> Iterator[Row]:
 def five_hundred_labels(options: argparse.Namespace) -> Iterator[Row]:
     """Fit 20,160 edges with 500 labels. Whole tables would take 20 GB, so no baseline runs."""
     count, labels = (1, 30) if options.quick else (112, 500)
-    ours = measure(partial(jobs.fit, partial(grids, count, labels, "potts"), tolerance=1e-2, max_epochs=100), options.runs)
+    ours = measure(
+        partial(jobs.fit, partial(grids, count, labels, "potts"), tolerance=1e-2, max_epochs=100),
+        options.runs,
+    )
     yield _alone(f"K = {labels}, Potts ties, gap 1e-2", ours)
 
 

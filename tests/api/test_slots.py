@@ -69,7 +69,7 @@ def test_full_slots_say_so_and_keep_true_bounds():
 
 
 def test_the_default_slots_grow_when_they_fill(slots_for_all):
-    for spread in (8, 0):
+    for spread in (16, 0):
         graph, labels = problem(0, spread)
         result = fit(graph, labels, regularization=300.0, slots=None)
         assert result.converged and (result._state.kept is None) == (spread == 0)

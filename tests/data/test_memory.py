@@ -48,7 +48,7 @@ def test_ulimit_lowers_the_limit():
 import resource, psutil, jax, dalcrf
 jax.devices()
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**9, resource.RLIM_INFINITY))
-dalcrf.fit(dalcrf.chain([[1.0]] * 501), [0] * 501, num_labels=1000)
+dalcrf.fit(dalcrf.chain([[1.0]] * 501), [0] * 501, num_labels=1000, entropy=dalcrf.Shannon(), max_epochs=0)
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert "MemoryError: Learning 1,000 labels" in printed

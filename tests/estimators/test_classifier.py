@@ -303,8 +303,12 @@ def test_large_sets_are_predicted_in_chunks(crf, monkeypatch):
 
 def test_what_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "16")
+    whole_tables = CRFClassifier(entropy=dalcrf.Shannon(), max_epochs=0)
     with pytest.raises(MemoryError, match=r"needs about 4\d\d.*GB.*16.00 GB.*DALCRF_MEMORY_LIMIT_GB"):
-        CRFClassifier().fit([chain(np.ones((100_000, 1)))], [np.arange(100_000) % 1000])
+        whole_tables.fit([chain(np.ones((100_000, 1)))], [np.arange(100_000) % 1000])
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "2")
+    with pytest.raises(MemoryError, match=r"needs about \d\.\d\d GB.*2.00 GB"):
+        CRFClassifier(max_epochs=0).fit([chain(np.ones((100_000, 1)))], [np.arange(100_000) % 1000])
 
 
 def test_few_labels_warn_and_latent_keeps_their_edges():
