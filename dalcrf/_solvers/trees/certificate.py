@@ -68,13 +68,13 @@ def certify(problem: TreeProblem, state: State) -> Audit:
     def visit(examples: Examples, held: tuple[Share, Search], sums: _Sums) -> tuple[None, _Sums]:
         found = expect(problem, examples, examples.own(weights), held[1])
         gap = found.loss + found.rounding - found.worth(held[0])
-        doubt = 2 * (examples.weight * xp.einsum("nk->n", xp.abs(found.share.nodes))).sum()
+        off_truth = 2 * (examples.weight * xp.einsum("nk->n", xp.abs(found.share.nodes))).sum()
         # Rounding moves the gap of exact marginals to second order only.
         asked = found.gap + divide(4 * found.rounding**2, problem.strength * examples.weight.sum())
         return None, _Sums(
             add_errors(examples, sums.held, held[0]),
             add_errors(examples, sums.asked, found.share),
-            sums.terms + xp.stack([found.loss, found.rounding, gap, asked, doubt]),
+            sums.terms + xp.stack([found.loss, found.rounding, gap, asked, off_truth]),
             xp.maximum(sums.peaks, xp.stack([found.residual, examples.weight.max()])),
         )
 
@@ -88,7 +88,7 @@ def certify(problem: TreeProblem, state: State) -> Audit:
 
 def _bounds(problem: TreeProblem, weights: Weights, sums: _Sums) -> Certificate:
     xp, regularization, unit = namespace(weights), problem.regularization, epsilon(weights[0])
-    (loss, rounding, held_gap, asked_gap, doubt), (residual, heaviest) = sums.terms, sums.peaks
+    (loss, rounding, held_gap, asked_gap, off_truth), (residual, heaviest) = sums.terms, sums.peaks
     noise = weight_noise(problem.raw_gram, weights, heaviest)
     # The edges' sums cancel against those of their true labels.
     cancelled = 2 * unit * xp.sqrt(per_feature(problem.raw_gram[1])) * xp.sqrt(problem.edge_weight)
@@ -106,7 +106,7 @@ def _bounds(problem: TreeProblem, weights: Weights, sums: _Sums) -> Certificate:
     gap = widened(shortfall, noise.all_scores / (2 * problem.strength)) + sum(squares) / (2 * regularization)
 
     upper = loss + regularization / 2 * inner(weights, weights)
-    rounding += xp.sqrt(doubt + problem.edge_weight * (doubt > 0)) * xp.sqrt(
+    rounding += xp.sqrt(off_truth + problem.edge_weight * (off_truth > 0)) * xp.sqrt(
         noise.worst_scores
     ) + 4 * unit * xp.abs(upper)
     found = upper + rounding, upper - rounding - gap, gap, residual, residual**2, held_gap, 0 * gap
