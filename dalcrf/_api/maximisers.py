@@ -73,8 +73,14 @@ def over_trees(
     if with_tables and solved.messages is not None:
         multipliers += plan.collect(solved.messages).T[:count, None] * np.array([[1], [0]], weight.dtype)
 
-    lost, gap = (constant(strength * (weight * part).sum()) for part in (solved.rounding, solved.gaps))
-    value = strength * backend.bound(field, weight, solution) + lost
-    rounding = posed.rounding * (lost > 0)
-    report = gap + 2 * (lost + rounding), solved.residual, solved.unrepaired, solved.epochs, solved.status
+    allowance, gap = (constant(strength * (weight * part).sum()) for part in (solved.rounding, solved.gaps))
+    value = strength * backend.bound(field, weight, solution) + allowance
+    rounding = posed.rounding * (allowance > 0)
+    report = (
+        gap + 2 * (allowance + rounding),
+        solved.residual,
+        solved.unrepaired,
+        solved.epochs,
+        solved.status,
+    )
     return Maximum(nodes, edges, multipliers, value, rounding, *report)

@@ -56,8 +56,8 @@ def maximise(backend: Backend, task: Task, field: Field, request: Request, verdi
     plan, xp, zero = field.schedule, backend.xp, np.zeros((), field.nodes.dtype)
     if plan.forest:
         beliefs = pass_messages(backend, _on_forest, plan, field.nodes, field.pairs, passes=4)
-        lost = (beliefs.bounds < FORBIDDEN / 2).any()
-        status = xp.where(lost, np.int32(Status.INFEASIBLE), np.int32(Status.CONVERGED))
+        empty = (beliefs.bounds < FORBIDDEN / 2).any()
+        status = xp.where(empty, np.int32(Status.INFEASIBLE), np.int32(Status.CONVERGED))
         none = np.zeros(len(field.nodes), zero.dtype)
         status = xp.where(verdict == RUNNING, status, verdict)
         return Solved(beliefs, None, None, none, none, zero, zero, np.int32(0), status)
