@@ -175,9 +175,16 @@ class Combination(PairScores):
         return self.replace(weights=self.weights * factor, base=self.base * factor).finite()
 
     def lowered(self) -> tuple[Self, PerClique]:
-        xp, best = namespace(self), constant(self)._of_tables(lambda tables: tables.max((0, 1)))
+        # A constant in a term would cancel against the base each time, and take the differences with it.
+        xp, flat = namespace(self), constant(self.terms).reshape(len(self.terms), -1)
+        sizes = xp.where(self.barred.ravel() > FORBIDDEN, abs(flat), np.inf)
+        levels = xp.take_along_axis(flat, sizes.argmin(1)[:, None], 1)
+        centred = self.replace(terms=self.terms - levels[..., None, None], base=0 * self.base)
+        taken = (self.weights * levels).sum(0) + self.base
+        best = constant(centred)._of_tables(lambda tables: tables.max((0, 1)))
         barred = xp.where((self.barred <= FORBIDDEN).all(), 0, self.barred)
-        return self.replace(barred=barred, base=self.base - xp.where(best > FORBIDDEN, best, 0)), best
+        base = (taken - constant(taken)) - xp.where(best > FORBIDDEN, best, 0)
+        return centred.replace(barred=barred, base=base), best + constant(taken)
 
     def worst(self) -> PerClique:
         return self._of_tables(worst)

@@ -151,3 +151,15 @@ def test_predict_needs_no_room_for_tables(potts, monkeypatch):
     wanted = dalcrf.decode(*dalcrf.scores(model, graph), graph.edges).labels
     monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "0.005")
     np.testing.assert_array_equal(dalcrf.predict(model, graph), wanted)
+
+
+@pytest.mark.parametrize("entropy", [dalcrf.Gini(0.7), dalcrf.TreeReweighted(0.7)])
+def test_a_constant_in_a_scaled_table_changes_no_marginal(entropy):
+    rng = np.random.default_rng(0)
+    nodes, table = rng.normal(size=(6, 3)), rng.integers(4, size=(3, 3)).astype(float)
+    table[0, 1], weight = -np.inf, rng.uniform(-1, 1, len(EDGES))
+    plain, shifted = (
+        dalcrf.infer(nodes, Scaled(weight, table + constant), EDGES, entropy=entropy) for constant in (0, 6e6)
+    )
+    np.testing.assert_allclose(shifted.nodes, plain.nodes, atol=1e-3)
+    np.testing.assert_allclose(shifted.value, plain.value + 6e6 * weight.sum(), rtol=1e-5)
