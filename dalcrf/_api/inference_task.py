@@ -14,7 +14,7 @@ from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerCliq
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import lower
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.rounding import epsilon
+from dalcrf._method.rounding import accurate_sum, epsilon
 from dalcrf._method.task import Task
 from dalcrf._solvers.status import RUNNING, Status
 
@@ -130,7 +130,7 @@ def pose(
         edge_offsets=pair_scores,
     )
     verdict = checks.verdict(xp.where(dead, np.int32(Status.INFEASIBLE), np.int32(RUNNING)))
-    return Posed(task, shifts.sum(), 2 * epsilon(shifts) * constant(xp.abs(shifts)).sum(), verdict)
+    return Posed(task, accurate_sum(shifts), 2 * epsilon(shifts) * constant(xp.abs(shifts)).sum(), verdict)
 
 
 def unless_failed(status: Count, value: Tensor, if_infeasible: float) -> Tensor:

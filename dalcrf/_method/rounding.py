@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights
+
+_LEAST_TOTAL = 1e-25  # Its spacing is still a normal float32.
 
 
 class WeightNoise(NamedTuple):
@@ -28,6 +31,17 @@ class WeightNoise(NamedTuple):
 def epsilon(like: Tensor) -> float:
     """Return the spacing of this array's floats at 1, which is twice the error of one operation."""
     return float(jnp.finfo(like.dtype).eps)
+
+
+def accurate_sum(values: Tensor) -> Scalar:
+    """Add up a vector with one rounding error in all, in whatever order the device adds.
+
+    The parts that are whole multiples of the total's spacing add up exactly, and the rest is tiny.
+    """
+    xp, fixed = namespace(values), constant(values)
+    unit = xp.spacing(xp.maximum(2 * abs(fixed).sum(), _LEAST_TOTAL))
+    whole = xp.round(fixed / unit) * unit
+    return whole.sum() + (values - whole).sum()
 
 
 def weight_noise(raw_gram: Weights, weights: Weights, heaviest: Scalar) -> WeightNoise:

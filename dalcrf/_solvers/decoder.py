@@ -17,7 +17,7 @@ from dalcrf._messages.passes import best_labels
 from dalcrf._messages.rounding import Scores
 from dalcrf._messages.schedule import Schedule, schedule
 from dalcrf._messages.wavefront import Diagonals, diagonals
-from dalcrf._method.rounding import epsilon
+from dalcrf._method.rounding import accurate_sum, epsilon
 from dalcrf._method.task import Task
 from dalcrf._solvers.annealing import anneal
 from dalcrf._solvers.backend import Backend
@@ -119,7 +119,7 @@ def find_best(
         standings, task, plan, standings.start(labels, shares, status), request, with_tables, watch
     )
     bounds = xp.where(looped, found.bounds, shares)
-    bound = bounds.sum() + 2 * epsilon(bounds) * xp.abs(bounds).sum()
+    bound = accurate_sum(bounds) + 2 * epsilon(bounds) * xp.abs(bounds).sum()
     return Best(found.labels, bound, ~looped.any(), found.residual, found.epochs, found.status)
 
 

@@ -14,6 +14,7 @@ from dalcrf._method.consistency import consistency, edge_marginals, send_to_node
 from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, dual_weights, multiplier_step
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.repair import repair
+from dalcrf._method.rounding import accurate_sum
 from dalcrf._method.steps import sdca_step
 from dalcrf._solvers.line_search import recentre
 from experiments.soak.oracle import learn
@@ -104,3 +105,13 @@ def test_the_quadratic_entropy_weighs_each_end_by_the_degree_of_the_other():
     expected = 1.5 * (second * rows + first * columns) + (first + second) * (7.5 - 9 * (table**2).sum())
     found = dalcrf.QuadraticTRW(1.0, epsilon=0.5).value(table[None], degrees=np.array([[1, 4]]))
     assert found[0] == oracle.near(expected)
+
+
+@pytest.mark.parametrize("add", [accurate_sum, jax.jit(accurate_sum)], ids=["host", "jit"])
+def test_an_accurate_sum_is_rounded_once(add):
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        values = (rng.exponential(size=30) ** 4 * 10.0 ** rng.integers(-9, 9)).astype(np.float32)
+        total = add(values)
+        assert abs(float(total) - values.sum(dtype=float)) <= 0.501 * np.spacing(np.float32(total))
+    assert add(np.zeros(30, np.float32)) == 0
