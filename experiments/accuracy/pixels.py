@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import dalcrf
 from experiments.accuracy.pixel_network import SETS, Network
-from experiments.common import cli, records, workloads
+from experiments.common import cli, records, tuning, workloads
 from experiments.peers import pydensecrf
 
 Method = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -47,6 +47,11 @@ class Pictures(NamedTuple):
     def scores(self, labels: Sequence[np.ndarray]) -> tuple[float, float]:
         """Return the pixel accuracy and the mean IoU."""
         return dalcrf.metrics.token_accuracy(self.masks, labels), dalcrf.metrics.mean_iou(self.masks, labels)
+
+    def lead(self, ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> str:
+        """Bound the difference of two accuracies, by resampling the images."""
+        hits = ([*map(np.count_nonzero, map(np.equal, own, self.masks))] for own in (ours, theirs))
+        return "{:+.4f} to {:+.4f}".format(*tuning.lead(*hits, [(mask >= 0).sum() for mask in self.masks]))
 
 
 def refined(function: Callable[..., np.ndarray], settings: Settings) -> Method:
@@ -142,12 +147,15 @@ def compare(options: argparse.Namespace, name: str) -> list[dict[str, object]]:
         _, balance, model = max(tried, key=lambda trial: sum(trial[0]))
         methods[title] = {"balance": balance}, learned(model, dense, edges)
 
-    rows, labels = [], {}
-    for title, (settings, method) in methods.items():
-        labels[title] = kept(title, lambda method=method: pictures("test").labelled(method))
-        accuracy, overlap = pictures("test").scores(labels[title])
-        rows.append({"data": name, "method": title, "accuracy": accuracy, "mean IoU": overlap, **settings})
-    cli.save_figure(_gallery(pictures("test"), labels), options.out, f"pixels-{name}")
+    rows, test = [], pictures("test")
+    labels = {
+        title: kept(title, functools.partial(test.labelled, own)) for title, (_, own) in methods.items()
+    }
+    for title, (settings, _) in methods.items():
+        row = dict(zip(("accuracy", "mean IoU"), test.scores(labels[title]), strict=True))
+        row["lead over pydensecrf"] = test.lead(labels[title], labels["pydensecrf"])
+        rows.append({"data": name, "method": title, **row, **settings})
+    cli.save_figure(_gallery(test, labels), options.out, f"pixels-{name}")
     return rows
 
 
