@@ -9,9 +9,10 @@ import numpy as np
 
 from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Labels, Mask, NodeRows, PerClique, Tables
+from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.products import top
-from dalcrf._kernels.tables import FORBIDDEN
+from dalcrf._kernels.tables import FORBIDDEN, first_largest
 from dalcrf._messages.propagation import Kept, propagate
 from dalcrf._messages.schedule import Schedule
 
@@ -107,4 +108,7 @@ def best_labels(schedule: Schedule, scores: NodeRows, pairs: PairScores) -> Labe
     """Return labels that are the best on every component with no loop. `pairs` is in the edges' order."""
     pairs = schedule.arrange(pairs)
     beliefs = scores + sweep(schedule, scores, pairs, upward=True).received
-    return assign(schedule, beliefs, pairs).argmax(1).astype(np.int32)
+    totals = assign(schedule, beliefs, pairs)
+    if namespace(totals) is np:
+        return totals.argmax(1).astype(np.int32)
+    return first_largest(materialised(totals.T))

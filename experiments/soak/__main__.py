@@ -74,6 +74,7 @@ def soak(trials: Iterable[tuple[int, Form]]) -> tuple[list[dict[str, Any]], list
             np.errstate(invalid="ignore"),
         ):
             warnings.simplefilter("ignore", dalcrf.ConvergenceWarning)
+            warnings.filterwarnings("ignore", "Every label is 1")
             try:
                 verdict = _TRIALS[call](rng, form, earlier[call])
             except oracle.Unsolved:
