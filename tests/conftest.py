@@ -39,3 +39,13 @@ def float64():
     """Run a test with JAX in double precision."""
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Turn LLVM's optimiser on, in subprocesses too, for a test that runs longer than it compiles."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -7,7 +7,7 @@ import pytest
 from dalcrf._demo import main
 
 
-def test_the_demo_shows_the_gain_from_edges_and_draws_it(tmp_path, monkeypatch, capsys):
+def test_the_demo_shows_the_gain_from_edges_and_draws_it(tmp_path, monkeypatch, capsys, optimised):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["dalcrf"])
     runpy.run_module("dalcrf", run_name="__main__")

@@ -85,7 +85,7 @@ def test_the_install_cell_in_an_empty_environment_away_from_the_checkout(tmp_pat
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_draws_and_is_right(path, tmp_path, monkeypatch):
+def test_a_notebook_runs_draws_and_is_right(path, tmp_path, monkeypatch, optimised):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.name[:2]]))

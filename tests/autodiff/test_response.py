@@ -19,7 +19,7 @@ def slope_of_first_marginal(nodes, pairs, edges, **options):
 @pytest.mark.parametrize(
     "edges", [dalcrf.chain_edges(5000), dalcrf.grid_edges(100, 100)], ids=["chain", "grid"]
 )
-def test_strong_coupling_moves_all_cliques_as_one(edges):
+def test_strong_coupling_moves_all_cliques_as_one(edges, optimised):
     nodes = edges.max() + 1
     slope = slope_of_first_marginal(jnp.zeros((nodes, 2)), 5 * np.eye(2), edges)
     np.testing.assert_allclose(slope * 4 * (nodes + len(edges)), np.tile([1, -1], (nodes, 1)), rtol=0.01)
