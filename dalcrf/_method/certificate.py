@@ -16,7 +16,7 @@ from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Scalar,
 from dalcrf._kernels.ends import node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import pick
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
-from dalcrf._kernels.tables import divide, largest, scaled, totals
+from dalcrf._kernels.tables import divide, largest, scaled, total, totals
 from dalcrf._method.consistency import send_to_nodes
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, priced_scores, squared_norm
@@ -179,7 +179,8 @@ def _clique_terms(
     low, high = entropy.curvature(tables, cliques.degrees)
     # A one-hot table has no gap unless rounding could close its lead, so it is tried with that much less.
     terms = entropy._fenchel_gap(tables, scores - scaled(tables, 2 * unit * price), cliques.degrees)
-    gap, excess, level = totals(terms, scores * (tables - truth), jnp.abs(scores) * (tables + truth))
+    gap = total(terms)  # One pass for all three sums would be too long for LLVM to vectorise.
+    excess, level = totals(scores * (tables - truth), jnp.abs(scores) * (tables + truth))
     height = -clique_conjugate(entropy, cliques, tables)
 
     mixed = (gap > 0) | (height != 0)
