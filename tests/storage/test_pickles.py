@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax
 import numpy as np
 import pytest
 from flax import nnx
+from packaging.version import Version
 
 import dalcrf
 from tests.api.test_fit import TRIANGLE, TRIANGLE_LABELS
@@ -56,11 +58,17 @@ def test_a_result_resumes(load):
     assert resumed.epochs == 0 and float(resumed.primal) == pytest.approx(3.36668, rel=1e-5)
 
 
-def test_a_layer_and_its_state(load):
-    fresh = dalcrf.nn.CRF(3, entropy=dalcrf.Shannon(0.5), rngs=nnx.Rngs(1))
-    nnx.update(fresh, load("layer_state"))
-    for layer in (fresh, load("layer")):
-        assert float(layer.loss(np.eye(3), [0, 1, 2])) == pytest.approx(3.4129, abs=3e-3)
+def test_a_layers_state(load):
+    layer = dalcrf.nn.CRF(3, entropy=dalcrf.Shannon(0.5), rngs=nnx.Rngs(1))
+    nnx.update(layer, load("layer_state"))
+    assert float(layer.loss(np.eye(3), [0, 1, 2])) == pytest.approx(3.4129, abs=3e-3)
+
+
+@pytest.mark.skipif(
+    Version(flax.__version__) < Version("0.12.8"), reason="flax cannot read the pickles of a later flax."
+)
+def test_a_whole_layer(load):
+    assert float(load("layer").loss(np.eye(3), [0, 1, 2])) == pytest.approx(3.4129, abs=3e-3)
 
 
 def test_the_other_public_objects(load):
