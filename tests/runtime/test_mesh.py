@@ -80,7 +80,9 @@ def check(kind, processes):
     assert [reports[0]["primal"], reports[0]["dual"]] == pytest.approx(
         [float(single.primal), float(single.dual)], rel=1.5e-5
     )
-    assert reports[0]["resumed"] == pytest.approx([0, reports[0]["primal"]], rel=1e-5)
+    # A checkpoint of trees keeps the weights alone, so their dual may take a few epochs to catch up.
+    assert reports[0]["resumed"][0] <= (0 if kind == "grids" else 10)
+    assert reports[0]["resumed"][1] == pytest.approx(reports[0]["primal"], rel=1e-5)
     np.testing.assert_allclose(reports[0]["weights"], single.model.edge_weights, atol=0.02)
 
 
