@@ -173,7 +173,6 @@ def test_progress_shows_the_epochs_and_the_gap(capsys):
 def test_tables_whose_best_scores_nearly_tie_do_not_ask_for_more_than_the_precision(lead):
     nodes, table = np.random.default_rng(0).normal(size=(9, 2)), np.diag([1, 1 + lead])
     best = dalcrf.decode(nodes, table, edges := dalcrf.grid_edges(3, 3))
-    every = np.indices([2] * 9).reshape(9, -1)
-    optimum = (nodes[np.arange(9)[:, None], every].sum(0) + table[*every[edges.T]].sum(0)).max()
+    optimum = oracle.best_score(nodes, np.broadcast_to(table, (len(edges), 2, 2)), edges)
     assert best.converged
     np.testing.assert_allclose([best.score, best.bound], optimum, rtol=1e-5)
