@@ -55,7 +55,7 @@ def breadth_first(edges: EdgeList, live: Mask, num_nodes: int) -> Order:
 def _search_on_host(edges: np.ndarray, num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each node's root, and its distance from it."""
     nodes = np.arange(num_nodes, dtype=np.int32)
-    root, (first, second) = nodes.copy(), edges.T
+    root, (first, second) = nodes.copy(), edges.T.astype(np.int32, copy=False)  # SciPy 1.14 takes no other.
     root[np.maximum(first, second)] = np.minimum(first, second)
     depth = (root != nodes).astype(np.int32)
     if depth.sum() == len(edges):

@@ -44,7 +44,11 @@ EXACT = {"structure": "tree", "entropy": dalcrf.TreeReweighted(), "regularizatio
 @estimator_checks.parametrize_with_checks([MultiLabelCRF(**EXACT)], expected_failed_checks=lambda _: REASONS)
 def test_scikit_learns_own_checks(estimator, check):
     recode = check.func.__name__.removeprefix("check_") in OTHER_VALUES.split()
-    check(Recoded(**EXACT) if recode else estimator)
+    try:
+        check(Recoded(**EXACT) if recode else estimator)
+    except ValueError as error:
+        assert "has 2 in column 0" in str(error)  # In scikit-learn 1.6, more checks use those labels.
+        check(Recoded(**EXACT))
 
 
 @pytest.mark.parametrize(
