@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.feature_extraction import DictVectorizer
 
 import dalcrf
-from experiments.benchmark.clock import Job, Row, Time, Timing, figure, measure, row, timed
+from experiments.benchmark.clock import Job, Row, Time, Timing, figure, in_new_process, measure, row, timed
 from experiments.common import data, features, records, workloads
 from experiments.exactness.relaxation import Predictions
 
@@ -34,39 +34,42 @@ Load = Callable[[argparse.Namespace], Iterator[Split]]
 
 def ocr(options: argparse.Namespace) -> Iterator[Row]:
     """Train on nine folds of OCR, from pixels and a bias. CRFsuite goes on to its own stop."""
-    return _race("OCR", _ocr, options, options.runs, c2=0.5)
+    return _race("OCR", _ocr, options, c2=0.5)
 
 
 def conll2000(options: argparse.Namespace) -> Iterator[Row]:
-    """Train a chunker. CRFsuite takes minutes, so it runs once, and only until it is near the optimum."""
-    return _race("CoNLL-2000", _conll, options, 1, c2=1.0, max_iterations=150)
+    """Train a chunker. CRFsuite takes minutes, so it runs only until it is near the optimum."""
+    return _race("CoNLL-2000", _conll, options, c2=1.0, max_iterations=150)
 
 
 def conll2000_by_gini(options: argparse.Namespace) -> Iterator[Row]:
-    """Run the default `fit` once, at the λ that validation picks, beside CRFsuite with its own defaults."""
+    """Run the default `fit`, at the λ that validation picks, beside CRFsuite with its own defaults."""
     from experiments.peers import crfsuite
 
     train = next(_conll(options))
     settings = {"c2": 1.0, "max_iterations": 100, "feature.possible_states": False}
-    course = records.measured(
-        options, "crfsuite-100", lambda: crfsuite.train(train.dicts(), train.tags, **settings).iterations
-    )
+    courses = [crfsuite.train(train.dicts(), train.tags, **settings).iterations for _ in range(options.runs)]
+    runs = [in_new_process(_first_fit_by_gini, options) for _ in range(options.runs)]
+    times, notes = zip(*runs, strict=True)
+    title = "CoNLL-2000, Gini to a gap of 1e-2 against 100 iterations"
+    yield row("CRFsuite", title, Timing(times), _after(len(courses[0]), courses), notes[0])
+
+
+def _first_fit_by_gini(options: argparse.Namespace) -> tuple[Time, str]:
     work = workloads.conll2000(options.data, limit=200 if options.quick else None)
     result, seconds = timed(functools.partial(work.fit, tolerance=0.01, max_epochs=_MOST_EPOCHS))
     gaps = zip(result.history["epoch"], result.history["gap"] / result.history["primal"], strict=True)
     note = f"{result.status} after {result.epochs} epochs of a first call; F1 {work.score(result.model):.4f}"
-    note += "; gaps " + ", ".join(f"{gap:.2g} at {epoch}" for epoch, gap in [*gaps][::-4][::-1])
-    title = "CoNLL-2000, Gini to a gap of 1e-2 against 100 iterations"
-    yield row("CRFsuite", title, Timing([seconds]), _after(len(course), [course]), note)
+    return seconds, note + "; gaps " + ", ".join(f"{gap:.2g} at {at}" for at, gap in [*gaps][::-4][::-1])
 
 
-def _race(name: str, load: Load, options: argparse.Namespace, runs: int, **settings: float) -> Iterator[Row]:
+def _race(name: str, load: Load, options: argparse.Namespace, **settings: float) -> Iterator[Row]:
     from experiments.peers import crfsuite
 
     prepare, (train, test) = functools.partial(_fit, load, options, settings["c2"]), load(options)
     ours = records.measured(options, f"chains-{name}", lambda: measure(prepare, options.runs))
     theirs = functools.partial(crfsuite.train, train.dicts(), train.tags, **settings)
-    peers = [records.measured(options, f"crfsuite-{name}-{run}", theirs) for run in range(runs)]
+    peers = [records.measured(options, f"crfsuite-{name}-{run}", theirs) for run in range(options.runs)]
     (model, dual, primal, epochs), courses = ours.result, [peer.iterations for peer in peers]
     objectives = np.array([own.objective for own in courses[0]])
     # This is above the optimum, which favours CRFsuite.
@@ -82,7 +85,7 @@ def _race(name: str, load: Load, options: argparse.Namespace, runs: int, **setti
 
     # CRFsuite was told when it was near. Told likewise, dalcrf may stop at an earlier certificate.
     sooner = functools.partial(prepare, max_epochs=(epochs - 1) // 10 * 10)
-    cut = records.measured(options, f"chains-{name}-sooner", lambda: measure(sooner, runs))
+    cut = records.measured(options, f"chains-{name}-sooner", lambda: measure(sooner, options.runs))
     if counts and cut.result[2] <= enough:
         note = f"dalcrf: {cut.result[3]} epochs, to {cut.result[2]:.1f}"
         yield row("CRFsuite", f"{name}, both to within 1e-3", cut, _after(near.argmax() + 1, courses), note)

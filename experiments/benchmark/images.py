@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import dalcrf
-from experiments.benchmark.clock import Job, Measured, Row, measure, repeated, row
+from experiments.benchmark.clock import Job, Measured, Row, beside_baseline, measure, repeated, row
 from experiments.common import energies, features, records, workloads
 from experiments.common.energies import Energy
 from experiments.peers import pydensecrf
@@ -48,12 +48,12 @@ def expansions(energy: Energy, seconds: float) -> tuple[np.ndarray, int]:
 
 
 def _against_cuts(work: str, build: Callable[[], Energy], runs: int, *, slow: bool = False) -> Row:
-    """A `slow` peer runs once, and starts no cycle after it has taken as long as our first call."""
+    """A `slow` peer starts no cycle after it has taken as long as our first call."""
     from maxflow.fastmin import aexpansion_grid
 
     ours, energy = measure(partial(decoding, build), runs), build()
     if slow:
-        (cut, cycles), taken = repeated(partial(expansions, energy, ours.first.wall), 1)
+        (cut, cycles), taken = repeated(partial(expansions, energy, ours.first.wall), runs)
         work += f", against {cycles} cycles"
     else:
         cut, taken = repeated(partial(aexpansion_grid, energy.costs.astype(float), energy.table()), runs)
@@ -153,9 +153,11 @@ def predict(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def _both(prepare: Callable[[], Job], options: argparse.Namespace) -> tuple[Measured, list[Measured]]:
-    """Measure this version, and the baseline if there is one. That is slow, and runs once."""
-    others = [measure(prepare, 1, checkout=options.baseline)] if options.baseline else []
-    return measure(prepare, options.runs), others
+    """Measure this version, and the baseline if there is one."""
+    if options.baseline is None:
+        return measure(prepare, options.runs), []
+    ours, theirs = beside_baseline(prepare, options.runs, options.baseline)
+    return ours, [theirs]
 
 
 def _alone(work: str, ours: Measured) -> Row:

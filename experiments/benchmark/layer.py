@@ -12,7 +12,18 @@ from flax import nnx
 from jax import Array, lax
 
 import dalcrf
-from experiments.benchmark.clock import Job, Row, figure, in_new_process, measure, peak_bytes, row, timed
+from experiments.benchmark.clock import (
+    Job,
+    Row,
+    Time,
+    Timing,
+    figure,
+    in_new_process,
+    measure,
+    peak_bytes,
+    row,
+    timed,
+)
 
 _CHAINS = (32, 50, 9), (32, 128, 23), (64, 256, 45)  # The batch, the padded length and the labels.
 
@@ -93,8 +104,8 @@ def image_batch(shape: tuple[int, int, int, int]) -> tuple[np.ndarray, np.ndarra
     return logits, labels
 
 
-def image_step(shape: tuple[int, int, int, int], slots: int) -> str:
-    """Take one training step's loss and gradient. Say how it ended, and what it took."""
+def image_step(shape: tuple[int, int, int, int], slots: int) -> tuple[Time, Time, str]:
+    """Take one training step's loss and gradient. Time the compiling and the run, and say how it ended."""
     start = nnx.initializers.constant(1.0)
     layer = dalcrf.nn.CRF(shape[3], pairwise="potts", slots=slots, kernel_init=start, rngs=nnx.Rngs(0))
     definition, state = nnx.split(layer)
@@ -106,16 +117,17 @@ def image_step(shape: tuple[int, int, int, int], slots: int) -> str:
     arguments = state, *jax.device_put(image_batch(shape))
     step, compiling = timed(jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True)).lower(*arguments).compile)
     ((_, (converged, epochs)), _), running = timed(partial(step, *arguments))
-    return (
-        f"{'not ' * (not converged)}converged after {epochs} epochs, in {peak_bytes() / 1e9:.2g} GB; "
-        f"{compiling.wall:.3g} s to compile and {running.wall:.3g} s to run"
-    )
+    ending = f"{'not ' * (not converged)}converged after {epochs} epochs, in {peak_bytes() / 1e9:.2g} GB"
+    return compiling, running, ending
 
 
 def images(options: argparse.Namespace) -> Iterator[Row]:
-    """Train on a batch whose whole tables would take 44 GB. It runs once."""
+    """Train on a batch whose whole tables would take 44 GB."""
     shape = (1, 64, 64, 21) if options.quick else (8, 512, 512, 21)
-    yield figure("", f"{'×'.join(map(str, shape))}, Potts, 16 slots", in_new_process(image_step, shape, 16))
+    runs = [in_new_process(image_step, shape, 16) for _ in range(options.runs)]
+    compiling, running, endings = zip(*runs, strict=True)
+    note = f"{endings[0]}; {Timing(compiling)} s to compile and {Timing(running)} s to run"
+    yield figure("", f"{'×'.join(map(str, shape))}, Potts, 16 slots", note)
 
 
 PARTS = {"layer_chains": chains, "layer_images": images}
