@@ -7,14 +7,14 @@ from numpy.typing import DTypeLike
 
 from dalcrf._api.checks import Checks
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.arrays import as_array, as_floats, constant, namespace
+from dalcrf._data.arrays import as_array, as_floats, namespace
 from dalcrf._data.graph import Graph, as_edges, as_mask, edge_weight
 from dalcrf._data.memory import require_memory
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import lower
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.rounding import accurate_sum, epsilon
+from dalcrf._method.rounding import accurate_sum
 from dalcrf._method.task import Task
 from dalcrf._solvers.status import RUNNING, Status
 
@@ -130,7 +130,7 @@ def pose(
         edge_offsets=pair_scores,
     )
     verdict = checks.verdict(xp.where(dead, np.int32(Status.INFEASIBLE), np.int32(RUNNING)))
-    return Posed(task, accurate_sum(shifts), 2 * epsilon(shifts) * constant(xp.abs(shifts)).sum(), verdict)
+    return Posed(task, *accurate_sum(shifts), verdict)
 
 
 def unless_failed(status: Count, value: Tensor, if_infeasible: float) -> Tensor:

@@ -10,7 +10,7 @@ from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Count, Labels, NodeRows, Seed, Tensor
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._messages.passes import assign, sweep
+from dalcrf._messages.passes import assign, labels_of, sweep
 from dalcrf._messages.schedule import Schedule
 
 
@@ -23,7 +23,7 @@ def draw(plan: Schedule, scores: NodeRows, pairs: PairScores, seed: Seed, sample
     def one(sample: Count) -> Labels:
         # The best label under Gumbel noise is a draw from the softmax.
         noise = jax.random.gumbel(jax.random.fold_in(key, sample), beliefs.shape, beliefs.dtype)
-        return assign(plan, beliefs + noise, pairs).argmax(1).astype(np.int32)
+        return labels_of(assign(plan, beliefs + noise, pairs))
 
     return jax.vmap(one)(samples)
 
@@ -64,7 +64,7 @@ def k_best(plan: Schedule, scores: NodeRows, pairs: PairScores, turns: Tensor) -
         totals = assign(
             plan, xp.where(held, xp.where(copied, 0, FORBIDDEN), beliefs).astype(scores.dtype), pairs
         )
-        best = totals.argmax(1).astype(np.int32)
+        best = labels_of(totals)
         losses = totals.max(1, keepdims=True) - totals
         losses = xp.where(
             held | (best[:, None] == choices) | (totals < FORBIDDEN / 2), np.inf, losses

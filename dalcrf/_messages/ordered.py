@@ -21,7 +21,7 @@ from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.products import top
 from dalcrf._kernels.scores import finite
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._messages.passes import assign
+from dalcrf._messages.passes import assign, labels_of
 from dalcrf._messages.propagation import Kept, propagate
 from dalcrf._messages.rounding import Scores
 from dalcrf._messages.schedule import Schedule
@@ -138,7 +138,7 @@ class Chunked(Passes):
         return (messages, received, *trail[:2]), bounds
 
     def labels(self, trail: Trail) -> Labels:
-        return assign(self.schedule, self.nodes + trail[1], self.pairs).argmax(1).astype(np.int32)
+        return labels_of(assign(self.schedule, self.nodes + trail[1], self.pairs))
 
     def _sweep(self, scores: NodeRows, opposite: Tables, *, upward: bool) -> tuple[NodeRows, Kept]:
         plan, backward = self.schedule, self.schedule.backward(upward)

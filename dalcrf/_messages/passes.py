@@ -92,7 +92,7 @@ def assign(schedule: Schedule, scores: NodeRows, pairs: PairScores) -> NodeRows:
         scores: [nodes, K], with the messages of an upward pass added.
 
     Returns:
-        The scores with those of the pairs that each label would make. The labels are their `argmax`.
+        The scores with those of the pairs that each label would make. `labels_of` reads them.
     """
 
     def send(totals: Tables, chunk: tuple[PairScores, Mask | None]) -> tuple[Tables, Kept]:
@@ -104,11 +104,15 @@ def assign(schedule: Schedule, scores: NodeRows, pairs: PairScores) -> NodeRows:
     return scores + propagate(schedule, scores, send, (pairs, schedule.flipped), upward=False)[0]
 
 
+def labels_of(totals: NodeRows) -> Labels:
+    """Return each node's first best label."""
+    if namespace(totals) is np:
+        return totals.argmax(1).astype(np.int32)
+    return first_largest(materialised(totals.T))
+
+
 def best_labels(schedule: Schedule, scores: NodeRows, pairs: PairScores) -> Labels:
     """Return labels that are the best on every component with no loop. `pairs` is in the edges' order."""
     pairs = schedule.arrange(pairs)
     beliefs = scores + sweep(schedule, scores, pairs, upward=True).received
-    totals = assign(schedule, beliefs, pairs)
-    if namespace(totals) is np:
-        return totals.argmax(1).astype(np.int32)
-    return first_largest(materialised(totals.T))
+    return labels_of(assign(schedule, beliefs, pairs))

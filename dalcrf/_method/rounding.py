@@ -33,15 +33,16 @@ def epsilon(like: Tensor) -> float:
     return float(jnp.finfo(like.dtype).eps)
 
 
-def accurate_sum(values: Tensor) -> Scalar:
-    """Add up a vector with one rounding error in all, in whatever order the device adds.
+def accurate_sum(values: Tensor) -> tuple[Scalar, Scalar]:
+    """Add up a vector with one rounding error in all, in whatever order the device adds. Bound it too.
 
     The parts that are whole multiples of the total's spacing add up exactly, and the rest is tiny.
     """
     xp, fixed = namespace(values), constant(values)
-    unit = xp.spacing(xp.maximum(2 * abs(fixed).sum(), _LEAST_TOTAL))
+    size = 2 * abs(fixed).sum()
+    unit = xp.spacing(xp.maximum(size, _LEAST_TOTAL))
     whole = xp.round(fixed / unit) * unit
-    return whole.sum() + (values - whole).sum()
+    return whole.sum() + (values - whole).sum(), epsilon(values) * size
 
 
 def weight_noise(raw_gram: Weights, weights: Weights, heaviest: Scalar) -> WeightNoise:

@@ -17,7 +17,7 @@ from dalcrf._messages.passes import best_labels
 from dalcrf._messages.rounding import Scores
 from dalcrf._messages.schedule import Schedule, schedule
 from dalcrf._messages.wavefront import Diagonals, diagonals
-from dalcrf._method.rounding import accurate_sum, epsilon
+from dalcrf._method.rounding import accurate_sum
 from dalcrf._method.task import Task
 from dalcrf._solvers.annealing import anneal
 from dalcrf._solvers.backend import Backend
@@ -119,8 +119,8 @@ def find_best(
         standings, task, plan, standings.start(labels, shares, status), request, with_tables, watch
     )
     bounds = xp.where(looped, found.bounds, shares)
-    bound = accurate_sum(bounds) + 2 * epsilon(bounds) * xp.abs(bounds).sum()
-    return Best(found.labels, bound, ~looped.any(), found.residual, found.epochs, found.status)
+    bound, error = accurate_sum(bounds)
+    return Best(found.labels, bound + error, ~looped.any(), found.residual, found.epochs, found.status)
 
 
 def _on_trees(backend: Backend, scores: Scores, plan: Schedule | None, looped: Mask) -> Labels:

@@ -112,6 +112,6 @@ def test_an_accurate_sum_is_rounded_once(add):
     for seed in range(200):
         rng = np.random.default_rng(seed)
         values = (rng.exponential(size=30) ** 4 * 10.0 ** rng.integers(-9, 9)).astype(np.float32)
-        total = add(values)
-        assert abs(float(total) - values.sum(dtype=float)) <= 0.501 * np.spacing(np.float32(total))
-    assert add(np.zeros(30, np.float32)) == 0
+        total, error = add(values)
+        assert abs(float(total) - values.sum(dtype=float)) <= 0.501 * np.spacing(np.float32(total)) <= error
+    assert add(np.zeros(30, np.float32)) == (0, 0)
