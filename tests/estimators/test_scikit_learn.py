@@ -36,6 +36,9 @@ class Recoded(MultiLabelCRF):
     def fit(self, X, y, sample_weight=None):
         return super().fit(X, np.asarray(y) % 2, sample_weight=sample_weight)
 
+    def score(self, X, y):
+        return super().score(X, np.asarray(y) % 2)
+
 
 # These options need no compiling, which the checks' many shapes would make slow.
 EXACT = {"structure": "tree", "entropy": dalcrf.TreeReweighted(), "regularization": 30.0}
