@@ -48,7 +48,11 @@ def conll2000_by_gini(options: argparse.Namespace) -> Iterator[Row]:
 
     train = next(_conll(options))
     settings = {"c2": 1.0, "max_iterations": 100, "feature.possible_states": False}
-    courses = [crfsuite.train(train.dicts(), train.tags, **settings).iterations for _ in range(options.runs)]
+
+    def course() -> list["Iteration"]:
+        return crfsuite.train(train.dicts(), train.tags, **settings).iterations
+
+    courses = [records.measured(options, f"crfsuite-100-{run}", course) for run in range(options.runs)]
     runs = [in_new_process(_first_fit_by_gini, options) for _ in range(options.runs)]
     times, notes = zip(*runs, strict=True)
     title = "CoNLL-2000, Gini to a gap of 1e-2 against 100 iterations"
