@@ -88,21 +88,19 @@ def measure(prepare: Callable[[], Job], runs: int = 3, *, checkout: Path | None 
     return _merged([in_new_process(_calls, prepare, checkout=checkout) for _ in range(runs)])
 
 
-def beside_baseline(prepare: Callable[[], Job], runs: int, baseline: Path) -> tuple[Measured, Measured]:
-    """Measure this version and another by turns, so that a drift in the machine's speed meets both."""
-    turns = [[measure(prepare, 1, checkout=own) for own in (None, baseline)] for _ in range(runs)]
-    ours, theirs = map(_merged, zip(*turns, strict=True))
-    return ours, theirs
+def by_turns(prepare: Callable[[], Job], options: argparse.Namespace) -> list[Measured]:
+    """Measure this version and any `--baseline` by turns, so that a drift in speed meets both."""
+    versions = [None] if options.baseline is None else [None, options.baseline]
+    turns = [[measure(prepare, 1, checkout=own) for own in versions] for _ in range(options.runs)]
+    return [_merged(runs) for runs in zip(*turns, strict=True)]
 
 
 def with_baseline(
     work: str, prepare: Callable[[], Job], options: argparse.Namespace
 ) -> tuple[Measured, list[Row]]:
     """Measure a job, and give the row that compares it with `--baseline` if there is one."""
-    if options.baseline is None:
-        return measure(prepare, options.runs), []
-    ours, theirs = beside_baseline(prepare, options.runs, options.baseline)
-    return ours, [row("baseline", work, ours, theirs)]
+    ours, *baselines = by_turns(prepare, options)
+    return ours, [row("baseline", work, ours, theirs) for theirs in baselines]
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any, checkout: Path | None = None) -> Any:

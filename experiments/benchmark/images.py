@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import dalcrf
-from experiments.benchmark.clock import Job, Measured, Row, beside_baseline, measure, repeated, row
+from experiments.benchmark.clock import Job, Measured, Row, by_turns, measure, repeated, row
 from experiments.common import energies, features, records, workloads
 from experiments.common.energies import Energy
 from experiments.peers import pydensecrf
@@ -119,7 +119,7 @@ def dense(options: argparse.Namespace) -> Iterator[Row]:
 def refine(options: argparse.Namespace) -> Iterator[Row]:
     """Smooth the test picture's probabilities, with the defaults."""
     prepare = partial(refining, "refine", *_sample(options, "test")[:2])
-    ours, baselines = _both(prepare, options)
+    ours, *baselines = by_turns(prepare, options)
     yield _alone("refine", ours)
     for theirs in baselines:
         distance = ((ours.result - theirs.result) ** 2).sum(2).mean()
@@ -145,19 +145,11 @@ def predict(options: argparse.Namespace) -> Iterator[Row]:
         return f"a score of {sum(part.sum(dtype=float) for part in terms):,.1f}"
 
     weights, image = records.measured(options, "sample-model", learn), _sample(options, "test")[1]
-    ours, baselines = _both(partial(predicting, weights, image), options)
+    ours, *baselines = by_turns(partial(predicting, weights, image), options)
     tight = measure(partial(predicting, weights, image, tolerance=_TIGHT), options.runs)
     for work, own in ("predict", ours), (f"predict, tolerance {_TIGHT:g}", tight):
         yield _alone(work, own) | {"note": scored(own)}
         yield from (row("baseline", work, own, theirs, f"against {scored(theirs)}") for theirs in baselines)
-
-
-def _both(prepare: Callable[[], Job], options: argparse.Namespace) -> tuple[Measured, list[Measured]]:
-    """Measure this version, and the baseline if there is one."""
-    if options.baseline is None:
-        return measure(prepare, options.runs), []
-    ours, theirs = beside_baseline(prepare, options.runs, options.baseline)
-    return ours, [theirs]
 
 
 def _alone(work: str, ours: Measured) -> Row:

@@ -6,7 +6,7 @@ from functools import partial
 
 import dalcrf
 from experiments.benchmark import jobs
-from experiments.benchmark.clock import Measured, Row, beside_baseline, measure, row
+from experiments.benchmark.clock import Measured, Row, by_turns, measure, row
 from experiments.common import workloads
 
 _MOST_EPOCHS = 300  # Bounds the wait for a baseline whose gap hardly falls.
@@ -65,10 +65,10 @@ def first_fit(options: argparse.Namespace) -> Iterator[Row]:
 def _fit(
     work: str, build: Callable[[], workloads.Workload], options: argparse.Namespace, **settings: float
 ) -> Row:
-    prepare = partial(jobs.fit, build, **settings)
-    if options.baseline is None:
-        return _alone(work, measure(prepare, options.runs))
-    ours, theirs = beside_baseline(prepare, options.runs, options.baseline)
+    ours, *baselines = by_turns(partial(jobs.fit, build, **settings), options)
+    if not baselines:
+        return _alone(work, ours)
+    (theirs,) = baselines
     return row("baseline", work, ours, theirs, f"{_reached(ours)}, against {_reached(theirs)}")
 
 
