@@ -18,13 +18,13 @@ with _collector_paused():
     from dalcrf._data.adjacency import edges_from_adjacency
     from dalcrf._data.chains import chain, chain_edges
     from dalcrf._data.graph import Graph, batch, pad
+    from dalcrf._idal.scalar import ScalarIDAL
+    from dalcrf._idal.solver import IDAL
     from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
     from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon, TreeReweighted
     from dalcrf._method.entropy import Entropy
     from dalcrf._method.model import Model
-    from dalcrf._solvers.idal import IDAL
-    from dalcrf._solvers.scalar import ScalarIDAL
-    from dalcrf._solvers.status import Status
+    from dalcrf._runtime.status import Status
     from dalcrf._storage import pickles as _pickles
     from dalcrf._storage.files import load, save
 

@@ -13,20 +13,20 @@ import scipy.sparse
 from jaxtyping import Array, Float, Int
 
 from dalcrf._api.checks import Checks, as_count
-from dalcrf._api.infer import Prices, infer
-from dalcrf._api.inference_task import table_bytes
+from dalcrf._api.infer import Multipliers, infer
 from dalcrf._api.pair_arguments import Potts
 from dalcrf._data.arrays import as_array, as_floats, as_integers, constant, namespace
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import memory_limit, require_memory
 from dalcrf._images.graphs import RegionGraph, majority
+from dalcrf._images.grid_start import grid_multipliers
 from dalcrf._images.grids import grid, grid_edges
 from dalcrf._images.long_range import Kernels, mean_field, working_entries
 from dalcrf._images.pixels import as_colours, as_label_image, check_finite, check_plane, similarity
-from dalcrf._images.prices import grid_prices
 from dalcrf._images.probabilities import as_log_probabilities
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
+from dalcrf._method.layout import table_bytes
 from dalcrf._runtime.backends import backend_for
 
 __all__ = ["refine", "refine_dense", "region_graph", "region_labels"]
@@ -103,7 +103,7 @@ def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epo
     )
     arguments = constant((logs, weight, *settings))
     backend = backend_for(arguments)
-    return Prices(backend.prepare(lambda _, *given: backend.call(grid_prices, *given), *arguments))
+    return Multipliers(backend.prepare(lambda _, *given: backend.call(grid_multipliers, *given), *arguments))
 
 
 def refine_dense(

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from dalcrf._data.notices import warn
 from dalcrf._estimators.labels import VOID, as_labels, distinct, voids, warn_if_misread
-from dalcrf._runtime.notices import warn
 
 __all__ = [
     "mean_iou",

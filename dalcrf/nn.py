@@ -17,6 +17,7 @@ from dalcrf._api.infer import Inference, infer, loss, loss_with_info
 from dalcrf._api.pair_arguments import Pairs
 from dalcrf._data.arrays import as_array
 from dalcrf._data.missing import as_codes
+from dalcrf._data.notices import warn
 from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, Tensor
 from dalcrf._layer import examples
 from dalcrf._layer.chains import Closing, with_boundaries
@@ -26,7 +27,6 @@ from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.ties import as_ties
 from dalcrf._runtime.backends import TRACE, backend_for
-from dalcrf._runtime.notices import warn
 
 __all__ = ["CRF"]
 

@@ -14,7 +14,6 @@ from jax import Array
 from dalcrf._api.checks import Checks
 from dalcrf._api.learning_task import learning_task
 from dalcrf._api.linear_maps import consistency, consistency_adjoint, moments, moments_adjoint
-from dalcrf._autodiff.unsupported import diagnostic
 from dalcrf._data.arrays import as_floats
 from dalcrf._data.graph import Graph
 from dalcrf._data.shapes import Flag
@@ -26,6 +25,7 @@ from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import Layout
 from dalcrf._method.objective import Objective
 from dalcrf._method.problem import Problem, State
+from dalcrf._runtime.derivatives import diagnostic
 
 __all__ = [
     "Certificate",
@@ -132,5 +132,5 @@ def _as_block(
         margin=margin,
     )
     layout = Layout.whole(graph.num_nodes, graph.num_edges)
-    state = layout.deal(State(nodes, edges, multipliers, None))
+    state = layout.partition(State(nodes, edges, multipliers, None))
     return *jax.tree.map(jnp.asarray, (task.problem(layout), state)), checks.valid

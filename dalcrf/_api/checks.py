@@ -17,12 +17,12 @@ from dalcrf._data.graph import Graph, at_nodes, bad_edges, check_rows, edge_weig
 from dalcrf._data.missing import as_codes
 from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Seed, Tensor
 from dalcrf._data.sparse import Rows, SparseRows
+from dalcrf._idal.plain import UserSolver
+from dalcrf._idal.scalar import ScalarIDAL
+from dalcrf._idal.solver import IDAL
 from dalcrf._method.entropies import QuadraticTRW, TreeReweighted
 from dalcrf._method.entropy import Entropy
-from dalcrf._solvers.idal import IDAL
-from dalcrf._solvers.scalar import ScalarIDAL
-from dalcrf._solvers.solver import BlockSolver, Solver
-from dalcrf._solvers.status import RUNNING, Status
+from dalcrf._runtime.status import RUNNING, Status
 
 
 class Checks:
@@ -67,18 +67,16 @@ class Checks:
             )
         return entropy
 
-    def solver(self, solver: Any, dtype: DTypeLike) -> Solver | BlockSolver:
+    def solver(self, solver: Any, dtype: DTypeLike) -> IDAL | UserSolver:
         """Return the solver, with the settings of ours in the given type."""
-        if isinstance(solver, type) or not all(
-            callable(getattr(solver, name, None)) for name in ("init", "step")
-        ):
-            raise TypeError(
-                f"solver must be an object with init and step, such as dalcrf.IDAL(), not {solver!r}."
-            )
+        steps = all(callable(getattr(solver, name, None)) for name in ("init", "step"))
+        if isinstance(solver, type) or not (steps or isinstance(solver, IDAL)):
+            raise TypeError(f"solver must be an object with init and step, or dalcrf.IDAL(), not {solver!r}.")
         if not isinstance(solver, IDAL | ScalarIDAL):
             return solver
-        self.number(solver.passes, "passes", dtype)
-        if isinstance(solver, IDAL) and solver.blocks is not None:
+        if isinstance(solver, ScalarIDAL):
+            self.number(solver.passes, "passes", dtype)
+        elif solver.blocks is not None:
             solver = solver.replace(blocks=as_count(solver.blocks, "blocks", 1))
         return jax.tree.map_with_path(lambda path, value: self.number(value, path[0].name, dtype), solver)
 

@@ -7,21 +7,22 @@ import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.inference_task import Posed, as_scores, hold, pose, restrict, table_bytes, unless_failed
+from dalcrf._api.inference_task import Posed, as_scores, hold, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.memory import memory_limit, require_memory
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Labels, NodeRows
+from dalcrf._decoding.decoder import Plan, find_best, make_plan
+from dalcrf._decoding.progress import decoding_bar
+from dalcrf._decoding.sequential import Watch
 from dalcrf._kernels.pair_scores import PairScores
-from dalcrf._messages.rounding import Scores
 from dalcrf._method.entropies import Gini
-from dalcrf._runtime.backends import HOST, Host, Trace, backend_for
-from dalcrf._runtime.progress import decoding_bar
-from dalcrf._solvers.decoder import Plan, find_best, make_plan
-from dalcrf._solvers.inference import Request
-from dalcrf._solvers.sequential import Watch
-from dalcrf._solvers.status import Status
+from dalcrf._method.layout import table_bytes
+from dalcrf._method.scores import Scores
+from dalcrf._runtime.backends import HOST, Backend, backend_for
+from dalcrf._runtime.engine import Request
+from dalcrf._runtime.status import Status
 
 
 @public()
@@ -86,7 +87,7 @@ def decode(
         ([0, 1], 5.0, 5.0)
     """
     checks = Checks()
-    nodes, pairs, edges, mask = as_scores(node_scores, edge_scores, edges, node_mask, tables=False)
+    nodes, pairs, edges, mask = as_scores(node_scores, edge_scores, edges, node_mask)
     _require_room(nodes, pairs, len(edges))
     nodes, labels = restrict(checks, nodes, allowed, mask), nodes.shape[1]
     init = None if init is None else checks.labels(init, mask, labels, "init")
@@ -124,7 +125,7 @@ def _require_room(nodes: NodeRows, pairs: PairScores, edges: int) -> None:
 
 
 def _answer(
-    backend: Host | Trace,
+    backend: Backend,
     posed: Posed,
     plan: Plan,
     init: Labels | None,
@@ -135,7 +136,9 @@ def _answer(
 ) -> Decoding:
     task, xp = posed.task, backend.xp
     problem = constant((task, plan, init, request))
-    best = find_best(backend, *problem, posed.verdict, with_tables=with_tables, watch=watch)
+    best = find_best(
+        backend, *problem, posed.status(posed.verdict, posed.dead), with_tables=with_tables, watch=watch
+    )
     labels = best.labels[: task.graph.num_nodes]
     # Taken from the scores themselves, so that it has their derivative.
     score = Scores.of(task).total(labels) + posed.shift

@@ -9,17 +9,18 @@ import jax
 import numpy as np
 
 from dalcrf._api.checks import Checks, as_count, as_seed
+from dalcrf._api.engines import choose_engine
 from dalcrf._api.learning import Job, learn_in_trace, learn_on_host
 from dalcrf._api.learning_task import learning_task, warn_if_edges_are_lost
 from dalcrf._api.outcome import warn_unless_converged
 from dalcrf._api.results import FitResult
-from dalcrf._api.stores import best_store, given_store, slots_advice
 from dalcrf._data.arrays import as_array, namespace, refuse
-from dalcrf._data.graph import Graph, in_even_rows
-from dalcrf._data.memory import require_memory
+from dalcrf._data.graph import Graph
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Scalar
-from dalcrf._method.entropies import Gini, TreeReweighted
+from dalcrf._idal.solver import IDAL
+from dalcrf._idal.stores import slots_advice
+from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.model import Model
@@ -27,11 +28,9 @@ from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import TRACE, backend_for
 from dalcrf._runtime.checkpoint import Checkpoint
-from dalcrf._solvers.driver import Goal
-from dalcrf._solvers.idal import IDAL
-from dalcrf._solvers.solver import PlainSolver, as_block_solver
-from dalcrf._solvers.status import Status
-from dalcrf._solvers.trees.sdca import TreeSDCA
+from dalcrf._runtime.driver import Goal
+from dalcrf._runtime.placement import Placement
+from dalcrf._runtime.status import Status
 
 _ADVICE = {
     Status.OUT_OF_EPOCHS: "The bounds still hold. Resume with init=result, raise max_epochs, tolerance or "
@@ -116,28 +115,18 @@ def fit(
     job, warm, seconds = _check(
         graph, labels, options, num_labels=num_labels, regularization=regularization, **objective
     )
-    traced = backend_for(job, warm) is TRACE
-    if traced and (checkpoint is not None or mesh is not None):
+    backend = backend_for(job, warm)
+    if backend is TRACE and (checkpoint is not None or mesh is not None):
         raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
     file = None if checkpoint is None else Checkpoint(checkpoint, job.task, float(seconds))
-    warm = (file and file.read()) or warm
-
-    sizes, copies = job.task.sizes(), 1 if warm is None and mesh is None else 2
-    if slots is None and not traced and (mesh is None or jax.process_count() == 1):
-        job = job._replace(solver=best_store(job.solver, job.task.entropy, sizes, copies, warm and warm[0]))
-    require_memory(
-        job.solver._memory(sizes, copies),
-        f"Learning {job.task.num_labels:,} labels on {graph.num_nodes:,} nodes and {graph.num_edges:,} edges",
-        "Use fewer labels, slots or edges (superpixels, for images), or several hosts with mesh=.",
-    )
+    warm, placement = (file and file.read()) or warm, Placement(backend, mesh)
+    copies = 1 if warm is None and mesh is None and file is None else 2
+    job = job._replace(engine=job.engine.plan_fit(job.task, placement, warm, copies))
     warn_if_edges_are_lost(job.task)
-
-    if traced:
+    if backend is TRACE:
         state, layout = warm or (None, None)
-        job = job._replace(solver=job.solver._before_trace(job.task))
         return TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(job.goal.max_steps))
-
-    result, full = learn_on_host(job, warm, mesh, file, progress), ""
+    result, full = learn_on_host(job, warm, placement, file, progress), ""
     if not result.converged and (kept := result._state.kept) is not None:
         nodes = result._layout.nodes.collect(np.asarray(result._state.nodes))
         full = slots_advice(nodes[job.task.weight > 0], kept.shape[1])
@@ -164,19 +153,13 @@ def _check(
     checks = Checks()
     task = learning_task(checks, graph, labels, **objective)
     dtype = task.weight.dtype
-    solver = as_block_solver(checks.solver(options.solver, dtype))
-    if isinstance(solver, PlainSolver):
-        task = task.replace(graph=in_even_rows(task.graph))
-    if options.slots is not None:
-        solver = given_store(solver, task.entropy, options.slots, task.num_labels)
-    if isinstance(task.entropy, TreeReweighted):
-        solver = TreeSDCA.in_place_of(solver)
+    engine = choose_engine(task, options.slots, checks.solver(options.solver, dtype))
     tolerance = checks.number(options.tolerance, "tolerance", dtype, zero=True)
     seconds = checks.number(options.checkpoint_every, "checkpoint_every", np.float64, zero=True)
-    steps = np.int32(math.floor(as_count(options.max_epochs, "max_epochs", 0) / solver.passes))
+    steps = np.int32(math.floor(as_count(options.max_epochs, "max_epochs", 0) / engine.passes))
     zero = np.zeros((), dtype)
     goal = Goal(tolerance, zero, zero + np.inf, zero - np.inf, steps, checks.verdict())
-    return Job(task, solver, goal, as_seed(options.key)), _warm_start(options.init, task), seconds
+    return Job(task, engine, goal, as_seed(options.key)), _warm_start(options.init, task), seconds
 
 
 def _warm_start(init: Any, task: Task) -> Snapshot | None:

@@ -6,25 +6,22 @@ import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, require_room, unless_failed
-from dalcrf._api.maximisers import over_cliques, over_trees
+from dalcrf._api.engines import choose_engine
+from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._api.stores import given_store, inference_store, slots_advice
 from dalcrf._data.arrays import as_array, constant, namespace
+from dalcrf._data.graph import at_nodes
 from dalcrf._data.public import public
-from dalcrf._data.shapes import EndRows, Labels, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import EndRows, Labels, Mask, PerClique, Scalar, Tensor
+from dalcrf._idal.stores import slots_advice
 from dalcrf._kernels.slots import SlotTables
-from dalcrf._messages.rounding import Scores
-from dalcrf._messages.schedule import Schedule
-from dalcrf._method.entropies import Gini, TreeReweighted
+from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
+from dalcrf._method.scores import Scores
 from dalcrf._method.task import Task
-from dalcrf._runtime.backends import HOST, Host, Trace, backend_for
-from dalcrf._solvers.idal import IDAL
-from dalcrf._solvers.inference import Request
-from dalcrf._solvers.passing import prepare
-from dalcrf._solvers.solver import BlockSolver
-from dalcrf._solvers.status import Status
+from dalcrf._runtime.backends import HOST, Backend, backend_for
+from dalcrf._runtime.engine import Engine, Request
+from dalcrf._runtime.status import RUNNING
 
 
 @public()
@@ -46,7 +43,7 @@ class Inference(Outcome):
         return self._describe("value")
 
 
-class Prices(NamedTuple):
+class Multipliers(NamedTuple):
     """An `init` that was not found by `infer`."""
 
     multipliers: EndRows
@@ -102,7 +99,7 @@ def infer(
         >>> [round(float(p), 2) for p in out.nodes[:, 0]]
         [0.67, 0.67]
     """
-    scores = as_scores(node_scores, edge_scores, edges, node_mask, tables=False)
+    scores = as_scores(node_scores, edge_scores, edges, node_mask)
     return _infer("infer", scores, None, None, entropy, tolerance, max_epochs, key, init, slots)[1]
 
 
@@ -136,7 +133,7 @@ def loss(
         >>> round(float(loss([[9.0, 0.0], [9.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]], [[0, 1]], [0, 0])), 3)
         0.0
     """
-    scores = as_scores(node_scores, edge_scores, edges, node_mask, tables=False)
+    scores = as_scores(node_scores, edge_scores, edges, node_mask)
     return _infer("loss", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init, slots)[0]
 
 
@@ -157,7 +154,7 @@ def loss_with_info(
     slots: int | None = None,
 ) -> tuple[Array, Inference]:
     """Return `loss` and the `Inference` behind it, for `has_aux=True`."""
-    scores = as_scores(node_scores, edge_scores, edges, node_mask, tables=False)
+    scores = as_scores(node_scores, edge_scores, edges, node_mask)
     return _infer(
         "loss_with_info", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init, slots
     )
@@ -176,24 +173,17 @@ def _infer(
     slots: Any,
 ) -> tuple[Array, Inference]:
     checks, (nodes, pairs, edges, mask) = Checks(), scores
-    if init is not None and not isinstance(init, Inference | Prices):
+    if init is not None and not isinstance(init, Inference | Multipliers):
         raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
     if isinstance(init, Inference) and init._multipliers.shape != (len(edges), 2, nodes.shape[1]):
         raise ValueError(
             f"init has {len(init._multipliers)} edges and {init.nodes.shape[1]} labels, "
             f"but this problem has {len(edges)} and {nodes.shape[1]}."
         )
-    warm = init and (init.multipliers if isinstance(init, Prices) else init._multipliers)
+    warm = init and (init.multipliers if isinstance(init, Multipliers) else init._multipliers)
     if name != "infer":
         labels = checks.labels(labels, mask, nodes.shape[1])
     weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
-    solver: BlockSolver = IDAL()
-    if slots is not None:
-        solver = given_store(solver, entropy, slots, nodes.shape[1])
-    elif backend_for(scores, weight, entropy, tolerance, key, init) is HOST:
-        solver = inference_store(scores, entropy)
-    if name != "loss" or not isinstance(entropy, TreeReweighted):
-        require_room(len(edges), nodes.shape[1], nodes.dtype, solver._kept)
     request = Request(
         tolerance=checks.number(tolerance, "tolerance", nodes.dtype, zero=True),
         max_epochs=np.int32(as_count(max_epochs, "max_epochs", 0)),
@@ -202,12 +192,8 @@ def _infer(
     )
     posed = pose(checks, nodes, pairs, edges, weight, entropy)
     backend = backend_for(posed, labels, request)
-    engine: BlockSolver | Schedule = solver
-    if isinstance(entropy, TreeReweighted):
-        engine = backend.prepare(prepare, constant(posed.task))[1]
-        require_room(0 if engine.forest else len(edges), nodes.shape[1], nodes.dtype)
-    # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
-    with_tables = name != "loss" or (backend is HOST and solver._kept is not None)
+    with_tables = name != "loss"
+    engine = choose_engine(posed.task, slots).plan_inference(backend, posed.task, with_tables)
     value, out = backend.enter(_answer, posed, engine, labels, request, with_tables=with_tables)
     held = vars(out)["edges"]
     in_slots = backend is HOST and isinstance(held, SlotTables) and not out.converged
@@ -216,35 +202,36 @@ def _infer(
 
 
 def _answer(
-    backend: Host | Trace,
+    backend: Backend,
     posed: Posed,
-    engine: BlockSolver | Schedule,
+    engine: Engine,
     labels: Labels | None,
     request: Request,
     *,
     with_tables: bool,
 ) -> tuple[Scalar, Inference]:
     task, xp = posed.task, backend.xp
-    if isinstance(engine, BlockSolver):
-        found = over_cliques(backend, posed, engine, request, with_tables)
-    else:
-        found = over_trees(backend, posed, engine, request, with_tables)
+    found = engine.maximum(backend, task, request, posed.verdict, with_tables)
+    infeasible = posed.infeasible(found.components, found.infeasible)
+    found = found._replace(status=posed.status(found.status, infeasible))
+    failed = infeasible | (posed.verdict != RUNNING)
+    rounding = posed.rounding * found.is_bound
     # Edges that could not be repaired, and still disagree, leave no lower bound.
-    gap = xp.where(found.unrepaired > request.tolerance, np.inf, found.gap)
+    gap = xp.where(found.unrepaired > request.tolerance, np.inf, found.gap + 2 * rounding)
     gap, residual, multipliers = backend.diagnostic((gap, found.residual, found.multipliers), task)
 
-    def shown(tables: Tensor, weight: PerClique) -> Tensor:
+    def shown(tables: Tensor, weight: PerClique, failed: Mask) -> Tensor:
         if tables is None:
             return None
         if isinstance(tables, SlotTables):
-            return tables.replace(values=shown(tables.values, weight))
-        live = weight.reshape(-1, *[1] * (tables.ndim - 1)) > 0
-        return xp.where(found.status == int(Status.INVALID), np.nan, xp.where(live, tables, 0))
+            return tables.replace(values=shown(tables.values, weight, failed))
+        shape, fill = (-1, *[1] * (tables.ndim - 1)), xp.where(failed, np.nan, 0).astype(tables.dtype)
+        return xp.where(((weight > 0) & ~failed).reshape(shape), tables, fill.reshape(shape))
 
     out = Inference(
-        nodes=shown(found.nodes, task.weight),
-        edges=shown(found.edges, task.edge_weight()),
-        value=unless_failed(found.status, found.value + posed.shift + found.rounding, -np.inf),
+        nodes=shown(found.nodes, task.weight, failed),
+        edges=shown(found.edges, task.edge_weight(), at_nodes(failed, task.graph.edges[:, 0].clip(0))),
+        value=unless_failed(found.status, found.value + posed.shift + rounding, -np.inf),
         gap=gap,
         residual=residual,
         epochs=found.epochs,

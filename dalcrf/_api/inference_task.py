@@ -2,27 +2,27 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from numpy.typing import DTypeLike
 
 from dalcrf._api.checks import Checks
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.arrays import as_array, as_floats, namespace
+from dalcrf._data.arrays import as_array, as_floats, namespace, surely
 from dalcrf._data.graph import Graph, as_edges, as_mask, edge_weight
 from dalcrf._data.memory import require_memory
+from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._kernels.pair_scores import PairScores
-from dalcrf._kernels.scores import lower
+from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.rounding import accurate_sum
+from dalcrf._method.roundoff import accurate_sum
 from dalcrf._method.task import Task
-from dalcrf._solvers.status import RUNNING, Status
+from dalcrf._runtime.status import RUNNING, Status
 
 RawScores = tuple[NodeRows, PairScores, EdgeList, Mask]
 """The node scores, the edge scores, the edges and the node mask."""
 
-TABLE_COPIES = 6
-"""How many arrays of the tables' size inference holds, with their scores and working copies."""
+_SCORE_COPIES = 3  # That checking and normalising the scores holds at once.
 
 
 class Posed(NamedTuple):
@@ -32,45 +32,43 @@ class Posed(NamedTuple):
         task: Each table's best score is 0, since float32 could not hold the differences otherwise.
         shift: What that took from the objective.
         rounding: The most that adding it back can cost.
-        verdict: `RUNNING`, or the status that the input decides.
+        verdict: `RUNNING`, or `INVALID` for bad traced input.
+        dead: The nodes that allow no label, or begin an edge that allows no pair. Those tables are now 0.
     """
 
     task: Task
     shift: Scalar
     rounding: Scalar
     verdict: Count
+    dead: Mask
+
+    def infeasible(self, components: Labels, found: Mask) -> Mask:
+        """Mark the whole of each component that has a `dead` node, or one that a solve `found` so."""
+        marked = (self.dead | found) & (self.task.weight > 0)
+        if surely(~marked.any()):
+            return marked
+        return (sum_by(components, marked.astype(np.int32), len(marked)) > 0)[components]
+
+    def status(self, solved: Count, infeasible: Mask) -> Count:
+        """Return a solve's status, unless the input was invalid or a node is `infeasible`."""
+        xp = namespace(self.verdict, solved, infeasible)
+        status = xp.where(infeasible.any(), np.int32(Status.INFEASIBLE), solved)
+        return xp.where(self.verdict == RUNNING, status, self.verdict)
 
 
-def as_scores(
-    node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any, *, tables: bool = True
-) -> RawScores:
-    """Convert the arguments that `infer`, `loss` and `decode` share, and check their shapes.
-
-    With `tables`, there must be room for one on each edge.
-    """
+def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) -> RawScores:
+    """Convert the arguments that `infer`, `loss` and `decode` share, and check their shapes."""
     nodes = as_floats(node_scores, "node_scores")
     if nodes.ndim != 2 or nodes.shape[1] == 0:
         raise ValueError(f"node_scores must have shape [nodes, labels], but has shape {list(nodes.shape)}.")
     edges, labels = as_edges(edges, len(nodes)), nodes.shape[1]
     pairs, dtype = as_pair_scores(edge_scores, len(edges), labels, nodes.dtype)
-    if tables:
-        require_room(len(edges), labels, dtype)
-    return (nodes.astype(dtype, copy=False), pairs, edges, as_mask(node_mask, len(nodes)))
-
-
-def table_bytes(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> int:
-    """Estimate the memory of a table on each edge, with its working copies. With slots, `kept` is R."""
-    entries = labels**2 if kept is None else kept**2 + 2 * labels
-    return TABLE_COPIES * edges * entries * np.dtype(dtype).itemsize
-
-
-def require_room(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> None:
-    """Refuse inference whose edge tables do not fit in memory."""
     require_memory(
-        table_bytes(edges, labels, dtype, kept),
-        f"Inference on {edges:,} edges with {labels:,} labels",
-        "Pass fewer examples at a time, or use fewer labels or slots.",
+        _SCORE_COPIES * dtype.itemsize * sum(array.size for array in jax.tree.leaves((nodes, pairs))),
+        f"Preparing the scores of {len(nodes):,} nodes and {len(edges):,} edges with {labels:,} labels",
+        "Pass fewer examples at a time, use fewer labels, or pass one of dalcrf.pairs in place of tables.",
     )
+    return (nodes.astype(dtype, copy=False), pairs, edges, as_mask(node_mask, len(nodes)))
 
 
 def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeRows:
@@ -104,7 +102,7 @@ def pose(
     edges = checks.edges(edges, len(nodes))
     checks.even_weights(entropy, weight, edges)
     pair_weight = edge_weight(edges, weight)
-    nodes, node_best = lower(checks.scores(nodes, weight > 0, "node_scores", "node").T)
+    nodes, node_best = max_normalise(checks.scores(nodes, weight > 0, "node_scores", "node").T)
     pairs = pairs.only(pair_weight > 0)
     checks.refuse(
         pairs.invalid(),
@@ -113,13 +111,15 @@ def pose(
             "the weight of Linear or Scaled."
         ),
     )
-    pair_scores, pair_best = pairs.lowered()
+    pair_scores, pair_best = pairs.max_normalised()
+    barred = (pair_best <= FORBIDDEN) & (pair_weight > 0)
+    dead = (node_best <= FORBIDDEN) | (sum_by(edges[:, 0].clip(0), barred.astype(np.int32), len(weight)) > 0)
     if len(pair_best) == 1:
         pair_weight = pair_weight.sum(keepdims=True)
 
     xp, entropy = namespace(node_best, pair_best, weight, edges), checks.entropy(entropy, nodes.dtype)
     best, weights = xp.concatenate([node_best, pair_best]), xp.concatenate([weight, pair_weight])
-    dead, shifts = (best <= FORBIDDEN).any(), weights * xp.where(best > FORBIDDEN, best, 0)
+    shifts = weights * xp.where(best > FORBIDDEN, best, 0)
     task = Task(
         graph=_bare_graph(nodes.T, edges),
         labels=np.full(len(weight), -1, np.int32),
@@ -129,8 +129,7 @@ def pose(
         num_labels=len(nodes),
         edge_offsets=pair_scores,
     )
-    verdict = checks.verdict(xp.where(dead, np.int32(Status.INFEASIBLE), np.int32(RUNNING)))
-    return Posed(task, *accurate_sum(shifts), verdict)
+    return Posed(task, *accurate_sum(shifts), checks.verdict(), dead)
 
 
 def unless_failed(status: Count, value: Tensor, if_infeasible: float) -> Tensor:

@@ -14,13 +14,13 @@ from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import Seed, Tensor
 from dalcrf._kernels.scores import finite
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._messages.labellings import draw, k_best
-from dalcrf._messages.rounding import Scores
-from dalcrf._messages.schedule import Schedule
 from dalcrf._method.entropies import Gini
-from dalcrf._runtime.backends import Host, Trace, backend_for
-from dalcrf._solvers.passing import pass_messages, prepare
-from dalcrf._solvers.status import RUNNING, Status
+from dalcrf._method.scores import Scores
+from dalcrf._runtime.backends import Backend, backend_for
+from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._trees.labellings import draw, k_best
+from dalcrf._trees.passing import pass_messages, prepare
+from dalcrf._trees.schedule import Schedule
 
 
 @public()
@@ -85,12 +85,10 @@ def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: 
     return backend.enter(_top_k, *forest, count=count)
 
 
-def _forest(
-    name: str, arguments: tuple, seed: Seed | None
-) -> tuple[Host | Trace, tuple[Posed, Scores, Schedule]]:
+def _forest(name: str, arguments: tuple, seed: Seed | None) -> tuple[Backend, tuple[Posed, Scores, Schedule]]:
     """Check and order the scores. Return the backend, and the arguments to enter it with."""
     checks = Checks()
-    nodes, pairs, edges, mask = as_scores(*arguments, tables=False)
+    nodes, pairs, edges, mask = as_scores(*arguments)
     posed = pose(checks, nodes, pairs, edges, mask.astype(nodes.dtype), Gini(1.0))
     backend = backend_for(posed, seed)
     scores, plan = backend.prepare(prepare, constant(posed.task))
@@ -101,7 +99,11 @@ def _forest(
             "repeated edge is a loop too: add up its scores. For loops, use decode or infer."
         ),
     )
-    return backend, (posed._replace(verdict=checks.verdict(posed.verdict)), scores, plan)
+    return backend, (
+        posed._replace(verdict=checks.verdict(posed.status(posed.verdict, posed.dead))),
+        scores,
+        plan,
+    )
 
 
 def _require_room(posed: Posed, count: int, numbers: int, name: str) -> None:
@@ -111,14 +113,14 @@ def _require_room(posed: Posed, count: int, numbers: int, name: str) -> None:
 
 
 def _sample(
-    backend: Host | Trace, posed: Posed, scores: Scores, plan: Schedule, seed: Seed, *, count: int
+    backend: Backend, posed: Posed, scores: Scores, plan: Schedule, seed: Seed, *, count: int
 ) -> Tensor:
     arguments = plan, finite(scores.nodes), scores.pairs.finite(), seed, np.arange(count, dtype=np.int32)
     labels = as_array(backend.call(draw, *arguments))[:, : posed.task.graph.num_nodes]
     return _shown(posed, labels, _totals(posed, labels) > FORBIDDEN)
 
 
-def _top_k(backend: Host | Trace, posed: Posed, scores: Scores, plan: Schedule, *, count: int) -> TopK:
+def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, count: int) -> TopK:
     xp, size = backend.xp, posed.task.graph.num_nodes
     # Masked nodes and padding keep one label, so that they repeat no labelling.
     free = xp.pad(posed.task.weight > 0, (0, len(scores.nodes) - size))[:, None] | (

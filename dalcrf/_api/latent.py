@@ -15,12 +15,12 @@ from dalcrf._api.predict import predict, solver_scores
 from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import as_array
 from dalcrf._data.graph import Graph, edge_weight
+from dalcrf._data.notices import warn
 from dalcrf._data.public import public
 from dalcrf._data.pytree import static
 from dalcrf._data.sparse import Rows, SparseRows, from_scipy
 from dalcrf._method.model import Model
 from dalcrf._runtime.backends import TRACE, backend_for
-from dalcrf._runtime.notices import warn
 
 
 @public()
@@ -158,7 +158,7 @@ def _complete(model: Model, graph: Graph, known: np.ndarray, key: Any) -> np.nda
 def _gain(model: Model, graph: Graph, present: np.ndarray, better: np.ndarray) -> float:
     """Return how much more one labelling scores than another, without a table for each edge."""
     scores = solver_scores(model, graph, None, share=True, structured=True)
-    nodes, pairs, edges, mask = as_scores(*scores, graph.edges, graph.node_mask, tables=False)
+    nodes, pairs, edges, mask = as_scores(*scores, graph.edges, graph.node_mask)
     live = edge_weight(edges, mask.astype(nodes.dtype)) > 0
 
     def total(labels: np.ndarray) -> float:

@@ -7,34 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._api.results import FitResult, Interrupted
-from dalcrf._autodiff.likelihood import at_optimum
-from dalcrf._data.arrays import constant, namespace, pad_rows
+from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import Count, Seed
-from dalcrf._data.sparse import SparseRows
-from dalcrf._kernels.blocks import close_bucket
 from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._method.whitening import rotate_weights, whiten
-from dalcrf._runtime.backends import HOST, Host, Trace
+from dalcrf._runtime import driver
+from dalcrf._runtime.backends import Trace
 from dalcrf._runtime.checkpoint import Checkpoint
-from dalcrf._runtime.mesh import OnMesh, outside_any_mesh
-from dalcrf._runtime.placement import OneDevice, Placement
+from dalcrf._runtime.engine import Engine
+from dalcrf._runtime.placement import Placement, outside_any_mesh
 from dalcrf._runtime.progress import deferred_interrupt, progress_bar
-from dalcrf._runtime.tree_placement import TreesOnMesh, TreesOnOneDevice
-from dalcrf._solvers import driver
-from dalcrf._solvers.idal import IDAL
-from dalcrf._solvers.solver import BlockSolver
-from dalcrf._solvers.status import RUNNING, Status
-from dalcrf._solvers.trees.sdca import TreeSDCA
+from dalcrf._runtime.status import RUNNING, Status
 
 
 class Job(NamedTuple):
-    """What to learn, with which solver, and how far."""
+    """What to learn, with which engine, and how far."""
 
     task: Task
-    solver: BlockSolver
+    engine: Engine
     goal: driver.Goal
     seed: Seed
 
@@ -42,16 +35,15 @@ class Job(NamedTuple):
 def learn_on_host(
     job: Job,
     warm: Snapshot | None,
-    mesh: jax.sharding.Mesh | None,
+    placement: Placement,
     store: Checkpoint | None,
     progress: bool | None,
 ) -> FitResult:
     """Solve chunk by chunk, with a progress bar, checkpoints and Ctrl-C in between."""
-    task, solver, goal, seed = job
-    placement = _placement(HOST, solver, mesh)
+    task, engine, goal, seed = job
 
     def snapshot(run: driver.Run) -> Snapshot:
-        return _with_columns(_rotated(task, placement.snapshot(run.state), back=True), job.task)
+        return _rotated(task, start.snapshot(run.state), back=True)
 
     def watch(run: driver.Run) -> bool:
         show(run)
@@ -62,25 +54,23 @@ def learn_on_host(
 
     with outside_any_mesh():
         _check_agreement(task, placement)
-        task = whiten(task, lambda partial: placement.gather(partial).sum(0))
-        if isinstance(solver, IDAL):
-            task = _with_spare_columns(task)
-        problem, state = placement.place(task, solver, warm and _rotated(task, _with_columns(warm, task)))
+        task = whiten(task, placement.add_up)
+        start = engine.start(task, placement, warm and _rotated(task, warm))
         with (
-            progress_bar(progress, int(goal.max_steps * solver.passes), solver.passes) as show,
+            progress_bar(progress, int(goal.max_steps * engine.passes), engine.passes) as show,
             deferred_interrupt() as pressed,
         ):
             run, history = driver.solve_on_host(
-                problem,
-                solver,
+                start.problem,
+                start.solver,
                 goal,
                 seed,
-                state,
+                start.state,
                 watch=watch,
-                advance=placement.advance,
-                rehouse=placement.rehouse,
+                advance=start.advance,
+                call=placement.call,
             )
-            result = jax.device_put(_result(task, solver, run, history, snapshot(run)))
+            result = jax.device_put(_result(task, engine, run, history, snapshot(run)))
     if pressed.is_set() or run.status == RUNNING:
         raise Interrupted(result)
     return result
@@ -88,40 +78,23 @@ def learn_on_host(
 
 def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layout, steps: int) -> FitResult:
     """Solve inside the caller's program, and attach the derivatives of the exact optimum."""
-    task, placement = whiten(job.task), _placement(backend, job.solver, None)
-    (frozen, solver, goal, seed), warm = constant((job._replace(task=task), warm))
-    problem, state = placement.place(
-        frozen, solver, None if warm is None else _rotated(frozen, (warm, layout))
+    task = whiten(job.task)
+    (frozen, engine, goal, seed), warm = constant((job._replace(task=task), warm))
+    start = engine.start(
+        frozen, Placement(backend), None if warm is None else _rotated(frozen, (warm, layout))
     )
-    run, history = driver.solve_in_trace(
-        problem, solver, goal, seed, state, rows=-(-steps // driver.CHUNK) + 1
-    )
-
+    rows = -(-steps // driver.CHUNK) + 1
+    run, history = driver.solve_in_trace(start.problem, start.solver, goal, seed, start.state, rows=rows)
+    state, layout = start.snapshot(run.state)
     # Nothing of an invalid fit may pass for an answer.
     invalid = run.status == int(Status.INVALID)
-    weights, bounds = jax.tree.map(
-        lambda x: jnp.where(invalid, jnp.nan, x), (run.state.weights, run.certificate)
-    )
-    state, layout = placement.snapshot(run.state)
-    values = jnp.stack([bounds.primal, bounds.dual])
-    if isinstance(solver, TreeSDCA):
-        (primal, dual), weights = at_optimum(task, solver, run.state.replace(weights=weights), values)
-    else:
-        solved = layout.collect(state).replace(weights=weights)
-        (primal, dual), weights = (
-            backend.optimal_value(task, solved, values),
-            backend.optimum(task, solved)[2],
-        )
+    weights, bounds = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), (state.weights, run.certificate))
+    solved, values = (state.replace(weights=weights), layout), jnp.stack([bounds.primal, bounds.dual])
+    (primal, dual), weights = engine.optimum(task, run.state, solved, values)
     bounds, history = backend.diagnostic((bounds, history), task)
     run = run._replace(certificate=bounds._replace(primal=primal, dual=dual))
     state = state.replace(weights=weights)
-    return _result(task, solver, run, history, _rotated(task, (state, layout), back=True))
-
-
-def _placement(backend: Host | Trace, solver: BlockSolver, mesh: jax.sharding.Mesh | None) -> Placement:
-    if isinstance(solver, TreeSDCA):
-        return TreesOnOneDevice(backend) if mesh is None else TreesOnMesh(mesh)  # type: ignore[return-value]
-    return OneDevice(backend) if mesh is None else OnMesh(mesh)
+    return _result(task, engine, run, history, _rotated(task, (state, layout), back=True))
 
 
 def _check_agreement(task: Task, placement: Placement) -> None:
@@ -134,12 +107,12 @@ def _check_agreement(task: Task, placement: Placement) -> None:
 
 
 def _result(
-    task: Task, solver: BlockSolver, run: driver.Run, history: driver.History, snapshot: Snapshot
+    task: Task, engine: Engine, run: driver.Run, history: driver.History, snapshot: Snapshot
 ) -> FitResult:
     xp, certificate, (state, layout) = namespace(run.steps), run.certificate, snapshot
 
     def epochs(steps: Count) -> Count:
-        return xp.ceil(steps * solver.passes).astype(np.int32)
+        return xp.ceil(steps * engine.passes).astype(np.int32)
 
     return FitResult(
         model=Model(state.weights[0], state.weights[1], task.entropy),
@@ -159,19 +132,3 @@ def _rotated(task: Task, snapshot: Snapshot, *, back: bool = False) -> Snapshot:
     """Move a snapshot's weights into the whitened basis, or back out of it."""
     state, layout = snapshot
     return state.replace(weights=rotate_weights(task, state.weights, back=back)), layout
-
-
-def _with_spare_columns(task: Task) -> Task:
-    """Add unused sparse columns, so that vocabularies of nearly equal size share a compiled program."""
-    if not isinstance(rows := task.graph.node_features, SparseRows):
-        return task
-    return task.replace(graph=task.graph.replace(node_features=rows.replace(width=close_bucket(rows.width))))
-
-
-def _with_columns(snapshot: Snapshot, task: Task) -> Snapshot:
-    """Give a snapshot's node weights as many features as the task has."""
-    (state, layout), width = snapshot, task.graph.node_features.shape[1]
-    nodes, edges = state.weights
-    if nodes.shape[1] != width:
-        nodes = pad_rows(np.asarray(nodes).swapaxes(0, 1)[:width], width).swapaxes(0, 1)
-    return state.replace(weights=(nodes, edges)), layout

@@ -18,11 +18,11 @@ from dalcrf._data.arrays import (
 )
 from dalcrf._data.graph import Graph, check_rows, edge_weight
 from dalcrf._data.missing import AMBIGUOUS_SIGN, as_codes
+from dalcrf._data.notices import warn
 from dalcrf._data.shapes import Labels, Mask
-from dalcrf._kernels.scores import lowered_rows
+from dalcrf._kernels.scores import max_normalised_rows
 from dalcrf._method.task import Task
 from dalcrf._method.ties import as_ties
-from dalcrf._runtime.notices import warn
 
 # So many unused labels below the largest one suggest that it is a void marker or an id.
 _SUSPICIOUS_JUMP = 64
@@ -119,9 +119,9 @@ def with_margin(
         )
     xp, offsets = namespace(margin, labels), graph.node_offsets
     checks.refuse(~xp.isfinite(margin), lambda _: "margin must be finite.")
-    offsets = None if offsets is None else lowered_rows(offsets)
+    offsets = None if offsets is None else max_normalised_rows(offsets)
     if not surely(~margin.any()):
-        table = lowered_rows(margin if margin.ndim else margin * (1 - np.eye(count, dtype=dtype)))
+        table = max_normalised_rows(margin if margin.ndim else margin * (1 - np.eye(count, dtype=dtype)))
         costs = xp.where(labels[:, None] < 0, 0, xp.asarray(table)[labels.clip(0, count - 1)])
         offsets = costs if offsets is None else costs + offsets
     return graph.replace(node_offsets=offsets)

@@ -71,7 +71,9 @@ def _cliques(graph: Graph, labels: int, pairwise: str | Sequence[str] = "full") 
     """View a graph as one block, with weights of 0 and 1, and only the fields that A and Ψ read."""
 
     def features(rows: Rows, types: Array, live: Array, count: int, *table: int) -> Features:
-        dealt = Features.dealt(rows, types, (count, rows.shape[1], *table), lambda x: cliques_last(x)[None])
+        dealt = Features.partitioned(
+            rows, types, (count, rows.shape[1], *table), lambda x: cliques_last(x)[None]
+        )
         own = jax.tree.map(lambda x: jnp.asarray(x)[0], dealt)
         if own.pieces is not None:
             own = own.replace(

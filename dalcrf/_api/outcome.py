@@ -3,11 +3,11 @@
 from jax import Array
 
 from dalcrf._data.arrays import as_array, constant, surely
+from dalcrf._data.notices import warn
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import Count, Flag
-from dalcrf._runtime.notices import warn
-from dalcrf._solvers.status import Status
+from dalcrf._runtime.status import Status
 
 
 @public()

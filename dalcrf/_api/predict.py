@@ -9,7 +9,7 @@ from jax import Array
 from dalcrf._api.checks import Checks, check_graph, check_offsets
 from dalcrf._api.decode import decode
 from dalcrf._api.infer import infer
-from dalcrf._api.inference_task import hold, require_room, restrict
+from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.linear_maps import moments_adjoint
 from dalcrf._api.model_pairs import structured_pairs
 from dalcrf._data.arrays import as_array, float_type, namespace, possibly, surely
@@ -18,7 +18,8 @@ from dalcrf._data.public import public
 from dalcrf._data.shapes import Mask, NodeRows, Tensor, Weights
 from dalcrf._data.sparse import SparseRows, overflow_of
 from dalcrf._kernels.blocks import bucket
-from dalcrf._kernels.scores import lowered_rows
+from dalcrf._kernels.scores import max_normalised_rows
+from dalcrf._method.layout import require_room
 from dalcrf._method.model import Model
 from dalcrf._runtime.backends import backend_for
 
@@ -140,7 +141,7 @@ def solver_scores(
     xp = namespace(nodes, graph, known, allowed)
     nodes = nodes[: graph.num_nodes]
     if graph.node_offsets is not None:
-        nodes = nodes + (lowered_rows(graph.node_offsets) if share else graph.node_offsets)
+        nodes = nodes + (max_normalised_rows(graph.node_offsets) if share else graph.node_offsets)
     edges = edges[0] if shared else edges[: graph.num_edges]
     if not share:
         nodes, edges = xp.where(graph.node_mask[:, None], nodes, 0), xp.where(live[:, None, None], edges, 0)

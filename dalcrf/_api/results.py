@@ -1,5 +1,7 @@
 """The result of `fit`."""
 
+from typing import Any
+
 from jax import Array
 
 from dalcrf._api.outcome import Outcome
@@ -8,6 +10,7 @@ from dalcrf._data.pytree import static
 from dalcrf._method.layout import Layout
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
+from dalcrf._runtime.stored_states import in_graph_order, stored_position
 
 
 @public()
@@ -36,6 +39,14 @@ class FitResult(Outcome):
 
     def __repr__(self) -> str:
         return self._describe("primal", "dual")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state, layout = in_graph_order((self._state, self._layout))
+        return vars(self) | {"_state": state, "_layout": layout}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        state, layout = in_graph_order((fields["_state"], fields["_layout"]), stored_position)
+        super().__setstate__(fields | {"_state": state, "_layout": layout})
 
 
 @public()

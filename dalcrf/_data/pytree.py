@@ -19,6 +19,7 @@ class Pytree:
     """
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         own = vars(cls)
         dataclasses.dataclass(cls, frozen=True, eq=False, init="__init__" not in own)  # type: ignore[call-overload]
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]

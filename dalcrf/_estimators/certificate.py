@@ -6,7 +6,7 @@ import numpy as np
 
 from dalcrf._api.results import FitResult
 from dalcrf._data.public import public
-from dalcrf._solvers.status import Status
+from dalcrf._runtime.status import Status
 
 
 @public()

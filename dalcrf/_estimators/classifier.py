@@ -15,6 +15,7 @@ from dalcrf._api.labellings import top_k
 from dalcrf._api.predict import hold, solver_scores
 from dalcrf._data.arrays import float_type
 from dalcrf._data.graph import Graph, batch
+from dalcrf._data.notices import warn
 from dalcrf._data.public import public
 from dalcrf._estimators import labels as coding
 from dalcrf._estimators.constraints import Constraints
@@ -33,12 +34,11 @@ from dalcrf._estimators.examples import (
 )
 from dalcrf._estimators.features import Sentence, Vocabulary
 from dalcrf._estimators.warm_start import INTERCEPT, Axes
-from dalcrf._messages.one_chain import sum_over_chain
-from dalcrf._messages.viterbi import best_on_chains
 from dalcrf._method.entropies import Gini, TreeReweighted
 from dalcrf._method.entropy import Entropy
-from dalcrf._runtime.notices import warn
-from dalcrf._solvers.status import Status
+from dalcrf._runtime.status import Status
+from dalcrf._trees.one_chain import sum_over_chain
+from dalcrf._trees.viterbi import best_on_chains
 
 
 class _Chunk(NamedTuple):

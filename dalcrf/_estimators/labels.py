@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dalcrf._data.missing import AMBIGUOUS_SIGN, is_missing
+from dalcrf._data.notices import warn
 from dalcrf._estimators.examples import IMAGES, length, live, shaped
 from dalcrf._images.graphs import GridGraph
-from dalcrf._runtime.notices import warn
 
 VOID = -1
 

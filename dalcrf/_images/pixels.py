@@ -8,8 +8,8 @@ from jaxtyping import Float, Int, Shaped
 from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import as_array, as_floats, namespace
 from dalcrf._data.missing import as_codes
+from dalcrf._data.notices import warn
 from dalcrf._data.shapes import EdgeList, Mask, PerClique, Tensor
-from dalcrf._runtime.notices import warn
 
 Shape = tuple[int, ...]
 Bands = Float[Tensor, "*image bands"]

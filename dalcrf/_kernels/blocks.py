@@ -35,7 +35,7 @@ class Blocks(NamedTuple):
             size = (-(-size // run) | 1) * run  # An odd multiple, so that rows do not collide in the cache.
         return cls(cliques, max(-(-cliques // size), 1), size, run)
 
-    def deal(self, array: Tensor, fill: float = 0) -> Tensor:
+    def partition(self, array: Tensor, fill: float = 0) -> Tensor:
         """Turn [cliques, ...] into [blocks, ..., slots], with `fill` in the spare slots."""
         xp = namespace(array)
         if self.cliques == 0:
@@ -49,7 +49,7 @@ class Blocks(NamedTuple):
         return xp.moveaxis(take_rows(array, source, fill), 1, -1)
 
     def collect(self, array: Tensor) -> Tensor:
-        """Undo `deal`."""
+        """Undo `partition`."""
         xp = namespace(array)
         rows = xp.moveaxis(array, -1, 1).reshape(self.number * self.size, *array.shape[1:-1])
         return rows[: self.cliques] if self.number == 1 else rows[self.position(xp.arange(self.cliques))]

@@ -40,15 +40,15 @@ class Features(Pytree):
     owners: Int[Array, " pieces"] | None = None
 
     @classmethod
-    def dealt(
-        cls, rows: Rows, types: Tensor, shape: tuple[int, ...], deal: Callable[[Tensor], Tensor]
+    def partitioned(
+        cls, rows: Rows, types: Tensor, shape: tuple[int, ...], partition: Callable[[Tensor], Tensor]
     ) -> "Features":
-        """Cut rows into blocks. `deal` turns [cliques, ...] into [blocks, ..., slots], padded with 0."""
-        columns = deal(rows.columns) if isinstance(rows, SparseRows) else None
-        own = cls(deal(stored_values(rows)), columns, deal(types), shape)
+        """Cut rows into blocks. `partition` turns [cliques, ...] into [blocks, ..., slots], padded with 0."""
+        columns = partition(rows.columns) if isinstance(rows, SparseRows) else None
+        own = cls(partition(stored_values(rows)), columns, partition(types), shape)
         if (overflow := overflow_of(rows)) is None:
             return own
-        first, count = map(deal, overflow.spans(len(rows)))
+        first, count = map(partition, overflow.spans(len(rows)))
         xp, slots = namespace(first, overflow), count.shape[1]
         most = len(overflow.owners) if is_traced(count) else bucket(int(count.sum(1).max()))
         # Number the pieces in the order of the slots. Each block takes the next `most`, if they are its own.

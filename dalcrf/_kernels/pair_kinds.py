@@ -13,12 +13,12 @@ from dalcrf._kernels.pair_scores import PairScores, Tabled, scale
 from dalcrf._kernels.products import (
     best_at_a_distance,
     best_nearby,
+    potts_max_message,
     potts_product,
-    potts_relay,
     top,
     unless_forbidden,
 )
-from dalcrf._kernels.scores import finite, leads, worst
+from dalcrf._kernels.scores import finite, top_two_margins, worst
 from dalcrf._kernels.sweeps import in_pieces
 from dalcrf._kernels.tables import FORBIDDEN
 
@@ -47,9 +47,9 @@ class Agreement(PairScores):
     def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
         return potts_product(sent, self.equal, self.unequal, temperature)
 
-    def relay(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
+    def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
         if not self.attractive:
-            return potts_relay(sent, self.equal, self.unequal)
+            return potts_max_message(sent, self.equal, self.unequal)
         peaks = top(sent)
         best = namespace(self, sent).maximum(sent + self.equal, peaks + self.unequal)
         return finite(best - unless_forbidden(peaks)), peaks
@@ -57,15 +57,15 @@ class Agreement(PairScores):
     def scaled(self, factor: Scalar) -> Self:
         return self.replace(equal=scale(self.equal, factor), unequal=scale(self.unequal, factor))
 
-    def lowered(self) -> tuple[Self, PerClique]:
-        values, best = self._as_rows().lowered()
+    def max_normalised(self) -> tuple[Self, PerClique]:
+        values, best = self._as_rows().max_normalised()
         return self.replace(equal=values.tables()[0, 0], unequal=values.tables()[0, 1]), best
 
     def worst(self) -> PerClique:
         return self._as_rows().worst()
 
-    def leads(self) -> PerClique:
-        return self._as_rows().leads()
+    def top_two_margins(self) -> PerClique:
+        return self._as_rows().top_two_margins()
 
     def invalid(self) -> Mask:
         return ~(self.equal < np.inf)
@@ -108,23 +108,23 @@ class Distance(PairScores):
             return finite(self.base + best_at_a_distance(sent, self.weight, self.limit))
         return finite(self.base + best_nearby(sent, self.weight, self.limit, self.reach)[0])
 
-    def relay(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
+    def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
         if self.reach is None:
-            return super().relay(sent, backward)
+            return super().max_message(sent, backward)
         best, peaks = best_nearby(sent, self.weight, self.limit, self.reach)
         return finite(best - unless_forbidden(peaks) + self.base), peaks
 
     def scaled(self, factor: Scalar) -> Self:
         return self.replace(weight=self.weight * factor, base=self.base * factor)
 
-    def lowered(self) -> tuple[Self, PerClique]:
+    def max_normalised(self) -> tuple[Self, PerClique]:
         best = constant(self.base + namespace(self).maximum(-self.weight, 0) * self.limit)
         return self.replace(base=self.base - best), best
 
     def worst(self) -> PerClique:
         return -abs(self.weight) * self.limit
 
-    def leads(self) -> PerClique:
+    def top_two_margins(self) -> PerClique:
         xp = namespace(self)
         step = xp.where(self.weight > 0, xp.minimum(self.limit, 1), self.limit + 1 - xp.ceil(self.limit))
         return xp.where(self.weight * self.limit != 0, abs(self.weight) * step, np.inf)
@@ -174,7 +174,7 @@ class Combination(PairScores):
     def scaled(self, factor: Scalar) -> Self:
         return self.replace(weights=self.weights * factor, base=self.base * factor).finite()
 
-    def lowered(self) -> tuple[Self, PerClique]:
+    def max_normalised(self) -> tuple[Self, PerClique]:
         # A constant in a term would cancel against the base each time, and take the differences with it.
         xp, flat = namespace(self), constant(self.terms).reshape(len(self.terms), -1)
         sizes = xp.where(self.barred.ravel() > FORBIDDEN, abs(flat), np.inf)
@@ -189,8 +189,8 @@ class Combination(PairScores):
     def worst(self) -> PerClique:
         return self._of_tables(worst)
 
-    def leads(self) -> PerClique:
-        return self._of_tables(lambda tables: leads(tables - tables.max((0, 1))))
+    def top_two_margins(self) -> PerClique:
+        return self._of_tables(lambda tables: top_two_margins(tables - tables.max((0, 1))))
 
     def invalid(self) -> Mask:
         return ~(abs(self.weights) < np.inf).all(0) | ~(abs(self.terms) < np.inf).all()

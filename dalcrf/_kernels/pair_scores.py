@@ -14,8 +14,8 @@ from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.blocks import Blocks
 from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.products import max_product, sum_product, top, unless_forbidden
-from dalcrf._kernels.scores import finite, leads, lower, worst
+from dalcrf._kernels.products import log_sum_product, max_product, top, unless_forbidden
+from dalcrf._kernels.scores import finite, max_normalise, top_two_margins, worst
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 
 
@@ -64,14 +64,16 @@ class PairScores(Pytree):
         if isinstance(backward, bool):
             tables = tables.swapaxes(0, 1) if backward else tables
             return (
-                max_product(sent, tables) if temperature is None else sum_product(sent, tables, temperature)
+                max_product(sent, tables)
+                if temperature is None
+                else log_sum_product(sent, tables, temperature)
             )
         xp = namespace(self, sent, backward)
         if tables.shape[-1] == 1:
             return xp.where(backward, *(self.message(sent, way, temperature) for way in (True, False)))
         return Tabled(xp.where(backward, tables.swapaxes(0, 1), tables)).message(sent, False, temperature)
 
-    def relay(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
+    def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
         """Return the best `message` of `sent` less its peak, unless that is forbidden, and the peak."""
         peak = top(sent)
         return self.message(sent - unless_forbidden(peak), backward), peak
@@ -80,18 +82,18 @@ class PairScores(Pytree):
         """Multiply every score by one positive number."""
         return Tabled(scale(self.tables(), factor))
 
-    def lowered(self) -> tuple["PairScores", PerClique]:
-        """Subtract each table's best score, and return that too, as `scores.lower` does."""
-        tables, best = lower(self.tables())
+    def max_normalised(self) -> tuple["PairScores", PerClique]:
+        """Subtract each table's best score, and return that too, as `scores.max_normalise` does."""
+        tables, best = max_normalise(self.tables())
         return Tabled(tables), best
 
     def worst(self) -> PerClique:
-        """Return each lowered table's lowest score that is not forbidden."""
+        """Return each max-normalised table's lowest score that is not forbidden."""
         return worst(self.tables())
 
-    def leads(self) -> PerClique:
-        """Return how far each lowered table's best score lies above its next, or inf if all are equal."""
-        return leads(self.tables())
+    def top_two_margins(self) -> PerClique:
+        """Return how far each table's best score, which is 0, lies above its next, or inf if none does."""
+        return top_two_margins(self.tables())
 
     def invalid(self) -> Mask:
         """Mark the edges whose scores hold NaN or +inf."""
@@ -110,7 +112,9 @@ class PairScores(Pytree):
 
     def in_blocks(self, blocks: Blocks) -> Self:
         """Give every array a first axis of blocks. One that all edges share gets a single block."""
-        return jax.tree.map(lambda x: x[None] if x.shape[-1] == 1 else blocks.deal(cliques_first(x)), self)
+        return jax.tree.map(
+            lambda x: x[None] if x.shape[-1] == 1 else blocks.partition(cliques_first(x)), self
+        )
 
 
 class Tabled(PairScores):

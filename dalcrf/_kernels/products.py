@@ -44,7 +44,7 @@ def max_product(vectors: Tables, tables: EdgeTables) -> Tables:
     return functools.reduce(xp.maximum, (top(vectors[rows, None] + tables[rows]) for rows in halves))
 
 
-def sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique | float) -> Tables:
+def log_sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique | float) -> Tables:
     """Return T log Σ_k exp((vectors[k] + tables[k, l]) / T).
 
     With one table and one T for all edges that is a matrix product, unless a sum comes near underflow.
@@ -74,7 +74,7 @@ def sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique | fl
 def potts_product(
     vectors: Tables, equal: PerClique, unequal: PerClique, temperature: PerClique | float | None
 ) -> Tables:
-    """Return `max_product` or `sum_product` for tables with one score on the diagonal and one off it."""
+    """Return `max_product` or `log_sum_product` for tables with one score on the diagonal and one off it."""
     xp, vectors = namespace(vectors, equal, unequal, temperature), _once(vectors)
     first, second = _top_two(vectors)
     alone = vectors > second  # The one label, if any, that is higher than all others.
@@ -95,7 +95,7 @@ def potts_product(
     return best + temperature * xp.log(power(stay - best) + others * power(move - best) + _SAFE)
 
 
-def potts_relay(vectors: Tables, equal: PerClique, unequal: PerClique) -> tuple[Tables, PerClique]:
+def potts_max_message(vectors: Tables, equal: PerClique, unequal: PerClique) -> tuple[Tables, PerClique]:
     """Return the best `potts_product` of the vectors less their peaks, and the peaks, from one search."""
     xp = namespace(vectors, equal, unequal)
     first, second = _top_two(vectors)

@@ -7,7 +7,7 @@ from dalcrf._data.shapes import NodeRows, PerClique, Tables
 from dalcrf._kernels.tables import FORBIDDEN
 
 
-def lower(tables: Tables) -> tuple[Tables, PerClique]:
+def max_normalise(tables: Tables) -> tuple[Tables, PerClique]:
     """Subtract each table's best score, since float32 could not hold the differences beside a large one.
 
     Also return those best scores, with no derivative. A table that allows nothing becomes all 0.
@@ -18,19 +18,19 @@ def lower(tables: Tables) -> tuple[Tables, PerClique]:
     return tables if surely(~dead.any()) else xp.where(dead, 0, tables), best
 
 
-def lowered_rows(rows: NodeRows) -> NodeRows:
+def max_normalised_rows(rows: NodeRows) -> NodeRows:
     """Subtract the best score from each row that allows some label."""
     best = constant(rows).max(1, keepdims=True)
     return rows - namespace(rows).where(best > FORBIDDEN, best, 0)
 
 
 def worst(tables: Tables) -> PerClique:
-    """Return each lowered table's lowest score that is not forbidden."""
+    """Return each max-normalised table's lowest score that is not forbidden."""
     return tables.min(_axes(tables), where=tables > FORBIDDEN, initial=0)
 
 
-def leads(tables: Tables) -> PerClique:
-    """Return how far each lowered table's best score lies above its next, or inf if all are equal."""
+def top_two_margins(tables: Tables) -> PerClique:
+    """Return how far each max-normalised table's best score lies above its next, or inf if all are equal."""
     return -tables.max(_axes(tables), where=tables < 0, initial=-np.inf)
 
 

@@ -12,7 +12,7 @@ from dalcrf._api.infer import Inference
 from dalcrf._api.pair_arguments import as_pair_scores
 from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import EdgeList, NodeRows, Tensor
-from dalcrf._solvers.status import Status
+from dalcrf._runtime.status import Status
 
 LARGE = 1 << 20
 """With this many node scores, an example gains nothing from being solved beside others."""

@@ -5,7 +5,7 @@ dual   = D(μ)                                                       with μ rep
 gap    = Σ [f_c(z_c) + f*_c(μ_c) - ⟨z_c, μ_c⟩] + ‖λw + Ψ(μ - y)‖² / 2λ
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,12 @@ from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import divide, largest, scaled, total, totals
 from dalcrf._method.consistency import send_to_nodes
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, priced_scores, squared_norm
+from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, reparametrised_scores, squared_norm
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
 from dalcrf._method.repair import in_simplex, repair_block
-from dalcrf._method.restriction import covering_prices, end_labels, misplaced, on_all_labels, restrict
-from dalcrf._method.rounding import epsilon, per_feature, weight_noise, widened
+from dalcrf._method.restriction import covering_multipliers, end_labels, misplaced, on_all_labels, restrict
+from dalcrf._method.roundoff import epsilon, per_feature, weight_noise, widened
 from dalcrf._method.ties import tie
 
 _VAST = 1e15  # A larger error comes only with mass on a forbidden label, whose own term in the gap dwarfs it.
@@ -75,6 +75,7 @@ class Audit(NamedTuple):
     Attributes:
         certificate: The bounds.
         weights: The weights that they are about: the state's, inside their ties and alike on all devices.
+            None if the problem has none.
         errors: Ψ(μ - y) at the solver's own tables, computed afresh.
         gaps: The gap of each connected component, or the one gap if they share weights.
         primals: Likewise, the upper bounds.
@@ -82,8 +83,8 @@ class Audit(NamedTuple):
     """
 
     certificate: Certificate
-    weights: Weights
-    errors: Weights
+    weights: Any
+    errors: Any
     gaps: Tensor
     primals: Tensor
     pricing: Pricing | None = None
@@ -138,7 +139,7 @@ def certify(problem: Problem, state: State) -> Audit:
         (received, errors, repaired_errors, shares), (edges, slots, tables, prices) = carry, block
         tables, multipliers = jnp.maximum(tables, 0), prices
         if slots is not None:
-            prices = covering_prices(problem, edges, slots, weights[1], prices, rows)
+            prices = covering_multipliers(problem, edges, slots, weights[1], prices, rows)
             edges, multipliers = slots, pick(prices, end_labels(slots))
         repaired, terms, peaks = _edge_terms(problem, edges, tables, multipliers, rows, weights[1])
         errors += moment_errors(edges, tables)
@@ -152,7 +153,7 @@ def certify(problem: Problem, state: State) -> Audit:
         price = divide(largest(jnp.abs(prices if slots is None else prices * (tables > 0))), cliques.weight)
         terms, peaks = _clique_terms(problem.entropy, cliques, tables, weights[0], prices, price)
         carry = errors + moment_errors(cliques, tables), _share(shares, cliques, terms)
-        found = slots and (priced_scores(cliques, weights[0], prices), terms.gap * cliques.weight)
+        found = slots and (reparametrised_scores(cliques, weights[0], prices), terms.gap * cliques.weight)
         return carry, (_summary(cliques, terms, peaks), found)
 
     shares = None if problem.nodes.component is None else jnp.zeros((len(rows), 2), rows.dtype)
@@ -175,7 +176,7 @@ def _clique_terms(
     entropy: Entropy, cliques: Cliques, tables: Tables, weights: Tensor, prices: Tables, price: PerClique
 ) -> tuple[_Terms, _Peaks]:
     """Evaluate feasible tables. `price` is the largest that goes into any one of a clique's scores."""
-    scores, truth, unit = priced_scores(cliques, weights, prices), cliques.truth(), epsilon(tables)
+    scores, truth, unit = reparametrised_scores(cliques, weights, prices), cliques.truth(), epsilon(tables)
     low, high = entropy.curvature(tables, cliques.degrees)
     # A one-hot table has no gap unless rounding could close its lead, so it is tried with that much less.
     terms = entropy._fenchel_gap(tables, scores - scaled(tables, 2 * unit * price), cliques.degrees)

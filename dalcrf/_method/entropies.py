@@ -95,7 +95,7 @@ class Shannon(Entropy):
     """
 
     # A mismatch of logarithms can be large where no step moves any mass. Edges that stiffen too soon diverge.
-    _stiffening = 30.0
+    _penalty_growth = 30.0
 
     def height(self, tables: Array, degrees: Array) -> Array:
         return -self.strength * total(tables * _log(tables))

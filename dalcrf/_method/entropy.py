@@ -47,7 +47,7 @@ class Entropy(Pytree):
 
     strength: Scalar | float = 1.0
 
-    _stiffening = float("inf")  # The factor by which an edge may raise its 1/ρ early in a solve.
+    _penalty_growth = float("inf")  # The factor by which an edge may raise its 1/ρ early in a solve.
 
     def height(self, tables: Array, degrees: Array) -> Array:
         """Return h for each clique."""

@@ -3,7 +3,7 @@
     D(μ)      = -Σ f*_c(μ_c) + ⟨offsets, μ - y⟩ - ‖Ψ(μ - y)‖² / 2λ
     D_ρ(μ, ξ) = D(μ) - ⟨ξ, Aμ⟩ - ‖Aμ‖² / 2ρ
 
-A clique's weight multiplies all its terms. `stiffness` is 1/ρ.
+A clique's weight multiplies all its terms. `penalty_weight` is 1/ρ.
 """
 
 import jax
@@ -23,7 +23,7 @@ def scores(cliques: Cliques, weights: Tensor) -> Tables:
     return learned if offsets is None else learned + offsets
 
 
-def priced_scores(cliques: Cliques, weights: Tensor, prices: Tables) -> Tables:
+def reparametrised_scores(cliques: Cliques, weights: Tensor, prices: Tables) -> Tables:
     """Return z = θ - Aᵀξ, for prices ξ as `consistency_adjoint` takes them."""
     return scores(cliques, weights) - consistency_adjoint(cliques, prices)
 
@@ -54,7 +54,7 @@ def augmented_dual(
     block: tuple[Nodes, Edges],
     tables: tuple[Tables, EdgeTables],
     multipliers: AtEnds,
-    stiffness: Scalar,
+    penalty_weight: Scalar,
 ) -> Scalar:
     """Return D_ρ(μ, ξ), for a problem that is one block."""
     (nodes, edges), (node_tables, edge_tables) = block, tables
@@ -63,20 +63,20 @@ def augmented_dual(
     )
     errors = moment_errors(nodes, node_tables), moment_errors(edges, edge_tables)
     violation = consistency(edges, node_tables.T, edge_tables)
-    cost = total(violation * (multipliers + stiffness / 2 * violation))
+    cost = total(violation * (multipliers + penalty_weight / 2 * violation))
     return dual(terms, errors, problem.regularization) - (edges.weight * cost).sum()
 
 
-def multiplier_step(multipliers: Tables, violation: Tables, stiffness: PerClique) -> Tables:
+def multiplier_step(multipliers: Tables, violation: Tables, penalty_weight: PerClique) -> Tables:
     """Return ξ + Aμ/ρ: the next multipliers, and also the prices that D_ρ puts on Aμ now."""
-    return multipliers + stiffness * violation
+    return multipliers + penalty_weight * violation
 
 
 def augmented_dual_gradient(
-    cliques: Cliques, weights: Tensor, multipliers: Tables, violation: Tables, stiffness: PerClique
+    cliques: Cliques, weights: Tensor, multipliers: Tables, violation: Tables, penalty_weight: PerClique
 ) -> Tables:
     """Return θ - Aᵀ(ξ + Aμ/ρ): the gradient of D_ρ in these cliques' tables, less that of -f*_c."""
-    return priced_scores(cliques, weights, multiplier_step(multipliers, violation, stiffness))
+    return reparametrised_scores(cliques, weights, multiplier_step(multipliers, violation, penalty_weight))
 
 
 def squared_norm(weights: Weights) -> Scalar:

@@ -3,10 +3,16 @@
 from typing import NamedTuple
 
 import jax
+import numpy as np
+from numpy.typing import DTypeLike
 
+from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._kernels.blocks import Blocks
 from dalcrf._method.problem import State
+
+TABLE_COPIES = 6
+"""How many arrays of the tables' size inference holds, with their scores and working copies."""
 
 
 class Sizes(NamedTuple):
@@ -36,6 +42,26 @@ class Sizes(NamedTuple):
         data = 3 * (self.nodes * (self.features[0] + 4) + self.edges * (self.features[1] + 8))
         return self.itemsize * (copies * state + data + 12 * sum(self.weights))
 
+    def require(self, size: float, advice: str) -> None:
+        """Refuse a fit that needs more bytes than there are."""
+        purpose = f"Learning {self.labels:,} labels on {self.nodes:,} nodes and {self.edges:,} edges"
+        require_memory(size, purpose, advice)
+
+
+def table_bytes(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> int:
+    """Estimate the memory of a table on each edge, with its working copies. With slots, `kept` is R."""
+    entries = labels**2 if kept is None else kept**2 + 2 * labels
+    return TABLE_COPIES * edges * entries * np.dtype(dtype).itemsize
+
+
+def require_room(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> None:
+    """Refuse inference whose edge tables do not fit in memory."""
+    require_memory(
+        table_bytes(edges, labels, dtype, kept),
+        f"Inference on {edges:,} edges with {labels:,} labels",
+        "Pass fewer examples at a time, or use fewer labels or slots.",
+    )
+
 
 @public()
 class Layout(NamedTuple):
@@ -49,19 +75,19 @@ class Layout(NamedTuple):
         """One block of each, in the graph's own order."""
         return cls(Blocks.of(nodes), Blocks.of(edges))
 
-    def deal(self, state: State) -> State:
+    def partition(self, state: State) -> State:
         """Cut a state with the clique axis first into blocks. One that holds only weights stays as it is."""
         if state.nodes is None:
             return state
         return state.replace(
-            nodes=self.nodes.deal(state.nodes, 1 / state.nodes.shape[1]),
-            edges=self.edges.deal(state.edges, 1 / state.edges.shape[1] ** 2),
-            multipliers=jax.tree.map(self.edges.deal, state.multipliers),
-            kept=jax.tree.map(self.nodes.deal, state.kept),
+            nodes=self.nodes.partition(state.nodes, 1 / state.nodes.shape[1]),
+            edges=self.edges.partition(state.edges, 1 / state.edges.shape[1] ** 2),
+            multipliers=jax.tree.map(self.edges.partition, state.multipliers),
+            kept=jax.tree.map(self.nodes.partition, state.kept),
         )
 
     def collect(self, state: State) -> State:
-        """Undo `deal`."""
+        """Undo `partition`."""
         nodes, kept = jax.tree.map(self.nodes.collect, (state.nodes, state.kept))
         edges, multipliers = jax.tree.map(self.edges.collect, (state.edges, state.multipliers))
         return state.replace(nodes=nodes, edges=edges, multipliers=multipliers, kept=kept)

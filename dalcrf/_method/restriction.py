@@ -20,9 +20,9 @@ from dalcrf._kernels.slots import SlotFeatures, learned_pair_scores, pick, slot_
 from dalcrf._kernels.sweeps import map_blocks
 from dalcrf._kernels.tables import FORBIDDEN, largest
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.lagrangian import priced_scores
+from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.problem import Edges, Problem, State
-from dalcrf._method.rounding import epsilon
+from dalcrf._method.roundoff import epsilon
 
 
 def restrict(problem: Problem, kept: Tensor) -> Problem:
@@ -93,11 +93,13 @@ def level(entropy: Entropy, scores: Tables, degrees: Tensor) -> PerClique:
 
 def edge_level(entropy: Entropy, slots: Edges, weights: Tensor, multipliers: AtEnds, busy: Mask) -> PerClique:
     """Return the `level` of the entries whose two labels are `busy`, which means that they have mass."""
-    scores: EdgeTables = priced_scores(slots, weights, multipliers)
+    scores: EdgeTables = reparametrised_scores(slots, weights, multipliers)
     return level(entropy, jnp.where(busy[0][:, None] & busy[1], scores, FORBIDDEN), slots.degrees)
 
 
-def least_price(scores: PairScores, prices: Tables, end: int, level: PerClique, lowest: Scalar) -> Tables:
+def least_multiplier(
+    scores: PairScores, prices: Tables, end: int, level: PerClique, lowest: Scalar
+) -> Tables:
     """Price the labels of one `end` so that their entries just reach `level`, given the other's `prices`."""
     prices = materialised(prices)
     peak = top(-prices)
@@ -105,7 +107,7 @@ def least_price(scores: PairScores, prices: Tables, end: int, level: PerClique, 
     return jnp.maximum(best - level, lowest)
 
 
-def covering_prices(
+def covering_multipliers(
     problem: Problem, edges: Edges, slots: Edges, weights: Tensor, prices: AtEnds, nodes: NodeRows
 ) -> AtEnds:
     """Keep the prices of labels with mass, and price the others so that no entry of theirs would get any.
@@ -119,7 +121,7 @@ def covering_prices(
     fixed = widen(busy.astype(prices.dtype), kept, prices.shape[1]) > 0
 
     def price(end: int, others: Tables) -> Tables:
-        least = least_price(scores, others, end, level, lowest_offset(problem) - size)
+        least = least_multiplier(scores, others, end, level, lowest_offset(problem) - size)
         return jnp.where(fixed[end], prices[end], least + 4 * epsilon(least) * (size + jnp.abs(least)))
 
     second = price(1, prices[0])

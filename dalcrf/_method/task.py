@@ -4,8 +4,8 @@ import math
 
 from dalcrf._data.arrays import namespace
 from dalcrf._data.graph import Graph, at_nodes, edge_weight
-from dalcrf._data.groups import components, multiply_stacks, sum_by, sum_rows_by
 from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.segments import components, multiply_stacks, sum_by, sum_rows_by
 from dalcrf._data.shapes import Labels, PerClique, Scalar, Tensor
 from dalcrf._data.sparse import Overflow, Rows, SparseRows, stored_values
 from dalcrf._kernels.features import Features
@@ -58,7 +58,7 @@ class Task(Pytree):
         )
 
     def floors(self, count: int) -> Tensor:
-        """Return for each component of a lowered task a value below that of any feasible point."""
+        """Return for each component of a max-normalised task a value below that of any feasible point."""
         assert self.edge_offsets is not None and self.graph.node_offsets is not None
         return (
             1.01 * self.per_component(worst(self.graph.node_offsets.T), self.edge_offsets.worst(), count) - 1
@@ -102,25 +102,29 @@ class Task(Pytree):
         first, second = at_nodes(self.labels, ends).T
 
         nodes = Nodes(
-            weight=on_nodes.deal(self.weight),
-            degrees=on_nodes.deal(degrees),
-            features=Features.dealt(graph.node_features, graph.node_types, shapes[0], on_nodes.deal),
-            labels=on_nodes.deal(self.labels, -1),
-            component=None if self.components is None else on_nodes.deal(self.components),
+            weight=on_nodes.partition(self.weight),
+            degrees=on_nodes.partition(degrees),
+            features=Features.partitioned(
+                graph.node_features, graph.node_types, shapes[0], on_nodes.partition
+            ),
+            labels=on_nodes.partition(self.labels, -1),
+            component=None if self.components is None else on_nodes.partition(self.components),
             ties=("full",),
-            offsets=None if graph.node_offsets is None else on_nodes.deal(finite(graph.node_offsets)),
+            offsets=None if graph.node_offsets is None else on_nodes.partition(finite(graph.node_offsets)),
         )
         edges = Edges(
-            weight=on_edges.deal(weight),
-            degrees=on_edges.deal(at_nodes(degrees, ends)),
-            features=Features.dealt(graph.edge_features, graph.edge_types, shapes[1], on_edges.deal),
-            labels=on_edges.deal(
+            weight=on_edges.partition(weight),
+            degrees=on_edges.partition(at_nodes(degrees, ends)),
+            features=Features.partitioned(
+                graph.edge_features, graph.edge_types, shapes[1], on_edges.partition
+            ),
+            labels=on_edges.partition(
                 xp.where((first < 0) | (second < 0), -1, first * self.num_labels + second), -1
             ),
-            component=None if self.components is None else on_edges.deal(self.edge_components()),
+            component=None if self.components is None else on_edges.partition(self.edge_components()),
             ties=self.ties,
             offsets=self.edge_offsets and self.edge_offsets.finite().in_blocks(on_edges),
-            ends=on_edges.deal(on_nodes.position(ends)),
+            ends=on_edges.partition(on_nodes.position(ends)),
         )
         gram = (
             gram_diagonal(graph.node_features, graph.node_types, self.weight, shapes[0]),

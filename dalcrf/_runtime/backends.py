@@ -2,39 +2,35 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._autodiff import beliefs, optimum, unsupported
 from dalcrf._data.arrays import is_traced
 from dalcrf._data.shapes import (
-    EdgeRows,
     Flag,
     Mask,
     Namespace,
-    NodeRows,
-    PerClique,
-    Scalar,
     Seed,
     Tensor,
-    Weights,
 )
 from dalcrf._kernels.compiling import compiled
-from dalcrf._messages.reweighted import Field
-from dalcrf._method.problem import Problem, State
-from dalcrf._method.task import Task
+from dalcrf._runtime import derivatives, driver, loops
 from dalcrf._runtime.sharding import as_on_one_device
-from dalcrf._solvers import driver, loops
-from dalcrf._solvers.solver import BlockSolver
+from dalcrf._runtime.solver import AnySolver
 
 Tree = TypeVar("Tree")
 
 
 class Host:
-    """Prepares with NumPy, and calls compiled programs one after another. Nothing has a derivative."""
+    """Prepares with NumPy, and calls compiled programs one after another. Nothing has a derivative.
+
+    Attributes:
+        xp: `numpy` or `jax.numpy`, for the work between compiled calls.
+        bucketed: Whether sizes are padded to one of a few, so that problems share compiled programs.
+    """
 
     xp: Namespace = np
     bucketed = True
@@ -48,45 +44,38 @@ class Host:
         return function(self, *arguments)
 
     def put(self, tree: Tree) -> Tree:
+        """Move arrays to the device."""
         return jax.device_put(tree)
 
     def call(self, function: Callable[..., Tree], *arguments: object) -> Tree:
+        """Run a pure function, compiled."""
         return compiled(function)(*arguments)
 
     def update(self, function: Callable[..., Tree], state: object, *arguments: object) -> Tree:
+        """Run a loop of small steps, compiled. It uses up `state`, whose memory its results take."""
         return compiled(function, blockwise=True, donate=(0,))(state, *arguments)
 
-    def solve(
-        self, problem: Problem, solver: BlockSolver, goal: driver.Goal, seed: Seed, state: State
-    ) -> driver.Run:
+    def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, state: Any) -> driver.Run:
+        """Run the driver, which uses up `state`."""
         return driver.solve_on_host(problem, solver, goal, seed, state)[0]
 
     def repeat(self, going: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree) -> Tree:
+        """Apply `body` while `going`. Under `vmap`, it must `freeze` what a finished member should keep."""
         while going(carry):
             carry = body(carry)
         return carry
 
     def freeze(self, done: Flag, old: Tree, new: Tree) -> Tree:
+        """Return `old` for the members of a batch that are done, and otherwise `new`."""
         return new
 
     def positions(self, wanted: Mask) -> Tensor:
+        """Return increasing indices that include the wanted ones, and where shapes are free, no others."""
         return np.flatnonzero(wanted)
 
-    def optimum(self, task: Task, state: State) -> tuple[NodeRows, EdgeRows, Weights]:
-        """Return a solved state's tables and weights, as functions of the task."""
-        return state.nodes, state.edges, state.weights
-
-    def optimal_value(self, task: Task, state: State, bound: Tensor) -> Tensor:
-        """Return a bound on the optimal value, as a function of the task."""
-        return bound
-
-    def bound(self, field: Field, weight: PerClique, solution: beliefs.Solution) -> Scalar:
-        """Return the weighted tree-reweighted bound, as a function of the field and the weights."""
-        return (weight * solution[0].bounds).sum()
-
-    def marginals(self, field: Field, solution: beliefs.Solution, tables: Tensor) -> tuple[NodeRows, Tensor]:
-        """Return the marginals of the nodes and of the slots, as functions of the field."""
-        return solution[0].nodes.T, tables
+    def differentiable(self, rule: jax.custom_jvp) -> Callable[..., Any]:
+        """Return a function with its derivative rule, or on the host without."""
+        return rule.fun
 
     def diagnostic(self, outputs: Tree, inputs: object) -> Tree:
         """Return outputs that have no derivative in these inputs."""
@@ -99,9 +88,7 @@ class Trace:
     xp: Namespace = jnp
     bucketed = False
     repeat, freeze = staticmethod(loops.repeat), staticmethod(loops.freeze)
-    optimum, optimal_value = staticmethod(optimum.optimum), staticmethod(optimum.optimal_value)
-    bound, marginals = staticmethod(beliefs.bound), staticmethod(beliefs.marginals)
-    diagnostic = staticmethod(unsupported.diagnostic)
+    diagnostic = staticmethod(derivatives.diagnostic)
 
     def enter(self, function: Callable[..., Tree], *arguments: object, **static: object) -> Tree:
         return as_on_one_device(_staged(function, *static.items()), *arguments)
@@ -118,15 +105,17 @@ class Trace:
     def update(self, function: Callable[..., Tree], state: object, *arguments: object) -> Tree:
         return self.call(function, state, *arguments)
 
-    def solve(
-        self, problem: Problem, solver: BlockSolver, goal: driver.Goal, seed: Seed, state: State
-    ) -> driver.Run:
+    def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, state: Any) -> driver.Run:
         return driver.solve_in_trace(problem, solver, goal, seed, state)[0]
 
     def positions(self, wanted: Mask) -> Tensor:
         return np.arange(len(wanted))
 
+    def differentiable(self, rule: jax.custom_jvp) -> Callable[..., Any]:
+        return rule
 
+
+Backend = Host | Trace
 HOST, TRACE = Host(), Trace()
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from dalcrf._data.notices import warn
 from dalcrf._kernels.blocks import Blocks
 from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._runtime.archive import damage_reported, read_archive, remove_partial_writes, write_archive
-from dalcrf._runtime.notices import warn
+from dalcrf._runtime.stored_states import in_graph_order, stored_position
 
 _TABLES = ("nodes", "edges", "multipliers")
 
@@ -54,12 +55,14 @@ class Checkpoint:
             weights = arrays["node_weights"], arrays["edge_weights"]
             tables = {name: arrays[name] if "nodes" in arrays else None for name in _TABLES}
             state = State(**tables, weights=weights, kept=arrays.get("kept"))
-            return state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))
+            return in_graph_order(
+                (state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))), stored_position
+            )
 
     def write(self, snapshot: Callable[[], Snapshot]) -> None:
         """Replace the file, atomically. A failure warns, and leaves the fit to go on."""
         try:
-            state, layout = snapshot()
+            state, layout = in_graph_order(snapshot())
             arrays = {
                 name: array for name in (*_TABLES, "kept") if (array := getattr(state, name)) is not None
             }

@@ -1,54 +1,155 @@
-"""Where a fit runs, and the default: on one device."""
+"""Where a fit runs: on one device, or with whole examples on each device of a mesh."""
 
-from typing import Protocol
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
-from dalcrf._data.shapes import Tensor
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from dalcrf._data.graph import in_even_rows
+from dalcrf._data.shapes import Count, Seed, Tensor, Weights
+from dalcrf._kernels.compiling import compiled
 from dalcrf._method.layout import Snapshot
-from dalcrf._method.problem import Problem, State
 from dalcrf._method.task import Task
-from dalcrf._solvers import driver
-from dalcrf._solvers.backend import Backend
-from dalcrf._solvers.solver import BlockSolver
-from dalcrf._solvers.start import start_learning
+from dalcrf._runtime import driver
+from dalcrf._runtime.backends import Backend
+from dalcrf._runtime.solver import AnySolver
+
+Tree = TypeVar("Tree")
+_AXIS = "examples"
+_SPLIT, _SHARED = PartitionSpec(_AXIS), PartitionSpec()
 
 
-class Placement(Protocol):
-    """Puts a fit on its devices, and fetches it back."""
+class Placement:
+    """Puts a fit on its devices, runs it there, and fetches it back.
+
+    On a mesh, each process passes its own examples. Every array gets a first axis with one entry per device,
+    the weights too, of which all devices hold equal copies.
+
+    Attributes:
+        axis: The name of the mesh's axis, or None on one device.
+        devices: How many this process has.
+        processes: How many take part.
+    """
+
+    def __init__(self, backend: Backend, mesh: Mesh | None = None) -> None:
+        self.backend, self.mesh, self.axis, self.devices, self.processes = backend, mesh, None, 1, 1
+        if mesh is None:
+            return
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
+        self.mesh, self.axis, self.devices = Mesh(mesh.devices.ravel(), _AXIS), _AXIS, len(mesh.local_devices)
+        self.processes = len({device.process_index for device in mesh.devices.flat})
+        if self.processes not in (1, jax.process_count()):
+            raise ValueError(
+                f"mesh spans {self.processes} of {jax.process_count()} processes: use one or all."
+            )
 
     def gather(self, value: Tensor) -> Tensor:
-        """Stack every process's value."""
+        """Stack every process's value, bit for bit, float64 included."""
+        if self.processes == 1:
+            return value[None]
+        from jax.experimental import multihost_utils
 
-    def place(self, task: Task, solver: BlockSolver, warm: Snapshot | None) -> tuple[Problem, State]:
-        """Return the problem and its starting state, on the devices."""
+        stacked = multihost_utils.process_allgather(np.frombuffer(value.tobytes(), np.uint8))
+        return np.array(stacked).view(value.dtype).reshape(self.processes, *value.shape)
 
-    def advance(self, problem: Problem, /, *arguments: object) -> driver.Run:
-        """Run `driver.advance` there."""
+    def add_up(self, partial: Tree) -> Tree:
+        """Sum over the processes."""
+        if self.processes == 1:
+            return partial
+        return jax.tree.map(lambda part: self.gather(np.array(part)).sum(0), partial)
 
-    def rehouse(self, *arguments: object) -> State:
-        """Run `start.rehouse` there."""
+    def largest(self, numbers: np.ndarray) -> np.ndarray:
+        """Take the largest of each number over the processes, which must all run one program."""
+        return self.gather(numbers).max(0)
 
-    def snapshot(self, state: State) -> Snapshot:
-        """Return this process's part of the solver's state, without its memory."""
+    def alike(self, task: Task) -> Task:
+        """On a mesh, pad sparse rows to the longest in any process."""
+        if self.mesh is None:
+            return task
+        graph = in_even_rows(task.graph)
+        for name in ("node_features", "edge_features"):
+            if hasattr(features := getattr(graph, name), "widened"):
+                longest = int(self.largest(np.array(features.values.shape[1])))
+                graph = graph.replace(**{name: features.widened(longest)})
+        return task.replace(graph=graph)
+
+    def warm_weights(self, warm: Snapshot | None) -> Weights | None:
+        """Return the first process's weights if all have some: they may have stopped at different epochs."""
+        if not self.gather(np.array(warm is not None)).all() or warm is None:
+            return None
+        weights = warm[0].weights
+        return weights if self.mesh is None else jax.tree.map(lambda w: self.gather(np.array(w))[0], weights)
+
+    def spread(self, shares: list[Tree]) -> Tree:
+        """Put one share on each of this process's devices."""
+        if (mesh := self.mesh) is None:
+            return self.backend.put(shares[0])
+
+        def assemble(*parts: Tensor) -> jax.Array:
+            placed = jax.device_put([np.asarray(part)[None] for part in parts], list(mesh.local_devices))
+            shape = mesh.size, *np.shape(parts[0])
+            return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _SPLIT), placed)
+
+        return jax.tree.map(assemble, *shares)
+
+    def fetch(self, tree: Tree, index: int = 0) -> Tree:
+        """Undo `spread` for one of this process's devices."""
+        if self.mesh is None:
+            return tree
+        device = self.mesh.local_devices[index]
+
+        def held(array: jax.Array) -> np.ndarray:
+            return next(np.asarray(s.data)[0] for s in array.addressable_shards if s.device == device)
+
+        return jax.tree.map(held, tree)
+
+    def call(self, function: Callable[..., Tree], problem: Any, solver: AnySolver, state: Any) -> Tree:
+        """Make a solver's state on each device."""
+        if self.mesh is None:
+            return self.backend.call(function, problem, solver, state)
+        return _state_program(self.mesh, function)(problem, solver, state)
+
+    def advance(self, *arguments: Any) -> driver.Run:
+        """Run `driver.advance` from the host."""
+        return (driver.compiled_advance if self.mesh is None else _advance_program(self.mesh))(*arguments)
 
 
-class OneDevice:
-    """The default placement. It also works under `jit` and `vmap`."""
+def outside_any_mesh() -> AbstractContextManager[object]:
+    """Set aside the mesh of `jax.set_mesh`, since a fit on the host places its own arrays."""
+    return jax.set_mesh(Mesh(np.empty((), object), ()))  # JAX takes None for this only from 0.10.
 
-    advance, rehouse = staticmethod(driver.compiled_advance), staticmethod(driver.compiled_rehouse)
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+@functools.cache
+def _state_program(mesh: Mesh, function: Callable[..., Tree]) -> Callable[..., Tree]:
+    def start(problem: Any, solver: AnySolver, state: Any) -> Tree:
+        return _stacked(function(_own(problem), solver, _own(state)))
 
-    def gather(self, value: Tensor) -> Tensor:
-        return value[None]
+    specs = _SPLIT, _SHARED, _SPLIT
+    return compiled(jax.shard_map(start, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False))
 
-    def place(self, task: Task, solver: BlockSolver, warm: Snapshot | None) -> tuple[Problem, State]:
-        self.layout = solver._layout(task.sizes()._replace(shared=self.backend.bucketed))
-        problem, state = self.backend.put(task.problem(self.layout)), None
-        if warm is not None:
-            state, layout = warm
-            state = state if layout == self.layout else self.layout.deal(layout.collect(state))
-        return problem, self.backend.call(start_learning, problem, solver, state)
 
-    def snapshot(self, state: State) -> Snapshot:
-        return state.replace(memory=None), self.layout
+@functools.cache
+def _advance_program(mesh: Mesh) -> Callable[..., driver.Run]:
+    def advance(
+        problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, run: driver.Run, *steps: Count
+    ) -> driver.Run:
+        run = driver.advance(_own(problem), solver, goal, seed, run._replace(state=_own(run.state)), *steps)
+        return run._replace(state=_stacked(run.state))
+
+    runs = driver.Run._make([_SPLIT] + [_SHARED] * (len(driver.Run._fields) - 1))
+    specs = _SPLIT, _SHARED, _SHARED, _SHARED, runs, _SHARED, _SHARED
+    on_mesh = jax.shard_map(advance, mesh=mesh, in_specs=specs, out_specs=runs, check_vma=False)
+    return compiled(on_mesh, blockwise=True, donate=(4,))
+
+
+def _own(tree: Tree) -> Tree:
+    return jax.tree.map(lambda array: array[0], tree)
+
+
+def _stacked(tree: Tree) -> Tree:
+    return jax.tree.map(lambda array: array[None], tree)

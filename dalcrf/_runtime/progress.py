@@ -6,16 +6,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from dalcrf._solvers.driver import Run
-from dalcrf._solvers.standings import Found
-
-_LONG = 5  # Seconds.
+from dalcrf._runtime.driver import Run
 
 
 @contextlib.contextmanager
 def progress_bar(wanted: bool | None, max_epochs: int, passes: float) -> Iterator[Callable[[Run], None]]:
     """Give a function that shows a run. By default there is a bar on a terminal or in a notebook."""
-    if not _shown(wanted):
+    if not is_shown(wanted):
         yield lambda run: None
         return
     from tqdm import tqdm
@@ -31,29 +28,8 @@ def progress_bar(wanted: bool | None, max_epochs: int, passes: float) -> Iterato
         yield show
 
 
-@contextlib.contextmanager
-def decoding_bar(wanted: bool | None) -> Iterator[Callable[[Found], None]]:
-    """Give a function that shows a search. By default a bar appears as that of a fit does, but late."""
-    if not _shown(wanted):
-        yield ignore
-        return
-    from tqdm import tqdm
-
-    with tqdm(bar_format="decode: epoch {n} [{elapsed}{postfix}]", delay=0 if wanted else _LONG) as bar:
-
-        def show(found: Found) -> None:
-            gap = (found.bounds - found.scores).sum(dtype=float)
-            bar.set_postfix_str(f"gap {gap:.4g}", refresh=False)
-            bar.update(int(found.epochs) - bar.n)
-
-        yield show
-
-
-def ignore(found: Found) -> None:
-    """Show nothing."""
-
-
-def _shown(wanted: bool | None) -> bool:
+def is_shown(wanted: bool | None) -> bool:
+    """Say whether to show a bar. The default is to on a terminal or in a notebook."""
     if wanted is None:
         return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return wanted

@@ -20,8 +20,8 @@ PARTS = {
 _FORMAT_1 = {
     "dalcrf": """_maths _maths.assembly _maths.blocks _maths.entropies _maths.entropy _shell _shell.builders
         _shell.certificate _shell.classifier _shell.image_graphs _shell.latent _shell.multilabel
-        _shell.storage _tasks _tasks.decode _tasks.fit _tasks.infer _tasks.model _tasks.outcome
-        _tasks.predict _tasks.results""",
+        _shell.storage _solvers _solvers.idal _solvers.scalar _solvers.status _tasks _tasks.decode _tasks.fit
+        _tasks.infer _tasks.model _tasks.outcome _tasks.predict _tasks.results""",
     "dalcrf.ops": "_maths.certificate _maths.linear_maps _maths.objective _maths.problem",
 }
 _RENAMED = {("dalcrf", "Certificate"): "FitCertificate"}

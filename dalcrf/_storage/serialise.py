@@ -15,7 +15,7 @@ from dalcrf._estimators.certificate import FitCertificate
 from dalcrf._method.entropies import Gini, QuadraticTRW, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
-from dalcrf._solvers.status import Status
+from dalcrf._runtime.status import Status
 
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 _RECORDS: dict[str, Any] = {cls.__name__: cls for cls in (Model, Gini, QuadraticTRW, Shannon, TreeReweighted)}

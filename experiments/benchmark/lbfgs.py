@@ -16,16 +16,17 @@ from jax import lax
 import dalcrf
 from dalcrf._api.checks import Checks
 from dalcrf._api.learning_task import learning_task
+from dalcrf._idal.blocking import choose_layout
 from dalcrf._kernels.compiling import compiled
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._method.certificate import Certificate, certify
 from dalcrf._method.consistency import edge_marginals, send_to_nodes
-from dalcrf._method.lagrangian import dual_terms, priced_scores
+from dalcrf._method.lagrangian import dual_terms, reparametrised_scores
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Problem, State
 from dalcrf._method.whitening import whiten
-from dalcrf._solvers.driver import CHUNK, steps_ahead
+from dalcrf._runtime.driver import CHUNK, steps_ahead
 from experiments.common.workloads import Workload
 
 _OPTIMIZER = optax.lbfgs()
@@ -42,7 +43,7 @@ def solve(work: Workload, tolerance: float = 1e-3, max_iterations: int = 1000) -
         "margin": 0.0,
     }
     task = whiten(learning_task(Checks(), work.graph, work.labels, **(defaults | work.options)))
-    problem = jax.device_put(task.problem(dalcrf.IDAL()._layout(task.sizes())))
+    problem = jax.device_put(task.problem(choose_layout(task.sizes(), None)))
     carry, iterations, count, gap = _start(problem), 0, np.int32(CHUNK), np.inf
     while True:
         carry, bounds, ahead = _advance(problem, carry, iterations, count, np.float32(gap), tolerance)
@@ -94,7 +95,9 @@ def _evaluate(problem: Problem, point: Any) -> tuple[jax.Array, Any, State]:
     def sweep(side: int, prices: jax.Array) -> Any:
         def block(errors: jax.Array, block: Any) -> Any:
             cliques, prices = block[0], block[1] if side else node_tables(block[1])
-            tables = entropy._maximiser(priced_scores(cliques, weights[side], prices), cliques.degrees)
+            tables = entropy._maximiser(
+                reparametrised_scores(cliques, weights[side], prices), cliques.degrees
+            )
             value = jnp.vdot(cliques.weight, dual_terms(entropy, cliques, tables))
             return errors + moment_errors(cliques, tables), (
                 value,

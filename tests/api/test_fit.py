@@ -10,8 +10,8 @@ import scipy.sparse
 from sklearn.linear_model import LogisticRegression
 
 import dalcrf
-from dalcrf._runtime.placement import OneDevice
-from dalcrf._solvers import driver
+from dalcrf._runtime import driver
+from dalcrf._runtime.placement import Placement
 from tests import oracle
 from tests.oracle import near
 
@@ -250,7 +250,7 @@ def test_no_inner_step_copies_all_the_tables(solver, monkeypatch):
         programs.append(jax.jit(driver.advance).lower(*arguments).compile().as_text())
         raise StopIteration
 
-    monkeypatch.setattr(OneDevice, "advance", staticmethod(advance))
+    monkeypatch.setattr(Placement, "advance", staticmethod(advance))
     with pytest.raises(StopIteration):
         dalcrf.fit(dalcrf.chain(np.ones((2000, 1))), np.arange(2000) % 7, solver=solver)
     # The inner loop's body is the computation that writes one block, or one clique, into the tables.

@@ -32,9 +32,15 @@ def dense(pairs, labels, xp=np):
 
 
 def answers(pairs, ends, sent, ways):
-    yield from (pairs.scaled(0.3).tables(), pairs.worst(), pairs.leads(), pairs.at(ends), pairs.given(ends))
+    yield from (
+        pairs.scaled(0.3).tables(),
+        pairs.worst(),
+        pairs.top_two_margins(),
+        pairs.at(ends),
+        pairs.given(ends),
+    )
     yield from (pairs.message(sent, ways, heat) for heat in (None, 0.5, 1 + ways))
-    yield from pairs.relay(sent, ways)
+    yield from pairs.max_message(sent, ways)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -45,7 +51,7 @@ def test_every_answer_of_a_kind_is_that_of_its_tables(kind, float64):
         given = draw(kind, rng, 6 if seed % 5 else (), labels, low=rng.choice([-2, 0]))
         tables = np.broadcast_to(dense(given, labels), (6, labels, labels))
         (ours, best), (theirs, wanted) = (
-            as_pair_scores(x, 6, labels, float)[0].lowered() for x in (given, tables)
+            as_pair_scores(x, 6, labels, float)[0].max_normalised() for x in (given, tables)
         )
         ends, ways = rng.integers(labels, size=(2, 6)), rng.random(6) < 0.5
         # Ties, forbidden labels, and leads at which the other terms of a sum underflow.
@@ -63,7 +69,9 @@ def test_traced_messages_and_their_first_and_second_derivatives_are_those_of_the
 
     def derivatives(convert, *point):
         def message(sent, pairs, heat=0.5):
-            return as_pair_scores(convert(pairs), 8, 5, float)[0].lowered()[0].message(sent, True, heat)
+            return (
+                as_pair_scores(convert(pairs), 8, 5, float)[0].max_normalised()[0].message(sent, True, heat)
+            )
 
         slopes = jax.grad(lambda *point: (message(*point) ** 2).sum(), (0, 1))
         return message(*point, None), jax.jvp(slopes, point, point)

@@ -71,6 +71,6 @@ def test_a_very_long_sparse_row_is_refused_before_a_solver_pads_the_others(monke
 @pytest.mark.parametrize("number", [1, 3, 8])
 def test_dealing_into_blocks_loses_nothing(cliques, number):
     blocks, rows = Blocks.of(cliques, number), np.arange(2 * cliques).reshape(-1, 2)
-    dealt = blocks.deal(rows, -1)
+    dealt = blocks.partition(rows, -1)
     assert (dealt >= 0).sum() == rows.size
     np.testing.assert_array_equal(blocks.collect(dealt), rows)

@@ -80,7 +80,7 @@ def test_traced_rows_are_dealt_into_blocks_with_their_pieces(graphs):
     blocks, weights = Blocks.of(40, 3), np.random.default_rng(1).normal(size=(1, 30, 2)).astype(np.float32)
 
     def scores(rows):
-        features = Features.dealt(rows, np.zeros(40, np.int32), weights.shape, blocks.deal)
+        features = Features.partitioned(rows, np.zeros(40, np.int32), weights.shape, blocks.partition)
         return blocks.collect(jax.vmap(lambda block: block.times(jnp.asarray(weights)))(features))
 
     np.testing.assert_allclose(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dalcrf
-from dalcrf._solvers import driver
+from dalcrf._runtime import driver
 from tests.api.test_fit import TRIANGLE, TRIANGLE_LABELS
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dalcrf
-from tests.api import test_slots
+from tests.idal import test_slots
 
 SAVED = Path(__file__).parents[1] / "saved"
 GRAPH = dalcrf.chain([[-2.0], [-1.0], [1.0], [2.0]])

@@ -1,0 +1,1 @@
+"""Which labelling is best? TRW-S, rounding, search, and the incumbent."""

@@ -1,0 +1,115 @@
+"""The best labelling and the lowest bound so far in each component with loops, and when they will do.
+
+Every component is measured in its own unit, the median lead of a table's best score over its next. Where
+most leads are penalties that the best labellings do not pay, that unit is far too coarse. A good labelling
+shows it, and the component is then measured by its other leads. Where most leads are near ties, the unit is
+raised until the scores' precision can show a thousandth of it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dalcrf._data.segments import median_by, sum_by
+from dalcrf._data.shapes import Count, Labels, Mask, PerClique, Scalar, Tensor
+from dalcrf._decoding.rounding import spliced
+from dalcrf._kernels.scores import top_two_margins
+from dalcrf._method.roundoff import epsilon
+from dalcrf._method.scores import Scores
+from dalcrf._runtime.backends import Backend
+
+_UNPAID = 0.01  # A unit is too coarse if the mean loss of a clique is less than this share of it.
+_FINER = 0.1  # The next one then comes from the leads below this share.
+_FINEST = 3e4  # The least unit, in rounding errors of the mean loss that no labelling avoids.
+_HUGE = 1e18  # A larger lead stands for -inf from the start.
+
+
+class Found(NamedTuple):
+    """Each component's best labelling and lowest bound. `Scores.shares` describes the two sums.
+
+    Attributes:
+        unit: For each component.
+    """
+
+    labels: Labels
+    scores: PerClique
+    bounds: PerClique
+    unit: Tensor
+    residual: Scalar
+    epochs: Count
+    status: Count
+
+
+class Standings:
+    """Sums up and judges what was found. Arrays over components are as long as those over nodes.
+
+    Attributes:
+        sizes: The cliques of each component, or 0 unless it has a loop.
+    """
+
+    def __init__(
+        self, backend: Backend, scores: Scores, components: Labels, looped: Mask, tolerance: Scalar
+    ) -> None:
+        self.backend, self.components, self.looped, self.tolerance = backend, components, looped, tolerance
+        xp, firsts, self.scores = backend.xp, scores.ends[:, 0], scores
+        counted = xp.concatenate([looped, scores.live & looped[firsts]])
+        on_edges = xp.broadcast_to(scores.pairs.top_two_margins(), firsts.shape)
+        self.leads = xp.where(counted, xp.concatenate([top_two_margins(scores.nodes.T), on_edges]), np.inf)
+        # The nodes of trees go to a bin past the end, which is dropped.
+        self._bins = xp.where(looped, components, len(looped)).astype(int)
+        self.owners = xp.concatenate([components, components[firsts]])
+        self.sizes = sum_by(self.owners, counted.astype(np.int32), len(looped)).astype(scores.nodes.dtype)
+
+    def start(self, labels: Labels, scores: PerClique, status: Count) -> Found:
+        """Begin with a labelling of lowered scores, whose bound is 0."""
+        xp, unit = self.backend.xp, self._typical_lead(self.backend.xp.full_like(self.sizes, _HUGE))
+        unit, zeros = xp.where(unit < np.inf, unit, 1), xp.zeros_like(scores)
+        return Found(labels, scores, zeros, unit, 0 * self.tolerance, np.int32(0), status)
+
+    def total(self, shares: PerClique) -> Tensor:
+        """Sum over each component."""
+        return sum_by(self._bins, shares, len(self.looped))
+
+    def better(self, wanted: Mask, found: Found, labels: Labels, bounds: PerClique) -> Found:
+        """In the wanted components, take what gains of a new labelling, and a new bound if it is lower."""
+        xp = self.backend.xp
+        labels = xp.where(wanted[self.components], labels, found.labels)
+        labels = spliced(self.scores, found.labels, labels)
+        lower = (wanted & (self.total(bounds - found.bounds) < 0))[self.components]
+        bounds = xp.where(lower, bounds, found.bounds)
+        return found._replace(labels=labels, scores=self.scores.shares(labels), bounds=bounds)
+
+    def gaps(self, found: Found) -> Tensor:
+        """Return how far each bound lies above its labelling, in units of the tolerance for one clique.
+
+        The relaxation's value lies between the two. So a gap of at most `sizes` meets the tolerance.
+        """
+        return self.in_tolerances(self.total(found.bounds - found.scores), found)
+
+    @np.errstate(over="ignore")
+    def in_tolerances(self, totals: Tensor, found: Found) -> Tensor:
+        """Measure a score of each component as `gaps` does."""
+        return totals / found.unit / self.tolerance
+
+    def open(self, found: Found) -> Mask:
+        """Mark the components whose labelling is not yet near its bound, whose own error grows with size."""
+        return self.gaps(found) > self.sizes**0.5
+
+    def refined(self, found: Found, wanted: Mask, shares: PerClique) -> Found:
+        """Change the units of the wanted components where these shares show them too coarse, or too fine."""
+        xp, cliques = self.backend.xp, self.backend.xp.maximum(self.sizes, 1)
+        loss, least = -self.total(shares) / cliques, -self.total(found.bounds) / cliques
+
+        def refine(carry: tuple[Mask, Tensor]) -> tuple[Mask, Tensor]:
+            finer = self._typical_lead(_FINER * carry[1])
+            coarse = carry[0] & (finer < np.inf)
+            unit = xp.where(coarse, xp.maximum(finer, least), carry[1])
+            return coarse & (loss < _UNPAID * unit) & (unit < carry[1]), unit
+
+        start = wanted & (loss < _UNPAID * found.unit), found.unit
+        unit = self.backend.repeat(lambda carry: carry[0].any(), refine, start)[1]
+        return found._replace(unit=xp.maximum(unit, wanted * _FINEST * epsilon(unit) * least))
+
+    def _typical_lead(self, below: Tensor) -> Tensor:
+        usable = self.backend.xp.where(self.leads < below[self.owners], self.leads, np.inf)
+        return median_by(self.owners, usable, len(below))

@@ -1,0 +1,94 @@
+"""Decoding with loops by ordered messages, until each component's bound meets its labelling or stalls."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from dalcrf._data.arrays import as_array
+from dalcrf._data.shapes import Count, Mask, Tensor
+from dalcrf._decoding.incumbent import Found, Standings
+from dalcrf._decoding.trws import Chunked, Passes, Trail, advance
+from dalcrf._decoding.wavefront import Diagonals, Wavefront
+from dalcrf._method.scores import Scores
+from dalcrf._trees.schedule import Schedule
+
+Watch = Callable[[Found], None]
+
+SMALL = 2500
+"""Up to this many cliques, it costs little to go far beyond the tolerance."""
+
+# While the gap keeps falling, rounds go on beyond the tolerance: in a small component to this share of it,
+# and in a large one until the gap over the labelling's loss is this share of it.
+_AIM, _RELATIVE_AIM = 0.02, 0.5
+_FALL = 0.9  # The gap has fallen when it is this share of what it was.
+_PATIENCE = 40  # Above the tolerance it has this many rounds to do so, or as many as were taken before.
+_SCORES_PER_LOOK = 2e7  # The rounds between two labellings send about this many scores.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 20
+_FAR = 6  # With a gap of this many times its aim, a component takes twice as many,
+_FEW_LABELS = 32  # unless it has more labels than these, beside which a labelling costs little.
+
+
+class _Progress(NamedTuple):
+    """For each component.
+
+    Attributes:
+        pending: Whether it needs more rounds.
+        streak: The rounds since its bound last rose, which ends the momentum.
+        mark: Its gap when that last fell.
+        marked: The rounds that had been taken by then.
+        far: Whether the end is far off.
+    """
+
+    pending: Mask
+    streak: Tensor
+    mark: Tensor
+    marked: Tensor
+    far: Mask
+
+
+def pass_in_order(
+    standings: Standings,
+    scores: Scores,
+    order: Schedule | Diagonals,
+    found: Found,
+    wanted: Mask,
+    max_rounds: Count,
+    watch: Watch,
+) -> Found:
+    """Improve the labellings and the bounds of the wanted components. A round counts as an epoch."""
+    backend, xp, sizes = standings.backend, standings.backend.xp, standings.sizes
+    passes, trail = backend.call(_lay_out, order, scores)
+    size = len(scores.ends) * scores.nodes.shape[1]
+    between = np.int32(np.clip(_SCORES_PER_LOOK // size, _FEWEST_ROUNDS, _MOST_ROUNDS))
+    longer = min(2 * between, _MOST_ROUNDS) if scores.nodes.shape[1] <= _FEW_LABELS else between
+
+    def look(carry: tuple[_Progress, Found, Trail, Count]) -> tuple[_Progress, Found, Trail, Count]:
+        (pending, streak, mark, marked, far), found, trail, taken = carry
+        rounds = xp.minimum(xp.where(far.any(), longer, between), max_rounds - taken).astype(np.int32)
+        trail, bounds, labels = backend.update(advance, trail, passes, streak[standings.components], rounds)
+        bounds, labels, taken = as_array(bounds), as_array(labels), taken + rounds
+        streak = xp.where(standings.total(bounds - found.bounds) > 0, 0, streak + rounds.astype(sizes.dtype))
+
+        found = standings.better(pending, found, labels, bounds)
+        found = standings.refined(found._replace(epochs=taken), pending, found.scores)
+        watch(found)
+        gap = standings.total(found.bounds - found.scores)
+        gaps, fell = standings.in_tolerances(gap, found), gap < _FALL * mark
+        mark, marked = xp.where(fell, gap, mark), xp.where(fell, taken, marked)
+        patience = xp.where(gaps > sizes, xp.maximum(marked, _PATIENCE), 3 * between)
+        loss = -standings.total(found.bounds) / found.unit
+        aim = xp.where(sizes > SMALL, xp.clip(_RELATIVE_AIM * loss, sizes**0.5, sizes), _AIM * sizes)
+        pending = pending & (gaps > aim) & (taken - marked < patience) & (taken < max_rounds)
+        new = _Progress(pending, streak, mark, marked, pending & (gaps > _FAR * aim)), found
+        return *backend.freeze(~carry[0].pending.any(), carry[:2], new), trail, taken
+
+    zeros = xp.zeros_like(sizes)
+    progress = _Progress(wanted & (max_rounds > 0), zeros, zeros + np.inf, zeros.astype(np.int32), zeros > 0)
+    start = progress, found, trail, np.int32(0)
+    return backend.repeat(lambda carry: carry[0].pending.any(), look, start)[1]
+
+
+def _lay_out(order: Schedule | Diagonals, scores: Scores) -> tuple[Passes, Trail]:
+    passes = Wavefront.of(order, scores) if isinstance(order, Diagonals) else Chunked.of(order, scores)
+    return passes, passes.start()

@@ -1,0 +1,1 @@
+"""The paper's solver: IDAL, ScalarIDAL and slots, with their start and their derivative."""

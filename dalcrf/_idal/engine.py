@@ -1,0 +1,117 @@
+"""The engine for entropies that are sums over cliques."""
+
+import numpy as np
+
+from dalcrf._data.arrays import constant, pad_rows
+from dalcrf._data.graph import at_nodes, in_even_rows
+from dalcrf._data.pytree import static
+from dalcrf._data.shapes import Count, Tensor, Weights
+from dalcrf._data.sparse import SparseRows
+from dalcrf._idal.cliques import CliqueSolver
+from dalcrf._idal.derivative import optimal_value, optimum
+from dalcrf._idal.inference import maximise
+from dalcrf._idal.mesh import start_on_mesh
+from dalcrf._idal.plain import PlainSolver
+from dalcrf._idal.start import start_learning
+from dalcrf._idal.stores import best_store, inference_store
+from dalcrf._kernels.blocks import close_bucket
+from dalcrf._kernels.slots import SlotTables
+from dalcrf._method.layout import Snapshot, require_room
+from dalcrf._method.problem import State
+from dalcrf._method.task import Task
+from dalcrf._runtime.backends import HOST, Backend
+from dalcrf._runtime.engine import Engine, Maximum, Request, Start
+from dalcrf._runtime.placement import Placement
+from dalcrf._runtime.status import Status
+
+
+class CliqueEngine(Engine):
+    """Solves the relaxation by IDAL, or by a solver of the user's.
+
+    Attributes:
+        may_use_slots: Whether the user left the choice between slots and whole tables open.
+    """
+
+    solver: CliqueSolver
+    may_use_slots: bool = static()
+
+    @property
+    def passes(self) -> float:
+        return self.solver.passes
+
+    def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Engine:
+        solver, sizes, devices = self.solver, task.sizes(), placement.devices * placement.processes
+        if isinstance(solver, PlainSolver) and devices > 1:
+            raise ValueError(
+                f"mesh has {devices} devices, and only IDAL shares its sums between them. "
+                "Use solver=dalcrf.IDAL(), or leave out mesh."
+            )
+        if self.may_use_slots and placement.backend is HOST and placement.processes == 1:
+            solver = best_store(solver, task.entropy, sizes, copies, warm and warm[0])
+        sizes.require(
+            sizes.memory(copies, solver.active),
+            "Use fewer labels, slots or edges (superpixels, for images), or several hosts with mesh=.",
+        )
+        return self.replace(solver=solver)
+
+    def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
+        width = task.graph.node_features.shape[1]
+        if isinstance(self.solver, PlainSolver):
+            task = task.replace(graph=in_even_rows(task.graph))
+        elif placement.backend is HOST and isinstance(rows := task.graph.node_features, SparseRows):
+            # Unused columns let vocabularies of nearly equal size share a compiled program.
+            rows = rows.replace(width=close_bucket(width))
+            task, warm = (
+                task.replace(graph=task.graph.replace(node_features=rows)),
+                warm and _cut(warm, rows.width),
+            )
+        start = (_start_on_one_device if placement.mesh is None else start_on_mesh)(
+            self.solver, task, placement, warm
+        )
+        return start._replace(snapshot=lambda state: _cut(start.snapshot(state), width))
+
+    def optimum(self, task: Task, state: State, snapshot: Snapshot, bounds: Tensor) -> tuple[Tensor, Weights]:
+        solved = snapshot[1].collect(snapshot[0])
+        return optimal_value(task, solved, bounds), optimum(task, solved)[2]
+
+    def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> Engine:
+        solver = inference_store(self.solver, task) if self.may_use_slots and backend is HOST else self.solver
+        require_room(task.graph.num_edges, task.num_labels, task.weight.dtype, solver.active)
+        return self.replace(solver=solver)
+
+    def maximum(
+        self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
+    ) -> Maximum:
+        task = task.by_component()
+        run, solved = maximise(backend, *constant((task, self.solver, request)), verdict)
+        found, nodes, edges = run.certificate, None, None
+        value = backend.differentiable(optimal_value)(task, solved, found.primal)
+        # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
+        if with_tables or (backend is HOST and solved.kept is not None):
+            nodes, edges, _ = backend.differentiable(optimum)(task, solved)
+            if solved.kept is not None:
+                edges = SlotTables(edges, at_nodes(solved.kept, task.graph.edges.clip(0)), task.num_labels)
+        infeasible = (task.weight > 0) & (run.status == int(Status.INFEASIBLE))
+        report = found.primal - found.dual, found.residual, found.unrepaired, run.steps, run.status
+        return Maximum(nodes, edges, solved.multipliers, value, True, *report, task.components, infeasible)
+
+
+def _start_on_one_device(
+    solver: CliqueSolver, task: Task, placement: Placement, warm: Snapshot | None
+) -> Start:
+    layout = solver.layout(task.sizes()._replace(shared=placement.backend.bucketed))
+    problem, state = placement.spread([task.problem(layout)]), None
+    if warm is not None:
+        state = warm[0] if warm[1] == layout else layout.partition(warm[1].collect(warm[0]))
+    state = placement.call(start_learning, problem, solver, state)
+    return Start(
+        solver, problem, state, lambda state: (state.replace(memory=None), layout), placement.advance
+    )
+
+
+def _cut(snapshot: Snapshot, width: int) -> Snapshot:
+    """Give a snapshot's node weights so many features."""
+    (state, layout), (nodes, edges) = snapshot, snapshot[0].weights
+    if nodes.shape[1] != width:
+        nodes = pad_rows(np.asarray(nodes).swapaxes(0, 1)[:width], width).swapaxes(0, 1)
+    return state.replace(weights=(nodes, edges)), layout

@@ -1,0 +1,230 @@
+"""How the optimum moves with a small change of its conditions: a linear solve, by conjugate gradients.
+
+In (w, ξ) the system is λ + B J Bᵀ, where B = (Ψ, -A) and J is the entropy's response: symmetric and positive
+semi-definite. On a chain of n nodes its condition grows as n², and ξ dwarfs the answer, which float32 cannot
+bear. So the iteration never forms ξ. It keeps the move of the tables, and measures its residual on that.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from dalcrf._data.pytree import Pytree
+from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Tables, Tensor, Weights
+from dalcrf._kernels.ends import at_ends
+from dalcrf._kernels.sweeps import take
+from dalcrf._kernels.tables import divide, largest, total
+from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
+from dalcrf._method.lagrangian import reparametrised_scores
+from dalcrf._method.moments import moments
+from dalcrf._method.problem import Edges, Nodes, Problem
+from dalcrf._method.roundoff import epsilon
+from dalcrf._method.ties import tie
+
+_TOLERANCE = 16  # The residual to reach, in units of ε times the size of the answer.
+_FLOOR = 2  # Or in units of ε times the size of the first guess, whose rounding stays in the answer.
+_LEAST_ITERATIONS, _PER_CLIQUE, _MOST_ITERATIONS = 2000, 4, 200_000  # News crosses one clique an iteration.
+
+
+class Change(NamedTuple):
+    """Something in the shapes of the node and edge tables, and of the weights."""
+
+    tables: tuple[Tables, ...]
+    weights: tuple[Tensor, ...]
+
+
+class _Point(NamedTuple):
+    """A vector of the system."""
+
+    weights: tuple[Tensor, ...]
+    multipliers: AtEnds
+
+
+def reparametrised_tables(
+    block: tuple[Nodes, Edges], weights: Weights, multipliers: AtEnds
+) -> tuple[Tables, Tables]:
+    """Return z for the nodes and for the edges of a problem that is one block."""
+    nodes, edges = block
+    empty = jnp.zeros((len(nodes.weight), multipliers.shape[1]), multipliers.dtype)
+    return (
+        reparametrised_scores(nodes, weights[0], send_to_nodes(edges, multipliers, empty).T),
+        reparametrised_scores(edges, tie(weights[1], edges.ties), multipliers),
+    )
+
+
+class Linearisation(Pytree):
+    """A problem of one block, without its offsets, and the tables at which it is linearised.
+
+    Each connected component of an inference is solved for itself, so that its accuracy owes nothing to the
+    others. Where weights join them, all count as one.
+    """
+
+    problem: Problem
+    support: tuple[Tables, ...]
+
+    @classmethod
+    def at(cls, problem: Problem, best: tuple[Tables, ...]) -> "Linearisation":
+        """Linearise at the cliques' maximisers."""
+        bare = problem.replace(
+            nodes=problem.nodes.replace(offsets=None), edges=problem.edges.replace(offsets=None)
+        )
+        self = cls(bare, best)
+        # Where ξ sits at the end of its interval, maximisers have stray entries as large as the residual.
+        residual = self.highest((None, largest(jnp.abs(consistency(self.block[1], best[0].T, best[1])))))
+        noise = self.on_cliques(jnp.minimum(3 * residual + 10 * epsilon(residual), 1e-3))
+        return cls(bare, tuple(map(problem.entropy._support, best, noise)))
+
+    @property
+    def block(self) -> tuple[Nodes, Edges]:
+        return take((self.problem.nodes, self.problem.edges), 0)
+
+    def response(self, scores: tuple[Tables, ...]) -> tuple[Tables, ...]:
+        """Apply J."""
+        sides = zip(self.block, self.support, scores, strict=True)
+        return tuple(
+            jnp.where(c.weight > 0, self.problem.entropy._response(p, z, c.degrees), 0) for c, p, z in sides
+        )
+
+    def residual(self, moved: Change, direct: tuple[Tensor, ...]) -> _Point:
+        """Return minus what a move leaves of the two conditions."""
+        sides = zip(self.block, moved.tables, moved.weights, direct, strict=True)
+        edges, regularization = self.block[1], self.problem.regularization
+        return _Point(
+            tuple(-(regularization * w + moments(c, tables) + own) for c, tables, w, own in sides),
+            edges.weight * consistency(edges, moved.tables[0].T, moved.tables[1]),
+        )
+
+    def diagonal(self) -> _Point:
+        """Estimate the system's diagonal, to precondition with."""
+        problem, (nodes, edges) = self.problem, self.block
+        mobility = tuple(map(problem.entropy._mobility, self.support, (nodes.degrees, edges.degrees)))
+        weights = tuple(
+            problem.regularization
+            + gram * divide((c.weight * total(m)).sum(), c.weight.sum() * m[..., 0].size)
+            for c, m, gram in zip(self.block, mobility, problem.gram, strict=True)
+        )
+        # A label of next to no mass moves by less than rounding, which must not be scaled up.
+        shared = at_ends(divide(mobility[0], nodes.weight).T, edges.ends)
+        multipliers = edges.weight * (edge_marginals(mobility[1]) + edges.weight * shared)
+        multipliers += epsilon(shared) * largest(multipliers)
+        return _Point(weights, jnp.where(multipliers > 0, multipliers, 1))
+
+    def summed(self, cliques: Iterable[PerClique | None], weights: Iterable[Tensor] = ()) -> Tensor:
+        """Sum values on the nodes, the edges and the weights, over each component."""
+        return self._reduce(jnp.sum, jax.ops.segment_sum, cliques, weights)
+
+    def highest(self, cliques: Iterable[PerClique | None], weights: Iterable[Tensor] = ()) -> Tensor:
+        """Take the maximum of values that are not negative, over each component."""
+        return jnp.maximum(self._reduce(jnp.max, jax.ops.segment_max, cliques, weights), 0)
+
+    def on_cliques(self, values: Tensor) -> tuple[PerClique, ...]:
+        """Give each node and each edge the value of its component."""
+        return tuple(values[0] if c.component is None else values[c.component] for c in self.block)
+
+    def times(self, factors: Tensor, change: Change) -> Change:
+        """Multiply each component's part by its factor."""
+        tables = tuple(map(jnp.multiply, change.tables, self.on_cliques(factors)))
+        return Change(tables, tuple(factors[0] * w for w in change.weights))
+
+    def _reduce(
+        self,
+        whole: Callable[..., Array],
+        by_segment: Callable[..., Array],
+        cliques: Iterable[PerClique | None],
+        weights: Iterable[Tensor],
+    ) -> Tensor:
+        sides = [(c.component, v) for c, v in zip(self.block, cliques, strict=True) if v is not None]
+        if self.block[0].component is None:
+            parts = [whole(values, initial=0) for values in (*(v for _, v in sides), *weights)]
+            return whole(jnp.stack(parts))[None]
+        components, values = (jnp.concatenate(parts) for parts in zip(*sides, strict=True))
+        return by_segment(values, components, len(self.block[0].weight))
+
+
+def respond(system: Linearisation, direct: Change) -> Change:
+    """Return the move of the tables and the weights, or NaN in a component whose solve fails.
+
+    Args:
+        system: The problem at its optimum.
+        direct: The change of z + ∇h and of λw + Ψ(p - y), with p, w and ξ held.
+    """
+    # With the cliques' weights in, the map is symmetric, so the same solve serves reverse mode. That wants
+    # one vector, all of which depends on the tangent. The matrix matters only to higher derivatives.
+    forces = tuple(c.weight * scores for c, scores in zip(system.block, direct.tables, strict=True))
+    vector, unravel = ravel_pytree(direct._replace(tables=forces))
+
+    def solve(_: object, vector: Array) -> Array:
+        return ravel_pytree(_solve(system, unravel(vector)))[0]
+
+    return unravel(lax.custom_linear_solve(lambda same: same, vector, solve, symmetric=True))
+
+
+class _Iterate(NamedTuple):
+    """The state of the iteration. `square` is the residual's, preconditioned."""
+
+    moved: Change
+    residual: _Point
+    direction: _Point
+    square: Tensor
+    going: Mask
+    count: Count
+
+
+def _solve(system: Linearisation, forces: Change) -> Change:
+    block, diagonal, regularization = system.block, system.diagonal(), system.problem.regularization
+    scores = [
+        jnp.where(p > 0, f, 0) * divide(1.0, c.weight)
+        for c, p, f in zip(block, system.support, forces.tables, strict=True)
+    ]
+    start = Change(system.response(tuple(scores)), forces.weights)
+    # At unit size, squares neither underflow nor overflow.
+    unit = system.highest((largest(jnp.abs(t)) for t in start.tables), tuple(map(jnp.abs, start.weights)))
+    tables, direct = system.times(divide(1.0, unit), start)
+    start = Change(tables, tuple(map(jnp.zeros_like, direct)))
+
+    def dot(first: _Point, second: _Point) -> Tensor:
+        products = jax.tree.map(jnp.multiply, first, second)
+        return system.summed((None, total(products.multipliers)), products.weights)
+
+    def size(moved: Change) -> Tensor:
+        squares = (
+            c.weight * system.problem.entropy.curvature(p, c.degrees)[0] * total(t * t)
+            for c, p, t in zip(block, system.support, moved.tables, strict=True)
+        )
+        return system.summed(squares, tuple(regularization * w * w for w in moved.weights))
+
+    def measure(moved: Change) -> tuple[_Point, _Point, Tensor]:
+        residual = system.residual(moved, direct)
+        scaled = jax.tree.map(jnp.divide, residual, diagonal)
+        return residual, scaled, dot(residual, scaled)
+
+    def unsolved(moved: Change, square: Tensor) -> Mask:
+        return square > epsilon(square) ** 2 * _TOLERANCE**2 * size(moved) + floor
+
+    def iterate(now: _Iterate) -> _Iterate:
+        scores = reparametrised_tables(block, *now.direction)
+        step = Change(system.response(scores), now.direction.weights)
+        terms = (c.weight * total(z * d) for c, z, d in zip(block, scores, step.tables, strict=True))
+        curvature = system.summed(terms, tuple(regularization * w * w for w in step.weights))
+        length = jnp.where(now.going, divide(dot(now.residual, now.direction), curvature), 0)
+        moved = jax.tree.map(jnp.add, now.moved, system.times(length, step))
+
+        residual, scaled, square = measure(moved)
+        going = now.going & unsolved(moved, square)
+        keep = jnp.where(going, divide(square, now.square), 0)
+        direction = _Point(
+            tuple(s + keep[0] * d for s, d in zip(scaled.weights, now.direction.weights, strict=True)),
+            scaled.multipliers + system.on_cliques(keep)[1] * now.direction.multipliers,
+        )
+        return _Iterate(moved, residual, direction, square, going, now.count + 1)
+
+    residual, scaled, square = measure(start)
+    floor = (_FLOOR * epsilon(square)) ** 2 * (size(start) + square)
+    limit = min(_LEAST_ITERATIONS + _PER_CLIQUE * sum(len(c.weight) for c in block), _MOST_ITERATIONS)
+    first = _Iterate(start, residual, scaled, square, unsolved(start, square), jnp.int32(0))
+    last = lax.while_loop(lambda now: now.going.any() & (now.count < limit), iterate, first)
+    return system.times(jnp.where(last.going | ~jnp.isfinite(last.square), jnp.nan, unit), last.moved)

@@ -1,1 +1,0 @@
-"""What can be passed along an order of the nodes?"""

@@ -1,0 +1,240 @@
+"""The one loop that runs every solver: a chunk of steps, a certificate, a verdict."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dalcrf._data.arrays import namespace
+from dalcrf._data.shapes import Count, Flag, Scalar, Tensor
+from dalcrf._kernels.blocks import scramble
+from dalcrf._kernels.compiling import compiled
+from dalcrf._kernels.tables import divide
+from dalcrf._method.certificate import Audit, Certificate
+from dalcrf._runtime.loops import freeze, repeat, unless_batched
+from dalcrf._runtime.solver import AnySolver
+from dalcrf._runtime.status import RUNNING, Status
+
+CHUNK = 10
+"""The most multiplier steps between two certificates. Each multiple of it gets one, and a row of history."""
+
+# A solve stops as stalled when its gap has not fallen by a hundredth for this many steps, nor in the latter
+# half of the solve. One that runs out of epochs is also called stalled if its gap has not halved in as long.
+_PATIENCE = 300
+_FALLS = np.array([0.99, 0.5])
+
+_FIRST_RATE = 0.5  # The guess, before any step, at how much each step lowers the logarithm of the gap.
+_CAUTION = 1.3  # Gaps fall ever more slowly, so the steps that a trend predicts are stretched by this.
+_CERTIFICATE_COST = 3  # An extra certificate must promise to save this many steps.
+HISTORY = ("primal", "dual", "gap", "residual", "violation", "inner_gap")
+
+
+class Goal(NamedTuple):
+    """When to stop.
+
+    Attributes:
+        relative: Converged means gap ≤ relative · primal + absolute.
+        absolute: See `relative`. In inference, it and `floor` have an entry for each connected component.
+        residual: The largest |Aμ| that edges which cannot be repaired may keep.
+        floor: No feasible point is worth less, so an upper bound below it proves that there is none.
+        max_steps: The most multiplier steps to take.
+        verdict: `RUNNING`, or a status that the input has already decided.
+    """
+
+    relative: Scalar
+    absolute: Tensor
+    residual: Scalar
+    floor: Tensor
+    max_steps: Count
+    verdict: Count
+
+
+class Run(NamedTuple):
+    """A solve in progress. The certificate is always that of the state.
+
+    `best_gap` and `best_step` note the last time that the gap fell by each of `_FALLS`. `ahead` is how
+    many steps to take before the next certificate, and `saturated` whether the solver needs more slots.
+    """
+
+    state: Any
+    certificate: Certificate
+    steps: Count
+    status: Count
+    best_gap: Tensor
+    best_step: Tensor
+    ahead: Count
+    saturated: Flag = np.False_
+
+
+History = dict[str, Tensor]
+
+
+def begin(state: Any, goal: Goal) -> Run:
+    """Wrap a state that has no certificate yet. The first `advance` takes 0 steps, to give it one."""
+    unknown: Scalar = np.array(np.inf, goal.relative.dtype)
+    certificate = Certificate(*[unknown] * len(Certificate._fields))
+    zero = np.int32(0)
+    return Run(state, certificate, zero, np.int32(RUNNING), np.full(2, unknown), np.full(2, zero), zero)
+
+
+def advance(
+    problem: Any, solver: AnySolver, goal: Goal, seed: Array, run: Run, first: Count, count: Count
+) -> Run:
+    """Take steps `first` to `first + count`, at most `CHUNK` of them, then certify and judge the result."""
+
+    def step(problem: Any, state: Any, index: Array) -> tuple[Any, None]:
+        # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
+        turns, key = (index < first + count).astype(np.int32), _key(seed, index)
+        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, key), state), None
+
+    def steps(problem: Any, state: Any) -> Any:
+        return lax.scan(partial(step, problem), state, first + jnp.arange(CHUNK, dtype=np.int32))[0]
+
+    state = solver.chunk(problem, run.state, steps)
+    return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
+
+
+@np.errstate(all="ignore")
+def advance_in_numpy(
+    problem: Any, solver: AnySolver, goal: Goal, seed: Array, run: Run, first: Count, count: Count
+) -> Run:
+    """`advance`, for a solver that also runs on NumPy arrays. It compiles nothing."""
+    state = run.state
+    for index in range(first, first + count):
+        state = solver.step(problem, state, _key(seed, np.array([index])))
+    return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
+
+
+def _key(seed: Array, index: Count) -> Array:
+    return jax.random.wrap_key_data(seed ^ scramble(index), impl="threefry2x32")
+
+
+def _conclude(problem: Any, solver: AnySolver, goal: Goal, run: Run, count: Count) -> Run:
+    audit = solver.certify(problem, run.state)
+    state = solver.review(problem, run.state, audit, run.steps)
+    saturated = namespace(run.steps).asarray(solver.saturated(problem, run.state, audit, run.steps))
+    run = _judge(goal, run._replace(state=state), audit, count)
+    return run._replace(ahead=solver.pause(run.steps, run.ahead), saturated=saturated)
+
+
+def _judge(goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
+    """Give a run its new certificate, `count` steps after its last, and decide whether it goes on."""
+    xp, certificate, steps = namespace(audit, run.steps), audit.certificate, run.steps
+    gap, allowed = certificate.gap, goal.relative * (certificate.dual + certificate.gap) + goal.absolute
+    # Where the precision leaves room for it, the bounds meet the tolerance after their own rounding too.
+    rounding = certificate.primal - certificate.dual - gap
+    allowed = allowed * (1 - xp.minimum(divide(rounding, allowed.sum()), 0.5))
+    met = (audit.gaps <= allowed).all() & (gap <= allowed.sum()) & (certificate.unrepaired <= goal.residual)
+
+    # Components that have met their goal must not hide one that is still on its way.
+    unmet = xp.where(audit.gaps > allowed, audit.gaps, 0).sum()
+    unmet = xp.where(unmet > 0, unmet, gap + certificate.unrepaired)
+    improved = unmet < _FALLS.astype(gap.dtype) * run.best_gap
+    best_gap, best_step = xp.where(improved, unmet, run.best_gap), xp.where(improved, steps, run.best_step)
+    stuck, spent = steps - best_step > xp.maximum(_PATIENCE, best_step), steps >= goal.max_steps
+    verdicts = [
+        (goal.verdict != RUNNING, goal.verdict),
+        (~xp.isfinite(gap + certificate.primal), Status.NON_FINITE),
+        ((audit.primals < goal.floor).any(), Status.INFEASIBLE),
+        (met, Status.CONVERGED),
+        (stuck[0] | (stuck[1] & spent), Status.STALLED),
+        (spent, Status.OUT_OF_EPOCHS),
+    ]
+    status = xp.int32(RUNNING)
+    for holds, verdict in reversed(verdicts):
+        status = xp.where(holds, xp.int32(verdict), status)
+    excess = xp.where(audit.gaps > 0, audit.gaps / allowed, 0).max()
+    ahead = steps_ahead(steps, count, run.certificate.gap / gap, excess)
+    return Run(run.state, certificate, steps, status, best_gap, best_step, ahead)
+
+
+def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Array:
+    """Go to the next multiple of `CHUNK`, or stop once on the way if the goal should be met by then.
+
+    Args:
+        steps: The steps taken in all.
+        count: The steps since the last certificate.
+        fall: The factor by which those lowered the gap.
+        excess: The factor by which it must still fall.
+    """
+    xp = namespace(steps, count, fall, excess)
+    rate = xp.where(count > 0, xp.log(fall) / count, _FIRST_RATE)
+    needed = xp.ceil(_CAUTION * xp.log(excess) / rate)
+    early = (steps % CHUNK == 0) & (rate > 0) & (needed > 0) & (needed <= CHUNK - _CERTIFICATE_COST)
+    return xp.where(early, needed, CHUNK - steps % CHUNK).astype(np.int32)
+
+
+def compiled_advance(problem: Any, solver: AnySolver, *arguments: object) -> Run:
+    """Run `advance` from the host. It overwrites the run's state."""
+    return compiled(advance, blockwise=True, brief=solver.brief(problem), donate=(4,))(
+        problem, solver, *arguments
+    )
+
+
+def _compiled_call(function: Callable[..., Any], *arguments: object) -> Any:
+    return compiled(function)(*arguments)
+
+
+def _adopt(problem: Any, solver: AnySolver, state: Any) -> Any:
+    return solver.adopt(problem, state)
+
+
+def solve_on_host(
+    problem: Any,
+    solver: AnySolver,
+    goal: Goal,
+    seed: Array,
+    state: Any,
+    *,
+    watch: Callable[[Run], bool] = lambda run: False,
+    advance: Callable[..., Run] = compiled_advance,
+    call: Callable[..., Any] = _compiled_call,
+) -> tuple[Run, History]:
+    """Solve chunk by chunk, using up `state`. `watch` sees each run, and returns True to stop."""
+    run, rows = begin(state, goal), {}
+    while True:
+        count = np.int32(min(run.ahead, goal.max_steps - run.steps))
+        run = advance(problem, solver, goal, seed, run, run.steps, count)
+        # As NumPy values these compile nothing when used, and match those that `advance` was compiled for.
+        run = Run(run.state, *jax.tree.map(np.array, run[1:]))
+        rows[int(_row_number(run.steps))] = _row(run)
+        if watch(run) or run.status != RUNNING:
+            return run, jax.tree.map(lambda *column: np.stack(column), *rows.values())
+        if run.saturated and (larger := solver.enlarged(problem)):
+            solver, run = larger, run._replace(state=call(_adopt, problem, larger, run.state))
+
+
+def solve_in_trace(
+    problem: Any, solver: AnySolver, goal: Goal, seed: Array, state: Any, *, rows: int = 0
+) -> tuple[Run, History]:
+    """Solve inside one `lax.while_loop`. The history keeps the first `rows` certificates."""
+
+    def chunk(carry: tuple[Run, History, Count]) -> tuple[Run, History, Count]:
+        run, history, first = carry
+        # The members of a batch share their counters, so they cannot each choose when to certify.
+        count = unless_batched(run.ahead, jnp.where(first < 0, 0, CHUNK))
+        first = jnp.maximum(first, 0)
+        count = jnp.minimum(count, goal.max_steps - first).astype(np.int32)
+        new, written = advance(problem, solver, goal, seed, run, first, count), history
+        if rows:
+            index = _row_number(first + count)
+            written = jax.tree.map(lambda column, x: column.at[index].set(x, mode="drop"), history, _row(new))
+        return *freeze(run.status != RUNNING, (run, history), (new, written)), first + count
+
+    run = begin(state, goal)
+    start = run, jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), _row(run)), np.int32(-1)
+    return repeat(lambda carry: carry[0].status == RUNNING, chunk, start)[:2]
+
+
+def _row_number(steps: Count) -> Count:
+    return -(-steps // CHUNK)
+
+
+def _row(run: Run) -> History:
+    return {"epoch": run.steps, "valid": np.True_} | {
+        name: getattr(run.certificate, name) for name in HISTORY
+    }

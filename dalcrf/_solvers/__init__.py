@@ -1,1 +1,0 @@
-"""How is it solved? The driver, and the solvers that it runs."""

@@ -1,1 +1,0 @@
-"""How is it solved under `TreeReweighted`? Whole components take the place of cliques."""

@@ -1,0 +1,152 @@
+"""The engine for `TreeReweighted`, which is exact on forests."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from dalcrf._data.arrays import as_array, constant, pad_rows
+from dalcrf._data.pytree import static
+from dalcrf._data.shapes import Count, Scalar, Tensor, Weights
+from dalcrf._kernels.tables import FORBIDDEN, cliques_first
+from dalcrf._method.layout import Layout, Snapshot, require_room
+from dalcrf._method.problem import State
+from dalcrf._method.scores import Scores
+from dalcrf._method.task import Task
+from dalcrf._runtime import driver
+from dalcrf._runtime.backends import HOST, Backend
+from dalcrf._runtime.engine import Engine, Maximum, Request, Start
+from dalcrf._runtime.placement import Placement
+from dalcrf._trees.fit_derivative import at_optimum
+from dalcrf._trees.inference import maximise
+from dalcrf._trees.inference_derivative import bound, marginals
+from dalcrf._trees.packing import Packing, pack
+from dalcrf._trees.passing import prepare
+from dalcrf._trees.problem import tree_problem
+from dalcrf._trees.reweighted import Field, edge_tables
+from dalcrf._trees.schedule import Schedule
+from dalcrf._trees.sdca import Iterate, TreeSDCA, start
+
+# NumPy is chosen while what it loses in an epoch is below this share of the time that XLA takes to compile.
+_SPARE_SECONDS = 0.08
+_PER_POSITION, _PER_CHUNK, _PER_PAIR, _PER_SCORE = 1e-5, 2.5e-4, 2e-8, 4e-8
+_THREADED_PRODUCT = 30_000_000  # On fewer multiplications than this, BLAS's threads only spin.
+
+_thread_pools = functools.cache(ThreadpoolController)
+
+
+class TreeEngine(Engine):
+    """Infers by messages, and learns by SDCA on whole examples.
+
+    Attributes:
+        proximal: The first σ of a fit.
+        blocks: The most blocks to cut its examples into.
+        packing: The plan of a fit.
+        schedule: The plan of an inference.
+    """
+
+    proximal: Scalar | None = None
+    blocks: int | None = static(default=None)
+    packing: Packing | None = None
+    schedule: Schedule | None = None
+
+    def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Engine:
+        # No edge keeps a table. `pack` checks that there is room for those of one block.
+        sizes = task.sizes()
+        on_edges = sizes.itemsize * sizes.edges * (3 * sizes.features[1] + 32)
+        sizes.require(
+            sizes._replace(edges=0).memory(copies) + on_edges,
+            "Use fewer labels or features, or several hosts with mesh=.",
+        )
+        return self.replace(packing=pack(task, self.blocks, placement.devices, placement.largest))
+
+    def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
+        assert self.packing is not None
+        solver, weights, devices = TreeSDCA(self.proximal), placement.warm_weights(warm), placement.devices
+        problem, layout = tree_problem(placement.alike(task), self.packing), Layout.whole(*task.sizes()[:2])
+
+        def snapshot(state: Iterate) -> Snapshot:
+            return State(None, None, None, placement.fetch(state.weights)), layout
+
+        if (
+            placement.backend is HOST
+            and placement.mesh is None
+            and _sooner_in_numpy(self.packing, task.num_labels)
+        ):
+            problem = problem.in_numpy()
+            small = problem.blocks[0].nodes.matrix.size * task.num_labels < _THREADED_PRODUCT  # type: ignore[index, union-attr]
+            state = start(problem, solver, jax.tree.map(as_array, weights))
+            return Start(
+                solver, problem, state, snapshot, functools.partial(_advance_in_numpy, 1 if small else None)
+            )
+        sums = placement.add_up(
+            {name: getattr(problem, name) for name in ("gram", "raw_gram", "edge_weight")}
+        )
+        shares = [jax.tree.map(lambda a, at=at: a[at::devices], problem.blocks) for at in range(devices)]
+        problem = placement.spread(
+            [problem.replace(blocks=own, axis=placement.axis, **sums) for own in shares]
+        )
+        state = placement.call(start, problem, solver, placement.spread([weights] * devices))
+        return Start(solver, problem, state, snapshot, placement.advance)
+
+    def optimum(
+        self, task: Task, state: Iterate, snapshot: Snapshot, bounds: Tensor
+    ) -> tuple[Tensor, Weights]:
+        assert self.packing is not None
+        return at_optimum(task, self.packing, state._replace(weights=snapshot[0].weights), bounds)
+
+    def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> Engine:
+        plan = backend.prepare(prepare, constant(task))[1]
+        edges = task.graph.num_edges if with_tables or not plan.forest else 0
+        require_room(edges, task.num_labels, task.weight.dtype)
+        return self.replace(schedule=plan)
+
+    def maximum(
+        self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
+    ) -> Maximum:
+        plan, xp, strength = self.schedule, backend.xp, task.entropy.strength
+        assert plan is not None
+        size, count, labels = task.graph.num_nodes, task.graph.num_edges, task.num_labels
+        scores, weight = (
+            Scores.of(task).padded(len(plan.root), len(plan.slot)),
+            pad_rows(task.weight, len(plan.root)),
+        )
+        field = Field.of(plan, scores.nodes, scores.pairs, strength)
+        solved = maximise(backend, *constant((task, field, request)), verdict)
+        solution = solved.beliefs, solved.messages
+
+        nodes = edges = None
+        if with_tables:
+            tables = edge_tables(constant(field), solved.beliefs) if solved.tables is None else solved.tables
+            nodes, edges = (
+                (solved.beliefs.nodes.T, tables) if backend is HOST else marginals(field, solution, tables)
+            )
+            nodes, edges = nodes[:size], cliques_first(plan.collect(edges))[:count]
+        multipliers = xp.zeros((count * with_tables, 2, labels), weight.dtype)
+        if with_tables and solved.messages is not None:
+            multipliers += plan.collect(solved.messages).T[:count, None] * np.array([[1], [0]], weight.dtype)
+
+        allowance, gap = (
+            constant(strength * (weight * part).sum()) for part in (solved.rounding, solved.gaps)
+        )
+        value = strength * backend.differentiable(bound)(field, weight, solution) + allowance
+        infeasible = solved.beliefs.bounds[:size] < FORBIDDEN / 2
+        report = gap + 2 * allowance, solved.residual, solved.unrepaired, solved.epochs, solved.status
+        return Maximum(nodes, edges, multipliers, value, allowance > 0, *report, plan.root[:size], infeasible)
+
+
+def _advance_in_numpy(threads: int | None, *arguments: Any) -> driver.Run:
+    with _thread_pools().limit(limits=threads, user_api="blas"):
+        return driver.advance_in_numpy(*arguments)
+
+
+def _sooner_in_numpy(packing: Packing, labels: int) -> bool:
+    """Say whether NumPy would finish before XLA. On chains with one table it is also the faster per node."""
+    plan = packing.schedule
+    if plan is None or not plan.forest or jax.default_backend() != "cpu":
+        return False
+    if plan.lanes and packing.alike:
+        return plan.chunks.sum() * _PER_POSITION < _SPARE_SECONDS + packing.nodes.size * labels * _PER_SCORE
+    return plan.chunks.sum() * _PER_CHUNK + plan.edge.size * labels**2 * _PER_PAIR < _SPARE_SECONDS

@@ -1,0 +1,132 @@
+"""Implicit derivatives of a fit under `TreeReweighted`.
+
+The objective P is smooth in w, so the optimum solves ∇P(w) = 0. A change of the task moves w by -(∇²P)⁻¹
+times the change of ∇P, and the optimal value by the change of P with w held.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from dalcrf._data.arrays import constant
+from dalcrf._data.shapes import Scalar, Tables, Weights
+from dalcrf._kernels.pair_scores import Tabled, scale
+from dalcrf._method.roundoff import epsilon
+from dalcrf._method.task import Task
+from dalcrf._method.ties import tie
+from dalcrf._runtime.derivatives import first_order_only
+from dalcrf._trees.certificate import inner, plus
+from dalcrf._trees.expectation import block_scores
+from dalcrf._trees.inference_derivative import bound
+from dalcrf._trees.packing import Packing
+from dalcrf._trees.problem import Examples, TreeProblem, tree_problem
+from dalcrf._trees.reweighted import Field, sum_product
+from dalcrf._trees.sdca import Iterate
+
+Sum = TypeVar("Sum")
+
+_VARIANCE = 0.05  # The preconditioner's guess at μ(1 - μ).
+_MOST_STEPS = 5000
+
+
+class _Solved(NamedTuple):
+    """A solution. With loops, `messages` are each block's."""
+
+    packing: Packing
+    weights: Weights
+    messages: Tables | None
+
+
+def at_optimum(task: Task, packing: Packing, state: Iterate, values: Array) -> tuple[Array, Weights]:
+    """Return bounds on the optimal value, and the state's weights, as functions of the task."""
+    search = state.blocks[1]
+    solved = _Solved(packing, state.weights, search and search[0])
+    return _value(task, solved, values), _weights(task, solved)
+
+
+@jax.custom_jvp
+def _weights(task: Task, solved: _Solved) -> Weights:
+    return solved.weights
+
+
+@_weights.defjvp
+def _weights_jvp(primals: tuple[Task, _Solved], tangents: tuple[Task, _Solved]) -> tuple[Weights, Weights]:
+    task, solved = primals
+    return _weights(task, solved), _weights_tangent(first_order_only(task), solved, tangents[0])
+
+
+@jax.custom_jvp
+def _value(task: Task, solved: _Solved, values: Array) -> Array:
+    return values
+
+
+@_value.defjvp
+def _value_jvp(primals: tuple[Task, _Solved, Array], tangents: tuple) -> tuple[Array, Array]:
+    task, solved, values = primals
+    slope = _value_tangent(first_order_only(task), solved, tangents[0])
+    return _value(*primals), jnp.broadcast_to(slope, values.shape)
+
+
+@jax.jit
+def _value_tangent(task: Task, solved: _Solved, tangent: Task) -> Scalar:
+    def objective(task: Task) -> Scalar:
+        problem, weights = tree_problem(task, solved.packing), solved.weights
+        losses = _over_blocks(_loss, problem, weights, solved.messages)
+        return losses + problem.regularization / 2 * inner(weights, weights)
+
+    return jax.jvp(objective, (task,), (tangent,))[1]
+
+
+@jax.jit
+def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
+    from jax.scipy.sparse.linalg import cg  # It is slow to import.
+
+    def gradient(problem: TreeProblem, weights: Weights) -> Weights:
+        slopes = _over_blocks(jax.grad(_loss), problem, weights, solved.messages)
+        return _tied(plus(slopes, weights, problem.regularization), problem)
+
+    problem = tree_problem(task, solved.packing)
+    direct = jax.jvp(
+        lambda task: gradient(tree_problem(task, solved.packing), solved.weights), (task,), (tangent,)
+    )
+    # Reverse mode wants one vector, all of which depends on the tangent.
+    vector, unravel = ravel_pytree(direct[1])
+    diagonal = problem.regularization + _VARIANCE / problem.strength * ravel_pytree(problem.gram)[0]
+
+    def curvature(change: Array) -> Array:
+        moved = jax.jvp(functools.partial(gradient, problem), (solved.weights,), (unravel(change),))[1]
+        return ravel_pytree(moved)[0]
+
+    def solve(_: object, target: Array) -> Array:
+        target, unit = ravel_pytree(_tied(unravel(target), problem))[0], epsilon(target)
+        # At unit size, squares neither underflow nor overflow.
+        size = jnp.abs(target).max(initial=jnp.finfo(target.dtype).tiny)
+        target /= size
+        found = cg(curvature, target, tol=unit**0.7, maxiter=_MOST_STEPS, M=lambda part: part / diagonal)[0]
+        missed = jnp.linalg.norm(curvature(found) - target)
+        return jnp.where(missed <= unit**0.3 * jnp.linalg.norm(target), size * found, jnp.nan)
+
+    return unravel(lax.custom_linear_solve(lambda same: same, -vector, solve, symmetric=True))
+
+
+def _over_blocks(
+    term: Callable[..., Sum], problem: TreeProblem, weights: Weights, messages: Tables | None
+) -> Sum:
+    terms = lax.map(lambda block: term(weights, problem.strength, *block), (problem.blocks, messages))
+    return jax.tree.map(lambda stack: stack.sum(0), terms)
+
+
+def _loss(weights: Weights, strength: Scalar, examples: Examples, messages: Tables | None) -> Scalar:
+    plan, (_, scores, tables) = examples.schedule, block_scores(examples, weights)
+    field = Field(plan, scale(scores, 1 / strength), Tabled(tables / strength))
+    value = bound(field, examples.weight, (sum_product(constant(field), messages), messages))
+    return strength * (value - (examples.weight * plan.onto_later(field.pairs.at(examples.pairs))).sum())
+
+
+def _tied(weights: Weights, problem: TreeProblem) -> Weights:
+    return weights[0], tie(weights[1], problem.ties)

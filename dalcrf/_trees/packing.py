@@ -1,0 +1,163 @@
+"""Dealing whole connected components into blocks of one size."""
+
+import heapq
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from dalcrf._data.arrays import namespace, possibly, surely
+from dalcrf._data.graph import edge_weight
+from dalcrf._data.memory import require_memory
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.segments import components
+from dalcrf._data.shapes import Tensor
+from dalcrf._method.task import Task
+from dalcrf._trees.schedule import Schedule, in_lanes, schedule
+
+_BLOCKS = 64  # More would save epochs, but cost more time than that.
+_CACHED_SCORES = 120_000  # More blocks are cut so that each has at most this many node scores.
+_TABLES = 6  # The copies of its tables that a step on a block may hold.
+
+Agree = Callable[[np.ndarray], np.ndarray]
+"""Takes the largest of each number over the processes, which must all run one program."""
+
+
+class Packing(Pytree):
+    """Which cliques each block holds. An index past the last clique is padding.
+
+    Attributes:
+        nodes: [blocks, nodes].
+        edges: [blocks, edges].
+        ends: [blocks, edges, 2], each edge's nodes within its block, or -1.
+        schedule: Each block's, stacked. None if it depends on traced values.
+        alike: Whether all edges have the same features and type, and so share one table.
+    """
+
+    nodes: Tensor
+    edges: Tensor
+    ends: Tensor
+    schedule: Schedule | None
+    alike: bool = static()
+
+
+def pack(task: Task, blocks: int | None, devices: int = 1, agree: Agree = lambda numbers: numbers) -> Packing:
+    """Give each of this process's devices the same number of blocks, in turn. Traced edges make one block."""
+    packing, labels = _packed(task, blocks, devices, agree), task.num_labels
+    plan, (count, edges) = packing.schedule, packing.edges.shape
+    if plan is None or not (plan.forest and packing.alike):
+        require_memory(
+            task.weight.dtype.itemsize * edges * labels * (_TABLES * labels * devices + 2 * count),
+            f"Learning {labels:,} labels on examples that need blocks of {edges:,} edges",
+            "Use fewer labels, or cut the examples into smaller ones.",
+        )
+    return packing
+
+
+def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packing:
+    graph, count = task.graph, task.graph.num_nodes
+    if namespace(graph.edges) is not np:
+        ends = namespace(graph.edges).concatenate([graph.edges, np.full((1, 2), -1, np.int32)])
+        return Packing(
+            np.arange(max(count, 1))[None],
+            np.arange(len(ends))[None],
+            ends[None],
+            None,
+            _alike(task, np.arange(graph.num_edges)),
+        )
+    present = possibly(task.weight > 0)
+    nodes, edges = (
+        np.flatnonzero(present),
+        np.flatnonzero(edge_weight(graph.edges, present.astype(np.float32))),
+    )
+    ends = np.searchsorted(nodes, graph.edges[edges])
+    component = components(ends, np.ones(len(ends), bool), len(nodes))
+    sizes = np.bincount(component)
+    work = sizes + np.bincount(component[ends[:, 0]], minlength=len(sizes))
+    forest = len(edges) == len(nodes) - len(sizes)
+    chains = forest and len(edges) > 0 and bool((ends[:, 1] == ends[:, 0] + 1).all())
+    alike = _alike(task, edges)
+    forest, chains, alike = (agree(np.array([not forest, not chains, not alike], np.int32)) == 0).tolist()
+
+    most = int(work.sum() // work.max(initial=1)) // devices
+    number = min(most, blocks or _enough_blocks(task, len(nodes) // devices, len(edges) // devices))
+    number = devices * int(agree(np.array([max(number, 1)], np.int32))[0])
+    lanes = 1
+    if chains:
+        lanes = int(agree(np.array([max(len(nodes) // (number * sizes.max()), 1)], np.int32))[0])
+    bins = _balance(sizes if chains else work, number * lanes)[component]
+    # Chains are runs of nodes, so they lie end to end in a lane.
+    in_bins, places = _table(bins, number * lanes, nodes, count, 1 + chains, agree)
+    in_blocks = in_bins.reshape(number, -1)
+    if chains:
+        plan, length = in_lanes(lanes, in_bins.shape[1]), in_bins.shape[1]
+        joining = np.full((number * lanes, length - 1), graph.num_edges)
+        joining[bins[ends[:, 0]], places[ends[:, 0]]] = edges
+        joining = joining.reshape(number, -1)
+        plans = [plan.replace(live=own[plan.edge] < graph.num_edges) for own in joining]
+        return Packing(in_blocks, joining, None, _stacked(plans), alike)
+
+    joining, slots = _table(bins[ends[:, 0]], number, edges, graph.num_edges, 1, agree)
+    local = np.full((*joining.shape, 2), -1, np.int32)
+    local[bins[ends[:, 0]], slots] = places[ends]
+    known = forest or namespace(task.weight) is np
+    scheduled = _schedules(local, in_blocks.shape[1], forest, agree) if known else None
+    return Packing(in_blocks, joining, local, scheduled, alike)
+
+
+def _enough_blocks(task: Task, nodes: int, edges: int) -> int:
+    """Choose the number of blocks. Each keeps sums in the shape of the edge weights, and updates them all."""
+    labels, sizes = task.num_labels, task.sizes()
+    wanted = max(min(_BLOCKS, math.isqrt(nodes) // 2), nodes * labels // _CACHED_SCORES)
+    return min(wanted, max(edges * labels**2, 1 << 20) // max(sizes.weights[1], 1))
+
+
+def _alike(task: Task, edges: np.ndarray) -> bool:
+    arrays = jax.tree.leaves((task.graph.edge_features, task.graph.edge_types))
+    return all(surely((array[edges] == array[edges[:1]]).all()) for array in arrays)
+
+
+def _balance(sizes: np.ndarray, count: int) -> np.ndarray:
+    """Put each item, largest first, in the emptiest of `count` bins. Each run of bins is a fair sample."""
+    shuffle = np.random.default_rng(0).permutation
+    order, heap = shuffle(len(sizes)), [(0, index) for index in range(count)]
+    order, chosen = order[np.argsort(-sizes[order], kind="stable")], []
+    for size in sizes[order].tolist():
+        load, index = heap[0]
+        heapq.heapreplace(heap, (load + size, index))
+        chosen.append(index)
+    bins = np.zeros(len(sizes), np.intp)
+    bins[order] = shuffle(count)[chosen]
+    return bins
+
+
+def _table(
+    bins: np.ndarray, count: int, items: np.ndarray, fill: int, least: int, agree: Agree
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give each bin a row of its items, in their order. Also return each item's place in its row."""
+    order, tally = np.argsort(bins, kind="stable"), np.bincount(bins, minlength=count)
+    places = np.zeros(len(bins), np.int32)
+    places[order] = np.arange(len(bins)) - (np.cumsum(tally) - tally)[bins[order]]
+    table = np.full((count, agree(np.array([max(tally.max(), least)], np.int32))[0]), fill)
+    table[bins, places] = items
+    return table, places
+
+
+def _schedules(ends: np.ndarray, nodes: int, forest: bool, agree: Agree) -> Schedule:
+    """Schedule each block, in one static form."""
+    width = int(
+        agree(np.array([schedule(ends[0], ends[0, :, 0] >= 0, nodes, lanes=False).width], np.int32))[0]
+    )
+    plans = [
+        schedule(own, own[:, 0] >= 0, nodes, lanes=False, width=width).replace(forest=forest) for own in ends
+    ]
+    if agree(np.array([any(plan.flipped is not None for plan in plans)], np.int32))[0]:
+        plans = [
+            plan.replace(flipped=plan.live & (plan.flipped is not None and plan.flipped)) for plan in plans
+        ]
+    return _stacked(plans)
+
+
+def _stacked(plans: list[Schedule]) -> Schedule:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *plans)

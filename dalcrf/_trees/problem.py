@@ -1,0 +1,182 @@
+"""A learning problem cut into blocks of whole examples, for XLA or for NumPy."""
+
+import math
+
+import jax
+import numpy as np
+from jax import lax
+
+from dalcrf._data.arrays import namespace, pad_rows, take_rows
+from dalcrf._data.graph import at_nodes
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.segments import sum_by
+from dalcrf._data.shapes import Ends, Labels, NodeRows, PerClique, Scalar, Tensor, Weights
+from dalcrf._data.sparse import Rows, without_overflow
+from dalcrf._kernels.features import Features
+from dalcrf._kernels.host_features import HostFeatures
+from dalcrf._kernels.scores import finite
+from dalcrf._method.problem import Shared
+from dalcrf._method.task import Task, gram_diagonal, raw_gram
+from dalcrf._method.ties import tie
+from dalcrf._trees.packing import Packing
+from dalcrf._trees.schedule import Schedule, schedule
+
+_PRIOR = 0.1  # In M, a feature counts this much towards labels that it was not seen with, in all.
+
+
+class Examples(Pytree):
+    """One block.
+
+    Attributes:
+        schedule: Its edges.
+        nodes: The nodes' features.
+        edges: Those of each slot, or of one edge if all are alike.
+        weight: Each node's, 0 for padding.
+        edge_weight: Each slot's, 0 unless it is live.
+        labels: Each node's, 0 for padding.
+        pairs: The labels of each slot's first and second node.
+        offsets: [nodes, K], if any.
+    """
+
+    schedule: Schedule
+    nodes: Features | HostFeatures
+    edges: Features | HostFeatures
+    weight: PerClique
+    edge_weight: PerClique
+    labels: Labels
+    pairs: Ends
+    offsets: NodeRows | None
+
+    def own(self, arrays: Weights) -> Weights:
+        """Take from arrays in the shape of the weights what this block's features touch."""
+        used = getattr(self.nodes, "used", None)
+        return arrays if used is None else (_by_feature(arrays[0]).take(used, 0)[None], arrays[1])
+
+    def with_own(self, arrays: Weights, own: Weights) -> Weights:
+        """Put back what `own` took. This may overwrite `arrays`."""
+        if (used := getattr(self.nodes, "used", None)) is None:
+            return own
+        _as_items(arrays[0]).put(used, _as_items(own[0]))
+        return arrays[0], own[1]
+
+
+class TreeProblem(Pytree, Shared):
+    """Everything that defines the objective under `TreeReweighted`.
+
+    Attributes:
+        blocks: Stacked, or in a list if the fit runs in NumPy.
+        strength: γ.
+        regularization: λ.
+        gram: The diagonal of M for each label, or pair: Σ a x² over the cliques that have it.
+        raw_gram: That of a `Problem`.
+        edge_weight: Σ a over the edges.
+        ties: Those of the edge weights.
+        axis: The mesh axis along which blocks are sharded, if any.
+    """
+
+    blocks: Examples | list[Examples]
+    strength: Scalar
+    regularization: Scalar
+    gram: Weights
+    raw_gram: Weights
+    edge_weight: Scalar
+    ties: tuple[str, ...] = static()
+    axis: str | None = static(default=None)
+
+    def in_numpy(self) -> "TreeProblem":
+        """Unstack concrete blocks, and give them features that NumPy multiplies."""
+        assert isinstance(self.blocks, Examples)
+        blocks = (
+            jax.tree.map(lambda array, at=at: array[at], self.blocks) for at in range(len(self.blocks.weight))
+        )
+        return self.replace(
+            blocks=[
+                own.replace(
+                    nodes=HostFeatures(own.nodes, narrow=True), edges=HostFeatures(own.edges, narrow=False)
+                )
+                for own in blocks
+            ]
+        )
+
+
+def tree_problem(task: Task, packing: Packing) -> TreeProblem:
+    """Cut a task into the packing's blocks."""
+    graph, xp, shapes = task.graph, namespace(task, packing), task.weight_shapes()
+    weight, labels = (
+        _partitioned(task.weight, packing.nodes),
+        _partitioned(task.labels.clip(0), packing.nodes),
+    )
+    plan, edge_weight = packing.schedule, task.edge_weight()
+    live = _partitioned(edge_weight, packing.edges) > 0
+    if plan is None:
+        plan = lax.map(lambda block: schedule(block[0], block[1], weight.shape[1]), (packing.ends, live))
+
+    def in_slots(array: Tensor, index: Tensor) -> Tensor:
+        return xp.take_along_axis(array, index, 1)
+
+    plan = plan.replace(live=plan.live & in_slots(live, plan.edge))
+    pairs = xp.stack([in_slots(labels, plan.earlier), in_slots(labels, plan.later)], 1)
+    edges = in_slots(packing.edges, plan.edge)
+    if packing.alike:
+        edges = xp.broadcast_to(xp.append(edge_weight, 0).argmax(), (len(weight), 1))
+    blocks = Examples(
+        schedule=plan,
+        nodes=_features(graph.node_features, graph.node_types, packing.nodes, shapes[0]),
+        edges=_features(without_overflow(graph.edge_features), graph.edge_types, edges, shapes[1]),
+        weight=weight,
+        edge_weight=in_slots(weight, plan.later) * plan.live,
+        labels=labels,
+        pairs=pairs if plan.flipped is None else xp.where(plan.flipped[:, None], pairs[:, ::-1], pairs),
+        offsets=None
+        if graph.node_offsets is None
+        else _partitioned(finite(graph.node_offsets), packing.nodes),
+    )
+    first, second = at_nodes(task.labels.clip(0), graph.edges.clip(0)).T
+    on_nodes, whole = _gram(
+        graph.node_features, graph.node_types, task.labels.clip(0), task.weight, shapes[0]
+    )
+    on_edges, whole_edges = _gram(
+        graph.edge_features, graph.edge_types, first * task.num_labels + second, edge_weight, shapes[1]
+    )
+    # A metric that treats tied weights alike keeps them tied.
+    on_edges = tie(on_edges, tuple(name.removeprefix("anti") for name in task.ties))
+    sizes = raw_gram(whole, task.bases[0]), raw_gram(whole_edges, task.bases[1])
+    settings = task.entropy.strength, task.regularization
+    return TreeProblem(blocks, *settings, (on_nodes, on_edges), sizes, edge_weight.sum(), task.ties)
+
+
+def pair_counts(examples: Examples, like: Tensor) -> Tensor:
+    """Sum the slots' one-hot true tables, each times its weight. `like` gives K and the dtype."""
+    labels, weight = len(like), examples.edge_weight.astype(like.dtype)
+    return sum_by(examples.pairs[0] * labels + examples.pairs[1], weight, labels**2).reshape(labels, labels)
+
+
+def _partitioned(rows: Tensor, index: Tensor) -> Tensor:
+    return take_rows(pad_rows(rows, max(len(rows), 1)), index, 0)
+
+
+def _features(rows: Rows, types: Tensor, index: Tensor, shape: tuple[int, ...]) -> Features:
+    return Features.partitioned(
+        rows, types, shape, lambda x: namespace(x, index).moveaxis(_partitioned(x, index), 1, -1)
+    )
+
+
+def _gram(
+    rows: Rows, types: Tensor, labels: Tensor, weight: PerClique, shape: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """Return M's diagonal for each label, and for all together."""
+    (count, width, *table), size = shape, math.prod(shape[2:])
+    each = gram_diagonal(rows, types * size + labels, weight, (count * size, width)).reshape(
+        count, size, width
+    )
+    whole = each.sum(1).reshape(count, width, *[1] * len(table))
+    return each.swapaxes(1, 2).copy().reshape(shape) + _PRIOR / size * whole, whole
+
+
+def _as_items(weights: np.ndarray) -> np.ndarray:
+    """View each feature's weights as one item, which NumPy scatters twice as fast as a row."""
+    return weights.view(f"V{weights.itemsize * weights.shape[-1]}")
+
+
+def _by_feature(weights: np.ndarray) -> np.ndarray:
+    return weights.reshape(-1, weights.shape[-1])

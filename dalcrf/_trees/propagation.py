@@ -1,0 +1,144 @@
+"""The one loop over a schedule's chunks, on the host and under a trace."""
+
+import itertools
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dalcrf._data.arrays import namespace
+from dalcrf._data.shapes import Count, Mask, NodeRows, Tables, Tensor
+from dalcrf._trees.schedule import Schedule
+
+Chunk = TypeVar("Chunk")
+Kept: TypeAlias = tuple[Tensor, ...]
+Send: TypeAlias = Callable[[Tables, Chunk], tuple[Tables, Kept]]
+
+
+def propagate(
+    schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, *, upward: bool
+) -> tuple[NodeRows, Kept]:
+    """Send something along every live edge, once its sender has received all that it will.
+
+    Args:
+        schedule: The edges.
+        scores: [nodes, K], what each node holds at first.
+        send: Takes what a chunk's senders hold, [K, edges], and the chunk's part of `slots`. It returns what
+            the receivers get, [K, edges], and arrays to keep, with the edge axis last.
+        slots: A pytree of arrays with the slot axis last. One that all slots share has length 1 there.
+        upward: Whether later nodes send to earlier ones.
+
+    Returns:
+        The sum of what each node received, [nodes, K], and what was kept, with zeros in the slots that are
+        not live.
+    """
+    xp = namespace(schedule, scores, slots)
+    run = _on_host if xp is np else _along_lanes if schedule.lanes else _by_chunks
+    received, kept = run(schedule, xp.asarray(scores), send, slots, upward)
+    return received, tuple(xp.where(schedule.live, array, 0) for array in kept)
+
+
+def _route(schedule: Schedule, upward: bool) -> tuple[Tensor, Tensor]:
+    """Return each slot's sender and receiver. Slots that are not live send to a row after the last node."""
+    senders, receivers = (schedule.later, schedule.earlier) if upward else (schedule.earlier, schedule.later)
+    return senders, namespace(schedule).where(schedule.live, receivers, len(schedule.root))
+
+
+def _on_host(
+    schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
+) -> tuple[NodeRows, Kept]:
+    (nodes, labels), (arrays, structure) = scores.shape, jax.tree.flatten(slots)
+    starts = schedule.starts[: schedule.chunks + 1].tolist() if schedule.chunks else [0, 1]
+    windows = list(itertools.starmap(slice, itertools.pairwise(starts)))
+    # A hub may receive so many messages that their sum needs double precision.
+    received, entries = np.zeros((nodes + 1, labels)), np.arange(labels)[:, None]
+    senders, receivers = _route(schedule, upward)
+    kept: Kept = ()
+    for window in reversed(windows) if upward else windows:
+        chunk = jax.tree.unflatten(
+            structure, [array if array.shape[-1] == 1 else array[..., window] for array in arrays]
+        )
+        gift, keep = send(
+            (scores[senders[window]] + received[senders[window]]).T.astype(scores.dtype, "C"), chunk
+        )
+        np.add.at(
+            received.ravel(), (receivers[window] * labels + entries).ravel(), gift.astype(float).ravel()
+        )
+        kept = kept or tuple(np.zeros((*part.shape[:-1], len(senders)), part.dtype) for part in keep)
+        for array, part in zip(kept, keep, strict=True):
+            array[..., window] = part
+    return received[:-1].astype(scores.dtype), kept
+
+
+def _along_lanes(
+    schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
+) -> tuple[NodeRows, Kept]:
+    """What a chunk receives is what the next one sends, so nothing is looked up."""
+    lanes, labels = schedule.width, scores.shape[1]
+    by_position = scores.reshape(lanes, -1, labels).transpose(1, 2, 0)
+    steps = len(by_position) - 1
+
+    def step(received: Tables, turn: tuple[Tables, Mask, Count]) -> tuple[Tables, tuple[Tables, Kept]]:
+        own, live, first = turn
+        gift, keep = send(own + received, _window(slots, first, lanes))
+        gift = jnp.where(live, gift, 0)
+        return gift, (gift, keep)
+
+    senders = by_position[1:] if upward else by_position[:-1]
+    turns = senders, schedule.live.reshape(steps, lanes), schedule.starts[:steps]
+    gifts, kept = lax.scan(step, jnp.zeros_like(senders[0]), turns, reverse=upward)[1]
+    received = jnp.pad(gifts, [(0, 1) if upward else (1, 0), (0, 0), (0, 0)])
+    kept = tuple(jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], steps * lanes) for array in kept)
+    return received.transpose(2, 0, 1).reshape(-1, labels), kept
+
+
+def _by_chunks(
+    schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
+) -> tuple[NodeRows, Kept]:
+    width, (nodes, labels) = schedule.width, scores.shape
+    senders, receivers = _route(schedule, upward)
+    lanes = jnp.arange(width, dtype=np.int32)
+
+    def bounds(turn: Count) -> tuple[Count, Mask]:
+        """Place a window on a chunk, so that its other lanes fall on slots that a later turn writes."""
+        chunk = jnp.maximum(schedule.chunks - 1 - turn, 0) if upward else turn
+        start, end = lax.dynamic_slice_in_dim(schedule.starts, chunk, 2, allow_negative_indices=False)
+        return (end - width, lanes >= width - (end - start)) if upward else (start, lanes < end - start)
+
+    def holdings(received: Tensor, first: Count) -> Tables:
+        rows = _window(senders, first, width)
+        return (
+            scores.at[rows].get(mode="promise_in_bounds") + received.at[rows].get(mode="promise_in_bounds")
+        ).T
+
+    def step(turn: Count, carry: tuple) -> tuple:
+        received, kept, held, (first, own) = carry
+        gift, keep = send(held, _window(slots, first, width))
+        rows = jnp.where(own, _window(receivers, first, width), nodes)
+        received = received.at[rows].add(gift.T, mode="promise_in_bounds")
+        kept = tuple(
+            lax.dynamic_update_slice_in_dim(array, part, first, -1, allow_negative_indices=False)
+            for array, part in zip(kept, keep, strict=True)
+        )
+        # Reading before the write, in the next turn, would make XLA copy the array every turn.
+        following = bounds(turn + 1)
+        return received, kept, holdings(received, following[0]), following
+
+    received, opening = jnp.zeros_like(scores, shape=(nodes + 1, labels)), bounds(jnp.int32(0))
+    held = holdings(received, opening[0])
+    keep = jax.eval_shape(lambda: send(held, _window(slots, opening[0], width))[1])
+    kept = tuple(jnp.zeros_like(held, part.dtype, (*part.shape[:-1], len(senders))) for part in keep)
+    received, kept, _, _ = lax.fori_loop(np.int32(0), schedule.chunks, step, (received, kept, held, opening))
+    return received[:-1], kept
+
+
+def _window(slots: Chunk, first: Count, width: int) -> Chunk:
+    def cut(array: Tensor) -> Tensor:
+        if array.shape[-1] == 1:
+            return array
+        return lax.dynamic_slice_in_dim(array, first, width, -1, allow_negative_indices=False)
+
+    return jax.tree.map(cut, slots)
