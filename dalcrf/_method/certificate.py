@@ -24,7 +24,7 @@ from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
 from dalcrf._method.repair import in_simplex, repair_block
 from dalcrf._method.restriction import covering_multipliers, end_labels, misplaced, on_all_labels, restrict
-from dalcrf._method.roundoff import epsilon, per_feature, weight_noise, widened
+from dalcrf._method.roundoff import epsilon, exp_log_error, per_feature, weight_noise, widened
 from dalcrf._method.ties import tie
 
 _VAST = 1e15  # A larger error comes only with mass on a forbidden label, whose own term in the gap dwarfs it.
@@ -186,7 +186,8 @@ def _clique_terms(
 
     mixed = (gap > 0) | (height != 0)
     inexact = mixed | (excess != 0) | (cliques.labels < 0)
-    size = inexact * (level + 2 * price + mixed * (high + jnp.abs(height)))
+    coarseness = 1 if entropy._polynomial else exp_log_error(height)
+    size = inexact * (level + 2 * price + mixed * coarseness * (high + jnp.abs(height)))
     zero = jnp.zeros_like(gap)
     return _Terms(
         gap=widened(gap, mixed * jnp.minimum(unit * size, _VAST) ** 2 / low),

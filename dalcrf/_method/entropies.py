@@ -28,6 +28,8 @@ class Gini(Entropy):
         (1.125, [0.75, 0.25, 0.0])
     """
 
+    _polynomial = True
+
     def height(self, tables: Array, degrees: Array) -> Array:
         return self.strength * (1 - total(tables * tables))
 
@@ -59,6 +61,8 @@ class QuadraticTRW(Entropy):
     """
 
     epsilon: Scalar | float = 0.5
+
+    _polynomial = True
 
     def height(self, tables: Array, degrees: Array) -> Array:
         labels, chance = len(tables), 1 / (degrees + 1)
@@ -96,6 +100,7 @@ class Shannon(Entropy):
 
     # A mismatch of logarithms can be large where no step moves any mass. Edges that stiffen too soon diverge.
     _penalty_growth = 30.0
+    _entropic = True
 
     def height(self, tables: Array, degrees: Array) -> Array:
         return -self.strength * total(tables * _log(tables))
@@ -156,6 +161,8 @@ class TreeReweighted(Entropy):
         >>> round(float(jnp.exp(out.value)), 3)
         4.0
     """
+
+    _by_clique = False
 
     def height(self, tables: Array, degrees: Array) -> NoReturn:
         raise TypeError(_NOT_BY_CLIQUE)

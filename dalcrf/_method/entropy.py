@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.arrays import as_floats
+from dalcrf._data.arrays import as_floats, refuse
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import PerClique, Scalar
 from dalcrf._kernels.simplex import above_threshold, project
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first, cliques_last, largest, positive, total, totals
+from dalcrf._method.curvature import curvature_faults
 
 
 class Move(NamedTuple):
@@ -48,6 +49,9 @@ class Entropy(Pytree):
     strength: Scalar | float = 1.0
 
     _penalty_growth = float("inf")  # The factor by which an edge may raise its 1/ρ early in a solve.
+    _by_clique = True  # Whether h is a sum of concave terms over the cliques.
+    _entropic = False  # Whether the upper bound on the curvature is relative to the KL divergence.
+    _polynomial = False  # Whether h is known to need no exp or log, which some devices round coarsely.
 
     def height(self, tables: Array, degrees: Array) -> Array:
         """Return h for each clique."""
@@ -71,6 +75,9 @@ class Entropy(Pytree):
         inner, degrees = _inward(scores, degrees)
         inner = jnp.maximum(inner, FORBIDDEN)
         best = self._maximiser(inner, degrees)
+        for failed, message in curvature_faults(self, len(inner), inner.dtype, (inner.ndim - 1,)):
+            refuse(failed, message)
+            best *= jnp.where(failed.any(), jnp.nan, 1)
         value = total(jnp.where(best > 0, inner, 0) * best) + self.height(best, degrees)
         return value.reshape(shape[:-1][:1]), cliques_first(best).reshape(shape)
 

@@ -7,11 +7,15 @@ to first order. The gap is a sum of squares that vanish at the optimum, so it fe
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
-from dalcrf._data.arrays import constant, namespace
+from dalcrf._data.arrays import constant, is_traced, namespace
 from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights
 
 _LEAST_TOTAL = 1e-25  # Its spacing is still a normal float32.
+
+# The worst errors of exp and log, in units of ε. That of TPUs is what JAX documents for log, up to v5e.
+_EXP_LOG_ERRORS = {"cpu": 1, "tpu": 4030, "default": 2}
 
 
 class WeightNoise(NamedTuple):
@@ -31,6 +35,15 @@ class WeightNoise(NamedTuple):
 def epsilon(like: Tensor) -> float:
     """Return the spacing of this array's floats at 1, which is twice the error of one operation."""
     return float(jnp.finfo(like.dtype).eps)
+
+
+def exp_log_error(like: Tensor) -> Scalar | float:
+    """Return the relative error of exp and log on this array, in units of ε, on the device compiled for."""
+    if not is_traced(like):
+        return 1.0
+    return lax.platform_dependent(
+        **{name: lambda n=n: jnp.asarray(n, like.dtype) for name, n in _EXP_LOG_ERRORS.items()}
+    )
 
 
 def accurate_sum(values: Tensor) -> tuple[Scalar, Scalar]:

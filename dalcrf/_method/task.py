@@ -14,6 +14,7 @@ from dalcrf._kernels.scores import finite, worst
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import Layout, Sizes
 from dalcrf._method.problem import Edges, Nodes, Problem
+from dalcrf._method.regulariser import Regulariser
 
 # A pair this many times max(γ, 1) below its table's best is treated like a forbidden one by the repair:
 # the rounding error that it would receive costs more than any tolerance.
@@ -46,6 +47,11 @@ class Task(Pytree):
     edge_offsets: PairScores | None = None
     components: Labels | None = None
     bases: tuple[Tensor | None, Tensor | None] = (None, None)
+
+    @property
+    def regulariser(self) -> Regulariser:
+        """r."""
+        return Regulariser(self.regularization)
 
     def edge_weight(self) -> PerClique:
         """Give each edge the mean weight of its ends, or 0 if either is masked."""
