@@ -84,6 +84,10 @@ class Checks:
         """Return int32 labels, with -1 for those that are negative, missing or masked."""
         labels = as_codes(labels, name)
         check_rows(labels, len(mask), name, "nodes")
+        return self.codes(labels, mask, num_labels, name)
+
+    def codes(self, labels: Labels, mask: Mask, num_labels: int, name: str = "labels") -> Labels:
+        """Do the same for labels that have been converted."""
         labels = namespace(labels, mask).where(mask & (labels >= 0), labels, -1)
         self.refuse(
             labels >= num_labels,

@@ -15,6 +15,7 @@ from dalcrf._api.learning_task import learning_task, warn_if_edges_are_lost
 from dalcrf._api.outcome import warn_unless_converged
 from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import as_array, namespace, refuse
+from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.graph import Graph
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Scalar
@@ -41,6 +42,7 @@ _ADVICE = {
 
 
 @public()
+@on_inputs_device
 def fit(
     graph: Graph,
     labels: Any,
@@ -68,6 +70,9 @@ def fit(
     summed, and features are used as given, with no intercept and no scaling. It works under `jit`, `vmap`
     and `grad`: the model, `primal` and `dual` have the derivatives of the exact optimum.
 
+    The default entropy, `Gini`, is to the CRF what sparsemax is to softmax: its marginals have exact zeros.
+    `Exact()` learns the CRF itself, by maximum likelihood, as does `TreeReweighted()` on chains and trees.
+
     Args:
         graph: The training examples, joined by `batch`.
         labels: [nodes] integers. A negative label masks the node and its edges.
@@ -75,7 +80,6 @@ def fit(
             when the labels are traced.
         regularization: λ.
         entropy: h, with its strength γ. Without offsets or a margin, only λγ changes predictions.
-            On chains and trees, `TreeReweighted()` gives maximum likelihood.
         pairwise: "full", "symmetric", "antisymmetric" or "potts" (a multiple of the identity), or one of
             these for each edge feature.
         sample_weight: [nodes]. An edge takes the mean of its ends' weights, or 0 if either is 0.

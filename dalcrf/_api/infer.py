@@ -7,21 +7,24 @@ from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.engines import choose_engine
-from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, unless_failed
+from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._data.arrays import as_array, constant, namespace
+from dalcrf._data.arrays import as_array, constant, namespace, nan_unless
+from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.graph import at_nodes
 from dalcrf._data.public import public
-from dalcrf._data.shapes import EndRows, Labels, Mask, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import Count, EndRows, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._idal.stores import slots_advice
+from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.slots import SlotTables
+from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.scores import Scores
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import HOST, Backend, backend_for
-from dalcrf._runtime.engine import Engine, Request
-from dalcrf._runtime.status import RUNNING
+from dalcrf._runtime.engine import Engine, Maximum, Request
+from dalcrf._runtime.status import RUNNING, Status
 
 
 @public()
@@ -29,7 +32,8 @@ class Inference(Outcome):
     """The maximiser and the maximum over the local polytope of ⟨θ, μ⟩ + Σ h(μ).
 
     Attributes:
-        nodes: [nodes, K] marginals, with zeros for masked nodes.
+        nodes: [nodes, K] marginals, with zeros for masked nodes, and NaN throughout a connected component
+            that allows no labelling.
         edges: [edges, K, K] marginals, with zeros for masked edges. With slots, each read builds them.
         value: An upper bound on the maximum, within `gap` of it.
     """
@@ -59,6 +63,7 @@ Inference.edges = property(_whole_tables, lambda result, held: vars(result).upda
 
 
 @public()
+@on_inputs_device
 def infer(
     node_scores: Any,
     edge_scores: Any,
@@ -72,7 +77,10 @@ def infer(
     init: Inference | None = None,
     slots: int | None = None,
 ) -> Inference:
-    """Compute marginals: the structured counterpart of a softmax.
+    """Compute marginals: the structured counterpart of sparsemax, or with another entropy of softmax.
+
+    The default entropy, `Gini`, is to the CRF what sparsemax is to softmax, and gives exact zeros. For the
+    CRF's own marginals pass `Exact()`, or on chains and trees `TreeReweighted()`, which is the same there.
 
     It works under `jit` and `vmap`. The tables and the value have implicit derivatives in the scores and in
     the entropy's settings, forward and reverse, whose memory does not grow with the epochs. Where the linear
@@ -100,10 +108,11 @@ def infer(
         [0.67, 0.67]
     """
     scores = as_scores(node_scores, edge_scores, edges, node_mask)
-    return _infer("infer", scores, None, None, entropy, tolerance, max_epochs, key, init, slots)[1]
+    return _infer("infer", scores, None, _Options(entropy, tolerance, max_epochs, key, init, slots))[1]
 
 
 @public()
+@on_inputs_device
 def loss(
     node_scores: Any,
     edge_scores: Any,
@@ -112,6 +121,7 @@ def loss(
     *,
     entropy: Entropy = Gini(1.0),
     node_mask: Any = None,
+    allowed: Any = None,
     sample_weight: Any = None,
     tolerance: Any = 1e-5,
     max_epochs: int = 1000,
@@ -122,9 +132,15 @@ def loss(
     """Return `infer`'s value less the true labels' score: the structured counterpart of cross-entropy.
 
     It is summed over the graph, is never negative, has the gradient μ - y in the scores, and has a Hessian.
+    Under the default, `Gini`, it is to the CRF's log loss what the sparsemax loss is to cross-entropy. For
+    the log loss itself pass `Exact()`, or on chains and trees `TreeReweighted()`.
 
     Args:
         labels: [nodes] integers. A negative label masks the node. Labels that are forbidden cost +inf.
+            None goes with `allowed`.
+        allowed: [nodes, K] booleans, the labels that each node may have had. Without `labels`, the loss is
+            `infer`'s value less its value over those labels alone. For an exact entropy that is the negative
+            marginal log-likelihood, with the gradient μ - μ_allowed. It is not convex.
         sample_weight: [nodes]. An edge takes the mean of its ends' weights, or 0 if either is 0.
 
     The other arguments are those of `infer`.
@@ -134,10 +150,12 @@ def loss(
         0.0
     """
     scores = as_scores(node_scores, edge_scores, edges, node_mask)
-    return _infer("loss", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init, slots)[0]
+    options = _Options(entropy, tolerance, max_epochs, key, init, slots)
+    return _infer("loss", scores, (labels, allowed, sample_weight), options)[0]
 
 
 @public()
+@on_inputs_device
 def loss_with_info(
     node_scores: Any,
     edge_scores: Any,
@@ -146,6 +164,7 @@ def loss_with_info(
     *,
     entropy: Entropy = Gini(1.0),
     node_mask: Any = None,
+    allowed: Any = None,
     sample_weight: Any = None,
     tolerance: Any = 1e-5,
     max_epochs: int = 1000,
@@ -155,94 +174,141 @@ def loss_with_info(
 ) -> tuple[Array, Inference]:
     """Return `loss` and the `Inference` behind it, for `has_aux=True`."""
     scores = as_scores(node_scores, edge_scores, edges, node_mask)
-    return _infer(
-        "loss_with_info", scores, labels, sample_weight, entropy, tolerance, max_epochs, key, init, slots
-    )
+    options = _Options(entropy, tolerance, max_epochs, key, init, slots)
+    return _infer("loss_with_info", scores, (labels, allowed, sample_weight), options)
+
+
+class _Options(NamedTuple):
+    """The options that the three functions share, as the user gave them."""
+
+    entropy: Any
+    tolerance: Any
+    max_epochs: Any
+    key: Any
+    init: Any
+    slots: Any
+
+
+class _Truth(NamedTuple):
+    """What a loss holds the nodes to: `labels`, or else the labels to which `held` leaves a finite score."""
+
+    labels: Labels | None
+    held: NodeRows | None
 
 
 def _infer(
-    name: str,
-    scores: RawScores,
-    labels: Any,
-    weight: Any,
-    entropy: Any,
-    tolerance: Any,
-    max_epochs: Any,
-    key: Any,
-    init: Any,
-    slots: Any,
+    name: str, scores: RawScores, given: tuple[Any, Any, Any] | None, options: _Options
 ) -> tuple[Array, Inference]:
     checks, (nodes, pairs, edges, mask) = Checks(), scores
-    if init is not None and not isinstance(init, Inference | Multipliers):
-        raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
-    if isinstance(init, Inference) and init._multipliers.shape != (len(edges), 2, nodes.shape[1]):
-        raise ValueError(
-            f"init has {len(init._multipliers)} edges and {init.nodes.shape[1]} labels, "
-            f"but this problem has {len(edges)} and {nodes.shape[1]}."
-        )
-    warm = init and (init.multipliers if isinstance(init, Multipliers) else init._multipliers)
-    if name != "infer":
-        labels = checks.labels(labels, mask, nodes.shape[1])
+    labels, allowed, weight = given or (None, None, None)
+    if given and labels is None and allowed is None:
+        raise TypeError(f"{name} needs labels, or else allowed.")
+    labels = None if labels is None else checks.labels(labels, mask, nodes.shape[1])
     weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
-    request = Request(
-        tolerance=checks.number(tolerance, "tolerance", nodes.dtype, zero=True),
-        max_epochs=np.int32(as_count(max_epochs, "max_epochs", 0)),
-        seed=as_seed(key),
-        multipliers=None if warm is None else as_array(warm).astype(nodes.dtype),
+    held = (
+        None if allowed is None else restrict(checks, np.zeros(nodes.shape, nodes.dtype), allowed, weight > 0)
     )
-    posed = pose(checks, nodes, pairs, edges, weight, entropy)
-    backend = backend_for(posed, labels, request)
-    with_tables = name != "loss"
-    engine = choose_engine(posed.task, slots).plan_inference(backend, posed.task, with_tables)
-    value, out = backend.enter(_answer, posed, engine, labels, request, with_tables=with_tables)
-    held = vars(out)["edges"]
-    in_slots = backend is HOST and isinstance(held, SlotTables) and not out.converged
-    warn_unless_converged(out, name, {}, slots_advice(out.nodes, held.kept.shape[-1]) if in_slots else "")
+    request = Request(
+        tolerance=checks.number(options.tolerance, "tolerance", nodes.dtype, zero=True),
+        max_epochs=np.int32(as_count(options.max_epochs, "max_epochs", 0)),
+        seed=as_seed(options.key),
+        multipliers=_warm_start(options.init, len(edges), nodes),
+    )
+    posed, truth = pose(checks, nodes, pairs, edges, weight, options.entropy), given and _Truth(labels, held)
+    backend, with_tables = backend_for(posed, truth, request), name != "loss"
+    engine = choose_engine(posed.task, options.slots).plan_inference(backend, posed.task, with_tables)
+    value, out = backend.enter(_answer, posed, engine, truth, request, with_tables=with_tables)
+    tables = vars(out)["edges"]
+    in_slots = backend is HOST and isinstance(tables, SlotTables) and not out.converged
+    warn_unless_converged(out, name, {}, slots_advice(out.nodes, tables.kept.shape[-1]) if in_slots else "")
     return value, out
+
+
+def _warm_start(init: Any, edges: int, nodes: NodeRows) -> EndRows | None:
+    if init is None:
+        return None
+    if not isinstance(init, Inference | Multipliers):
+        raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
+    multipliers = as_array(init.multipliers if isinstance(init, Multipliers) else init._multipliers)
+    if multipliers.shape != (edges, 2, nodes.shape[1]):
+        raise ValueError(
+            f"init has {len(multipliers)} edges and {multipliers.shape[-1]} labels, "
+            f"but this problem has {edges} and {nodes.shape[1]}."
+        )
+    return multipliers.astype(nodes.dtype)
 
 
 def _answer(
     backend: Backend,
     posed: Posed,
     engine: Engine,
-    labels: Labels | None,
+    truth: _Truth | None,
     request: Request,
     *,
     with_tables: bool,
 ) -> tuple[Scalar, Inference]:
-    task, xp = posed.task, backend.xp
+    task, xp, excess = posed.task, backend.xp, None
     found = engine.maximum(backend, task, request, posed.verdict, with_tables)
-    infeasible = posed.infeasible(found.components, found.infeasible)
-    found = found._replace(status=posed.status(found.status, infeasible))
-    failed = infeasible | (posed.verdict != RUNNING)
-    rounding = posed.rounding * found.is_bound
-    # Edges that could not be repaired, and still disagree, leave no lower bound.
-    gap = xp.where(found.unrepaired > request.tolerance, np.inf, found.gap + 2 * rounding)
+    infeasible, rounding = (
+        posed.infeasible(found.components, found.infeasible),
+        posed.rounding * found.is_bound,
+    )
+    status, gap = posed.status(found.status, infeasible), _gap(found, request) + 2 * rounding
+    value = unless_failed(status, found.value + posed.shift + rounding, -np.inf)
+    if truth is not None:
+        held = task if truth.held is None else _with_scores(task, task.graph.node_offsets + truth.held)
+        if truth.labels is not None:
+            excess = found.value - _true_score(held, truth.labels)
+        else:
+            least, other = _held_value(backend, engine, held, request, posed.verdict)
+            excess, gap = found.value - least, gap + _gap(other, request)
+            status = xp.where((status == int(Status.CONVERGED)) & (least > -np.inf), other.status, status)
+        # Only rounding and the solves' gaps can make this negative, so the correction has no derivative.
+        excess = unless_failed(status, excess - constant(xp.minimum(excess, 0)), np.inf)
     gap, residual, multipliers = backend.diagnostic((gap, found.residual, found.multipliers), task)
 
-    def shown(tables: Tensor, weight: PerClique, failed: Mask) -> Tensor:
+    def shown(tables: Tensor, weight: PerClique, infeasible: Mask) -> Tensor:
         if tables is None:
             return None
         if isinstance(tables, SlotTables):
-            return tables.replace(values=shown(tables.values, weight, failed))
-        shape, fill = (-1, *[1] * (tables.ndim - 1)), xp.where(failed, np.nan, 0).astype(tables.dtype)
-        return xp.where(((weight > 0) & ~failed).reshape(shape), tables, fill.reshape(shape))
+            return tables.replace(values=shown(tables.values, weight, infeasible))
+        shape, live = (-1, *[1] * (tables.ndim - 1)), weight > 0
+        fill = xp.where(live, np.nan, 0).astype(tables.dtype).reshape(shape)
+        return nan_unless(
+            posed.verdict == RUNNING, xp.where((live & ~infeasible).reshape(shape), tables, fill)
+        )
 
-    out = Inference(
-        nodes=shown(found.nodes, task.weight, failed),
-        edges=shown(found.edges, task.edge_weight(), at_nodes(failed, task.graph.edges[:, 0].clip(0))),
-        value=unless_failed(found.status, found.value + posed.shift + rounding, -np.inf),
+    return excess, Inference(
+        nodes=shown(found.nodes, task.weight, infeasible),
+        edges=shown(found.edges, task.edge_weight(), at_nodes(infeasible, task.graph.edges[:, 0].clip(0))),
+        value=value,
         gap=gap,
         residual=residual,
         epochs=found.epochs,
-        _code=found.status,
+        _code=status,
         _multipliers=multipliers,
     )
-    if labels is None:
-        return None, out
-    excess = found.value - _true_score(task, labels)
-    # Only rounding can make this negative, so the correction has no derivative.
-    return unless_failed(found.status, excess - constant(xp.minimum(excess, 0)), np.inf), out
+
+
+def _gap(found: Maximum, request: Request) -> Scalar:
+    """Edges that could not be repaired, and still disagree, leave no lower bound."""
+    return namespace(found, request).where(found.unrepaired > request.tolerance, np.inf, found.gap)
+
+
+def _with_scores(task: Task, nodes: NodeRows) -> Task:
+    return task.replace(graph=task.graph.replace(node_offsets=nodes))
+
+
+def _held_value(
+    backend: Backend, engine: Engine, held: Task, request: Request, verdict: Count
+) -> tuple[Scalar, Maximum]:
+    """Return the maximum over the allowed labels, which is -inf if they leave no labelling, and its solve."""
+    xp, live = backend.xp, held.weight > 0
+    nodes, best = max_normalise(xp.where(live[:, None], held.graph.node_offsets, 0).T)
+    found = engine.maximum(backend, _with_scores(held, nodes.T), request, verdict, False)
+    empty = (live & (found.infeasible | (best <= FORBIDDEN))).any()
+    value = found.value + (held.weight * xp.where(best > FORBIDDEN, best, 0)).sum()
+    return value + xp.where(empty, -np.inf, 0).astype(value.dtype), found
 
 
 def _true_score(task: Task, labels: Labels) -> Scalar:

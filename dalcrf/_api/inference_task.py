@@ -7,8 +7,8 @@ import numpy as np
 
 from dalcrf._api.checks import Checks
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.arrays import as_array, as_floats, namespace, surely
-from dalcrf._data.graph import Graph, as_edges, as_mask, edge_weight
+from dalcrf._data.arrays import as_array, as_signed, namespace, nan_unless, surely
+from dalcrf._data.graph import Graph, as_edges, checked_mask, edge_weight
 from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
@@ -58,7 +58,7 @@ class Posed(NamedTuple):
 
 def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) -> RawScores:
     """Convert the arguments that `infer`, `loss` and `decode` share, and check their shapes."""
-    nodes = as_floats(node_scores, "node_scores")
+    nodes = as_signed(node_scores, "node_scores")
     if nodes.ndim != 2 or nodes.shape[1] == 0:
         raise ValueError(f"node_scores must have shape [nodes, labels], but has shape {list(nodes.shape)}.")
     edges, labels = as_edges(edges, len(nodes)), nodes.shape[1]
@@ -68,7 +68,8 @@ def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) ->
         f"Preparing the scores of {len(nodes):,} nodes and {len(edges):,} edges with {labels:,} labels",
         "Pass fewer examples at a time, use fewer labels, or pass one of dalcrf.pairs in place of tables.",
     )
-    return (nodes.astype(dtype, copy=False), pairs, edges, as_mask(node_mask, len(nodes)))
+    nodes, (mask, valid) = nodes.astype(dtype, copy=False), checked_mask(node_mask, len(nodes))
+    return nan_unless(valid, nodes), pairs, edges, mask
 
 
 def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeRows:
@@ -136,7 +137,7 @@ def unless_failed(status: Count, value: Tensor, if_infeasible: float) -> Tensor:
     """Return `value`, but NaN for invalid input and `if_infeasible` where nothing is allowed."""
     xp = namespace(status, value)
     value = xp.where(status == int(Status.INFEASIBLE), if_infeasible, value)
-    return xp.where(status == int(Status.INVALID), np.nan, value)
+    return nan_unless(status != int(Status.INVALID), value)
 
 
 def _bare_graph(offsets: NodeRows, edges: EdgeList) -> Graph:

@@ -6,14 +6,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from dalcrf._api.checks import Checks, as_count, check_graph, check_offsets
+from dalcrf._api.checks import Checks, as_count, check_graph
 from dalcrf._api.fit import fit
 from dalcrf._api.inference_task import as_scores
-from dalcrf._api.learning_task import count_labels, warn_if_only_ones, with_margin
+from dalcrf._api.learning_task import training_labels, with_margin
 from dalcrf._api.outcome import ConvergenceWarning
 from dalcrf._api.predict import predict, solver_scores
 from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import as_array
+from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.notices import warn
 from dalcrf._data.public import public
@@ -41,6 +42,7 @@ class LatentResult(FitResult):
 
 
 @public()
+@on_inputs_device
 def fit_latent(
     graph: Graph,
     labels: Any,
@@ -92,14 +94,11 @@ def fit_latent(
     if "checkpoint" in options or "mesh" in options:
         raise TypeError("fit_latent takes no checkpoint or mesh. To resume, pass the last labels as guess.")
     checks, max_rounds = Checks(), as_count(max_rounds, "max_rounds", 1)
-    count = count_labels(graph, labels) if num_labels is None else as_count(num_labels, "num_labels", 1)
     weight = checks.weight(sample_weight, np.asarray(graph.node_mask), np.float64)
     graph = graph.replace(node_mask=weight > 0)
-    known = checks.labels(labels, graph.node_mask, count)
+    known, count = training_labels(checks, graph, labels, num_labels)
     if not (known >= 0).any():
         raise ValueError("No node has a label, so there is nothing to learn from.")
-    warn_if_only_ones(known, graph.node_mask)
-    check_offsets(graph, count)
     # Only the labelled nodes get a margin. One that followed the latent labels could raise the objective.
     graph = with_margin(
         checks, jax.tree.map(as_array, graph), known, margin, count, graph.node_features.dtype

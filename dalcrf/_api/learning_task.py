@@ -17,9 +17,9 @@ from dalcrf._data.arrays import (
     surely,
 )
 from dalcrf._data.graph import Graph, check_rows, edge_weight
-from dalcrf._data.missing import AMBIGUOUS_SIGN, as_codes
+from dalcrf._data.missing import as_codes, missing
 from dalcrf._data.notices import warn
-from dalcrf._data.shapes import Labels, Mask
+from dalcrf._data.shapes import Labels
 from dalcrf._kernels.scores import max_normalised_rows
 from dalcrf._method.task import Task
 from dalcrf._method.ties import as_ties
@@ -42,11 +42,8 @@ def learning_task(
 ) -> Task:
     """Check what defines the objective, and fold the masks into weights and the margin into offsets."""
     check_graph(graph)
-    count = count_labels(graph, labels) if num_labels is None else as_count(num_labels, "num_labels", 1)
-    check_offsets(graph, count)
+    labels, count = training_labels(checks, graph, labels, num_labels)
     dtype = float_type(graph.node_features, graph.edge_features, *jax.tree.leaves(graph.node_offsets))
-    labels = checks.labels(labels, graph.node_mask, count)
-    warn_if_only_ones(labels, graph.node_mask)
     weight = checks.weight(sample_weight, labels >= 0, dtype)
     graph = checks.graph(graph, weight > 0, dtype)
     checks.even_weights(entropy, weight, graph.edges)
@@ -66,13 +63,33 @@ def learning_task(
     )
 
 
-def count_labels(graph: Graph, labels: Any) -> int:
+def training_labels(checks: Checks, graph: Graph, given: Any, num_labels: int | None) -> tuple[Labels, int]:
+    """Return the labels, with -1 for those that are missing or masked, and K."""
+    labels, mask = as_codes(given, "labels"), as_array(graph.node_mask)
+    check_rows(labels, graph.num_nodes, "labels", "nodes")
+    count = _count_labels(graph, labels) if num_labels is None else as_count(num_labels, "num_labels", 1)
+    check_offsets(graph, count)
+    labels = checks.codes(labels, mask, count)
+    if count == 2 and not surely((labels == 0).any()):
+        raw = as_array(given)
+        minus = (
+            mask & (labels < 0) & (np.where(missing(raw), 0, raw) == -1 if raw.dtype == object else raw == -1)
+        )
+        checks.refuse(
+            minus.any() & (labels == 1).any() & (~mask | minus | (labels == 1)).all(),
+            lambda _: (
+                "Every label is -1 or 1. If those are two classes, pass labels > 0. If -1 marks nodes with "
+                "no label, mark them with None or -100, or leave them out by node_mask."
+            ),
+        )
+    return labels, count
+
+
+def _count_labels(graph: Graph, labels: Labels) -> int:
     """Infer K from the offsets, or else from the largest label."""
     if graph.node_offsets is not None:
         return graph.node_offsets.shape[1]
-    needed = ValueError("num_labels is required when the labels are traced.")
-    labels = as_concrete(as_codes(labels, "labels"), needed)
-    check_rows(labels, graph.num_nodes, "labels", "nodes")
+    labels = as_concrete(labels, ValueError("num_labels is required when the labels are traced."))
     present = np.unique(labels[(labels >= 0) & possibly(as_array(graph.node_mask))])
     if not present.size:
         raise ValueError("No node has a label, so num_labels cannot be inferred.")
@@ -83,12 +100,6 @@ def count_labels(graph: Graph, labels: Any) -> int:
             f"really are {present[-1] + 1} labels, pass num_labels."
         )
     return int(present[-1]) + 1
-
-
-def warn_if_only_ones(labels: Labels, mask: Mask) -> None:
-    """Warn of labels that may be ±1, from which a model would learn to say 1 everywhere."""
-    if surely((labels == 1).any() & (abs(labels) == 1).all() & (mask & (labels < 0)).any()):
-        warn(f"Every label is 1 or missing. {AMBIGUOUS_SIGN}")
 
 
 def warn_if_edges_are_lost(task: Task) -> None:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import as_floats, float_type, namespace, surely
+from dalcrf._data.arrays import as_floats, as_signed, float_type, namespace, surely
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import PerClique, Tensor
@@ -25,7 +25,7 @@ class Pairs(Pytree):
         raise NotImplementedError
 
     def _per_edge(self, edges: int) -> PerClique:
-        weight = as_floats(self.weight, "weight")
+        weight = as_signed(self.weight, "weight")
         if weight.shape not in ((), (edges,)):
             raise ValueError(
                 f"The weight of {type(self).__name__} has shape {list(weight.shape)}, but must be one "
@@ -48,7 +48,7 @@ class Potts(Pairs):
     """
 
     def __init__(self, weight: Any) -> None:
-        vars(self).update(weight=as_floats(weight, "weight"))
+        vars(self).update(weight=as_signed(weight, "weight"))
 
     def _scores(self, edges: int, labels: int) -> PairScores:
         weight = self._per_edge(edges)
@@ -75,7 +75,7 @@ class Linear(Pairs):
 
     def __init__(self, weight: Any, limit: Any = None) -> None:
         limit = None if limit is None else as_floats(limit, "limit")
-        vars(self).update(weight=as_floats(weight, "weight"), limit=limit)
+        vars(self).update(weight=as_signed(weight, "weight"), limit=limit)
 
     def _scores(self, edges: int, labels: int) -> PairScores:
         weight = self._per_edge(edges)
@@ -106,10 +106,10 @@ class Scaled(Pairs):
     table: Any
 
     def __init__(self, weight: Any, table: Any) -> None:
-        vars(self).update(weight=as_floats(weight, "weight"), table=as_floats(table, "table"))
+        vars(self).update(weight=as_signed(weight, "weight"), table=as_signed(table, "table"))
 
     def _scores(self, edges: int, labels: int) -> PairScores:
-        weight, table = self._per_edge(edges), as_floats(self.table, "table")
+        weight, table = self._per_edge(edges), as_signed(self.table, "table")
         if table.shape != (labels, labels):
             raise ValueError(
                 f"The table of Scaled has shape {list(table.shape)}, but {labels} labels need "
@@ -132,7 +132,7 @@ def as_pair_scores(given: Any, edges: int, labels: int, dtype: DTypeLike) -> tup
 
 
 def _tabled(given: Any, edges: int, labels: int) -> PairScores:
-    tables: Tensor = as_floats(given, "edge_scores")
+    tables: Tensor = as_signed(given, "edge_scores")
     if tables.size == 0 and edges == 0:
         tables = np.zeros((0, labels, labels))
     if tables.shape not in ((labels, labels), (edges, labels, labels)):

@@ -1,9 +1,11 @@
 """Applying a model to a graph."""
 
+import math
 from typing import Any
 
 import jax
 import numpy as np
+import scipy.sparse
 from jax import Array
 
 from dalcrf._api.checks import Checks, check_graph, check_offsets
@@ -12,19 +14,21 @@ from dalcrf._api.infer import infer
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.linear_maps import moments_adjoint
 from dalcrf._api.model_pairs import structured_pairs
-from dalcrf._data.arrays import as_array, float_type, namespace, possibly, surely
-from dalcrf._data.graph import Graph, edge_weight, pad
+from dalcrf._data.arrays import as_array, float_type, namespace, nan_unless, possibly, surely
+from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Mask, NodeRows, Tensor, Weights
-from dalcrf._data.sparse import SparseRows, overflow_of
-from dalcrf._kernels.blocks import bucket
+from dalcrf._data.segments import multiply_by
+from dalcrf._data.shapes import Mask, NodeRows, Tensor
+from dalcrf._data.sparse import Rows, SparseRows, overflow_of
 from dalcrf._kernels.scores import max_normalised_rows
 from dalcrf._method.layout import require_room
 from dalcrf._method.model import Model
-from dalcrf._runtime.backends import backend_for
+from dalcrf._runtime.backends import TRACE
 
 
 @public()
+@on_inputs_device
 def scores(model: Model, graph: Graph) -> tuple[Array, Array]:
     """Return the node scores [nodes, K], offsets included, and the edge scores [edges, K, K].
 
@@ -39,6 +43,7 @@ def scores(model: Model, graph: Graph) -> tuple[Array, Array]:
 
 
 @public()
+@on_inputs_device
 def marginals(
     model: Model,
     graph: Graph,
@@ -63,6 +68,7 @@ def marginals(
 
 
 @public()
+@on_inputs_device
 def predict(
     model: Model,
     graph: Graph,
@@ -124,7 +130,7 @@ def solver_scores(
     require_room(1 if shared else graph.num_edges, model.num_labels, dtype)
 
     # Edges matter to the scores through their features and types alone.
-    rows = np.flatnonzero(possibly(live))[:1] if shared else slice(None)
+    rows = np.flatnonzero(possibly(live))[: int(pairs is None)] if shared else slice(None)
     bare = graph.replace(
         node_offsets=None,
         **{
@@ -132,23 +138,23 @@ def solver_scores(
             for name in ("edges", "edge_features", "edge_types")
         },
     )
-    backend = backend_for(bare, weights)
-    if backend.bucketed:
-        bare = _bucketed(bare, weights)
-    nodes, edges = map(
-        as_array, backend.call(moments_adjoint, bare, tuple(w.astype(dtype, copy=False) for w in weights))
-    )
+    weights = weights[0].astype(dtype, copy=False), weights[1].astype(dtype, copy=False)
+    if namespace(bare, weights) is np:
+        nodes = _times(bare.node_features, bare.node_types, weights[0]) * graph.node_mask[:, None]
+        edges = _times(bare.edge_features, bare.edge_types, weights[1])
+    else:
+        nodes, edges = TRACE.call(moments_adjoint, bare, weights)
     xp = namespace(nodes, graph, known, allowed)
-    nodes = nodes[: graph.num_nodes]
     if graph.node_offsets is not None:
         nodes = nodes + (max_normalised_rows(graph.node_offsets) if share else graph.node_offsets)
-    edges = edges[0] if shared else edges[: graph.num_edges]
+    edges = edges[0] if shared and pairs is None else edges
     if not share:
         nodes, edges = xp.where(graph.node_mask[:, None], nodes, 0), xp.where(live[:, None, None], edges, 0)
+        edges = nan_unless(checks.valid, edges)
     nodes = restrict(checks, nodes, allowed, graph.node_mask)
     if known is not None:
         nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
-    return xp.where(checks.valid, nodes, np.nan), edges if pairs is None else pairs
+    return nan_unless(checks.valid, nodes), edges if pairs is None else pairs
 
 
 def _check_shapes(model: Model, graph: Graph) -> None:
@@ -176,13 +182,16 @@ def _edges_are_alike(graph: Graph, live: Mask) -> bool:
     return all(surely((array[live] == array[live.argmax()]).all()) for array in arrays)
 
 
-def _bucketed(graph: Graph, weights: Weights) -> Graph:
-    """Pad every size that varies between examples, so that they share compiled programs."""
-    changes: dict[str, Tensor] = {}
-    for name, own in zip(("node_features", "edge_features"), weights, strict=True):
-        features = getattr(graph, name)
-        if len(features) == 0:
-            changes[name] = np.zeros((0, own.shape[1]), features.dtype)
-        elif isinstance(features, SparseRows):
-            changes[name] = features.widened(bucket(features.values.shape[1]))
-    return pad(graph.replace(**changes), nodes=bucket(graph.num_nodes), edges=bucket(graph.num_edges))
+def _times(features: Rows, types: Tensor, weights: np.ndarray) -> Tensor:
+    """Apply Ψᵀ on the host, which compiles nothing."""
+    (count, width, *table), rows = weights.shape, len(types)
+    if rows == 0:
+        return np.zeros((0, *table), weights.dtype)
+    flat, types = weights.reshape(count, width, math.prod(table)), types.clip(0, count - 1)
+    if isinstance(features, SparseRows):
+        own = features.tocsr().tocoo()
+        typed = scipy.sparse.csr_array(
+            (own.data, (own.row, types[own.row] * width + own.col)), (rows, count * width)
+        )
+        return (typed @ flat.reshape(count * width, -1)).reshape(rows, *table)
+    return multiply_by(types, features, flat).reshape(rows, *table)

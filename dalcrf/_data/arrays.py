@@ -50,18 +50,31 @@ def as_concrete(values: Any, error: Exception) -> np.ndarray:
 
 def as_floats(values: Any, name: str) -> Tensor:
     """Convert to the canonical float type, or raise if the values are not real numbers."""
-    array = _retyped(values)
+    array = _retyped(values, name)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
     return array.astype(float_type(array), copy=False)
 
 
+def as_signed(values: Any, name: str) -> Tensor:
+    """Convert scores to floats. They are often negated costs, which unsigned integers cannot hold."""
+    array = _retyped(values, name)
+    if jnp.issubdtype(array.dtype, jnp.unsignedinteger):
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, and unsigned numbers wrap around when they are negated or "
+            "subtracted. Convert to floats first, as in -costs.astype(float)."
+        )
+    return as_floats(array, name)
+
+
 def as_integers(values: Any, name: str) -> Tensor:
     """Convert to int32, or raise if that would change a value."""
-    array = _retyped(values)
+    array = _retyped(values, name)
     if is_traced(array):
         if jnp.issubdtype(array.dtype, jnp.inexact):
             raise TypeError(f"{name} must hold integers, but has dtype {array.dtype}.")
+        if not np.can_cast(array.dtype, np.int32):  # What is out of range must not wrap into it.
+            array = array.clip(max(jnp.iinfo(array.dtype).min, -2), 2**31 - 1)
         return array.astype(np.int32)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold integers, but has dtype {array.dtype}.")
@@ -72,12 +85,19 @@ def as_integers(values: Any, name: str) -> Tensor:
     return integers
 
 
-def _retyped(values: Any) -> Tensor:
+def _retyped(values: Any, name: str) -> Tensor:
     """Give objects the type of what they hold, as in a data frame of mixed columns. Masked ones are NaN."""
-    array = as_array(values)
+    try:
+        array = as_array(values)
+        array = np.array(array.tolist()) if array.dtype == object and array.size else array
+    except ValueError as error:
+        raise ValueError(
+            f"The rows of {name} differ in length. Pad them to one: features with 0, labels with -1, and "
+            "scores with -inf, which forbids the labels that a node does not have."
+        ) from error
     if np.ma.is_masked(values):
         return np.where(values.mask, np.nan, array)
-    return np.array(array.tolist()) if array.dtype == object and array.size else array
+    return array
 
 
 def float_type(*arrays: Tensor) -> np.dtype:
@@ -99,6 +119,11 @@ def refuse(bad: Tensor, message: Callable[[int], str]) -> None:
     """Raise if an entry of `bad` is known to be true. `message` gets the first one's row."""
     if surely(namespace(bad).any(bad)):
         raise ValueError(message(int(np.argwhere(np.atleast_1d(bad))[0, 0])))
+
+
+def nan_unless(valid: Flag, values: Tensor) -> Tensor:
+    """Return the values, or NaN for invalid input. Derivatives are NaN too, where a `where` would give 0."""
+    return values if surely(valid) else values * namespace(valid).where(valid, 1, np.nan).astype(values.dtype)
 
 
 def constant(tree: Tree) -> Tree:

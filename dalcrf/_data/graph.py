@@ -13,6 +13,7 @@ from dalcrf._data.arrays import (
     as_concrete,
     as_floats,
     as_integers,
+    as_signed,
     namespace,
     pad_rows,
     refuse,
@@ -20,7 +21,7 @@ from dalcrf._data.arrays import (
 )
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import EdgeList, Mask, Tensor
+from dalcrf._data.shapes import EdgeList, Flag, Mask, Tensor
 from dalcrf._data.sparse import Rows, SparseRows, from_scipy, overflow_of, stack_rows, without_overflow
 
 _ADJACENCY = " For an adjacency matrix, use dalcrf.edges_from_adjacency."
@@ -81,10 +82,13 @@ class Graph(Pytree):
         edge_features = _as_features(edge_features, "edge_features")
         check_rows(edge_features, len(edges), "edge_features", "edges", ndim=2)
         if node_offsets is not None:
-            node_offsets = as_floats(node_offsets, "node_offsets")
+            node_offsets = as_signed(node_offsets, "node_offsets")
             check_rows(node_offsets, nodes, "node_offsets", "nodes", ndim=2)
         node_types, num_node_types = _as_types(node_types, num_node_types, nodes, "node")
         edge_types, num_edge_types = _as_types(edge_types, num_edge_types, len(edges), "edge")
+        node_mask, valid = checked_mask(node_mask, nodes)
+        if not surely(valid):  # Every call refuses a type of -1.
+            node_types = namespace(valid).where(valid, node_types, -1)
         vars(self).update(
             node_features=node_features,
             edges=edges,
@@ -92,7 +96,7 @@ class Graph(Pytree):
             node_types=node_types,
             edge_types=edge_types,
             node_offsets=node_offsets,
-            node_mask=as_mask(node_mask, nodes),
+            node_mask=node_mask,
             graph_ids=np.zeros(nodes, np.int32),
             num_node_types=num_node_types,
             num_edge_types=num_edge_types,
@@ -232,15 +236,23 @@ def bad_edges(edges: EdgeList, nodes: int) -> Mask:
     return wrong & ((first != -1) | (second != -1))
 
 
-def as_mask(mask: Any, nodes: int) -> Mask:
-    """Convert a node mask to booleans. None keeps every node."""
-    if mask is None:
-        return np.ones(nodes, bool)
-    mask = as_array(mask)
+def checked_mask(mask: Any, nodes: int) -> tuple[Mask, Flag]:
+    """Convert a node mask to booleans, and say whether it held only 0 and 1. None keeps every node.
+
+    A concrete mask that did not raises. A traced one keeps every node, so that their checks can fail.
+    """
+    mask = np.ones(nodes, bool) if mask is None else as_array(mask)
     check_rows(mask, nodes, "node_mask", "nodes")
-    if mask.dtype != bool and surely(((mask != 0) & (mask != 1)).any()):
-        raise ValueError("node_mask must hold True or False for each node, not indices or weights.")
-    return mask.astype(bool)
+    if mask.dtype == bool:
+        return mask, np.True_
+    bad = ((mask != 0) & (mask != 1)).any()
+    refuse(bad, lambda _: "node_mask must hold True or False for each node, not indices, weights or scores.")
+    return mask.astype(bool) | bad, ~bad
+
+
+def as_mask(mask: Any, nodes: int) -> Mask:
+    """Return the booleans of `checked_mask`."""
+    return checked_mask(mask, nodes)[0]
 
 
 def check_rows(array: Rows, rows: int, name: str, unit: str, ndim: int = 1) -> None:

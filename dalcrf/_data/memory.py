@@ -4,22 +4,26 @@ import functools
 import os
 from pathlib import Path
 
-import jax
 import psutil
+
+from dalcrf._data.devices import current_device
 
 _VARIABLE = "DALCRF_MEMORY_LIMIT_GB"
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def memory_limit(*, on_host: bool = False) -> float:
-    """Return the bytes one device may use: the user's limit, else the accelerator's, else the host's."""
+    """Return the bytes one device may use: the user's limit, else the accelerator's, else the host's.
+
+    Work that stays `on_host` does not ask for a device, which would start JAX's backend.
+    """
     if _VARIABLE in os.environ:
         try:
             return float(os.environ[_VARIABLE]) * 1e9
         except ValueError:
             raise ValueError(f"{_VARIABLE} must be a number, not {os.environ[_VARIABLE]!r}.") from None
-    if not on_host and (statistics := jax.local_devices()[0].memory_stats()):
-        return statistics.get("bytes_limit", float("inf"))
+    if not on_host and (statistics := current_device().memory_stats()):
+        return statistics.get("bytes_limit") or float("inf")  # An allocator that reserves nothing says 0.
     return min(_machine_limit(), _process_limit())
 
 

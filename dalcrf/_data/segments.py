@@ -55,11 +55,11 @@ def gram_by(groups: Tensor, rows: Tensor, weight: Tensor, count: int) -> Tensor:
 
 
 def multiply_by(groups: Tensor, rows: Tensor, matrices: Tensor) -> Tensor:
-    """Multiply each row by its group's square matrix."""
+    """Multiply each row by its group's matrix."""
     if is_traced(groups, rows, matrices):
         chosen = jax.nn.one_hot(groups, len(matrices), dtype=rows.dtype)
         return jnp.einsum("ct,ci,tij->cj", chosen, rows, matrices.astype(rows.dtype), precision="highest")
-    products = np.empty_like(rows)
+    products = np.empty((len(rows), matrices.shape[2]), rows.dtype)
     for group, members in _members(groups):
         products[members] = rows[members] @ matrices[group]
     return products

@@ -173,4 +173,5 @@ def _require_room(rows: int, length: int, name: str) -> None:
         9 * rows * length,
         f"Padding the {rows:,} sparse rows of {name} to {length:,} entries",
         "Drop entries from the longest rows.",
+        on_host=True,
     )

@@ -1,10 +1,12 @@
-"""The options with which XLA compiles the kernels for CPU."""
+"""Programs that are called from the host: the options that XLA compiles them with, and how many are kept."""
 
 import functools
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+
+from dalcrf._data.devices import current_device
 
 Result = TypeVar("Result")
 
@@ -19,8 +21,11 @@ _BLOCKWISE = {
 }
 _FEWER_PASSES = {"xla_backend_optimization_level": 1}
 
+# A program holds hundreds of memory maps on CPU, and a process that has 65,530 crashes on Linux.
+_MOST_PROGRAMS = 100
+_traced: list[str] = []
 
-@functools.cache
+
 def compiled(
     function: Callable[..., Result],
     *,
@@ -39,5 +44,20 @@ def compiled(
     """
     brief = brief and not jax.config.read("jax_disable_most_optimizations")  # That asks for fewer still.
     options = _CPU | (_BLOCKWISE if blockwise else {}) | (_FEWER_PASSES if brief else {})
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(function, compiler_options=options if on_cpu else None, donate_argnums=donate)
+    if len(_traced) >= _MOST_PROGRAMS:
+        _jitted.cache_clear()
+        _traced.clear()
+    return _jitted(function, tuple(options.items()) if current_device().platform == "cpu" else (), donate)
+
+
+@functools.cache
+def _jitted(
+    function: Callable[..., Result], options: tuple[tuple[str, object], ...], donate: tuple[int, ...]
+) -> Callable[..., Result]:
+    # JAX keeps a function's programs for as long as the function lives, so this one is ours alone.
+    @functools.wraps(function)
+    def counted(*arguments: object, **named: object) -> Result:
+        _traced.append(counted.__name__)
+        return function(*arguments, **named)
+
+    return jax.jit(counted, compiler_options=dict(options), donate_argnums=donate)

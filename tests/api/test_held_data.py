@@ -34,15 +34,8 @@ def test_a_missing_label_is_a_negative_one(labels):
     assert dalcrf.predict(model, GRAPH, known=labels).tolist() == [1, 0, 1, 0]
 
 
-@pytest.mark.parametrize("fit", [dalcrf.fit, dalcrf.fit_latent])
-def test_signed_labels_warn(fit):
-    with pytest.warns(UserWarning, match="labels of ±1, recode"):
-        fit(GRAPH, [1, 1, -1, -1], **EXACT)
-
-
-def test_padding_beside_labels_of_one_does_not_warn(recwarn):
-    dalcrf.fit(GRAPH.replace(node_mask=np.arange(4) < 2), [1, 1, -1, -1], **EXACT)
-    assert not recwarn
+def test_padding_beside_labels_of_one_is_no_second_class():
+    assert dalcrf.fit(GRAPH.replace(node_mask=np.arange(4) < 2), [1, 1, -1, -1], **EXACT).converged
 
 
 def test_a_frame_of_mixed_columns_is_its_numbers():

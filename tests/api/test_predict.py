@@ -62,12 +62,12 @@ def test_edges_that_are_all_alike_and_sparse_features_give_the_same_labels():
     assert dalcrf.predict(model, dalcrf.chain(scipy.sparse.csr_array(features))).tolist() == expected
 
 
-def test_64_lengths_compile_a_handful_of_times(caplog):
+def test_64_lengths_compile_nothing(caplog):
     model = dalcrf.Model(np.ones((1, 5, 2)) * [1, -1], np.zeros((1, 1, 2, 2)))
     with jax.log_compiles(), caplog.at_level("WARNING"):
         for length in range(65):
             assert dalcrf.predict(model, dalcrf.chain(-np.ones((length, 5)))).tolist() == [1] * length
-    assert 0 < sum("Compiling" in record.message for record in caplog.records) <= 8
+    assert not any("Compiling" in record.message for record in caplog.records)
 
 
 def test_mismatches_give_both_numbers(model, graph):

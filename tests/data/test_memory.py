@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import types
 
 import psutil
 import pytest
@@ -52,3 +53,10 @@ dalcrf.fit(dalcrf.chain([[1.0]] * 501), [0] * 501, num_labels=1000, entropy=dalc
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert "MemoryError: Learning 1,000 labels" in printed
+
+
+def test_a_device_that_reports_a_limit_of_zero_has_none(monkeypatch):
+    device = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 0})
+    monkeypatch.delenv("DALCRF_MEMORY_LIMIT_GB", raising=False)
+    monkeypatch.setattr(memory, "current_device", lambda: device)
+    assert memory.memory_limit() == float("inf")
