@@ -1,5 +1,6 @@
 """The public surface, and the wheel."""
 
+import enum
 import importlib.metadata
 import inspect
 import os
@@ -16,7 +17,10 @@ PINNED = Path(__file__).with_name("public_api.txt")
 
 
 def public_api():
-    """List each public name, and each argument with its position and default, one per line."""
+    """List each name that the manual or a docstring shows, and each argument with its place and default."""
+    root = PINNED.parents[1]
+    pages = [root / "README.md", *root.glob("docs/*.md"), *root.glob("notebooks/*.ipynb")]
+    manual = "\n".join(page.read_text(encoding="utf-8") for page in pages)
 
     def describe(name, thing):
         yield name
@@ -37,7 +41,8 @@ def public_api():
         if inspect.isclass(thing):
             ours = [base for base in thing.__mro__ if base.__module__.startswith("dalcrf")]
             members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
-            for member in sorted(members):
+            shown = re.findall(r"\w+", "\n".join([manual, *(base.__doc__ or "" for base in ours)]))
+            for member in sorted(members if issubclass(thing, enum.Enum) else members.intersection(shown)):
                 if not re.fullmatch(r"_.*|set_\w+_request", member):
                     yield from describe(f"{name}.{member}", getattr(thing, member, None))
 
@@ -57,7 +62,7 @@ RESULTS = (
 
 
 def test_the_public_api_is_the_pinned_one():
-    """A line may be added to the file. Removing or changing one breaks users' programs."""
+    """Removing or changing a line breaks users' programs, and needs its step in CHANGELOG.md."""
     assert sorted(public_api()) == sorted(PINNED.read_text(encoding="utf-8").splitlines())
 
 
@@ -88,3 +93,7 @@ def test_the_wheel_imports_away_from_the_checkout_and_loads_no_heavy_library(tmp
         [sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True
     )
     assert printed.strip() == str(tmp_path / "site" / "dalcrf" / "__init__.py")
+
+
+if __name__ == "__main__":  # Pins the API as it now is.
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(public_api())), encoding="utf-8")

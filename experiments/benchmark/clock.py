@@ -144,6 +144,12 @@ def row(against: str, work: str, ours: Measured | Timing, other: Measured | Timi
     }
 
 
+def alone(work: str, ours: Measured, note: str = "") -> Row:
+    """Report a job that has nothing beside it."""
+    times = {"dalcrf, first call": str(ours.first), "dalcrf, compiled": str(ours.compiled)}
+    return {"work": work, **times, "note": note}
+
+
 def figure(against: str, work: str, note: str) -> Row:
     """Report something other than two times, such as memory."""
     return {"against": against, "work": work, "note": note}

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import dalcrf
-from experiments.benchmark.clock import Job, Measured, Row, by_turns, measure, repeated, row
+from experiments.benchmark.clock import Job, Measured, Row, alone, by_turns, measure, repeated, row
 from experiments.common import energies, features, records, workloads
 from experiments.common.energies import Energy
 from experiments.peers import pydensecrf
@@ -120,7 +120,7 @@ def refine(options: argparse.Namespace) -> Iterator[Row]:
     """Smooth the test picture's probabilities, with the defaults."""
     prepare = partial(refining, "refine", *_sample(options, "test")[:2])
     ours, *baselines = by_turns(prepare, options)
-    yield _alone("refine", ours)
+    yield alone("refine", ours)
     for theirs in baselines:
         distance = ((ours.result - theirs.result) ** 2).sum(2).mean()
         yield row("baseline", "refine", ours, theirs, f"a squared distance of {distance:.1e} a pixel")
@@ -148,12 +148,8 @@ def predict(options: argparse.Namespace) -> Iterator[Row]:
     ours, *baselines = by_turns(partial(predicting, weights, image), options)
     tight = measure(partial(predicting, weights, image, tolerance=_TIGHT), options.runs)
     for work, own in ("predict", ours), (f"predict, tolerance {_TIGHT:g}", tight):
-        yield _alone(work, own) | {"note": scored(own)}
+        yield alone(work, own, scored(own))
         yield from (row("baseline", work, own, theirs, f"against {scored(theirs)}") for theirs in baselines)
-
-
-def _alone(work: str, ours: Measured) -> Row:
-    return {"work": work, "dalcrf, first call": str(ours.first), "dalcrf, compiled": str(ours.compiled)}
 
 
 PARTS = {

@@ -6,7 +6,7 @@ from functools import partial
 
 import dalcrf
 from experiments.benchmark import jobs
-from experiments.benchmark.clock import Measured, Row, by_turns, measure, row
+from experiments.benchmark.clock import Measured, Row, alone, by_turns, measure, row
 from experiments.common import workloads
 
 _MOST_EPOCHS = 300  # Bounds the wait for a baseline whose gap hardly falls.
@@ -57,24 +57,14 @@ def slow_tails(options: argparse.Namespace) -> Iterator[Row]:
     yield _fit("Snakes", partial(workloads.snakes, options.data, limit=limit), options)
 
 
-def first_fit(options: argparse.Namespace) -> Iterator[Row]:
-    """Fit two small grids, which is nearly all compiling."""
-    yield _fit("two Potts grids", partial(workloads.potts, 2), options)
-
-
 def _fit(
     work: str, build: Callable[[], workloads.Workload], options: argparse.Namespace, **settings: float
 ) -> Row:
     ours, *baselines = by_turns(partial(jobs.fit, build, **settings), options)
     if not baselines:
-        return _alone(work, ours)
+        return alone(work, ours, _reached(ours))
     (theirs,) = baselines
     return row("baseline", work, ours, theirs, f"{_reached(ours)}, against {_reached(theirs)}")
-
-
-def _alone(work: str, ours: Measured) -> Row:
-    times = {"dalcrf, first call": str(ours.first), "dalcrf, compiled": str(ours.compiled)}
-    return {"work": work, **times, "note": _reached(ours)}
 
 
 def _reached(fit: Measured) -> str:
@@ -86,5 +76,4 @@ PARTS = {
     "labels100": hundred_labels,
     "labels500": five_hundred_labels,
     "tails": slow_tails,
-    "first": first_fit,
 }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from experiments.benchmark import jobs
-from experiments.benchmark.clock import Row, figure, measure, repeated, row, timed, with_baseline
+from experiments.benchmark.clock import Row, alone, figure, measure, repeated, row, timed, with_baseline
 from experiments.common import workloads
 
 
@@ -41,9 +41,8 @@ def predicting(options: argparse.Namespace) -> Iterator[Row]:
         model = timed(build().fit)[0].model
         weights = np.asarray(model.node_weights), np.asarray(model.edge_weights)
         ours, rows = with_baseline(f"predict, {name}", partial(jobs.predict, build, weights), options)
-        times = {"dalcrf, first call": str(ours.first), "dalcrf, compiled": str(ours.compiled)}
         note = f"{len(ours.result) / ours.compiled.wall:,.0f} nodes a second"
-        yield (rows[0] if rows else {"work": f"predict, {name}", **times}) | {"note": note}
+        yield (rows[0] if rows else alone(f"predict, {name}", ours)) | {"note": note}
 
 
 def training_step(options: argparse.Namespace) -> Iterator[Row]:
