@@ -19,6 +19,7 @@ from dalcrf._kernels.pair_scores import Tabled, scale
 from dalcrf._method.roundoff import epsilon
 from dalcrf._method.task import Task
 from dalcrf._method.ties import tie
+from dalcrf._runtime import krylov
 from dalcrf._runtime.derivatives import first_order_only
 from dalcrf._trees.certificate import inner, plus
 from dalcrf._trees.expectation import block_scores
@@ -84,8 +85,6 @@ def _value_tangent(task: Task, solved: _Solved, tangent: Task) -> Scalar:
 
 @jax.jit
 def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
-    from jax.scipy.sparse.linalg import cg  # It is slow to import.
-
     def gradient(problem: TreeProblem, weights: Weights) -> Weights:
         slopes = _over_blocks(jax.grad(_loss), problem, weights, solved.messages)
         return _tied(plus(slopes, weights, problem.regularization), problem)
@@ -94,24 +93,22 @@ def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
     direct = jax.jvp(
         lambda task: gradient(tree_problem(task, solved.packing), solved.weights), (task,), (tangent,)
     )
-    # Reverse mode wants one vector, all of which depends on the tangent.
-    vector, unravel = ravel_pytree(direct[1])
-    diagonal = problem.regularization + _VARIANCE / problem.strength * ravel_pytree(problem.gram)[0]
+    gram, unravel = ravel_pytree(problem.gram)
+    # Scaling both sides by the preconditioner's root keeps the system symmetric.
+    root, unit = lax.rsqrt(problem.regularization + _VARIANCE / problem.strength * gram), epsilon(gram)
 
-    def curvature(change: Array) -> Array:
-        moved = jax.jvp(functools.partial(gradient, problem), (solved.weights,), (unravel(change),))[1]
-        return ravel_pytree(moved)[0]
+    def hessian(change: Array) -> Array:
+        moved = jax.jvp(functools.partial(gradient, problem), (solved.weights,), (unravel(root * change),))[1]
+        return root * ravel_pytree(moved)[0]
 
-    def solve(_: object, target: Array) -> Array:
-        target, unit = ravel_pytree(_tied(unravel(target), problem))[0], epsilon(target)
-        # At unit size, squares neither underflow nor overflow.
-        size = jnp.abs(target).max(initial=jnp.finfo(target.dtype).tiny)
-        target /= size
-        found = cg(curvature, target, tol=unit**0.7, maxiter=_MOST_STEPS, M=lambda part: part / diagonal)[0]
-        missed = jnp.linalg.norm(curvature(found) - target)
-        return jnp.where(missed <= unit**0.3 * jnp.linalg.norm(target), size * found, jnp.nan)
+    def respond(slopes: Weights) -> Weights:
+        target = root * ravel_pytree(_tied(slopes, problem))[0]
+        return unravel(
+            -root
+            * krylov.solve(hessian, target, memory=1, steps=_MOST_STEPS, aim=unit**0.75, limit=unit**0.3)
+        )
 
-    return unravel(lax.custom_linear_solve(lambda same: same, -vector, solve, symmetric=True))
+    return krylov.self_adjoint(respond, direct[1])
 
 
 def _over_blocks(

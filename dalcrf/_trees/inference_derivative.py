@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Scalar, Tables
 from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.roundoff import epsilon
+from dalcrf._runtime import krylov
 from dalcrf._runtime.derivatives import first_order_only
 from dalcrf._trees.descent import centred
 from dalcrf._trees.reweighted import Beliefs, Field, edge_tables, edge_terms, pair_slopes, sum_product
@@ -23,7 +23,7 @@ Slopes = tuple[NodeRows, PairScores]
 Solution = tuple[Beliefs, Tables | None]
 """The beliefs at the optimum, and with loops the messages that give them. Neither carries a derivative."""
 
-_RESTART, _RESTARTS = 24, 100  # The directions that the linear solve keeps, and how often it starts afresh.
+_MEMORY, _MOST_STEPS = 24, 2400  # The directions that the linear solve keeps, and those that it may try.
 
 
 @jax.custom_jvp
@@ -109,11 +109,11 @@ def _curvature(
         moved = Field(field.schedule, *scores)
         return read(moved, sum_product(moved, messages))
 
-    def respond(_: object, change: Slopes) -> Slopes:
+    def respond(change: Slopes) -> Slopes:
         moved = None if messages is None else _message_change(field, messages, change)
         return jax.jvp(found, (_scores(field), messages), (change, moved))[1]
 
-    return lax.custom_linear_solve(lambda change: change, change, respond, symmetric=True)
+    return krylov.self_adjoint(respond, change)
 
 
 def _message_change(field: Field, messages: Tables, change: Slopes) -> Tables:
@@ -131,39 +131,7 @@ def _message_change(field: Field, messages: Tables, change: Slopes) -> Tables:
     def unexplained(own: Tables) -> Tables:
         return own - next_change(jax.tree.map(jnp.zeros_like, change), own)
 
-    direct = next_change(change, jnp.zeros_like(messages))
-    size, unit = jnp.linalg.norm(direct), epsilon(direct)
-    direct /= jnp.where(size > 0, size, 1)
-    own = _least_residual(unexplained, direct, unit**0.75)
-    return jnp.where(jnp.linalg.norm(unexplained(own) - direct) <= unit**0.4, own * size, jnp.nan)
-
-
-def _least_residual(apply: Callable[[Tables], Tables], target: Tables, tolerance: float) -> Tables:
-    """Solve apply(x) = target by restarted conjugate residuals. JAX's GMRES needs a transposable `apply`."""
-
-    def cycle(carry: tuple) -> tuple:
-        solution, residual, cycles = carry
-
-        def extend(carry: tuple) -> tuple:
-            directions, images, solution, residual, count = carry
-            direction, image = residual, apply(residual)
-            for _ in range(2):
-                overlaps = jnp.tensordot(images, image, 2, precision="highest")
-                direction -= jnp.tensordot(overlaps, directions, 1, precision="highest")
-                image -= jnp.tensordot(overlaps, images, 1, precision="highest")
-            scale = lax.rsqrt((image * image).sum() + 1e-36)
-            direction, image = scale * direction, scale * image
-            step = (image * residual).sum()
-            history = directions.at[count].set(direction), images.at[count].set(image)
-            return *history, solution + step * direction, residual - step * image, count + 1
-
-        empty = jnp.zeros((_RESTART, *target.shape), target.dtype)
-        start = empty, empty, solution, residual, 0
-        inner = lax.while_loop(lambda carry: unmet(carry[3]) & (carry[4] < _RESTART), extend, start)
-        return *inner[2:4], cycles + 1
-
-    def unmet(residual: Tables) -> Scalar:
-        return jnp.linalg.norm(residual) > tolerance
-
-    start = jnp.zeros_like(target), target, 0
-    return lax.while_loop(lambda carry: unmet(carry[1]) & (carry[2] < _RESTARTS), cycle, start)[0]
+    direct, unit = next_change(change, jnp.zeros_like(messages)), epsilon(messages)
+    return krylov.solve(
+        unexplained, direct, memory=_MEMORY, steps=_MOST_STEPS, aim=unit**0.75, limit=unit**0.4
+    )

@@ -133,6 +133,25 @@ def test_first_and_second_derivatives_are_those_of_enumeration(shared, float64):
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-9), derivatives(ours), derivatives(enumerated))
 
 
+@pytest.mark.parametrize("argument", [0, 1])
+def test_each_argument_alone_has_the_derivatives_of_enumeration(argument):
+    rng, edges = np.random.default_rng(8), dalcrf.chain_edges(3)
+    point = [rng.normal(size=shape).astype("f4") for shape in [(3, 2), (2, 2)]]
+    every = forests.labellings(*point, edges, np.ones(3, bool))[0]
+
+    def log_z(nodes, table):
+        return jax.nn.logsumexp(nodes[np.arange(3), every].sum(1) + table[every[:, :-1], every[:, 1:]].sum(1))
+
+    def slope(marginal):
+        return jax.jit(jax.grad(lambda *at: marginal(*at)[0, 1], argument))(*point)
+
+    def by_loss(*at):
+        return jax.grad(dalcrf.loss)(*at, edges, np.zeros(3, int), entropy=EXACT)
+
+    for marginal in (lambda *at: infer(*at, edges).nodes, by_loss):
+        assert_allclose(slope(marginal), slope(jax.grad(log_z)), atol=1e-6)
+
+
 @pytest.mark.parametrize("loops", [False, True])
 def test_the_marginals_have_reverse_derivatives(loops, float64):
     rng = np.random.default_rng(4)
