@@ -90,3 +90,9 @@ def test_a_pickle_opens_before_dalcrf_is_imported():
     program = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).num_labels)"
     command = [sys.executable, "-c", program, SAVED / "format1_model.pickle"]
     assert subprocess.check_output(command, cwd=SAVED.parents[1], text=True).strip() == "2"
+
+
+def test_every_name_beyond_the_public_ones_that_a_pickle_of_format_1_or_2_can_hold_is_found():
+    for module, *names in map(str.split, (SAVED / "private_names.txt").read_text().splitlines()):
+        for name in names:
+            assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__.endswith(name)
