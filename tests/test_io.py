@@ -1,10 +1,12 @@
+import gzip
 import itertools
+import lzma
 
 import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from dalcrf.io import read_uai
+from dalcrf.io import read_conll, read_uai
 
 NETWORK = """MARKOV
 3
@@ -53,6 +55,27 @@ def test_entries_beyond_float64_keep_their_logs(write):
     (nodes,), *_ = read_uai(write("MARKOV 1 6 1 1 0 6  1e-400 3E+400 7e-324 0.0 -0 0e-400"))
     expected = [-400 * np.log(10), np.log(3) + 400 * np.log(10), np.log(7) - 324 * np.log(10), *[-np.inf] * 3]
     np.testing.assert_allclose(nodes, expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"), [("a.LG", bytes), ("a.lg.gz", gzip.compress), ("a.LG.xz", lzma.compress)]
+)
+def test_a_file_of_logarithms_holds_the_scores_themselves(write, name, pack):
+    nodes, pairs, _ = read_uai(write(pack(b"MARKOV 2 2 2 2 2 0 1 1 0  4 1 0 0 1  2 -inf -800"), name))
+    assert pairs.tolist() == [[[1, 0], [0, 1]]] and nodes.tolist() == [[-np.inf, -800], [0, 0]]
+    for word, message in [(b"nan", "finite or -inf"), (b"inf", "finite or -inf"), (b"0,5", "not a number")]:
+        with pytest.raises(ValueError, match=f"line 2: .*{message}"):
+            read_uai(write(pack(b"MARKOV 1 1 1 1 0\n1 " + word), name))
+
+
+@pytest.mark.parametrize(("suffix", "pack"), [("gz", gzip.compress), ("xz", lzma.compress)])
+def test_compressed_files_are_unpacked(write, suffix, pack):
+    packed, name = pack(NETWORK.encode()), f"network.uai.{suffix}"
+    read = read_uai(write(packed, name), evidence=write(pack(b"1 0 1"), f"evid.{suffix}"))
+    np.testing.assert_equal(read, read_uai(write(NETWORK), evidence={0: 1}))
+    for damaged in (packed[:-9], packed[:30] + bytes(9) + packed[39:], NETWORK):
+        with pytest.raises(ValueError, match="cut off, damaged, or not compressed"):
+            read_uai(write(damaged, name))
 
 
 def test_comments_are_passed_over(write):
@@ -165,3 +188,64 @@ def test_elimination_gives_a_grids_published_partition_function(data):
             shape[edges[edge] - node - 1] = 2
             table = table + (pairs[edge] if edges[edge, 1] == node else pairs[edge].T).reshape(shape)
     assert logsumexp(table) / np.log(10) == pytest.approx(303.086, abs=1e-3)
+
+
+COLUMNS = "-DOCSTART- -X- O\n\n# # O\n10\u00a0000 CD O\n\n\nin IN O\nZürich NNP B-LOC\n"
+SENTENCES = [[("#", "#", "O"), ("10\u00a0000", "CD", "O")], [("in", "IN", "O"), ("Zürich", "NNP", "B-LOC")]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", ""),
+        (" ", "\t"),
+        (" ", " \t"),
+        (" ", "   "),
+        ("\n", "\r\n"),
+        ("\n", "\r"),
+        ("\n", "\t\n"),
+        ("-DOC", "\ufeff-DOC"),
+        ("LOC\n", "LOC"),
+        ("\n\n\n", "\n-DOCSTART-\n"),
+    ],
+)
+def test_columns_are_read_however_they_were_saved(write, old, new):
+    assert read_conll(write(COLUMNS.replace(old, new))) == SENTENCES
+
+
+def test_conllu_keeps_its_words_alone(write):
+    rows = [
+        (number, form, *"________") for number, form in [("1-2", "du"), ("1", "de"), ("2", "#"), ("2.1", "_")]
+    ]
+    rows.append(("3", "New York", *"________"))
+    text = "# text = du\tNew York\n" + "\n".join(map("\t".join, rows)) + "\n\n"
+    assert read_conll(write(gzip.compress(2 * text.encode()), "a.gz")) == [[rows[1], rows[2], rows[4]]] * 2
+    assert read_conll(write("")) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (COLUMNS.replace("in IN O", "in O"), "line 7: 'in O' has 2 columns, but line 3 has 3. Spaces"),
+        ("a\tO\nb\t\n", "line 2: 'b' has 1 columns.*Tabs"),
+        (COLUMNS.replace("\u00a0", "").encode("cp1252"), "line 8: this is not UTF-8"),
+        (COLUMNS.encode("utf-16"), "line 1: this is not UTF-8"),
+    ],
+)
+def test_bad_columns_name_their_line(write, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_conll(write(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "sentences", "tokens", "columns"),
+    [
+        ("conll2000/test.txt.gz", 2012, 47377, 3),
+        ("ud_english_ewt/en_ewt-ud-dev.conllu.gz", 2001, 25147, 10),
+        ("wnut17/wnut17train.conll.gz", 3394, 62730, 2),
+        ("wnut17/emerging.test.annotated.gz", 1287, 23394, 2),
+    ],
+)
+def test_corpora_have_their_published_sizes(data, name, sentences, tokens, columns):
+    read = read_conll(data / name)
+    assert (len(read), sum(map(len, read)), len(read[0][0])) == (sentences, tokens, columns)

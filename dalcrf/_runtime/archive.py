@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import json
-import math
 import os
 import shutil
 import uuid
@@ -53,9 +52,10 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
         damage_reported(f"{path} is not a dalcrf file, or it is cut off or damaged"),
     ):
         with zipfile.ZipFile(file) as archive:
-            size = sum(
-                max(member.file_size, _declared_size(archive, member)) for member in archive.infolist()
-            )
+            # NumPy stops where a member's own header says, so it may never reach the check at the end.
+            if damaged := archive.testzip():
+                raise ValueError(f"{damaged} fails its checksum")
+            size = sum(member.file_size for member in archive.infolist())
         require_memory(size, f"Loading {path}", "Load it on a larger machine.", on_host=True)
         file.seek(0)
         with np.load(file, allow_pickle=False) as members:
@@ -80,11 +80,3 @@ def damage_reported(message: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(f"{message} ({type(error).__name__}: {error}).") from error
-
-
-def _declared_size(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
-    """Return the bytes that NumPy would allocate for a member, which it does before reading them."""
-    with archive.open(member) as file:
-        np.lib.format.read_magic(file)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-    return math.prod(shape) * dtype.itemsize

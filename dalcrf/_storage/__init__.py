@@ -1,1 +1,1 @@
-"""How is a model saved, and loaded again?"""
+"""How do models and data get to and from files?"""

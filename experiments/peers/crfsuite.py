@@ -46,6 +46,8 @@ class _Trainer(pycrfsuite.Trainer):
 def train(sentences: Sentences, tags: Sequence[Sequence[str]], **settings: Any) -> Trained:
     """Train with a weight for every feature and tag, as dalcrf has. Reading the sentences is not timed."""
     every = {"c1": 0, "feature.possible_transitions": True, "feature.possible_states": True}
+    # Even so, CRFsuite drops a weight whose feature sums to less than this over the tag's tokens.
+    every["feature.minfreq"] = -1e30
     trainer = _Trainer("lbfgs", every | settings)
     for sentence, own in zip(sentences, tags, strict=True):
         trainer.append(sentence, own)

@@ -4,6 +4,7 @@ import enum
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -197,6 +198,24 @@ def test_damage_to_any_byte_is_a_value_error_or_harmless(name, path):
         else:
             assert all(np.array_equal(array, expected[key]) for key, array in arrays.items())
     assert refused > 500
+
+
+def test_damage_to_the_header_of_a_large_array_is_found(path):
+    # The zip reader looks 4 kB ahead, so only a larger array can be read without reaching its checksum.
+    dalcrf.save(dalcrf.Model(np.ones((1, 9000, 2)), np.zeros((1, 1, 2, 2))), path)
+    graph, labels, *_ = pickle.loads((SAVED / "format2_result_shuffled.pickle").read_bytes()).values()
+    for whole, read in [
+        (path.read_bytes(), lambda: dalcrf.load(path)),
+        (
+            (SAVED / "format2_checkpoint_shuffled.npz").read_bytes(),
+            lambda: dalcrf.fit(graph, labels, checkpoint=path),
+        ),
+    ]:
+        for member in re.finditer(b"\x93NUMPY", whole):
+            place = member.end() + 2  # The header's length.
+            path.write_bytes(whole[:place] + bytes([whole[place] ^ 16]) + whole[place + 1 :])
+            with pytest.raises(ValueError, match="damaged.*checksum"):
+                read()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,203 @@
+"""Networks in the format of the UAI inference competitions."""
+
+import decimal
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from dalcrf._data.memory import require_memory
+from dalcrf._data.public import public
+from dalcrf._storage.text import format_suffix, read_lines
+
+
+@public("dalcrf.io")
+def read_uai(
+    path: str | os.PathLike[str], *, evidence: str | os.PathLike[str] | Mapping[int, int] | None = None
+) -> tuple[
+    Float[np.ndarray, "nodes labels"], Float[np.ndarray, "edges labels labels"], Int[np.ndarray, "edges 2"]
+]:
+    """Read a pairwise MARKOV or BAYES network as scores for `dalcrf.infer` and `dalcrf.decode`.
+
+    A labelling's total score is the natural log of the product of the file's factors. So zeros become
+    −inf, factors on the same variables are added up, and constant factors go to variable 0. Variables
+    with fewer labels than the largest are padded with −inf. Entries may lie outside float64's range, as
+    1e-400 does. A line that starts with `c` is a comment, and so is all that follows a `#`.
+
+    Args:
+        path: The file, plain, `.gz` or `.xz`. If its name ends in `.LG`, its entries are already natural
+            logarithms, and are the scores as they stand.
+        evidence: Observed values, as {variable: value} or the path of an evidence file that holds one
+            sample, with or without a leading count of samples. Other values of those variables get −inf.
+
+    Returns:
+        Node scores and edge scores in float64, and the edges.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "pair.uai")
+        ...     _ = path.write_text("MARKOV  2  2 2  1  2 0 1  4  1 0 1 1")
+        ...     node_scores, edge_scores, edges = read_uai(path, evidence={1: 0})
+        >>> node_scores.tolist(), edge_scores.tolist(), edges.tolist()
+        ([[0.0, 0.0], [0.0, -inf]], [[[0.0, -inf], [0.0, 0.0]]], [[0, 1]])
+    """
+    words = _Words(path)
+    sizes, scopes = _read_preamble(words)
+    positions: dict[tuple[int, ...], int] = {}
+    for scope in scopes:
+        if len(scope) == 2 and scope[::-1] not in positions:
+            positions.setdefault(scope, len(positions))
+    labels = max(sizes)
+    require_memory(
+        8 * labels * (len(sizes) + len(positions) * labels),
+        f"Reading {path}, with {len(sizes):,} variables, {len(positions):,} edges and {labels:,} labels,",
+        "Every table is padded to the variable with the most labels.",
+        on_host=True,
+    )
+    edges = np.array(list(positions), np.int32).reshape(-1, 2)
+    node_scores = np.where(np.arange(labels) < np.array(sizes)[:, None], 0.0, -np.inf)
+    edge_scores = node_scores[edges[:, 0], :, None] + node_scores[edges[:, 1], None, :]
+
+    as_score = _score if format_suffix(path) == ".lg" else _log
+    for factor, scope in enumerate(scopes):
+        table = _read_table(words, factor, [sizes[variable] for variable in scope], as_score)
+        if len(scope) == 2:
+            scope, table = (scope, table) if scope in positions else (scope[::-1], table.T)
+            edge_scores[positions[scope], : table.shape[0], : table.shape[1]] += table
+        else:
+            variable = scope[0] if scope else 0
+            node_scores[variable, : sizes[variable]] += table
+    words.finish(f"the last of its {len(scopes)} tables")
+
+    observed = (
+        evidence if isinstance(evidence, Mapping) else {} if evidence is None else _read_evidence(evidence)
+    )
+    for variable, value in observed.items():
+        if variable not in range(len(sizes)):
+            raise ValueError(f"The evidence names variable {variable!r}, outside 0 to {len(sizes) - 1}.")
+        if value not in range(size := sizes[int(variable)]):
+            raise ValueError(f"The evidence sets variable {variable} to {value!r}, outside 0 to {size - 1}.")
+        node_scores[int(variable), np.arange(labels) != value] = -np.inf
+    return node_scores, edge_scores, edges
+
+
+class _Words:
+    """A file's words, taken in order. Errors name the file and the line."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path, self.position = path, 0
+        lines = [line.partition("#")[0].lstrip() for line in read_lines(path)]
+        self.lines = [[] if line.startswith("c") else line.split() for line in lines]
+        self.words = [word for line in self.lines for word in line]
+
+    def take(self, count: int, what: str) -> list[str]:
+        if self.position + count > len(self.words):
+            raise ValueError(f"{self.path} is cut off: it ends before the end of {what}.")
+        self.position += count
+        return self.words[self.position - count : self.position]
+
+    def integer(self, what: str, least: int = 0) -> int:
+        [word] = self.take(1, what)
+        if not word.isdecimal() or int(word) < least:
+            raise self.error(f"{what} must be an integer of at least {least}, not {word!r}.")
+        return int(word)
+
+    def finish(self, what: str) -> None:
+        if self.position < len(self.words):
+            [word] = self.take(1, what)
+            raise self.error(f"unexpected {word!r} after {what}.")
+
+    def error(self, message: str, back: int = 0) -> ValueError:
+        """Describe a fault `back` words before the one taken last."""
+        line = np.searchsorted(np.cumsum([len(line) for line in self.lines]), self.position - back) + 1
+        return ValueError(f"{self.path}, line {line}: {message}")
+
+
+def _read_preamble(words: _Words) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Return each variable's number of labels, and each factor's variables."""
+    [kind] = words.take(1, "the header")
+    if kind.upper() not in ("MARKOV", "BAYES"):
+        raise words.error(f"the file must start with MARKOV or BAYES, not {kind[:40]!r}.")
+    variables = words.integer("the number of variables", least=1)
+    sizes = [words.integer(f"the label count of variable {v}", least=1) for v in range(variables)]
+    scopes = []
+    for factor in range(words.integer("the number of factors")):
+        order = words.integer(f"the variable count of factor {factor}")
+        if order > 2:
+            raise words.error(
+                f"factor {factor} joins {order} variables; only pairwise networks are supported."
+            )
+        scope = tuple(words.integer(f"a variable of factor {factor}") for _ in range(order))
+        if len(set(scope)) < order or max(scope, default=0) >= variables:
+            raise words.error(
+                f"factor {factor} needs different variables from 0 to {variables - 1}, but has {list(scope)}."
+            )
+        scopes.append(scope)
+    return sizes, scopes
+
+
+def _read_table(words: _Words, factor: int, shape: list[int], as_score: Callable[[str], float]) -> np.ndarray:
+    """Return the log of a factor's table, in which the last variable changes fastest."""
+    count = words.integer(f"the size of table {factor}")
+    if count != math.prod(shape):
+        raise words.error(f"table {factor} has {count} entries, but its variables need {math.prod(shape)}.")
+    logs = []
+    for position, word in enumerate(words.take(count, f"table {factor}"), start=1):
+        try:
+            logs.append(as_score(word))
+        except ValueError as error:
+            raise words.error(f"table {factor} holds {error}", count - position) from None
+    return np.reshape(logs, shape)
+
+
+def _score(word: str) -> float:
+    """Read a logarithm."""
+    try:
+        if (score := float(word)) < math.inf:
+            return score
+    except ValueError:
+        raise ValueError(f"{word!r}, not a number.") from None
+    raise ValueError(f"{word}; logarithms must be finite or -inf.")
+
+
+def _log(word: str) -> float:
+    """Return the log of a number as it is written, even if float64 cannot hold the number itself."""
+    try:
+        if sys.float_info.min <= (entry := float(word)) < math.inf:
+            return math.log(entry)
+        exact = decimal.Decimal(word)
+    except (ValueError, decimal.InvalidOperation):
+        raise ValueError(f"{word!r}, not a number.") from None
+    if not exact.is_finite() or exact < 0:
+        raise ValueError(f"{word}; entries must be finite and not negative. Name a file of logs *.LG.")
+    return float(exact.ln(decimal.Context(prec=20)))
+
+
+def _read_evidence(path: str | os.PathLike[str]) -> dict[int, int]:
+    """Read `count variable value ...`, which older files put after a count of samples."""
+    words = _Words(path)
+    header, *rows = [line for line in words.lines if line] or [[]]
+    # Several samples can also spell one longer sample, so only the lines tell them apart.
+    if (
+        len(rows) > 1
+        and header == [str(len(rows))]
+        and all(row[0] == f"{(len(row) - 1) / 2:g}" for row in rows)
+    ):
+        raise ValueError(f"{path} holds {len(rows)} samples of evidence. Pass one, as {{variable: value}}.")
+    # One sample has an odd number of words, so an even number starts with the count of samples.
+    if len(words.words) % 2 == 0 and (count := words.integer("the evidence")) != 1:
+        raise words.error(
+            f"this is neither {count} pairs of variable and value, nor one sample: the file is cut off or "
+            "holds several samples. Pass one, as {variable: value}."
+        )
+    observed: dict[int, int] = {}
+    for _ in range(count := words.integer("the number of observed variables")):
+        variable, value = words.integer("an observed variable"), words.integer("an observed value")
+        if observed.setdefault(variable, value) != value:
+            raise words.error(f"variable {variable} is set to both {observed[variable]} and {value}.")
+    words.finish(f"its {count} observed variables")
+    return observed
