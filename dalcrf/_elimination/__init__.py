@@ -1,0 +1,1 @@
+"""Exact answers on graphs with loops, by variable elimination."""
