@@ -127,7 +127,7 @@ class Checks:
 
     def scores(self, scores: Tensor, live: Mask, name: str, kind: str) -> Tensor:
         """Return scores with zeros for the cliques that are not live. Only -inf may be non-finite."""
-        scores = _zero_unless(live, scores)
+        scores = zero_unless(live, scores)
         self.refuse(
             ~(scores < np.inf),
             lambda row: f"{name} holds NaN or +inf at {kind} {row}. Only -inf, which forbids, is allowed.",
@@ -166,7 +166,7 @@ class Checks:
         def checked(values: Tensor, live: Mask, owner: Callable[[int], object] = int) -> Tensor:
             values = values.astype(dtype, copy=False)
             if not surely(namespace(values).isfinite(values).all()):
-                values = _zero_unless(live, values)
+                values = zero_unless(live, values)
                 self.refuse(
                     ~namespace(values).isfinite(values),
                     lambda row: (
@@ -221,5 +221,6 @@ def as_seed(key: Any) -> Seed:
     return as_array(jax.random.key_data(key))[-2:]
 
 
-def _zero_unless(live: Mask, rows: Tensor) -> Tensor:
+def zero_unless(live: Mask, rows: Tensor) -> Tensor:
+    """Put zeros in the rows that are not live, whatever they held."""
     return namespace(live, rows).where(live.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
