@@ -1,0 +1,159 @@
+"""Groups of like factors over any number of nodes. Shapes are checked here, and values by each call."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from dalcrf._data.arrays import as_floats, as_integers, as_signed, namespace
+from dalcrf._data.public import public
+from dalcrf._data.pytree import Pytree
+from dalcrf._data.shapes import Tensor
+
+
+@public("dalcrf.factors")
+class Table(Pytree):
+    """Factors that give a score to each joint labelling of their nodes.
+
+    Args:
+        nodes: [factors, n]. A row of -1 is padding.
+        scores: [factors, k1, …, kn], or one [k1, …, kn] for all. -inf forbids an entry. Each k is at most
+            K, and a node's labels from k on are forbidden.
+
+    Example:
+        >>> odd = np.indices((2, 2, 2)).sum(0) % 2
+        >>> Table([[0, 1, 2], [2, 3, 4]], 1.5 * odd).shape
+        (2, 2, 2)
+    """
+
+    nodes: Int[Tensor, "factors n"]
+    scores: Float[Tensor, "..."]
+
+    def __init__(self, nodes: Any, scores: Any) -> None:
+        nodes, scores = as_scopes(nodes, "Table"), as_signed(scores, "A Table's scores")
+        count, n = nodes.shape
+        if scores.ndim not in (n, n + 1) or scores.shape[:-n] not in ((), (count,)) or 0 in scores.shape[-n:]:
+            raise ValueError(
+                f"A Table of {count} factors over {n} nodes needs scores with an axis for each node, after "
+                f"an optional first one of {count}, but they have shape {list(scores.shape)}."
+            )
+        vars(self).update(nodes=nodes, scores=scores)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(k1, …, kn)."""
+        return self.scores.shape[-self.nodes.shape[-1] :]
+
+
+@public("dalcrf.factors")
+class Count(Pytree):
+    """Hard constraints: lower ≤ Σ weight · [the node has the label] ≤ upper.
+
+    The defaults say "at most one". With `lower=1` that is XOR, and with `upper=np.inf` too it is OR. Weights
+    make it a budget or a knapsack.
+
+    Args:
+        nodes: [factors, n]. A node of -1 pads a row. A masked node counts nothing.
+        label: A number, [factors] or [factors, n].
+        lower: A number or [factors]. It may be -inf.
+        upper: Likewise. It may be inf.
+        weights: [factors, n], of either sign. The default is 1.
+
+    Example:
+        >>> Count([[0, 1, 2], [3, 4, -1]], label=1, lower=1, upper=[1, 2]).upper.tolist()
+        [1.0, 2.0]
+    """
+
+    nodes: Int[Tensor, "factors n"]
+    label: Int[Tensor, "factors n"]
+    lower: Float[Tensor, " factors"]
+    upper: Float[Tensor, " factors"]
+    weights: Float[Tensor, "factors n"]
+
+    def __init__(self, nodes: Any, label: Any, lower: Any = 0, upper: Any = 1, weights: Any = None) -> None:
+        nodes = as_scopes(nodes, "Count")
+        weights = (
+            np.ones(nodes.shape, np.float32) if weights is None else as_signed(weights, "A Count's weights")
+        )
+        if weights.shape != nodes.shape:
+            raise ValueError(
+                f"A Count's weights must have the shape {list(nodes.shape)}, not {list(weights.shape)}."
+            )
+        vars(self).update(
+            nodes=nodes,
+            label=_spread(as_integers(label, "A Count's label"), nodes.shape, "label"),
+            lower=_spread(as_floats(lower, "A Count's lower"), nodes.shape[:1], "lower"),
+            upper=_spread(as_floats(upper, "A Count's upper"), nodes.shape[:1], "upper"),
+            weights=weights,
+        )
+
+
+@public("dalcrf.factors")
+class AllDifferent(Pytree):
+    """Hard constraints: no label twice in a row of nodes.
+
+    Args:
+        nodes: [factors, n]. A node of -1 pads a row.
+
+    Example:
+        >>> rows = np.arange(81).reshape(9, 9)
+        >>> AllDifferent(np.concatenate([rows, rows.T])).nodes.shape
+        (18, 9)
+    """
+
+    nodes: Int[Tensor, "factors n"]
+
+    def __init__(self, nodes: Any) -> None:
+        vars(self).update(nodes=as_scopes(nodes, "AllDifferent"))
+
+
+@public("dalcrf.factors")
+class Learned(Pytree):
+    """Factors of a `Graph` whose tables `fit` learns: θ[k1, …, kn] = Σ_j features[j] · U[j, k1, …, kn].
+
+    Args:
+        nodes: [factors, n]. A row of -1 is padding.
+        features: [factors, f], dense. The default is one constant 1.
+
+    Example:
+        >>> Learned([[0, 1, 2], [1, 2, 3]]).features.shape
+        (2, 1)
+    """
+
+    nodes: Int[Tensor, "factors n"]
+    features: Float[Tensor, "factors features"]
+
+    def __init__(self, nodes: Any, features: Any = None) -> None:
+        nodes = as_scopes(nodes, "Learned")
+        features = np.ones((len(nodes), 1), np.float32) if features is None else features
+        features = as_floats(features, "A Learned factor's features")
+        if features.ndim != 2 or len(features) != len(nodes):
+            raise ValueError(
+                f"Learned factors need features of shape [{len(nodes)}, f], not {list(features.shape)}."
+            )
+        vars(self).update(nodes=nodes, features=features)
+
+
+def as_scopes(nodes: Any, kind: str) -> Tensor:
+    """Convert the nodes of a group to int32 [factors, n]."""
+    nodes = as_integers(nodes, f"The nodes of {kind}")
+    if nodes.ndim != 2 or nodes.shape[1] == 0:
+        hint = " For one factor, pass [nodes]." if nodes.ndim == 1 and nodes.size else ""
+        raise ValueError(f"The nodes of {kind} must have shape [factors, n], not {list(nodes.shape)}.{hint}")
+    return nodes
+
+
+def as_counts(group: AllDifferent, num_labels: int) -> Count:
+    """Say "at most one" of each label in each row. A row's K counts lie side by side."""
+    nodes = namespace(group.nodes).repeat(group.nodes, num_labels, axis=0)
+    return Count(nodes, np.tile(np.arange(num_labels), len(group.nodes)))
+
+
+def _spread(values: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
+    """Repeat a value along the axes that it lacks, which are the last."""
+    if values.shape != shape[: values.ndim]:
+        shapes = " or ".join(str(list(shape[:axes])) for axes in range(1, len(shape) + 1))
+        raise ValueError(f"A Count's {name} must be a number or of shape {shapes}, not {list(values.shape)}.")
+    return namespace(values).broadcast_to(
+        values.reshape(values.shape + (1,) * (len(shape) - values.ndim)), shape
+    )
