@@ -11,7 +11,7 @@ import numpy as np
 from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.engines import choose_engine
 from dalcrf._api.learning import Job, learn_in_trace, learn_on_host
-from dalcrf._api.learning_task import learning_task, warn_if_edges_are_lost
+from dalcrf._api.learning_task import learning_task, refuse_lost_edges
 from dalcrf._api.outcome import warn_unless_converged
 from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import as_array, namespace, refuse
@@ -49,6 +49,7 @@ def fit(
     *,
     num_labels: int | None = None,
     regularization: Any = 1.0,
+    l1: Any = 0.0,
     entropy: Entropy = Gini(1.0),
     pairwise: str | Sequence[str] = "full",
     sample_weight: Any = None,
@@ -66,8 +67,8 @@ def fit(
 ) -> FitResult:
     """Learn a CRF, and certify how close the result is to the best one.
 
-    It minimises λ/2 ‖w‖² + the maximum over the local polytope of ⟨θ(w), μ - y⟩ + Σ h(μ). The loss is
-    summed, and features are used as given, with no intercept and no scaling. It works under `jit`, `vmap`
+    It minimises λ/2 ‖w‖² + λ₁ ‖w‖₁ + the maximum over the local polytope of ⟨θ(w), μ - y⟩ + Σ h(μ). The loss
+    is summed, and features are used as given, with no intercept and no scaling. It works under `jit`, `vmap`
     and `grad`: the model, `primal` and `dual` have the derivatives of the exact optimum.
 
     The default entropy, `Gini`, is to the CRF what sparsemax is to softmax: its marginals have exact zeros.
@@ -75,10 +76,12 @@ def fit(
 
     Args:
         graph: The training examples, joined by `batch`.
-        labels: [nodes] integers. A negative label masks the node and its edges.
+        labels: [nodes] integers. A negative label masks the node and its edges. If that would take nine in
+            ten of the edges, it is refused: `fit_latent` keeps such nodes.
         num_labels: K. The default is the width of the offsets, or else the largest label + 1. Required
             when the labels are traced.
-        regularization: λ.
+        regularization: λ, above 0.
+        l1: λ₁, which is CRFsuite's c1. It makes weights exactly 0.
         entropy: h, with its strength γ. Without offsets or a margin, only λγ changes predictions.
         pairwise: "full", "symmetric", "antisymmetric" or "potts" (a multiple of the identity), or one of
             these for each edge feature.
@@ -117,7 +120,7 @@ def fit(
     options = _Options(solver, slots, tolerance, max_epochs, key, init, checkpoint_every)
     objective = {"entropy": entropy, "pairwise": pairwise, "sample_weight": sample_weight, "margin": margin}
     job, warm, seconds = _check(
-        graph, labels, options, num_labels=num_labels, regularization=regularization, **objective
+        graph, labels, options, num_labels=num_labels, regularization=regularization, l1=l1, **objective
     )
     backend = backend_for(job, warm)
     if backend is TRACE and (checkpoint is not None or mesh is not None):
@@ -126,7 +129,7 @@ def fit(
     warm, placement = (file and file.read()) or warm, Placement(backend, mesh)
     copies = 1 if warm is None and mesh is None and file is None else 2
     job = job._replace(engine=job.engine.plan_fit(job.task, placement, warm, copies))
-    warn_if_edges_are_lost(job.task)
+    refuse_lost_edges(job.task)
     if backend is TRACE:
         state, layout = warm or (None, None)
         return TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(job.goal.max_steps))
@@ -158,6 +161,8 @@ def _check(
     task = learning_task(checks, graph, labels, **objective)
     dtype = task.weight.dtype
     engine = choose_engine(task, options.slots, checks.solver(options.solver, dtype))
+    if task.l1 is not None and not engine.takes_l1:
+        raise NotImplementedError(f"l1 cannot be used with {type(task.entropy).__name__}.")
     tolerance = checks.number(options.tolerance, "tolerance", dtype, zero=True)
     seconds = checks.number(options.checkpoint_every, "checkpoint_every", np.float64, zero=True)
     steps = np.int32(math.floor(as_count(options.max_epochs, "max_epochs", 0) / engine.passes))

@@ -18,9 +18,9 @@ from dalcrf._data.arrays import (
 )
 from dalcrf._data.graph import Graph, check_rows, edge_weight
 from dalcrf._data.missing import as_codes, missing
-from dalcrf._data.notices import warn
 from dalcrf._data.shapes import Labels
 from dalcrf._kernels.scores import max_normalised_rows
+from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.task import Task
 from dalcrf._method.ties import as_ties
 
@@ -39,6 +39,7 @@ def learning_task(
     pairwise: Any,
     sample_weight: Any,
     margin: Any,
+    l1: Any = 0.0,
 ) -> Task:
     """Check what defines the objective, and fold the masks into weights and the margin into offsets."""
     check_graph(graph)
@@ -52,15 +53,29 @@ def learning_task(
             (graph.node_offsets == -np.inf) & (labels[:, None] == np.arange(count)),
             lambda node: f"node_offsets forbids the true label of node {node}, so the problem is infeasible.",
         )
+    regulariser = as_regulariser(checks, regularization, l1, dtype)
     return Task(
         graph=with_margin(checks, graph, labels, margin, count, dtype),
         labels=labels,
         weight=weight,
         entropy=checks.entropy(entropy, dtype),
-        regularization=checks.number(regularization, "regularization", dtype),
+        regularization=regulariser.strength,
+        l1=regulariser.l1,
         num_labels=count,
         ties=as_ties(pairwise, graph.edge_features.shape[1]),
     )
+
+
+def as_regulariser(checks: Checks, regularization: Any, l1: Any, dtype: DTypeLike) -> Regulariser:
+    """Check λ and λ₁."""
+    if surely((as_floats(regularization, "regularization") == 0).all()):
+        raise ValueError(
+            "regularization must be positive, since the certificate divides by it. For next to no squared "
+            "penalty, as with l1 alone, use a small one such as regularization=0.01."
+        )
+    l1 = checks.number(l1, "l1", dtype, zero=True)
+    strength = checks.number(regularization, "regularization", dtype)
+    return Regulariser(strength, None if surely(l1 == 0) else l1)
 
 
 def training_labels(checks: Checks, graph: Graph, given: Any, num_labels: int | None) -> tuple[Labels, int]:
@@ -102,20 +117,18 @@ def _count_labels(graph: Graph, labels: Labels) -> int:
     return int(present[-1]) + 1
 
 
-def warn_if_edges_are_lost(task: Task) -> None:
-    """Warn when unlabelled nodes take nearly all the edges with them."""
+def refuse_lost_edges(task: Task) -> None:
+    """Refuse unlabelled nodes that would take nearly all the edges with them."""
     xp = namespace(task.graph.edges, task.graph.node_mask, task.labels)
     present, kept = (
         xp.count_nonzero(edge_weight(task.graph.edges, nodes.astype(np.float32)))
         for nodes in (task.graph.node_mask, task.labels >= 0)
     )
     if surely((present >= 20) & (kept < present / 10)):
-        warn(
-            f"Masking the unlabelled nodes leaves {kept:,} of {present:,} edges to learn from. "
-            "For few labels on a large graph, average each node's features with its neighbours' twice, "
-            "guess the missing labels from those by logistic regression, and fit to all the labels with "
-            "pairwise='potts': docs/graphs.md has the code. dalcrf.fit_latent and CRFClassifier(latent=True) "
-            "keep the nodes too, but depend on λ."
+        raise ValueError(
+            f"fit drops the unlabelled nodes, which leaves {kept:,} of {present:,} edges to learn from. Use "
+            "dalcrf.fit_latent, which sums over their labels. To drop them all the same, leave them out by "
+            "the graph's node_mask."
         )
 
 

@@ -15,7 +15,8 @@ from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import TABLE_COPIES, Sizes
 from dalcrf._method.problem import State
-from dalcrf._method.task import REMOTE, Task
+from dalcrf._method.roundoff import forbidden_below
+from dalcrf._method.task import Task
 
 _FEWEST_LABELS = 20
 _FEWEST_ENTRIES = 1e7  # In all the tables. Below this, slots cost more to compile than they save.
@@ -70,7 +71,8 @@ def best_store(
 def inference_store(solver: CliqueSolver, task: Task) -> CliqueSolver:
     """Return `best_store` for concrete scores. Forbidden pairs could leave slots with no allowed one."""
     best = best_store(solver, task.entropy, task.sizes(), TABLE_COPIES)
-    moderate = (max(-part.min(), part.max()) < REMOTE / 2 for part in jax.tree.leaves(task.edge_offsets))
+    limit = -forbidden_below(task.entropy.strength) / 2
+    moderate = (max(-part.min(), part.max()) < limit for part in jax.tree.leaves(task.edge_offsets))
     return best if best.active and all(moderate) else solver
 
 

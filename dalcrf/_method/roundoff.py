@@ -46,6 +46,14 @@ def exp_log_error(like: Tensor) -> Scalar | float:
     )
 
 
+def forbidden_below(strength: Scalar | float) -> Scalar:
+    """Return the score, in a table whose best is 0, under which a pair is treated as -inf.
+
+    A repair must leave it no mass, since a rounding error of mass there costs more than any tolerance.
+    """
+    return -5e3 * namespace(strength).maximum(strength, 1)
+
+
 def accurate_sum(values: Tensor) -> tuple[Scalar, Scalar]:
     """Add up a vector with one rounding error in all, in whatever order the device adds. Bound it too.
 

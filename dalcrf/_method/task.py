@@ -15,10 +15,7 @@ from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import Layout, Sizes
 from dalcrf._method.problem import Edges, Nodes, Problem
 from dalcrf._method.regulariser import Regulariser
-
-# A pair this many times max(γ, 1) below its table's best is treated like a forbidden one by the repair:
-# the rounding error that it would receive costs more than any tolerance.
-REMOTE = 5e3
+from dalcrf._method.roundoff import forbidden_below
 
 
 class Task(Pytree):
@@ -35,6 +32,7 @@ class Task(Pytree):
         edge_offsets: Fixed pair scores, if any.
         components: Each node's connected component, where no weights join them: each is then judged alone.
         bases: For nodes and edges, the rotation that the features have been through, if any.
+        l1: λ₁, or None for 0.
     """
 
     graph: Graph
@@ -47,11 +45,12 @@ class Task(Pytree):
     edge_offsets: PairScores | None = None
     components: Labels | None = None
     bases: tuple[Tensor | None, Tensor | None] = (None, None)
+    l1: Scalar | None = None
 
     @property
     def regulariser(self) -> Regulariser:
         """r."""
-        return Regulariser(self.regularization)
+        return Regulariser(self.regularization, self.l1)
 
     def edge_weight(self) -> PerClique:
         """Give each edge the mean weight of its ends, or 0 if either is masked."""
@@ -137,7 +136,7 @@ class Task(Pytree):
             gram_diagonal(graph.edge_features, graph.edge_types, weight, shapes[1]),
         )
         raw = raw_gram(gram[0], self.bases[0]), raw_gram(gram[1], self.bases[1])
-        remote = REMOTE * namespace(self.entropy).maximum(self.entropy.strength, 1)
+        remote = -forbidden_below(self.entropy.strength)
         return Problem(nodes, edges, self.entropy, self.regularization, gram, raw, remote)
 
 

@@ -81,6 +81,8 @@ class Engine(Pytree):
     are. They raise `MemoryError` for what would not fit, and return the engine with its plan.
     """
 
+    takes_l1 = False
+
     @property
     def passes(self) -> float:
         """The epochs in one step of a fit."""

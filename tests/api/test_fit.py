@@ -281,11 +281,12 @@ def test_progress_shows_the_gap(capsys):
     assert "relative gap" in capsys.readouterr().err
 
 
-def test_few_labels_warn_that_the_edges_are_lost():
+def test_few_labels_are_refused_unless_the_other_nodes_are_masked():
     labels = np.full(30, -1)
     labels[[0, 1, 20]] = 0, 1, 0
-    with pytest.warns(UserWarning, match="leaves 1 of 29 edges.*fit_latent"):
+    with pytest.raises(ValueError, match="leaves 1 of 29 edges.*fit_latent"):
         dalcrf.fit(dalcrf.chain(np.ones((30, 1))), labels)
+    assert dalcrf.fit(dalcrf.chain(np.ones((30, 1)), node_mask=labels >= 0), labels).converged
 
 
 @pytest.mark.parametrize(
