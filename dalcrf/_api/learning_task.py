@@ -2,30 +2,22 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._api.checks import Checks, as_count, check_graph, check_offsets
+from dalcrf._api.checked_graph import training_set
+from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import (
-    as_array,
-    as_concrete,
     as_floats,
-    float_type,
     namespace,
-    possibly,
     surely,
 )
-from dalcrf._data.graph import Graph, check_rows, edge_weight
-from dalcrf._data.missing import as_codes, missing
+from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.shapes import Labels
 from dalcrf._kernels.scores import max_normalised_rows
 from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.task import Task
 from dalcrf._method.ties import as_ties
-
-# So many unused labels below the largest one suggest that it is a void marker or an id.
-_SUSPICIOUS_JUMP = 64
 
 
 def learning_task(
@@ -42,17 +34,9 @@ def learning_task(
     l1: Any = 0.0,
 ) -> Task:
     """Check what defines the objective, and fold the masks into weights and the margin into offsets."""
-    check_graph(graph)
-    labels, count = training_labels(checks, graph, labels, num_labels)
-    dtype = float_type(graph.node_features, graph.edge_features, *jax.tree.leaves(graph.node_offsets))
-    weight = checks.weight(sample_weight, labels >= 0, dtype)
-    graph = checks.graph(graph, weight > 0, dtype)
+    graph, labels, weight, count = training_set(checks, graph, labels, num_labels, sample_weight)
+    dtype = weight.dtype
     checks.even_weights(entropy, weight, graph.edges)
-    if graph.node_offsets is not None:
-        checks.refuse(
-            (graph.node_offsets == -np.inf) & (labels[:, None] == np.arange(count)),
-            lambda node: f"node_offsets forbids the true label of node {node}, so the problem is infeasible.",
-        )
     regulariser = as_regulariser(checks, regularization, l1, dtype)
     return Task(
         graph=with_margin(checks, graph, labels, margin, count, dtype),
@@ -80,41 +64,7 @@ def as_regulariser(checks: Checks, regularization: Any, l1: Any, dtype: DTypeLik
 
 def training_labels(checks: Checks, graph: Graph, given: Any, num_labels: int | None) -> tuple[Labels, int]:
     """Return the labels, with -1 for those that are missing or masked, and K."""
-    labels, mask = as_codes(given, "labels"), as_array(graph.node_mask)
-    check_rows(labels, graph.num_nodes, "labels", "nodes")
-    count = _count_labels(graph, labels) if num_labels is None else as_count(num_labels, "num_labels", 1)
-    check_offsets(graph, count)
-    labels = checks.codes(labels, mask, count)
-    if count == 2 and not surely((labels == 0).any()):
-        raw = as_array(given)
-        minus = (
-            mask & (labels < 0) & (np.where(missing(raw), 0, raw) == -1 if raw.dtype == object else raw == -1)
-        )
-        checks.refuse(
-            minus.any() & (labels == 1).any() & (~mask | minus | (labels == 1)).all(),
-            lambda _: (
-                "Every label is -1 or 1. If those are two classes, pass labels > 0. If -1 marks nodes with "
-                "no label, mark them with None or -100, or leave them out by node_mask."
-            ),
-        )
-    return labels, count
-
-
-def _count_labels(graph: Graph, labels: Labels) -> int:
-    """Infer K from the offsets, or else from the largest label."""
-    if graph.node_offsets is not None:
-        return graph.node_offsets.shape[1]
-    labels = as_concrete(labels, ValueError("num_labels is required when the labels are traced."))
-    present = np.unique(labels[(labels >= 0) & possibly(as_array(graph.node_mask))])
-    if not present.size:
-        raise ValueError("No node has a label, so num_labels cannot be inferred.")
-    if (unused := present[-1] - (present[-2] if len(present) > 1 else -1) - 1) > _SUSPICIOUS_JUMP:
-        raise ValueError(
-            f"The largest label is {present[-1]}, but the {unused} below it never occur. If it marks void "
-            f"nodes, make it negative. If labels are ids, number them from 0 or use CRFClassifier. If there "
-            f"really are {present[-1] + 1} labels, pass num_labels."
-        )
-    return int(present[-1]) + 1
+    return training_set(checks, graph, given, num_labels, None)[1::2]
 
 
 def refuse_lost_edges(task: Task) -> None:
