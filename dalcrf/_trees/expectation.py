@@ -172,7 +172,7 @@ def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals
         edges -= pair_counts(examples, edges)[..., None]
 
     true_pairs = plan.onto_later(field.pairs.at(examples.pairs))
-    size = 1 + (2 + plan.children() ** 0.5) * xp.abs(beliefs.bounds) - 2 * true_pairs
+    size = 1 + plan.roundings() * xp.abs(beliefs.bounds) - 2 * true_pairs
     parts = beliefs.bounds - true_pairs, epsilon(size) * size, gaps
     loss, rounding, gap = ((weight * part).sum() for part in parts)
     nodes = beliefs.nodes.T - (examples.labels[:, None] == labels)

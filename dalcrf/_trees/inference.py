@@ -104,10 +104,7 @@ def bound_rounding(field: Field, beliefs: Beliefs, messages: Tables | None) -> P
     """Estimate each node's share of the bound's error, from the size of the numbers that carry weight."""
     xp, plan = namespace(field, beliefs), field.schedule
     sizes = xp.abs(field.nodes) + (0 if messages is None else 2 * plan.onto_later(xp.abs(messages)))
-    # A sum of many messages is rounded as often, each time at the size that it has reached.
-    return epsilon(sizes) * (
-        1 + (2 + plan.children() ** 0.5) * xp.abs(beliefs.bounds) + (beliefs.nodes.T * sizes).sum(1)
-    )
+    return epsilon(sizes) * (1 + plan.roundings() * xp.abs(beliefs.bounds) + (beliefs.nodes.T * sizes).sum(1))
 
 
 class _Descend(Solver[Field, Descent]):

@@ -146,11 +146,13 @@ def _table(
 
 def _schedules(ends: np.ndarray, nodes: int, forest: bool, agree: Agree) -> Schedule:
     """Schedule each block, in one static form."""
-    width = int(
-        agree(np.array([schedule(ends[0], ends[0, :, 0] >= 0, nodes, lanes=False).width], np.int32))[0]
-    )
+    plans = [schedule(own, own[:, 0] >= 0, nodes, lanes=False) for own in ends]
+    forms = np.array([(plan.width, plan.hubs) for plan in plans], np.int32)
+    width, hubs = agree(forms.max(0)).tolist()
+    width = min(width, 32) if hubs else width
     plans = [
-        schedule(own, own[:, 0] >= 0, nodes, lanes=False, width=width).replace(forest=forest) for own in ends
+        schedule(own, own[:, 0] >= 0, nodes, lanes=False, width=width).replace(forest=forest, hubs=bool(hubs))
+        for own in ends
     ]
     if agree(np.array([any(plan.flipped is not None for plan in plans)], np.int32))[0]:
         plans = [

@@ -11,6 +11,8 @@ from jax import lax
 
 from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Count, Mask, NodeRows, Tables, Tensor
+from dalcrf._kernels.fusion import materialised
+from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._trees.schedule import Schedule
 
 Chunk = TypeVar("Chunk")
@@ -61,11 +63,11 @@ def _on_host(
         chunk = jax.tree.unflatten(
             structure, [array if array.shape[-1] == 1 else array[..., window] for array in arrays]
         )
-        gift, keep = send(
+        message, keep = send(
             (scores[senders[window]] + received[senders[window]]).T.astype(scores.dtype, "C"), chunk
         )
         np.add.at(
-            received.ravel(), (receivers[window] * labels + entries).ravel(), gift.astype(float).ravel()
+            received.ravel(), (receivers[window] * labels + entries).ravel(), message.astype(float).ravel()
         )
         kept = kept or tuple(np.zeros((*part.shape[:-1], len(senders)), part.dtype) for part in keep)
         for array, part in zip(kept, keep, strict=True):
@@ -83,14 +85,14 @@ def _along_lanes(
 
     def step(received: Tables, turn: tuple[Tables, Mask, Count]) -> tuple[Tables, tuple[Tables, Kept]]:
         own, live, first = turn
-        gift, keep = send(own + received, _window(slots, first, lanes))
-        gift = jnp.where(live, gift, 0)
-        return gift, (gift, keep)
+        message, keep = send(own + received, _window(slots, first, lanes))
+        message = jnp.where(live, message, 0)
+        return message, (message, keep)
 
     senders = by_position[1:] if upward else by_position[:-1]
     turns = senders, schedule.live.reshape(steps, lanes), schedule.starts[:steps]
-    gifts, kept = lax.scan(step, jnp.zeros_like(senders[0]), turns, reverse=upward)[1]
-    received = jnp.pad(gifts, [(0, 1) if upward else (1, 0), (0, 0), (0, 0)])
+    messages, kept = lax.scan(step, jnp.zeros_like(senders[0]), turns, reverse=upward)[1]
+    received = jnp.pad(messages, [(0, 1) if upward else (1, 0), (0, 0), (0, 0)])
     kept = tuple(jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], steps * lanes) for array in kept)
     return received.transpose(2, 0, 1).reshape(-1, labels), kept
 
@@ -108,31 +110,47 @@ def _by_chunks(
         start, end = lax.dynamic_slice_in_dim(schedule.starts, chunk, 2, allow_negative_indices=False)
         return (end - width, lanes >= width - (end - start)) if upward else (start, lanes < end - start)
 
-    def holdings(received: Tensor, first: Count) -> Tables:
-        rows = _window(senders, first, width)
-        return (
-            scores.at[rows].get(mode="promise_in_bounds") + received.at[rows].get(mode="promise_in_bounds")
-        ).T
+    def look_up(array: Tensor, nodes: Tensor, first: Count) -> Tensor:
+        return array.at[_window(nodes, first, width)].get(mode="promise_in_bounds")
+
+    def total(received: Tensor) -> NodeRows:
+        return received[:, :labels] + received[:, labels:] if schedule.hubs else received
+
+    def opened(received: Tensor, turn: Count) -> tuple:
+        """Return a turn's window, its senders' beliefs, and at hubs the sums that it will add to."""
+        first, own = bounds(turn)
+        beliefs = look_up(scores, senders, first) + total(look_up(received, senders, first))
+        return first, own, beliefs.T, look_up(received, receivers, first) if schedule.hubs else None
 
     def step(turn: Count, carry: tuple) -> tuple:
-        received, kept, held, (first, own) = carry
-        gift, keep = send(held, _window(slots, first, width))
-        rows = jnp.where(own, _window(receivers, first, width), nodes)
-        received = received.at[rows].add(gift.T, mode="promise_in_bounds")
+        received, kept, (first, own, beliefs, before) = carry
+        messages, keep = send(beliefs, _window(slots, first, width))
+        rows, terms = jnp.where(own, _window(receivers, first, width), nodes), messages.T
+        if schedule.hubs:
+            rows, terms = _compensated(rows, terms, before[:, :labels], spare=nodes)
+        received = received.at[rows].add(terms, mode="promise_in_bounds")
         kept = tuple(
             lax.dynamic_update_slice_in_dim(array, part, first, -1, allow_negative_indices=False)
             for array, part in zip(kept, keep, strict=True)
         )
         # Reading before the write, in the next turn, would make XLA copy the array every turn.
-        following = bounds(turn + 1)
-        return received, kept, holdings(received, following[0]), following
+        return received, kept, opened(received, turn + 1)
 
-    received, opening = jnp.zeros_like(scores, shape=(nodes + 1, labels)), bounds(jnp.int32(0))
-    held = holdings(received, opening[0])
-    keep = jax.eval_shape(lambda: send(held, _window(slots, opening[0], width))[1])
-    kept = tuple(jnp.zeros_like(held, part.dtype, (*part.shape[:-1], len(senders))) for part in keep)
-    received, kept, _, _ = lax.fori_loop(np.int32(0), schedule.chunks, step, (received, kept, held, opening))
-    return received[:-1], kept
+    received = jnp.zeros_like(scores, shape=(nodes + 1, labels * (1 + schedule.hubs)))
+    opening = first, _, beliefs, _ = opened(received, jnp.int32(0))
+    keep = jax.eval_shape(lambda: send(beliefs, _window(slots, first, width))[1])
+    kept = tuple(jnp.zeros_like(beliefs, part.dtype, (*part.shape[:-1], len(senders))) for part in keep)
+    received, kept, _ = lax.fori_loop(np.int32(0), schedule.chunks, step, (received, kept, opening))
+    return total(received[:-1]), kept
+
+
+def _compensated(rows: Tensor, terms: NodeRows, before: NodeRows, *, spare: int) -> tuple[Tensor, Tensor]:
+    """Leave one term for each row, and put beside it what adding it to `before` will round away."""
+    same = rows[:, None] == rows
+    terms = materialised(jnp.where(same[..., None], terms[:, None], 0).sum(0))
+    after = before + terms
+    lost = jnp.where(after > FORBIDDEN / 2, (before - after) + terms, 0)
+    return jnp.where(jnp.tril(same, -1).any(1), spare, rows), jnp.concatenate([terms, lost], 1)
 
 
 def _window(slots: Chunk, first: Count, width: int) -> Chunk:

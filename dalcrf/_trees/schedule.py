@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_rows
+from dalcrf._data.arrays import constant, namespace, pad_rows
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by, sum_rows_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tables, Tensor
@@ -10,7 +10,8 @@ from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._trees.order import breadth_first
 
 _WIDTHS, _SHARED_WIDTHS = (2, 4, 8, 16, 32, 64, 128), (8, 128)
-_TRACED_WIDTH = 16
+_TRACED_WIDTH, _HUB_WIDTH = 16, 32
+_HUB = 256  # A plain sum of more terms than this may be off by a hundred times its spacing.
 _OVERHEAD = 24  # A chunk costs as much as this many edges, before its own.
 
 
@@ -34,6 +35,7 @@ class Schedule(Pytree):
         forest: Whether the graph is known to have no loop. Under a trace it may have none without that.
         lanes: Whether the graph is `width` chains of one length, numbered one after another. Then a chunk is
             one position of every chain. Otherwise there are `width` spare slots at each end.
+        hubs: Whether a node may have so many edges that sums over them must be compensated.
     """
 
     edge: Tensor
@@ -49,6 +51,7 @@ class Schedule(Pytree):
     width: int = static()
     forest: bool = static()
     lanes: bool = static(default=False)
+    hubs: bool = static(default=False)
 
     def arrange(self, pairs: PairScores) -> PairScores:
         """Put the edges' scores in their slots."""
@@ -70,9 +73,24 @@ class Schedule(Pytree):
         if self.lanes:
             by_chain = values.reshape(-1, self.width, *rest).swapaxes(0, 1)
             return xp.concatenate([xp.zeros_like(by_chain[:, :1]), by_chain], 1).reshape(-1, *rest)
-        if not rest:
-            return sum_by(self.later, values, len(self.root))
-        return sum_rows_by(self.later, values, xp.ones(len(values), values.dtype), len(self.root))
+
+        def add_up(values: Tensor) -> Tensor:
+            if not rest:
+                return sum_by(self.later, values, len(self.root))
+            return sum_rows_by(self.later, values, xp.ones(len(values), values.dtype), len(self.root))
+
+        if self.forest or not self.hubs or values.dtype.kind != "f":
+            return add_up(values)
+        # Whole multiples of the sum's spacing add up exactly, and the rest is tiny.
+        unit = xp.spacing(2 * add_up(abs(constant(values))) + 1e-25)[self.later]
+        whole = xp.round(constant(values) / unit) * unit
+        return add_up(whole) + add_up(values - whole)
+
+    def roundings(self) -> Tensor:
+        """Estimate by how many times its spacing the sum of each node's messages from later ones is off."""
+        # Equal messages are all rounded the same way. Those of a hub are summed a chunk at a time.
+        terms = self.children().clip(max=_HUB_WIDTH if self.hubs else None).astype(np.float32)
+        return 2 + terms**0.5 + terms / 8
 
     def parents(self) -> Labels:
         """Count each node's live edges to earlier nodes."""
@@ -162,7 +180,12 @@ def _by_levels(edges: EdgeList, live: Mask, num_nodes: int, widths: tuple[int, .
     edge = xp.argsort(keys, stable=True).astype(np.int32)
     keys, places = keys[edge], xp.arange(count, dtype=np.int32)
     within = places - xp.searchsorted(keys, keys)
-    width = _cheapest(widths, within[keys < num_nodes]) if xp is np else min(_TRACED_WIDTH, max(count, 2))
+    if xp is np:
+        hubs = bool(np.bincount(edges[live].ravel()).max(initial=0) > _HUB)
+        width = _cheapest(widths, within[keys < num_nodes])
+        width = min(width, _HUB_WIDTH) if hubs else width
+    else:
+        hubs, width = count > _HUB, min(_TRACED_WIDTH, max(count, 2))
     opens = (within % width == 0) & (keys < num_nodes)
     starts = xp.sort(xp.append(xp.where(opens, places, live.sum()), live.sum()))
 
@@ -184,6 +207,7 @@ def _by_levels(edges: EdgeList, live: Mask, num_nodes: int, widths: tuple[int, .
         level=level,
         width=width,
         forest=forest,
+        hubs=hubs,
     )
 
 
