@@ -1,8 +1,8 @@
 """Graphs over the regions of an image, and the clean-up of a segmentation.
 
 An image is an array or a PIL image: grey, RGB, RGBA or palette. Floats run from 0 to 1. Unsigned integers,
-int8 and int16 run up to their type's largest value. A second or fourth band is taken for alpha and ignored,
-with a warning if it varies. With `alpha=False` every band counts, and there may be any number.
+int8 and int16 run up to their type's largest value. A second or fourth band that is constant is ignored. If
+it varies, say what it is: `alpha=True` ignores it, and `alpha=False` counts every band, of any number.
 """
 
 from typing import Any
@@ -15,15 +15,17 @@ from jaxtyping import Array, Float, Int
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.infer import Multipliers, infer
 from dalcrf._api.pair_arguments import Potts
-from dalcrf._data.arrays import as_array, as_floats, as_integers, constant, namespace
+from dalcrf._data.arrays import as_array, as_floats, as_integers, constant, namespace, nan_unless
+from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.graph import Graph
-from dalcrf._data.memory import memory_limit, require_memory
+from dalcrf._data.memory import memory_limit
+from dalcrf._images.contrast import clip_outliers, similarity
 from dalcrf._images.graphs import RegionGraph, majority
 from dalcrf._images.grid_start import grid_multipliers
-from dalcrf._images.grids import grid, grid_edges
-from dalcrf._images.long_range import Kernels, mean_field, working_entries
-from dalcrf._images.pixels import as_colours, as_label_image, check_finite, check_plane, similarity
-from dalcrf._images.probabilities import as_log_probabilities
+from dalcrf._images.grids import grid_edges
+from dalcrf._images.long_range import Kernels, mean_field
+from dalcrf._images.pixels import as_bands, as_colours, as_label_image, check_finite, check_plane
+from dalcrf._images.probabilities import logs_and_colours
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import table_bytes
@@ -35,12 +37,13 @@ _WORTH_A_START = 50_000  # Probabilities.
 _MOST_LABELS = 32  # Beyond these, slots are quicker than the start, which reads all pairs.
 
 
+@on_inputs_device
 def refine(
     probabilities: Any,
     image: Any,
     *,
     strength: Any = 2.0,
-    alpha: bool = True,
+    alpha: bool | None = None,
     entropy: Entropy = Gini(0.5),
     tolerance: Any = 1e-3,
     max_epochs: int = 1000,
@@ -56,7 +59,7 @@ def refine(
             hard labels, first mix their one-hot rows with a little of the uniform distribution.
         image: The image, of the same height and width.
         strength: How much to smooth. At 0 every pixel keeps its most likely label.
-        alpha: Whether a second or fourth band of the image is alpha, and is ignored.
+        alpha: Whether a second or fourth band of the image is alpha, and is ignored. Needed if it varies.
         entropy: The default is quick, and gives exact zeros. `Shannon(0.2)` keeps the scale of the
             probabilities, since a pixel's entropy counts once for itself and once for each of four edges.
         tolerance: That of `dalcrf.infer`.
@@ -71,22 +74,23 @@ def refine(
         >>> refine(speckled, [[0.0, 0.0, 0.0, 1.0]]).argmax(-1).tolist()
         [[0, 0, 0, 1]]
     """
-    checks, colours = Checks(), as_colours(image, alpha)
-    logs = as_log_probabilities(checks, probabilities, colours)
+    checks = Checks()
+    logs, colours = logs_and_colours(checks, probabilities, image, alpha)
     strength = checks.number(strength, "strength", logs.dtype, zero=True)
-    graph, labels = grid(colours, contrast=True), logs.shape[2]
-    weight = strength * as_array(graph.edge_features)[:, 1].astype(logs.dtype)
+    edges, pixels = grid_edges(*logs.shape[:2]), logs.shape[0] * logs.shape[1]
+    alike = similarity(*clip_outliers(colours.reshape(pixels, colours.shape[2])), edges)
+    weight = strength * alike.astype(logs.dtype)
     out = infer(
-        namespace(logs, checks.valid).where(checks.valid, logs, np.nan).reshape(graph.num_nodes, labels),
+        nan_unless(checks.valid, logs).reshape(pixels, logs.shape[2]),
         Potts(weight),
-        graph.edges,
+        edges,
         entropy=entropy,
         tolerance=tolerance,
         max_epochs=max_epochs,
         key=key,
         init=_start(logs, weight, entropy, tolerance, max_epochs),
     )
-    return out.nodes.reshape(logs.shape)
+    return jax.device_put(as_array(out.nodes).reshape(logs.shape))
 
 
 def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epochs: int) -> Any:
@@ -102,10 +106,10 @@ def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epo
         np.int32(as_count(max_epochs, "max_epochs", 0)),
     )
     arguments = constant((logs, weight, *settings))
-    backend = backend_for(arguments)
-    return Multipliers(backend.prepare(lambda _, *given: backend.call(grid_multipliers, *given), *arguments))
+    return Multipliers(backend_for(arguments).prepare(grid_multipliers, *arguments))
 
 
+@on_inputs_device
 def refine_dense(
     probabilities: Any,
     image: Any,
@@ -114,10 +118,11 @@ def refine_dense(
     reach: Any = 0.15,
     colour: Any = 0.2,
     smoothness: Any = 2.0,
-    alpha: bool = True,
+    spacing: Any = (1.0, 1.0),
+    alpha: bool | None = None,
     landmarks: int = 256,
     steps: int = 5,
-) -> Float[Array, "height width labels"]:
+) -> Float[Array, "*image labels"]:
     """Clean up a classifier's probabilities, so that pixels of like colour agree even when far apart.
 
     It approximates the fully connected CRF of Krähenbühl and Koltun by a few steps of mean field. Unlike the
@@ -125,13 +130,16 @@ def refine_dense(
     derivatives in the probabilities, the image and the four numbers below.
 
     Args:
-        probabilities: [height, width, labels], as for `refine`. A probability of 0 stays 0.
-        image: The image, of the same height and width. Its scale does not matter.
+        probabilities: [height, width, labels], as for `refine`, or [depth, height, width, labels] with three
+            spacings. A probability of 0 stays 0.
+        image: The image or volume, of the same shape. Neither its scale nor a fill value matters.
         strength: What a label gains, in log-probability, if all pixels of like colour within reach have it.
-        reach: How far pixels hear each other, as a share of the image's longer side.
+        reach: How far pixels hear each other, as a share of the image's longest side.
         colour: How far their colours may differ, in standard deviations of the image's.
         smoothness: What a label gains if all pixels within two of this one have it, whatever their colour.
-        alpha: Whether a second or fourth band of the image is alpha, and is ignored.
+        spacing: The distance between neighbours along each axis, in any one unit. Three make it a volume.
+            Along a coarser axis, `reach` and `smoothness` span fewer pixels.
+        alpha: Whether a second or fourth band of the image is alpha, and is ignored. Needed if it varies.
         landmarks: The points of colour and position through which pixels talk. The time grows with them,
             and a shorter `reach` needs more.
         steps: Of mean field.
@@ -144,28 +152,32 @@ def refine_dense(
         >>> refine_dense(doubtful, [[0.0, 1.0, 0.0, 1.0]], reach=2, smoothness=0).argmax(-1).tolist()
         [[0, 1, 0, 1]]
     """
-    checks, colours = Checks(), as_colours(image, alpha)
-    logs = as_log_probabilities(checks, probabilities, colours)
+    checks, spacing = Checks(), as_floats(spacing, "spacing")
+    if spacing.shape not in ((2,), (3,)):
+        raise ValueError(f"spacing must be two numbers for an image or three for a volume, not {spacing}.")
+    checks.refuse(
+        ~((spacing > 0) & (spacing < np.inf)),
+        lambda _: f"spacing must be finite and positive, not {spacing}.",
+    )
+    logs, colours = logs_and_colours(checks, probabilities, image, alpha, axes=len(spacing))
+    shape, landmarks = logs.shape, as_count(landmarks, "landmarks", 1)
+    if len(spacing) == 3 and len(logs) == 1:
+        logs, colours, spacing = logs[0], colours[0], spacing[1:]
     kernels = Kernels(
         strength=checks.number(strength, "strength", logs.dtype, zero=True),
         reach=checks.number(reach, "reach", logs.dtype),
         colour=checks.number(colour, "colour", logs.dtype),
         smoothness=checks.number(smoothness, "smoothness", logs.dtype, zero=True),
+        spacing=spacing.astype(logs.dtype),
+        steps=as_count(steps, "steps", 0),
     )
-    height, width, labels = logs.shape
-    landmarks, steps = as_count(landmarks, "landmarks", 1), as_count(steps, "steps", 0)
-    require_memory(
-        working_entries(height * width, labels, landmarks) * logs.dtype.itemsize,
-        f"Refining {height:,}×{width:,} pixels with {labels:,} labels and {landmarks:,} landmarks",
-        "Use a smaller image, or fewer landmarks.",
-    )
-    if not logs.size:
-        return jax.device_put(logs)
-    logs = namespace(logs, checks.valid).where(checks.valid, logs, np.nan)
-    return mean_field(logs, colours.astype(logs.dtype), kernels, landmarks=landmarks, steps=steps)
+    marginals = mean_field(nan_unless(checks.valid, logs), colours, kernels, landmarks) if logs.size else logs
+    return jax.device_put(marginals.reshape(shape))
 
 
-def region_graph(image: Any, segments: Any, *, features: Any = None, alpha: bool = True) -> RegionGraph:
+def region_graph(
+    image: Any, segments: Any, *, features: Any = None, alpha: bool | None = None
+) -> RegionGraph:
     """Build a graph with a node per region, and an edge between regions that touch.
 
     Nodes come in the order of their ids. An edge runs from the upper region to the lower, and has three
@@ -180,7 +192,7 @@ def region_graph(image: Any, segments: Any, *, features: Any = None, alpha: bool
             network's, to average over each region; they may be traced. Or [regions, d], to use as given.
             The default is 8 numbers: the mean and the standard deviation of red, green and blue, and the
             centre's row and column as shares of the height and width. Other bands give two numbers each.
-        alpha: Whether a second or fourth band of the image is alpha, and is ignored.
+        alpha: Whether a second or fourth band of the image is alpha, and is ignored. Needed if it varies.
 
     Returns:
         A `Graph` that also has `segments`, the node of each pixel. Its `node_labels(mask)` is
@@ -215,7 +227,7 @@ def region_graph(image: Any, segments: Any, *, features: Any = None, alpha: bool
     edges = _touching(segments, centres)
     down, right = (centres[edges[:, 1]] - centres[edges[:, 0]]).T
     above = np.sin(np.arctan2(down, np.abs(right)))
-    edge_features = np.stack([np.ones(len(edges)), similarity(colours, edges), above], axis=1)
+    edge_features = np.stack([np.ones(len(edges)), _likeness(image, alpha, segments, edges), above], axis=1)
     return RegionGraph._assemble(**vars(Graph(features, edges, edge_features)), segments=segments)
 
 
@@ -260,6 +272,14 @@ def _pool(maps: Any, segments: np.ndarray) -> Any:
         sums = jax.ops.segment_sum(counts.data[:, None] * flat[counts.col], counts.row, len(areas))
         return sums / areas[:, None]
     return counts @ flat / areas[:, None]
+
+
+def _likeness(image: Any, alpha: bool | None, segments: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Compare the regions' mean colours. A region that is mostly outliers has no say in the scale."""
+    bands = as_bands(Checks(), image, alpha).astype(np.float64)
+    pixels = np.column_stack(clip_outliers(bands.reshape(segments.size, -1)))
+    pooled = _pool(pixels.reshape(*segments.shape, -1), segments)
+    return similarity(pooled[:, :-1], pooled[:, -1] > 0.5, edges)
 
 
 def _spread(rgb: np.ndarray, colours: np.ndarray, segments: np.ndarray) -> np.ndarray:

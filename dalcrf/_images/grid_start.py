@@ -2,10 +2,10 @@
 
 The upper bound is smooth in the multipliers, so gradient steps with momentum lower it. One or two rounds
 match an epoch of IDAL, but a round stores no edge table and looks nothing up. The multipliers absorb each
-edge's threshold, so its table is just the positive part of its priced scores. Nothing rests on the result:
-`infer` certifies it, and goes on from it where it falls short.
+edge's threshold, so its table is just the positive part of its scores less the multipliers. Nothing rests on
+the result: `infer` certifies it, and goes on from it where it falls short.
 
-Scores are in units of 2γ. A pixel holds the prices of its own ends of its four edges: right, down, left, up.
+Scores are in units of 2γ. A pixel holds the multipliers at its ends of four edges: right, down, left, up.
 """
 
 from typing import NamedTuple
@@ -15,12 +15,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
+from dalcrf._data.arrays import as_array, namespace
 from dalcrf._data.shapes import Count, EndRows, Flag, PerClique, Scalar, Tensor
+from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.fusion import in_big_loop, materialised, unfused
 from dalcrf._kernels.scores import finite
 from dalcrf._kernels.simplex import above_threshold
 from dalcrf._kernels.sweeps import put, take
 from dalcrf._kernels.tables import largest, positive, sums
+from dalcrf._runtime.backends import Backend
 
 Row = Float[Tensor, "4 labels width"]
 
@@ -33,9 +36,9 @@ _RIGHT, _DOWN, _LEFT, _UP = range(4)
 
 
 class _Descent(NamedTuple):
-    """The prices, [height, 4, labels, width], and their last moves."""
+    """The multipliers, [height, 4, labels, width], and their last moves."""
 
-    prices: Tensor
+    multipliers: Tensor
     moves: Tensor
 
 
@@ -43,6 +46,7 @@ _Carry = tuple[_Descent, Scalar, Count]
 
 
 def grid_multipliers(
+    backend: Backend,
     logs: Float[Tensor, "height width labels"],
     weight: PerClique,
     strength: Scalar,
@@ -50,40 +54,50 @@ def grid_multipliers(
     max_rounds: Count,
 ) -> EndRows:
     """Descend until the gap should meet the tolerance. Edges are in the order of `grid_edges`."""
-    height, width, labels = logs.shape
+    xp, (height, width, labels) = namespace(logs, weight, strength), logs.shape
     scores = finite((logs - logs.max(2, keepdims=True)) / (2 * strength)).swapaxes(1, 2)
     weights = _around_pixels(weight / (2 * strength), height, width)
-
-    def descend(carry: _Carry) -> _Carry:
-        state, _, rounds = carry
-        momentum = jnp.minimum(rounds / (rounds + 3), _MOMENTUM).astype(logs.dtype)
-        return *_round(state, scores, weights, momentum), rounds + 1
-
-    def unmet(carry: _Carry) -> Flag:
-        allowed = 1.5 * tolerance * height * width  # In these units γ is ½, and a pixel has three cliques.
-        return (carry[1] > allowed) & (carry[2] < jnp.minimum(max_rounds, _MOST_ROUNDS))
-
-    halves = positive(weights)[:, :, None].repeat(labels, 2) / 2
-    start = _Descent(halves, 0 * halves), jnp.full((), jnp.inf, logs.dtype), jnp.int32(0)
-    prices = lax.while_loop(unmet, descend, start)[0].prices
-    right, down, left, up = 2 * strength * prices.transpose(1, 0, 3, 2)
-    ends = jnp.stack([right[:, :-1], left[:, 1:]], 2), jnp.stack([down[:-1], up[1:]], 2)
-    return jnp.concatenate([part.reshape(-1, 2, labels) for part in ends])
+    if backend.bucketed:  # Spare rows are never visited, but spare columns are, so those come in finer steps.
+        widths = [(0, bucket(height) - height), (0, 0), (0, bucket(32 * width) // 32 - width)]
+        scores, weights = xp.pad(scores, widths), xp.pad(weights, widths, constant_values=-1)
+    allowed = 1.5 * tolerance * height * width  # In these units γ is ½, and a pixel has three cliques.
+    found = as_array(backend.call(_descend, scores, weights, np.int32(height), allowed, max_rounds))
+    right, down, left, up = 2 * strength * found[:height, ..., :width].transpose(1, 0, 3, 2)
+    xp = namespace(right)
+    ends = xp.stack([right[:, :-1], left[:, 1:]], 2), xp.stack([down[:-1], up[1:]], 2)
+    return xp.concatenate([part.reshape(-1, 2, labels) for part in ends])
 
 
 def _around_pixels(weight: PerClique, height: int, width: int) -> Float[Tensor, "height 4 width"]:
     """Give each pixel the weights of its edges, and -1 where it has none."""
-    across, down = jnp.split(weight, [height * (width - 1)])
-    across = jnp.pad(across.reshape(height, -1), [(0, 0), (1, 1)], constant_values=-1)
-    down = jnp.pad(down.reshape(-1, width), [(1, 1), (0, 0)], constant_values=-1)
-    return jnp.stack([across[:, 1:], down[1:], across[:, :-1], down[:-1]], 1)
+    xp = namespace(weight)
+    across, down = xp.split(weight, [height * (width - 1)])
+    across = xp.pad(across.reshape(height, -1), [(0, 0), (1, 1)], constant_values=-1)
+    down = xp.pad(down.reshape(-1, width), [(1, 1), (0, 0)], constant_values=-1)
+    return xp.stack([across[:, 1:], down[1:], across[:, :-1], down[:-1]], 1)
 
 
-def _round(state: _Descent, scores: Tensor, weights: Tensor, momentum: Scalar) -> tuple[_Descent, Scalar]:
-    """Step on all prices at once, though a row at a time to stay in the cache. Also estimate the gap."""
+def _descend(scores: Tensor, weights: Tensor, height: Count, allowed: Scalar, max_rounds: Count) -> Tensor:
+    def descend(carry: _Carry) -> _Carry:
+        state, _, rounds = carry
+        momentum = jnp.minimum(rounds / (rounds + 3), _MOMENTUM).astype(scores.dtype)
+        return *_round(state, scores, weights, height, momentum), rounds + 1
+
+    def unmet(carry: _Carry) -> Flag:
+        return (carry[1] > allowed) & (carry[2] < jnp.minimum(max_rounds, _MOST_ROUNDS))
+
+    halves = positive(weights)[:, :, None].repeat(scores.shape[1], 2) / 2
+    start = _Descent(halves, 0 * halves), jnp.full((), jnp.inf, scores.dtype), jnp.int32(0)
+    return lax.while_loop(unmet, descend, start)[0].multipliers
+
+
+def _round(
+    state: _Descent, scores: Tensor, weights: Tensor, height: Count, momentum: Scalar
+) -> tuple[_Descent, Scalar]:
+    """Step on all multipliers at once, though a row at a time to stay in the cache. Also estimate the gap."""
 
     def read(state: _Descent, row: Count) -> tuple[_Descent, Tensor]:
-        return take(state, row), take(state.prices, row + 1)[_UP]
+        return take(state, row), take(state.multipliers, row + 1)[_UP]
 
     def turn(row: Count, carry: tuple) -> tuple:
         (state, ((own, moves), below), above, gaps), row = carry, in_big_loop(row)
@@ -91,25 +105,25 @@ def _round(state: _Descent, scores: Tensor, weights: Tensor, momentum: Scalar) -
         weight = take(weights, row)[:, None]
         steps = _steps(take(scores, row), weight, own, unfused(opposite))
         new = momentum * moves + steps
-        # Reading the next row before this write would make XLA copy all prices every turn.
+        # Reading the next row before this write would make XLA copy all multipliers every turn.
         state = put(state, row, _Descent(own + new + _AHEAD * (new - moves), new))
         (costs,) = sums((abs(steps) * (_REPAIR * weight + _SQUARE * abs(steps)),), 1)
         return state, read(state, row + 1), own[_DOWN], gaps + costs
 
     start = state, read(state, jnp.int32(0)), jnp.zeros_like(scores[0]), jnp.zeros_like(weights[0])
-    state, _, _, gaps = lax.fori_loop(np.int32(0), np.int32(len(scores)), turn, start)
+    state, _, _, gaps = lax.fori_loop(np.int32(0), height, turn, start)
     return state, gaps.sum()
 
 
-def _steps(scores: Tensor, weights: Tensor, prices: Row, opposite: Row) -> Row:
+def _steps(scores: Tensor, weights: Tensor, multipliers: Row, opposite: Row) -> Row:
     """Return the excess of each row of a table over its node's entry, divided by the curvature."""
-    priced: Tensor = sum(prices, scores)
-    priced = materialised(priced - largest(priced))
-    nodes = positive(above_threshold(priced, priced > -0.5))
+    adjusted: Tensor = sum(multipliers, scores)
+    adjusted = materialised(adjusted - largest(adjusted))
+    nodes = positive(above_threshold(adjusted, adjusted > -0.5))
 
     # The loop takes the diagonal without its weight, and the first terms put that right.
-    plain = -prices - opposite
+    plain = -multipliers - opposite
     marginals, entries = positive(plain + weights) - positive(plain), (plain <= 0).astype(plain.dtype)
     for other in jnp.split(opposite, len(scores), 1):
-        marginals, entries = marginals + positive(-prices - other), entries + (-prices > other)
+        marginals, entries = marginals + positive(-multipliers - other), entries + (-multipliers > other)
     return materialised(jnp.where(weights < 0, 0, _STEP * (marginals - nodes) / (4 + 2 * entries)))

@@ -5,17 +5,18 @@ import math
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import as_array, as_floats, namespace
 from dalcrf._data.chains import as_size, paired
-from dalcrf._data.graph import Graph, as_mask
+from dalcrf._data.graph import Graph
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
-from dalcrf._data.shapes import EdgeList, Mask, Tensor
+from dalcrf._data.shapes import EdgeList, Tensor
+from dalcrf._images.contrast import contrast_features
 from dalcrf._images.graphs import GridGraph
-from dalcrf._images.pixels import Shape, as_pixels, check_finite, check_plane, similarity, without_alpha
+from dalcrf._images.pixels import Shape, as_pixels, check_finite, check_plane, without_alpha
 
 _IN_PLANE = [(0, 1), (1, 0), (1, 1), (1, -1)]
 _ALONG_AXES = [(0, 0, 1), (0, 1, 0), (1, 0, 0)]
@@ -73,7 +74,7 @@ def grid(
         connectivity: The neighbours of a pixel. 8 adds edges down to the right (type 2) and left (type 3).
         contrast: An image of the same height and width, or True for the features themselves. Each edge
             then has the features 1 and exp(−β‖difference‖²), where β = 1 / (2 mean ‖difference‖²), so
-            the image's scale does not matter.
+            the image's scale does not matter. Gross outliers, such as a fill value, are left out of the mean.
         alpha: Whether a second or fourth band of `contrast` is alpha, and is ignored. The default counts
             every band of an array, and drops the alpha of a colour PIL image.
         edge_features: [edges, f] in the order of `grid_edges`, in place of `contrast`.
@@ -133,20 +134,12 @@ def lattice(shape: Shape, connectivity: int) -> tuple[EdgeList, Int[np.ndarray, 
     steps, size = choices[connectivity], math.prod(shape)
     if size * len(steps) >= 2**31:
         raise ValueError(f"A lattice of shape {list(shape)} has more edges than 32 bits can count.")
-    require_memory(20 * size * len(steps), f"A lattice of shape {list(shape)}", "Cut it into tiles.")
+    purpose = f"A lattice of shape {list(shape)}"
+    require_memory(20 * size * len(steps), purpose, "Cut it into tiles.", on_host=True)
     nodes = np.arange(size, dtype=np.int32).reshape(shape)
     sides = {1: slice(None, -1), 0: slice(None), -1: slice(1, None)}
     parts = [paired(nodes[*(sides[s] for s in step)], nodes[*(sides[-s] for s in step)]) for step in steps]
     return np.concatenate(parts), np.repeat(np.arange(len(steps), dtype=np.int32), [*map(len, parts)])
-
-
-def contrast_features(
-    pixels: Float[Tensor, "nodes bands"], edges: EdgeList, node_mask: Mask
-) -> Float[Tensor, "edges 2"]:
-    """Return 1 and the likeness of its two pixels for each edge. Masked pixels have no say."""
-    xp = namespace(pixels, node_mask)
-    alike = similarity(xp.where(node_mask[:, None], pixels, 0), edges, node_mask[edges].all(axis=1))
-    return xp.stack([xp.ones_like(alike), alike], axis=1)
 
 
 def _build(
@@ -160,18 +153,6 @@ def _build(
 ) -> GridGraph:
     shape = features.shape[:-1]
     edges, directions = lattice(shape, connectivity)
-    node_mask = as_mask(_rows(node_mask, shape, "node_mask", trailing=0), math.prod(shape))
-    if contrast is not None and contrast is not False:
-        if edge_features is not None:
-            raise ValueError("Give contrast or edge_features, not both.")
-        image = features if contrast is True else contrast
-        image = as_pixels(image, "contrast", axes=len(shape), rgba=alpha is False)
-        image = as_floats(without_alpha(image, "contrast") if alpha else image, "contrast")
-        pixels = _rows(image, shape, "contrast", trailing=1)
-        # Traced pixels that are not finite give features that are not, which every solve refuses.
-        shown = namespace(image, node_mask).where(node_mask.reshape(*shape, 1), image, 0)
-        check_finite(Checks(), shown, "contrast")
-        edge_features = contrast_features(pixels, edges, node_mask)
     graph = Graph(
         _rows(features, shape, "features", trailing=1),
         edges,
@@ -179,8 +160,18 @@ def _build(
         edge_types=directions,
         num_edge_types=connectivity // 2,
         node_offsets=_rows(node_offsets, shape, "node_offsets", trailing=1),
-        node_mask=node_mask,
+        node_mask=_rows(node_mask, shape, "node_mask", trailing=0),
     )
+    if contrast is not None and contrast is not False:
+        if edge_features is not None:
+            raise ValueError("Give contrast or edge_features, not both.")
+        image = features if contrast is True else contrast
+        image = as_pixels(image, "contrast", axes=len(shape), rgba=alpha is False)
+        image = as_floats(without_alpha(image) if alpha else image, "contrast")
+        pixels, live = _rows(image, shape, "contrast", trailing=1), graph.node_mask
+        # Traced pixels that are not finite give features that are not, which every solve refuses.
+        check_finite(Checks(), namespace(image, live).where(live.reshape(*shape, 1), image, 0), "contrast")
+        graph = graph.replace(edge_features=contrast_features(pixels, edges, live))
     return GridGraph._assemble(**vars(graph), shape=shape)
 
 

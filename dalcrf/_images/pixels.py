@@ -1,4 +1,4 @@
-"""Images as arrays, and the contrast between their parts."""
+"""Images as arrays."""
 
 from typing import Any
 
@@ -8,8 +8,7 @@ from jaxtyping import Float, Int, Shaped
 from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import as_array, as_floats, namespace
 from dalcrf._data.missing import as_codes
-from dalcrf._data.notices import warn
-from dalcrf._data.shapes import EdgeList, Mask, PerClique, Tensor
+from dalcrf._data.shapes import Tensor
 
 Shape = tuple[int, ...]
 Bands = Float[Tensor, "*image bands"]
@@ -33,32 +32,43 @@ def as_pixels(image: Any, name: str, *, axes: int = 2, rgba: bool = False) -> Sh
     return pixels if pixels.ndim > axes else pixels[..., None]
 
 
-def as_colours(image: Any, alpha: bool) -> Bands:
-    """Convert a picture to floats on which white is 1. Grey becomes three equal bands."""
-    pixels = as_pixels(image, "image", rgba=True)
-    if pixels.shape[2] == 0 or (alpha and pixels.shape[2] > 4):
+def as_bands(checks: Checks, image: Any, alpha: bool | None, *, axes: int = 2) -> Shaped[Tensor, "*image n"]:
+    """Return the bands of a picture that count, as they are stored."""
+    pixels = as_pixels(image, "image", axes=axes, rgba=True)
+    if (bands := pixels.shape[-1]) == 0 or (bands > 4 and (alpha or alpha is None)):
         raise ValueError(
             f"image must be grey, RGB or RGBA with the channels last, but has shape {list(pixels.shape)}. "
-            "For more bands than four, pass alpha=False."
+            "If its last axis holds more bands than four, pass alpha=False. If it is a volume, call "
+            "refine_dense with three spacings, or build its graph with dalcrf.volume."
         )
+    if alpha is None and bands in (2, 4):
+        last = pixels[..., -1].ravel()
+        checks.refuse(
+            last != last[:1],
+            lambda _: (
+                f"The last of the {bands} bands of image varies. If it is alpha, pass alpha=True to ignore "
+                "it. If it is data, such as infrared or depth, pass alpha=False to count it."
+            ),
+        )
+    return without_alpha(pixels) if alpha or alpha is None else pixels
+
+
+def three_if_grey(bands: Bands) -> Bands:
+    """Make one band three equal ones."""
+    return bands[..., [0, 0, 0]] if bands.shape[-1] == 1 else bands
+
+
+def as_colours(image: Any, alpha: bool | None) -> Bands:
+    """Convert a picture to floats on which white is 1. Grey becomes three equal bands."""
+    bands = as_bands(Checks(), image, alpha)
     # Python's and JAX's own integers say nothing of a range, so they keep their values.
-    ranged = pixels.dtype.kind == "u" or (pixels.dtype.kind == "i" and pixels.dtype.itemsize <= 2)
-    bands = as_floats(without_alpha(pixels, "image") if alpha else pixels, "image")
-    bands = bands / float(np.iinfo(pixels.dtype).max if ranged else 1)
-    return bands[..., [0, 0, 0]] if bands.shape[2] == 1 else bands
+    ranged = bands.dtype.kind == "u" or (bands.dtype.kind == "i" and bands.dtype.itemsize <= 2)
+    return three_if_grey(as_floats(bands, "image") / float(np.iinfo(bands.dtype).max if ranged else 1))
 
 
-def without_alpha(pixels: Shaped[Tensor, "*image bands"], name: str) -> Shaped[Tensor, "*image fewer"]:
-    """Drop a second or fourth band that is the last, and warn if that loses anything."""
-    if pixels.shape[-1] not in (2, 4):
-        return pixels
-    last = pixels[..., -1].ravel()
-    if namespace(last) is np and (last != last[:1]).any():
-        warn(
-            f"The last of the {pixels.shape[-1]} bands of {name} varies, but is taken for alpha and ignored. "
-            "To count it, pass alpha=False. If it is alpha, drop it."
-        )
-    return pixels[..., :-1]
+def without_alpha(pixels: Shaped[Tensor, "*image bands"]) -> Shaped[Tensor, "*image fewer"]:
+    """Drop a second or fourth band that is the last."""
+    return pixels[..., :-1] if pixels.shape[-1] in (2, 4) else pixels
 
 
 def as_label_image(labels: Any, shape: Shape, void: Any) -> Int[Tensor, "*image"]:
@@ -78,8 +88,8 @@ def check_plane(array: Tensor, shape: Shape, name: str, ndim: int) -> None:
 def check_finite(checks: Checks, pixels: Bands, name: str) -> None:
     """Refuse pixels that hold NaN or an infinity."""
     checks.refuse(
-        ~namespace(pixels).isfinite(pixels).all(axis=-1).ravel(),
-        lambda pixel: f"{name} is not finite at {place(pixel, pixels.shape[:-1])}.",
+        ~namespace(pixels).isfinite(pixels).ravel(),
+        lambda entry: f"{name} is not finite at {place(entry // pixels.shape[-1], pixels.shape[:-1])}.",
     )
 
 
@@ -87,15 +97,3 @@ def place(pixel: int, shape: Shape) -> str:
     """Say where the pixel with a row-major index is."""
     indices = zip(_PLACES[-len(shape) :], np.unravel_index(pixel, shape), strict=True)
     return ", ".join(f"{axis} {index}" for axis, index in indices)
-
-
-def similarity(colours: Float[Tensor, "nodes bands"], edges: EdgeList, live: Mask | None = None) -> PerClique:
-    """Return exp(−β‖difference‖²) along each edge, with β = 1 / (2 mean ‖difference‖²) over live edges."""
-    xp = namespace(colours, live)
-    live = np.ones(len(edges), bool) if live is None else live
-    # The result has no scale, but its squares would leave float32's range at an extreme one.
-    peak = abs(colours).max(initial=0)
-    colours = colours / xp.where(peak > 0, peak, 1)
-    squares = live * ((colours[edges[:, 0]] - colours[edges[:, 1]]) ** 2).sum(axis=1)
-    mean = squares.sum() / xp.maximum(live.sum(), 1).astype(squares.dtype)
-    return xp.exp(-squares / (2 * xp.where(mean > 0, mean, 1)))

@@ -1,5 +1,6 @@
 """A classifier's probabilities for the pixels of an image, as scores."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,31 @@ from jaxtyping import Float
 from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import as_floats, namespace
 from dalcrf._data.shapes import Tensor
-from dalcrf._images.pixels import Bands, check_finite, check_plane, place
+from dalcrf._images.pixels import Bands, as_bands, check_finite, check_plane, place
 
 
-def as_log_probabilities(
-    checks: Checks, probabilities: Any, colours: Bands
-) -> Float[Tensor, "height width labels"]:
-    """Check probabilities and their image, and take the logarithm, which is -inf at 0."""
-    probabilities, shape = as_floats(probabilities, "probabilities"), colours.shape[:2]
+def logs_and_colours(
+    checks: Checks, probabilities: Any, image: Any, alpha: bool | None, axes: int = 2
+) -> tuple[Float[Tensor, "*image labels"], Bands]:
+    """Check probabilities and their image. Return their logarithm, which is -inf at 0, and its bands."""
+    probabilities = as_floats(probabilities, "probabilities")
+    if axes == 2 and probabilities.ndim == 4:
+        raise ValueError(
+            f"probabilities has shape {list(probabilities.shape)}, but one image needs [height, width, "
+            "labels]. For a volume, call refine_dense with three spacings, as in spacing=(1, 1, 1). For a "
+            "batch of images, use a loop or jax.vmap."
+        )
+    colours = as_floats(as_bands(checks, image, alpha, axes=axes), "image")
+    shape = colours.shape[:-1]
     if probabilities.shape in (shape, (*shape, 1)):
         raise ValueError(
             f"probabilities has shape {list(probabilities.shape)}, but the image needs "
-            f"[{shape[0]}, {shape[1]}, ...] with a channel for each of at least two classes. "
-            "For a sigmoid's output p, stack them with np.dstack([1 - p, p])."
+            f"[{', '.join(map(str, shape))}, ...] with a channel for each of at least two classes. "
+            "For a sigmoid's output p, pass np.stack([1 - p, p], axis=-1)."
         )
-    check_plane(probabilities, shape, "probabilities", ndim=3)
+    check_plane(probabilities, shape, "probabilities", ndim=axes + 1)
     check_finite(checks, colours, "image")
-    xp, rows = namespace(probabilities), probabilities.reshape(shape[0] * shape[1], probabilities.shape[2])
+    xp, rows = namespace(probabilities), probabilities.reshape(math.prod(shape), probabilities.shape[-1])
     checks.refuse(
         ~((rows >= 0) & (rows < np.inf)).all(axis=1) | ~(rows > 0).any(axis=1),
         lambda pixel: (
@@ -33,4 +42,4 @@ def as_log_probabilities(
         ),
     )
     possible = probabilities > 0
-    return xp.where(possible, xp.log(xp.where(possible, probabilities, 1)), -np.inf)
+    return xp.where(possible, xp.log(xp.where(possible, probabilities, 1)), -np.inf), colours

@@ -1,4 +1,7 @@
 import itertools
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -134,8 +137,28 @@ def test_contrast_counts_the_last_band_unless_it_is_alpha():
     wanted, photo = grid(PIXELS[..., 0], contrast=True).edge_features, PIL.Image.fromarray(bands)
     for graph in (grid(bands, contrast=True), grid(PIXELS, contrast=photo, alpha=False)):
         np.testing.assert_allclose(graph.edge_features, wanted, rtol=1e-5)
-    with pytest.warns(UserWarning, match="alpha=False"):
-        assert (grid(bands, contrast=True, alpha=True).edge_features == 1).all()
+    assert (grid(bands, contrast=True, alpha=True).edge_features == 1).all()
+
+
+@pytest.mark.parametrize("fill", [-9999, -32768, np.finfo(np.float32).max])
+@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize("noise", [0, 5])
+def test_a_fill_value_leaves_the_contrast_of_other_pixels(fill, rows, noise):
+    scan = np.pad(np.full((6, 8), 100), [(34, 2), (16, 16)], constant_values=40).astype(np.float32)
+    scan += np.random.default_rng(0).normal(0, noise, scan.shape).round()
+    scan[:rows, : rows + 5] = fill
+    filled, masked = (grid(scan, contrast=True, node_mask=mask) for mask in (None, scan != fill))
+    live = masked.node_mask[masked.edges]
+    np.testing.assert_allclose(*(g.edge_features[live.all(1)] for g in (filled, masked)), atol=1e-5)
+    assert (filled.edge_features[live.sum(1) == 1, 1] < 1e-3).all()
+
+
+def test_building_graphs_starts_no_backend():
+    program = (
+        "import dalcrf, dalcrf.image; dalcrf.grid_edges(3, 4); dalcrf.volume([[[0, 1]]], contrast=True); "
+        "dalcrf.image.region_graph([[0, 1]], [[0, 1]]).node_labels([[1, 0]])"
+    )
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"JAX_PLATFORMS": "none"}, check=True)
 
 
 @pytest.mark.parametrize(

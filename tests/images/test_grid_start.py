@@ -5,32 +5,41 @@ import numpy as np
 import pytest
 
 import dalcrf
-from dalcrf._api.infer import Multipliers
-from dalcrf._images.grid_start import grid_multipliers
+from experiments.soak import oracle
 
 RNG = np.random.default_rng(0)
 CHANCES = RNG.dirichlet(np.ones(3), (5, 6)).astype(np.float32) * (RNG.random((5, 6, 3)) > [0, 0, 0.2])
+IMAGE = RNG.random((5, 6))
 
 
-@pytest.mark.parametrize(("scale", "strength"), [(0, 0.5), (2, 0.5), (0.3, 4.0), (20, 1.0)])
-def test_the_prices_are_certified_with_no_epoch(scale, strength):
-    edges = dalcrf.grid_edges(5, 6)
-    weight = scale * np.random.default_rng(1).random(len(edges), np.float32)
-    logs = np.log(CHANCES, where=CHANCES > 0, out=np.full_like(CHANCES, -np.inf))
-    start = Multipliers(jax.jit(grid_multipliers)(logs, weight, np.float32(strength), 1e-5, 400))
-    problem = logs.reshape(-1, 3), dalcrf.pairs.Potts(weight), edges
-    settings = {"entropy": dalcrf.Gini(strength), "tolerance": 1e-4}
-    ours = dalcrf.infer(*problem, init=start, max_epochs=0, **settings)
-    plain = dalcrf.infer(*problem, **settings)
-    assert ours.converged
-    # Each is within √(gap/γ) of the optimum.
-    assert np.linalg.norm(ours.nodes - plain.nodes) <= (ours.gap**0.5 + plain.gap**0.5) / strength**0.5
-
-
-def test_refine_gives_the_same_marginals_with_it_and_traces_with_a_gradient(monkeypatch):
-    image = np.random.default_rng(2).random((5, 6))
-    wanted = dalcrf.image.refine(CHANCES, image, tolerance=1e-6)
+@pytest.fixture(autouse=True)
+def always(monkeypatch):
     monkeypatch.setattr("dalcrf.image._WORTH_A_START", 0)
-    np.testing.assert_allclose(dalcrf.image.refine(CHANCES, image, tolerance=1e-6), wanted, atol=5e-3)
-    slope = jax.grad(lambda strength: dalcrf.image.refine(CHANCES, image, strength=strength)[0, 0, 0])
-    assert jax.eval_shape(slope, 2.0).shape == ()
+
+
+def optimum(strength, entropy):
+    graph = dalcrf.grid(IMAGE, contrast=True)
+    logs = np.log(CHANCES, where=CHANCES > 0, out=np.full_like(CHANCES, -np.inf)).reshape(-1, 3)
+    tables = strength * graph.edge_features[:, 1, None, None].astype(float) * np.eye(3)
+    return oracle.infer(logs, tables, graph.edges, entropy).nodes.reshape(CHANCES.shape)
+
+
+@pytest.mark.parametrize(("strength", "gamma"), [(0, 0.5), (2, 0.5), (0.3, 4.0), (20, 1.0)])
+def test_the_start_is_certified_with_no_epoch(monkeypatch, strength, gamma):
+    def without_epochs(*scores, **options):
+        return dalcrf.infer(*scores, **options | {"max_epochs": 0, "tolerance": 1e-4})
+
+    monkeypatch.setattr("dalcrf.image.infer", without_epochs)
+    found = dalcrf.image.refine(CHANCES, IMAGE, strength=strength, entropy=dalcrf.Gini(gamma), tolerance=1e-5)
+    # It is within √(tolerance · cliques) of the optimum, or `infer` would have warned.
+    assert np.linalg.norm(found - optimum(strength, dalcrf.Gini(gamma))) <= (1e-4 * 79) ** 0.5
+
+
+def test_the_gradient_through_it_is_the_optimums():
+    direction, entropy = RNG.normal(size=CHANCES.shape), dalcrf.Gini(0.5)
+
+    def value(strength):
+        return (dalcrf.image.refine(CHANCES, IMAGE, strength=strength, tolerance=1e-7) * direction).sum()
+
+    wanted = ((optimum(0.497, entropy) - optimum(0.493, entropy)) * direction).sum() / 0.004
+    assert abs(wanted) > 0.1 and jax.jit(jax.grad(value))(0.495) == pytest.approx(wanted, rel=1e-3)

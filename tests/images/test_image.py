@@ -1,4 +1,7 @@
+from functools import partial
+
 import jax
+import jax.extend
 import numpy as np
 import PIL.Image
 import pytest
@@ -6,9 +9,8 @@ import scipy.special
 import skimage
 
 from dalcrf import batch, pad
-from dalcrf._images.pixels import as_colours
 from dalcrf.datasets import make_shapes
-from dalcrf.image import refine, region_graph, region_labels
+from dalcrf.image import refine, refine_dense, region_graph, region_labels
 
 PIXELS = skimage.util.img_as_ubyte(make_shapes(1, shape=(24, 32), noise=0.05)[0][0]) // 64 * 64
 SEGMENTS = 7 * skimage.segmentation.slic(PIXELS, 20, compactness=40) - 20
@@ -154,6 +156,7 @@ def test_refine_has_finite_gradients_at_exact_zeros():
         ([[[0.5, 0.5], [-1.0, 2.0]]], {}, "row 0, column 1.*softmax"),
         ([[[0.0, 0.0], [0.5, 0.5]]], {}, "not all 0, but row 0, column 0"),
         ([[[0.5, 0.5], [np.nan, 0.5]]], {}, "must be finite"),
+        (np.ones((3, 1, 2, 2)), {}, "For a volume, call refine_dense with three spacings"),
         ([[0.5, 0.5]], {}, r"shape \[1, 2\], but the image needs \[1, 2, ...\]"),
         ([[[0.5, 0.5], [0.5, 0.5]]], {"strength": -1}, "strength must be finite and 0 or more"),
     ],
@@ -165,7 +168,7 @@ def test_refine_names_bad_input(probabilities, options, message):
 
 @pytest.mark.parametrize("shape", [(1, 2), (1, 2, 1)])
 def test_one_channel_is_refused_with_the_way_to_stack_two(shape):
-    with pytest.raises(ValueError, match=r"np.dstack\(\[1 - p, p\]\)"):
+    with pytest.raises(ValueError, match=r"np.stack\(\[1 - p, p\], axis=-1\)"):
         refine(np.full(shape, 0.3), [[0.0, 1.0]])
 
 
@@ -173,10 +176,13 @@ def test_one_channel_is_refused_with_the_way_to_stack_two(shape):
 def test_a_border_in_the_last_band_counts_only_without_alpha(speckled, bands):
     probabilities, _, truth = speckled
     image = np.dstack([np.zeros((24, 32, bands - 1)), truth / 3])
-    with pytest.warns(UserWarning, match="alpha=False"):
-        assert_same(refine(probabilities, image), refine(probabilities, 0 * truth))
-    with pytest.warns(UserWarning, match="alpha=False"):
-        assert (region_graph(image, SEGMENTS).edge_features[:, 1] == 1).all()
+    for call in (partial(refine, probabilities), partial(refine_dense, probabilities)):
+        with pytest.raises(ValueError, match="alpha=True to ignore.*alpha=False to count"):
+            call(image)
+    with pytest.raises(ValueError, match="alpha=True"):
+        region_graph(image, SEGMENTS)
+    assert_same(refine(probabilities, image, alpha=True), refine(probabilities, 0 * truth))
+    assert (region_graph(image, SEGMENTS, alpha=True).edge_features[:, 1] == 1).all()
     wanted = refine(probabilities, truth / 3)
     np.testing.assert_allclose(refine(probabilities, image, alpha=False), wanted, atol=1e-3)
     regions = region_graph(image, SEGMENTS, alpha=False)
@@ -189,4 +195,25 @@ def test_other_integers_stand_for_the_floats_of_scikit_image(dtype):
     stored = (PIXELS / 255 * np.iinfo(dtype).max).astype(dtype)
     floats = skimage.util.img_as_float(stored)
     assert_same(region_graph(stored, SEGMENTS), region_graph(floats, SEGMENTS))
-    assert_same(jax.jit(as_colours, static_argnums=1)(stored, True), floats)
+
+
+@pytest.mark.parametrize("function", [refine, refine_dense])
+def test_an_object_survives_a_fill_value(function):
+    truth = np.pad(np.ones((6, 6), int), [(9, 9), (13, 13)])
+    scan, probabilities = (40 + 60 * truth).astype(np.int16), np.eye(4)[truth] * 0.1 + 0.225
+    clean, regions = function(probabilities, scan).argmax(-1), region_graph(scan, SEGMENTS)
+    scan[0, 0] = -32768
+    assert (clean == truth).mean() > 0.99 and (function(probabilities, scan).argmax(-1) == clean)[1:].all()
+    # The pixel still tints its own region.
+    np.testing.assert_allclose(region_graph(scan, SEGMENTS).edge_features, regions.edge_features, atol=0.4)
+
+
+@pytest.mark.parametrize("function", [refine, refine_dense])
+def test_pictures_of_like_size_share_programs(speckled, function, monkeypatch):
+    monkeypatch.setattr("dalcrf.image._WORTH_A_START", 0)
+    probabilities, image, _ = speckled
+    function(probabilities, image)
+    before = jax.extend.backend.get_backend().live_executables()
+    for height, width in [(23, 32), (24, 31), (22, 30)]:
+        assert function(probabilities[:height, :width], image[:height, :width]).shape == (height, width, 4)
+    assert len(jax.extend.backend.get_backend().live_executables()) <= len(before)

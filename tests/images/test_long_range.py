@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.ndimage
 import scipy.spatial
 import scipy.special
 
@@ -12,16 +13,35 @@ LOGITS = np.eye(4)[TRUTH] + np.random.default_rng(0).normal(0, 0.8, (24, 32, 4))
 PROBABILITIES = scipy.special.softmax(LOGITS, axis=-1)
 
 
-def test_it_follows_mean_field_on_all_pairs_of_pixels():
+@pytest.mark.parametrize(("shape", "spacing"), [((24, 32), (1, 1)), ((4, 6, 32), (2.5, 0.7, 1))])
+def test_it_follows_mean_field_on_all_pairs_of_pixels(shape, spacing):
     colours = (IMAGE - IMAGE.mean((0, 1))).reshape(-1, 3)
-    points = np.c_[colours / colours.std() / 0.2, np.argwhere(TRUTH >= 0) / 32 / 0.15]
+    points = np.c_[colours / colours.std() / 0.2, np.argwhere(np.ones(shape)) * spacing / 32 / 0.15]
     weights = scipy.special.softmax(-scipy.spatial.distance.cdist(points, points, "sqeuclidean") / 2, axis=1)
     wanted = PROBABILITIES.reshape(-1, 4)
     for _ in range(5):
         wanted = scipy.special.softmax(LOGITS.reshape(-1, 4) + 3 * weights @ wanted, axis=1)
-    got = np.reshape(refine_dense(PROBABILITIES, IMAGE, smoothness=0), (-1, 4))
+    inputs = PROBABILITIES.reshape(*shape, 4), IMAGE.reshape(*shape, 3)
+    got = np.reshape(refine_dense(*inputs, smoothness=0, spacing=spacing), (-1, 4))
     # Landmarks only stand in for the filter.
     assert np.abs(got - wanted).mean() < np.abs(PROBABILITIES.reshape(-1, 4) - wanted).mean() / 10
+
+
+@pytest.mark.parametrize(("shape", "spacing"), [((24, 32), (1, 1)), ((4, 6, 32), (2.5, 0.7, 1))])
+def test_smoothness_is_mean_field_with_a_filter_as_wide_as_the_finest_spacing(shape, spacing):
+    logits, wanted = LOGITS.reshape(*shape, 4), PROBABILITIES.reshape(*shape, 4)
+    got = refine_dense(wanted, IMAGE.reshape(*shape, 3), strength=0, spacing=spacing)
+    for _ in range(5):
+        for axis, variance in [*enumerate((min(spacing) / np.array(spacing)) ** 2)]:
+            half = [variance / 4, 1 - variance / 2, variance / 4]
+            wanted = scipy.ndimage.convolve1d(wanted, np.convolve(half, half), axis, mode="constant")
+        wanted = scipy.special.softmax(logits + 2 * wanted, axis=-1)
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_a_volume_of_one_slice_is_an_image():
+    deep = refine_dense(PROBABILITIES[None], IMAGE[None], spacing=(0.1, 3, 3))
+    np.testing.assert_allclose(deep[0], refine_dense(PROBABILITIES, IMAGE), atol=1e-4)
 
 
 def test_a_wrong_patch_is_mended_from_far_away_and_only_with_the_image():
@@ -70,7 +90,10 @@ def test_derivatives_match_finite_differences(float64):
 def test_bad_input_is_refused_before_any_work(monkeypatch):
     with pytest.raises(ValueError, match="reach must be finite and positive"):
         refine_dense(PROBABILITIES, IMAGE, reach=0)
-    with pytest.raises(ValueError, match="np.dstack"):
+    for spacing in (1, (1, 0), (1, 1, 1, 1)):
+        with pytest.raises(ValueError, match="spacing must be"):
+            refine_dense(PROBABILITIES, IMAGE, spacing=spacing)
+    with pytest.raises(ValueError, match="np.stack"):
         refine_dense(PROBABILITIES[..., :1], IMAGE)
     monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "1")
     with pytest.raises(MemoryError, match="fewer landmarks"):
