@@ -1,6 +1,5 @@
 """A CRF as the last layer of a flax network."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,51 +13,61 @@ from jax.typing import DTypeLike
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.infer import Inference, infer, loss, loss_with_info
+from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs
-from dalcrf._data.arrays import as_array
-from dalcrf._data.missing import as_codes
-from dalcrf._data.notices import warn
-from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, Tensor
+from dalcrf._data.arrays import as_array, constant
+from dalcrf._data.devices import on_inputs_device
 from dalcrf._layer import examples
-from dalcrf._layer.chains import Closing, with_boundaries
-from dalcrf._layer.kernel import learned_scores, tied
-from dalcrf._layer.padded import Structure, as_batch, examples_and_nodes, per_node, union
-from dalcrf._method.entropies import Gini
+from dalcrf._layer.chains import Closing, weighted_losses, with_boundaries
+from dalcrf._layer.kernel import tied, with_learned_scores
+from dalcrf._layer.padded import Batch, Structure, as_batch, flat, per_edge, stacked
+from dalcrf._method.entropies import Gini, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.ties import as_ties
 from dalcrf._runtime.backends import TRACE, backend_for
 
 __all__ = ["CRF"]
 
-_REDUCTIONS = ("sum", "mean", "none")
 _TRAINING_TOLERANCE = 1e-3
 
 
-class _Posed(NamedTuple):
-    """A batch as the arguments of `infer`, `loss` and `decode`, and what it takes to shape their results."""
+class _Call(NamedTuple):
+    """A call of the layer, checked.
 
-    scores: tuple[NodeRows, Any, EdgeList]
-    mask: Mask
-    labels: Labels
+    Attributes:
+        settings: The options that all examples share.
+        shape: That of the logits.
+        exact: Whether the default entropy is the exact CRF's.
+    """
+
+    batch: Batch
     settings: dict[str, Any]
     shape: tuple[int, ...]
     closing: Closing | None
+    exact: bool
 
-    def solved(self, function: Callable[..., Any], *, apart: bool = False, **options: Any) -> Any:
-        """Call `infer` or a loss on the union, or `apart` on each example."""
-        options |= self.settings | {"node_mask": self.mask}
-        if apart:
-            return examples.each(function, self.scores, examples_and_nodes(self.shape)[0], **options)
-        return function(*self.scores, **options)
+    def solve(self, function: Callable[..., Any], *, apart: bool = False) -> tuple[Any, Any]:
+        """Return a function's loss and `Inference`, or None for either: the union's, unless `apart`."""
+        count, nodes, labels = self.batch.logits.shape
+        large = len(self.shape) > 3 and count > 1 and nodes * labels >= examples.LARGE
+        in_turns = large and not apart and backend_for(self.batch) is TRACE
+        run = examples.apart if apart or in_turns else examples.together
+        settings = {"entropy": TreeReweighted() if self.exact else Gini(1.0)} | self.settings
+        value, out = run(function, self.batch, **settings)
+        if in_turns:
+            value, out = jax.tree.map(jnp.sum, value), out and examples.joined(out)
+        if out and self.closing:
+            nodes, edges = jax.device_put(self.closing.reopen(out.nodes, vars(out)["edges"]))
+            out = out.replace(nodes=nodes, edges=edges)
+        return value, out
 
-    def in_turns(self) -> bool:
-        """Say whether this is a traced batch of images or volumes that are best solved one at a time."""
-        large = len(self.shape) > 3 and self.shape[0] > 1 and math.prod(self.shape[1:]) >= examples.LARGE
-        return large and backend_for(self.scores) is TRACE
-
-    def restored(self, rows: Tensor) -> Tensor:
-        """Return a row per node in the order of the logits."""
-        return rows if self.closing is None else jnp.asarray(self.closing.undo(rows))
+    def restricted(self) -> "_Call":
+        """Forbid the labels that are not `allowed`."""
+        per_node, logits = dict(self.batch.per_node), self.batch.logits
+        if "allowed" in per_node:
+            rows = restrict(Checks(), flat(logits), flat(per_node.pop("allowed")), flat(self.batch.mask))
+            logits = rows.reshape(logits.shape)
+        return self._replace(batch=self.batch._replace(logits=logits, per_node=per_node))
 
 
 class CRF(nnx.Module):
@@ -73,6 +82,7 @@ class CRF(nnx.Module):
     to the function of `dalcrf` behind it:
 
         mask           The logits' shape without K. False is padding, and takes the node's edges with it.
+        allowed        Booleans in the shape of the logits: the labels that each node may take.
         skip_masked    For chains: join the positions on either side of masked or unlabelled ones, such as
                        the later pieces of a word. The new edge is like the old one into its second node.
         edges          [edges, 2] for all examples, or [batch, edges, 2]. A row of -1 is padding.
@@ -95,8 +105,9 @@ class CRF(nnx.Module):
         connectivity: 4 or 8 neighbours for grids, and 6 or 26 for volumes. The default is the fewer.
         constraints: [K, K] booleans: the labels that an edge's first and second node may have together.
         boundaries: Whether to learn `start_scores` and `end_scores`, which are added to the first and the
-            last position of each chain that the mask keeps. They start at 0, and -inf forbids.
-        entropy: h, with its strength γ. It is a setting, not a parameter.
+            last position of each chain that is not padding. They start at 0, and -inf forbids.
+        entropy: h, with its strength γ. It is a setting, not a parameter. The default on chains is the exact
+            CRF, `TreeReweighted()`. On other input, or with `slots`, it is `Gini(1.0)`.
         tolerance: For every solve. The default is 1e-3 for `loss`, which is an upper bound at any iterate
             and whose gradient is off by about √gap; the other methods keep their functions' defaults.
         max_epochs: For every solve. The default is each function's own.
@@ -130,7 +141,7 @@ class CRF(nnx.Module):
         connectivity: int | None = None,
         constraints: Any = None,
         boundaries: bool = False,
-        entropy: Entropy = Gini(1.0),
+        entropy: Entropy | None = None,
         tolerance: float | None = None,
         max_epochs: int | None = None,
         slots: int | None = None,
@@ -140,9 +151,10 @@ class CRF(nnx.Module):
     ) -> None:
         self.num_labels = as_count(num_labels, "num_labels", 1)
         if self.num_labels == 1:
-            warn(
-                "With num_labels=1 every marginal is 1. For a sigmoid's logit z, use 2 labels and the logits "
-                "jnp.concatenate([0 * z, z], axis=-1)."
+            raise ValueError(
+                "With num_labels=1 every marginal would be 1. If the logit z is a sigmoid's, pass "
+                "num_labels=2 and the logits jnp.concatenate([0 * z, z], axis=-1). If there is only one "
+                "class, the layer has nothing to learn: leave it out, or call dalcrf.infer."
             )
         self.num_edge_features = as_count(num_edge_features, "num_edge_features", 1)
         self.num_edge_types = as_count(num_edge_types, "num_edge_types", 1)
@@ -150,7 +162,7 @@ class CRF(nnx.Module):
         self.connectivity, self.tolerance, self.max_epochs = connectivity, tolerance, max_epochs
         self.slots = None if slots is None else as_count(slots, "slots", 4)
         # Plain numbers stay out of the optimiser's reach, and let equal layers share programs.
-        settings, kind = jax.tree.flatten(Checks().entropy(entropy, np.float64))
+        settings, kind = jax.tree.flatten(None if entropy is None else Checks().entropy(entropy, np.float64))
         self._entropy = nnx.static((kind, tuple(map(float, settings))))
         if constraints is not None:
             self._allowed = nnx.static(_as_allowed(constraints, self.num_labels))
@@ -167,8 +179,8 @@ class CRF(nnx.Module):
             self.end_scores = nnx.Param(jnp.zeros(self.num_labels, kernel.dtype))
 
     @property
-    def entropy(self) -> Entropy:
-        """The entropy of `loss` and `marginals`."""
+    def entropy(self) -> Entropy | None:
+        """The entropy of `loss` and `marginals`, or None if the input chooses it."""
         return jax.tree.unflatten(*self._entropy)
 
     @property
@@ -179,21 +191,26 @@ class CRF(nnx.Module):
     @property
     def edge_weights(self) -> Array:
         """The kernel projected onto its ties: [types, f, K, K], as in `dalcrf.Model`."""
-        return tied(self.kernel[...], self.pairwise)
+        return jnp.asarray(tied(self.kernel[...], self.pairwise))
 
+    @on_inputs_device
     def loss(
         self, logits: Any, labels: Any, *, reduction: str = "sum", ignore_label: Any = None, **options: Any
     ) -> Array:
         """Return `dalcrf.loss` of the batch.
 
+        The option `sample_weight` has the shape of the labels, and a weight of 0 masks its node. With the
+        default entropy on chains, a token's weight multiplies −log p(its label | the labels before it).
+
         Args:
-            labels: The logits' shape without K, as is the option `sample_weight`. A label that is negative,
-                None or NaN masks its node.
+            labels: The logits' shape without K. A label that is negative, None or NaN masks its node.
+                With None in place of all labels, the loss sums over the labellings that are `allowed`.
             reduction: "sum"; "none", for one loss per example; or "mean", the sum over the number of
-                labelled nodes.
+                nodes that are not masked.
             ignore_label: A label, or a list of labels, that masks its node too, such as 255.
         """
-        return self._loss(logits, labels, reduction, ignore_label, options, with_info=False)[0]
+        options |= {"labels": labels, "ignore_label": ignore_label}
+        return self._loss(_loss_alone, logits, reduction, options)[0]
 
     def marginals(self, logits: Any, **options: Any) -> Array:
         """Return differentiable marginals in the shape of the logits, with zeros for masked nodes."""
@@ -205,6 +222,7 @@ class CRF(nnx.Module):
 
     __call__ = marginals
 
+    @on_inputs_device
     def loss_with_info(
         self,
         logits: Any,
@@ -215,112 +233,103 @@ class CRF(nnx.Module):
         ignore_label: Any = None,
         **options: Any,
     ) -> tuple[Array, Inference]:
-        """Return `loss` and the union's `Inference`, with `converged`, `gap` and `epochs`, for `has_aux`."""
-        options["sample_weight"] = sample_weight
-        return self._loss(logits, labels, reduction, ignore_label, options, with_info=True)
+        """Return `loss` and the union's `Inference`, with `converged`, `gap` and `epochs`, for `has_aux`.
 
+        With the reduction "none", every field of the `Inference` has a first axis for the examples.
+        """
+        options |= {"labels": labels, "ignore_label": ignore_label, "sample_weight": sample_weight}
+        return self._loss(loss_with_info, logits, reduction, options)
+
+    @on_inputs_device
     def marginals_with_info(self, logits: Any, **options: Any) -> tuple[Array, Inference]:
         """Return `marginals` and the union's `Inference`."""
-        posed = self._pose(logits, {"entropy": self.entropy, "slots": self.slots}, options)
-        out = examples.joined(posed.solved(infer, apart=True)) if posed.in_turns() else posed.solved(infer)
-        out = out.replace(nodes=posed.restored(out.nodes))
-        return out.nodes.reshape(posed.shape), out
+        call = self._call(logits, {"entropy": self.entropy, "slots": self.slots}, options).restricted()
+        out = call.solve(_inference_alone)[1]
+        return jax.device_put(as_array(out.nodes).reshape(call.shape)), out
 
+    @on_inputs_device
     def decode_with_info(self, logits: Any, **options: Any) -> tuple[Array, Decoding]:
         """Return `decode`'s labels and the union's `Decoding`, with its `score` and `bound`."""
-        posed = self._pose(logits, {}, options)
-        best = decode(*posed.scores, node_mask=posed.mask, **posed.settings)
-        best = best.replace(labels=posed.restored(best.labels))
-        return best.labels.reshape(posed.shape[:-1]), best
+        call = self._call(logits, {}, options, "known", "init").restricted()
+        best = examples.together(decode, call.batch, **call.settings)
+        if call.closing:
+            best = best.replace(labels=jax.device_put(call.closing.reopen(best.labels)[0]))
+        return jax.device_put(as_array(best.labels).reshape(call.shape[:-1])), best
 
     def _loss(
-        self, logits: Any, labels: Any, reduction: str, void: Any, options: dict[str, Any], *, with_info: bool
+        self, function: Callable[..., Any], logits: Any, reduction: str, options: dict[str, Any]
     ) -> tuple[Array, Any]:
-        if reduction not in _REDUCTIONS:
+        if reduction not in ("sum", "mean", "none"):
             raise ValueError(f"reduction must be 'sum', 'mean' or 'none', not {reduction!r}.")
-        logits = as_batch(logits, "logits")
-        labels = as_codes(per_node(labels, logits.shape, "labels"), "labels", void)
-        posed = self._pose(
-            logits,
-            {"entropy": self.entropy, "slots": self.slots, "tolerance": _TRAINING_TOLERANCE},
-            options,
-            labels,
-        )
-        function: Callable[..., Any] = loss_with_info if with_info else lambda *a, **k: (loss(*a, **k), None)
-        in_turns = posed.in_turns()
-        total, out = posed.solved(function, apart=in_turns or reduction == "none", labels=posed.labels)
-        if reduction == "none":
-            return total, out
-        if in_turns:
-            total, out = total.sum(), out and examples.joined(out)
+        defaults = {"entropy": self.entropy, "slots": self.slots, "tolerance": _TRAINING_TOLERANCE}
+        call = self._call(logits, defaults, options, "labels", "sample_weight")
+        if "labels" not in call.batch.per_node:
+            call.settings["labels"] = None
+        weight = call.batch.per_node.pop("sample_weight", None) if call.exact else None
+        total, out = call.solve(function, apart=reduction == "none")
+        if weight is not None:
+            weighted = weighted_losses(call.batch, weight)
+            # The plain loss has checked the input, and is +inf or NaN where this one must be.
+            total, weighted = constant(total), weighted if reduction == "none" else weighted.sum()
+            total = weighted * jnp.where(total == total, 1, total) + jnp.where(total == np.inf, total, 0)
         if reduction == "mean":
-            total = total / jnp.maximum((posed.mask & (posed.labels >= 0)).sum(), 1).astype(total.dtype)
-        return total, out and out.replace(nodes=posed.restored(out.nodes))
+            total = total / jnp.maximum(call.batch.mask.sum(), 1).astype(total.dtype)
+        return total, out
 
-    def _pose(
-        self, logits: Any, defaults: dict[str, Any], options: dict[str, Any], labels: Labels = None
-    ) -> _Posed:
-        logits = as_batch(logits, "logits")
-        shape = logits.shape
-        if shape[-1:] != (self.num_labels,):
+    def _call(self, logits: Any, defaults: dict[str, Any], options: dict[str, Any], *per_node: str) -> _Call:
+        """Check a call. `per_node` names the method's own options that have an entry for each node."""
+        logits = stacked(logits, "logits")
+        if logits.shape[-1:] != (self.num_labels,):
             raise ValueError(
-                f"logits has shape {list(shape)}, but its last axis must be the layer's "
+                f"logits has shape {list(logits.shape)}, but its last axis must be the layer's "
                 f"{self.num_labels} labels."
             )
-        own: dict[str, Any] = {
-            "tolerance": self.tolerance,
-            "max_epochs": self.max_epochs,
-            "connectivity": self.connectivity,
-        }
-        settings = defaults | {name: value for name, value in (own | options).items() if value is not None}
-        structure = Structure(**{name: settings.pop(name) for name in Structure._fields if name in settings})
-        if (given_scores := settings.pop("edge_scores", None)) is not None:
-            structure = self._with_weights(structure, given_scores)
-        graph = union(logits, self.num_edge_types if given_scores is None else 1, structure)
-        if (width := graph.edge_features.shape[1]) != self.num_edge_features and given_scores is None:
-            raise ValueError(
-                f"The layer has num_edge_features={self.num_edge_features}, but the edges have {width}. "
-                "contrast gives 2, and the default is 1."
-            )
-        if (structure.skip_masked or self.boundaries) and (len(shape) > 3 or structure.edges is not None):
+        own = {"tolerance": self.tolerance, "max_epochs": self.max_epochs, "connectivity": self.connectivity}
+        settings = {k: v for given in (defaults, own, options) for k, v in given.items() if v is not None}
+
+        def taken(*names: str) -> dict[str, Any]:
+            return {name: settings.pop(name) for name in names if name in settings}
+
+        structure, pairs = Structure(**taken(*Structure._fields)), settings.pop("edge_scores", None)
+        types, void = self.num_edge_types if pairs is None else 1, settings.pop("ignore_label", None)
+        batch = as_batch(logits, taken("mask", "allowed", *per_node), structure, types, void)
+        if pairs is not None:
+            batch = self._with_given_scores(batch, pairs)
+
+        chains, skip = logits.ndim <= 3 and structure.edges is None, settings.pop("skip_masked", False)
+        if (skip or self.boundaries) and not chains:
             raise ValueError("skip_masked and boundaries are for chains [batch, length, K], without edges.")
-
-        closing, rows = None, examples_and_nodes(shape)
-        if structure.skip_masked:
-            kept = graph.node_mask if labels is None else graph.node_mask & (labels >= 0)
-            closing = Closing.of(kept.reshape(rows))
-            graph, labels = closing.graph(graph.replace(node_mask=kept)), closing.nodes(labels)
-        for name in settings.keys() & _PER_NODE:
-            given = per_node(settings[name], shape, name)
-            settings[name] = given if closing is None else closing.nodes(given)
-
-        nodes = graph.node_offsets
+        if closing := Closing.of(batch.mask) if skip else None:
+            batch = closing.close(batch)
         if self.boundaries:
             ends = as_array(self.start_scores[...]), as_array(self.end_scores[...])
-            nodes = with_boundaries(nodes, graph.node_mask.reshape(rows), *ends)
-        alike = structure.describes_no_edge()
-        if given_scores is None:
-            alike, potts = alike and self.num_edge_types == 1, self.pairwise == ("potts",)
-            pairs = learned_scores(self.edge_weights, graph, self.constraints, potts=potts, alike=alike)
-        else:
-            weight = given_scores.weight if alike else as_array(graph.edge_features)[:, 0]
-            pairs = given_scores.replace(weight=weight)
-        return _Posed((nodes, pairs, graph.edges), graph.node_mask, labels, settings, shape, closing)
+            batch = batch._replace(logits=with_boundaries(batch.logits, batch.mask, *ends))
+        if pairs is None:
+            weights = tied(self.kernel[...], self.pairwise)
+            batch = with_learned_scores(batch, weights, self.constraints, potts=self.pairwise == ("potts",))
+        exact = chains and not settings.keys() & {"entropy", "slots"}
+        return _Call(batch, settings, logits.shape, closing, exact)
 
-    def _with_weights(self, structure: Structure, scores: Any) -> Structure:
-        """Make the weights of `edge_scores` a feature, which follows its edge into the union."""
-        if not isinstance(scores, Pairs):
-            raise TypeError(f"edge_scores must be one of dalcrf.pairs, not {type(scores).__name__}.")
-        if self._allowed is not None or not structure.describes_no_edge():
+    def _with_given_scores(self, batch: Batch, pairs: Any) -> Batch:
+        if not isinstance(pairs, Pairs):
+            raise TypeError(f"edge_scores must be one of dalcrf.pairs, not {type(pairs).__name__}.")
+        if self._allowed is not None or batch.per_edge:
             raise ValueError(
                 "edge_scores takes the place of the kernel, so it cannot go with constraints, edge_features, "
                 "edge_types or contrast. To forbid pairs, put -inf in the table of Scaled."
             )
-        weight = as_array(scores.weight)
-        return structure._replace(edge_features=weight[..., None]) if weight.ndim else structure
+        if not as_array(pairs.weight).ndim:
+            return batch._replace(shared=pairs)
+        weight = per_edge(pairs.weight, "The weight of edge_scores", (len(batch.mask), batch.edges.shape[1]))
+        return batch._replace(per_edge={"scores": weight}, shared=pairs)
 
 
-_PER_NODE = {"sample_weight"}
+def _loss_alone(*arguments: Any, **options: Any) -> tuple[Array, None]:
+    return loss(*arguments, **options), None
+
+
+def _inference_alone(*arguments: Any, **options: Any) -> tuple[None, Inference]:
+    return None, infer(*arguments, **options)
 
 
 def _as_allowed(constraints: Any, labels: int) -> tuple[tuple[bool, ...], ...]:

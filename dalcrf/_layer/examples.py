@@ -1,61 +1,70 @@
-"""Solving each example of a batch by itself."""
+"""Solving the examples of a batch together, or each by itself."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from dalcrf._api.infer import Inference
-from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.arrays import namespace
-from dalcrf._data.shapes import EdgeList, NodeRows, Tensor
+from dalcrf._data.arrays import as_array, is_traced
+from dalcrf._data.shapes import Tensor
+from dalcrf._layer.padded import Batch, flat
+from dalcrf._runtime.backends import HOST, backend_for
 from dalcrf._runtime.status import Status
 
 LARGE = 1 << 20
 """With this many node scores, an example gains nothing from being solved beside others."""
 
-_PER_NODE = "labels", "node_mask", "sample_weight"
+
+def together(function: Callable[..., Any], batch: Batch, **options: Any) -> Any:
+    """Call `infer`, a loss or `decode` on the disjoint union."""
+    per_node = jax.tree.map(flat, batch.per_node)
+    return function(flat(batch.logits), batch.pairs(flat), batch.union_edges(), **per_node, **options)
 
 
-def each(
-    function: Callable[..., Any], scores: tuple[NodeRows, Any, EdgeList], batch: int, **options: Any
-) -> Any:
-    """Call `infer` or a loss on each example of a union, and stack the results.
+def apart(function: Callable[..., Any], batch: Batch, **options: Any) -> Any:
+    """Call a function that returns a loss and an `Inference`, or None for either, on each example.
 
     Large examples take turns, so that only one holds a solver's memory, and each stops when it is done.
     """
-    nodes, pairs, edges = scores
-    size, count = len(nodes) // max(batch, 1), len(edges) // max(batch, 1)
-    pairs, init = as_pair_scores(pairs, len(edges), nodes.shape[1], nodes.dtype)[0], options.pop("init", None)
-    edges, starts = edges.reshape(batch, count, 2), size * np.arange(batch, dtype=np.int32)[:, None, None]
-    edges = namespace(edges).where(edges >= starts, edges - starts, edges)
-    rows = nodes, {name: options.pop(name) for name in _PER_NODE if name in options}
-    rows = jax.tree.map(lambda array: array.reshape(batch, size, *array.shape[1:]), rows)
+    (count, nodes, labels), init = batch.logits.shape, options.pop("init", None)
+    multipliers = None
+    if isinstance(init, Inference):
+        multipliers = as_array(init._multipliers).reshape(count, batch.edges.shape[1], 2, labels)
+    arrays, form = jax.tree.flatten((batch._replace(shared=None), multipliers))
+    # What the examples share is not mapped over, so edges and masks that are concrete stay so.
+    varying = {at: array for at, array in enumerate(arrays) if not _is_shared(array)}
 
-    def one(example: tuple[NodeRows, dict[str, Tensor], EdgeList, Tensor]) -> Any:
-        nodes, given, edges, index = example
+    def solve(rows: dict[int, Tensor]) -> Any:
+        leaves = [rows[at] if at in rows else array[0] for at, array in enumerate(arrays)]
+        own, multipliers = jax.tree.unflatten(form, leaves)
+        start = init if multipliers is None else init.replace(_multipliers=multipliers)
+        pairs = own._replace(shared=batch.shared).pairs(as_array)
+        return function(own.logits, pairs, own.edges, init=start, **own.per_node, **options)
 
-        def own(array: Tensor, axis: int = -1) -> Tensor:
-            return lax.dynamic_slice_in_dim(jnp.asarray(array), index * count, count, axis)
-
-        start = init.replace(_multipliers=own(init._multipliers, 0)) if isinstance(init, Inference) else init
-        return function(nodes, pairs.map_edges(own), edges, init=start, **given, **options)
-
-    examples: Any = *rows, edges, np.arange(batch, dtype=np.int32)
-    return lax.map(one, examples) if size * nodes.shape[1] >= LARGE else jax.vmap(one)(examples)
+    if count and backend_for(batch, options, init) is HOST:
+        results = [solve({at: array[index] for at, array in varying.items()}) for index in range(count)]
+        if options.get("slots") is None:  # Each example may have chosen its own.
+            results = [(value, out and out.replace(edges=out.edges)) for value, out in results]
+        return HOST.put(jax.tree.map(lambda *parts: np.stack(parts), *results))
+    varying[-1] = np.arange(count)  # The examples may share everything.
+    return lax.map(solve, varying) if nodes * labels >= LARGE else jax.vmap(solve)(varying)
 
 
 def joined(stacked: Inference) -> Inference:
     """Return the union's result, given those of its examples. Its status is the first failure's."""
     parts = {name: vars(stacked)[name] for name in ("nodes", "edges", "_multipliers")}
     return stacked.replace(
-        **jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), parts),
+        **jax.tree.map(flat, parts),
         value=stacked.value.sum(),
         gap=stacked.gap.sum(),
         residual=stacked.residual.max(),
         epochs=stacked.epochs.max(),
         _code=stacked._code[(stacked._code != int(Status.CONVERGED)).argmax()],
     )
+
+
+def _is_shared(array: Tensor) -> bool:
+    return len(array) == 1 or (len(array) > 1 and not is_traced(array) and bool((array == array[:1]).all()))

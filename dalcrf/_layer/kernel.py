@@ -1,19 +1,15 @@
 """From the layer's kernel to the scores of pairs. -inf is kept from arithmetic, which gives NaN."""
 
-from collections.abc import Callable
-from typing import Any
-
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import Float
 
-from dalcrf._api.checks import Checks
-from dalcrf._api.model_pairs import potts_weight
 from dalcrf._api.pair_arguments import Potts
-from dalcrf._api.predict import scores
-from dalcrf._data.arrays import as_floats, float_type
+from dalcrf._api.predict import solver_scores
+from dalcrf._data.arrays import as_array, as_floats, namespace, surely
 from dalcrf._data.graph import Graph
 from dalcrf._data.shapes import EdgeRows, Mask, Tensor
+from dalcrf._layer.padded import Batch, flat
 from dalcrf._method.model import Model
 from dalcrf._method.ties import tie
 
@@ -23,35 +19,53 @@ Kernel = Float[Tensor, "types features labels labels"]
 def tied(kernel: Kernel, ties: tuple[str, ...]) -> Kernel:
     """Project onto the ties. An entry of -inf forbids the entries that it is tied to be equal to."""
     kernel = as_floats(kernel, "kernel")
-    forbidden = kernel == -np.inf
+    xp, forbidden = namespace(kernel), kernel == -np.inf
     equalities = tuple("full" if name == "antisymmetric" else name for name in ties)
     spread = tie(forbidden.astype(kernel.dtype), equalities) > 0
-    return jnp.where(spread, -np.inf, tie(jnp.where(forbidden, 0, kernel), ties))
+    return xp.where(spread, -np.inf, tie(xp.where(forbidden, 0, kernel), ties))
 
 
-def learned_scores(weights: Kernel, graph: Graph, allowed: Mask | None, *, potts: bool, alike: bool) -> Any:
-    """Return the `edge_scores` of these weights. One of -inf forbids its pair where its feature is not 0.
+def with_learned_scores(batch: Batch, weights: Kernel, allowed: Mask | None, *, potts: bool) -> Batch:
+    """Score the edges. A weight of -inf forbids its pair where its feature is not 0.
 
     Args:
         allowed: [K, K], the pairs that any edge may have.
         potts: Whether every table of weights is a multiple of the identity.
-        alike: Whether all edges have the first type, and one feature of 1.
     """
+    features = batch.per_edge.get("edge_features")
+    if (width := 1 if features is None else features.shape[2]) != weights.shape[1]:
+        raise ValueError(
+            f"The layer has num_edge_features={weights.shape[1]}, but the edges have {width}. "
+            "contrast gives 2, and the default is 1."
+        )
     potts = potts and allowed is None
-    weights = weights[..., 0, 0] if potts else weights
-    found = weights[0, 0] if alike else _on_edges(potts_weight if potts else _tables, weights, graph)
-    return Potts(found) if potts else found if allowed is None else jnp.where(allowed, found, -np.inf)
+    weights = weights[..., :1, :1] if potts else weights
+    scores = _on_edges(weights, batch) if batch.per_edge else weights[0, 0]
+    if allowed is not None:
+        scores = namespace(scores).where(allowed, scores, -np.inf)
+    scores = scores[..., 0, 0] if potts else scores
+    if not batch.per_edge:
+        return batch._replace(shared=Potts(scores) if potts else scores)
+    return batch._replace(per_edge={"scores": scores}, shared=Potts(0.0) if potts else None)
 
 
-def _on_edges(scored: Callable[[Tensor, Graph], Tensor], weights: Tensor, graph: Graph) -> Tensor:
-    """Check the edges, and apply a map that is linear in the weights."""
-    checks, forbidden = Checks(), weights == -np.inf
-    graph = checks.graph(graph.replace(node_offsets=None), graph.node_mask, float_type(graph.edge_features))
-    present = graph.replace(edge_features=jnp.asarray(graph.edge_features != 0, weights.dtype))
-    blocked = scored(jnp.asarray(forbidden, weights.dtype), present) > 0
-    found = jnp.where(blocked, -np.inf, scored(jnp.where(forbidden, 0, weights), graph))
-    return jnp.where(checks.valid, found, np.nan)
+def _on_edges(weights: Kernel, batch: Batch) -> Float[Tensor, "batch edges labels labels"]:
+    graph = Graph(
+        np.zeros((batch.mask.size, 0), np.float32),
+        batch.union_edges(),
+        **jax.tree.map(flat, batch.per_edge),
+        num_edge_types=len(weights),
+        node_mask=flat(batch.mask),
+    )
+    forbidden = weights == -np.inf
+    scores = _tables(namespace(weights).where(forbidden, 0, weights), graph)
+    if not surely(~forbidden.any()):
+        present = graph.replace(edge_features=(as_array(graph.edge_features) != 0).astype(weights.dtype))
+        blocked = _tables(forbidden.astype(weights.dtype), present) > 0
+        scores = namespace(scores).where(blocked & (scores == scores), -np.inf, scores)
+    return scores.reshape(len(batch.logits), batch.edges.shape[1], *weights.shape[2:])
 
 
 def _tables(weights: Kernel, graph: Graph) -> EdgeRows:
-    return scores(Model(np.zeros((1, 0, weights.shape[-1]), weights.dtype), weights), graph)[1]
+    model = Model(np.zeros((1, 0, weights.shape[-1]), weights.dtype), weights)
+    return solver_scores(model, graph, None, share=False)[1]

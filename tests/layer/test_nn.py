@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 import dalcrf
-from dalcrf._layer.padded import Structure, union
 from dalcrf.nn import CRF
 
 # Compiling dominates the time, so every solve is on two examples of four nodes and three labels.
@@ -113,14 +112,21 @@ def test_each_example_may_have_its_own_edges_and_weights():
     scores = LOGITS.reshape(8, 3), crf.edge_weights[0, 0], joined
     wanted = dalcrf.loss(*scores, LABELS.ravel(), sample_weight=weight.ravel(), tolerance=1e-3)
     np.testing.assert_allclose(crf.loss(LOGITS, LABELS, edges=edges, sample_weight=weight), wanted)
-    np.testing.assert_array_equal(crf(LOGITS.reshape(8, 3), edges=CHAINS), crf(LOGITS).reshape(8, 3))
+
+
+def test_the_default_is_the_exact_crf_on_chains_and_gini_on_other_input():
+    crf, exact, gini = (layer(entropy=entropy) for entropy in (None, dalcrf.TreeReweighted(), dalcrf.Gini()))
+    assert crf.entropy is None
+    np.testing.assert_array_equal(crf(LOGITS), exact(LOGITS))
+    np.testing.assert_array_equal(crf(LOGITS.reshape(8, 3), edges=CHAINS), gini(LOGITS).reshape(8, 3))
+    np.testing.assert_array_equal(crf(LOGITS.reshape(2, 2, 2, 3)), gini(LOGITS.reshape(2, 2, 2, 3)))
 
 
 def test_a_traced_edge_cannot_reach_into_the_next_example():
-    join = jax.jit(lambda edges: union(LOGITS, 1, Structure(edges=edges)).edges)
-    assert join(jnp.array([[[0, 3]], [[0, 3]]])).tolist() == [[0, 3], [4, 7]]
-    with pytest.raises(ValueError, match="Edge 0"):
-        layer()(LOGITS.reshape(8, 3), edges=join(jnp.array([[[0, 4]], [[0, 3]]])))
+    crf = layer(entropy=dalcrf.TreeReweighted())
+    loss = jax.jit(lambda edges: crf.loss(LOGITS, LABELS, edges=edges))
+    assert loss(jnp.array([[[0, 3]], [[0, 3]]])) == pytest.approx(crf.loss(LOGITS, LABELS, edges=[[0, 3]]))
+    assert np.isnan(loss(jnp.array([[[0, 4]], [[0, 3]]])))
 
 
 def test_ties_shape_the_weights():
@@ -141,7 +147,7 @@ def test_the_kernel_is_the_only_state_and_equal_layers_share_programs():
 
 def test_a_solve_that_falls_short_says_so():
     with pytest.warns(dalcrf.ConvergenceWarning):
-        _, out = layer(max_epochs=1, tolerance=1e-9).loss_with_info(LOGITS, LABELS)
+        _, out = layer(entropy=dalcrf.Gini(), max_epochs=1, tolerance=1e-9).loss_with_info(LOGITS, LABELS)
     assert out.status == dalcrf.Status.OUT_OF_EPOCHS
 
 

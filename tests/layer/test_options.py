@@ -11,6 +11,7 @@ from flax import nnx
 
 import dalcrf
 from dalcrf.nn import CRF
+from experiments.soak import oracle
 
 # The shapes are those of test_nn.py, so that programs are shared.
 RNG = np.random.default_rng(1)
@@ -137,14 +138,10 @@ def test_contrast_reads_a_list_of_palette_images_as_colours():
     np.testing.assert_array_equal(crf(logits, contrast=photos), crf(logits, contrast=images))
 
 
-def test_one_label_warns_that_it_is_no_sigmoid():
-    with pytest.warns(UserWarning, match="use 2 labels"):
-        CRF(1, rngs=nnx.Rngs(0))
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: CRF(1, rngs=nnx.Rngs(0)), "sigmoid's, pass num_labels=2.*only one class"),
         (lambda: layer(constraints=[(0, 1), (1, 2)]), r"must be \[3, 3\] booleans"),
         (lambda: layer(constraints=np.where(ALLOWED, 0, -np.inf)), "booleans"),
         (lambda: layer(constraints=np.zeros((3, 3))), "allows no pair"),
@@ -203,17 +200,26 @@ def test_a_traced_edge_type_out_of_range_is_invalid(pairwise):
     assert decode(np.array([0, 1, 1])) and not decode(np.array([0, 1, 2]))
 
 
-def test_large_images_take_turns_and_give_the_unions_answers(monkeypatch):
-    monkeypatch.setattr("dalcrf._layer.examples.LARGE", 12)
+@pytest.mark.parametrize("large", [12, 13], ids=["in turns", "together"])
+def test_a_traced_batch_of_images_agrees_with_cvxpy(monkeypatch, large):
+    monkeypatch.setattr("dalcrf._layer.examples.LARGE", large)
     crf = layer(pairwise="potts", num_edge_features=2, tolerance=1e-6)
     logits, labels, images = LOGITS.reshape(2, 2, 2, 3), LABELS.reshape(2, 2, 2), RNG.random((2, 2, 2))
-    wanted, union = crf.loss_with_info(logits, labels, contrast=images)
+    graph = dalcrf.batch([dalcrf.grid(image, contrast=True) for image in images])
+    tables = np.einsum("ef,fkl->ekl", graph.edge_features.astype(float), crf.edge_weights[0])
+    scores = LOGITS.reshape(8, 3), tables, graph.edges
+    wanted, rough = (
+        oracle.infer(*scores, dalcrf.Gini()),
+        crf.marginals_with_info(logits / 2, contrast=images)[1],
+    )
 
     def loss(logits):
-        return crf.loss_with_info(logits, labels, contrast=images, init=union)
+        return crf.loss_with_info(logits, labels, contrast=images, init=rough)
 
     (value, out), slope = jax.jit(jax.value_and_grad(loss, has_aux=True))(logits)
     assert out.converged and out.gap < 1e-3
-    np.testing.assert_allclose([value, out.value], [wanted, union.value], atol=1e-4)
-    np.testing.assert_allclose(out.edges, union.edges, atol=5e-3)
-    np.testing.assert_allclose(slope.reshape(8, 3), union.nodes - np.eye(3)[labels.ravel()], atol=5e-3)
+    excess = wanted.value - oracle.scores_of(*scores, LABELS.ravel())
+    np.testing.assert_allclose([value, out.value], [excess, wanted.value], atol=1e-4)
+    # Tables are within about √(tolerance · cliques) of the optimum.
+    np.testing.assert_allclose(out.edges, wanted.edges, atol=5e-3)
+    np.testing.assert_allclose(slope.reshape(8, 3), wanted.nodes - np.eye(3)[labels.ravel()], atol=5e-3)
