@@ -101,7 +101,7 @@ def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epo
     if logs.shape[2] > _MOST_LABELS or table_bytes(len(weight), logs.shape[2], logs.dtype) > memory_limit():
         return None
     settings = (
-        Checks().entropy(entropy, logs.dtype).strength,
+        Checks().entropy(entropy, logs.dtype, logs.shape[2]).strength,
         Checks().number(tolerance, "tolerance", logs.dtype, zero=True),
         np.int32(as_count(max_epochs, "max_epochs", 0)),
     )

@@ -162,7 +162,9 @@ class CRF(nnx.Module):
         self.connectivity, self.tolerance, self.max_epochs = connectivity, tolerance, max_epochs
         self.slots = None if slots is None else as_count(slots, "slots", 4)
         # Plain numbers stay out of the optimiser's reach, and let equal layers share programs.
-        settings, kind = jax.tree.flatten(None if entropy is None else Checks().entropy(entropy, np.float64))
+        settings, kind = jax.tree.flatten(
+            None if entropy is None else Checks().entropy(entropy, np.float64, num_labels)
+        )
         self._entropy = nnx.static((kind, tuple(map(float, settings))))
         if constraints is not None:
             self._allowed = nnx.static(_as_allowed(constraints, self.num_labels))

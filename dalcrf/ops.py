@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dalcrf._api.checked_graph import training_set
 from dalcrf._api.checks import Checks
 from dalcrf._api.learning_task import learning_task
 from dalcrf._api.linear_maps import consistency, consistency_adjoint, moments, moments_adjoint
@@ -120,16 +121,9 @@ def _as_block(
     wanted = (graph.num_nodes, count), (graph.num_edges, count, count), (graph.num_edges, 2, count)
     if (given := (nodes.shape, edges.shape, multipliers.shape)) != wanted:
         raise ValueError(f"The node tables, edge tables and multipliers have shapes {given}, not {wanted}.")
+    data = training_set(checks, graph, labels, count, sample_weight)
     task = learning_task(
-        checks,
-        graph,
-        labels,
-        num_labels=count,
-        regularization=regularization,
-        entropy=entropy,
-        pairwise=pairwise,
-        sample_weight=sample_weight,
-        margin=margin,
+        checks, data, regularization=regularization, entropy=entropy, pairwise=pairwise, margin=margin
     )
     layout = Layout.whole(graph.num_nodes, graph.num_edges)
     state = layout.partition(State(nodes, edges, multipliers, None))

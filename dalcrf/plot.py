@@ -22,7 +22,7 @@ def segmentation(
     *,
     label_names: Sequence[str] | Mapping[Any, str] | None = None,
     ignore_label: Any = None,
-    alpha: bool = True,
+    alpha: bool | None = None,
     title: str = "Predicted",
     axes: Sequence[Axes] | None = None,
 ) -> Figure:

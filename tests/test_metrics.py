@@ -40,6 +40,8 @@ def test_void_labels_are_left_out():
         ("B-A I-A O B-B", "B-A I-A O O", 2 / 3),
         ("B-A E-A S-A", "B-A I-A B-A", 1),
         ("B-A L-A U-A U-A", "B-A I-A B-A I-A", 2 / 5),
+        ("B-A M-A E-A S-A", "B-A I-A I-A B-A", 1),
+        ("B M E S B E", "B E S S B E", 4 / 7),
         ("B-A-X I-A-X", "B-A-X I-A-Y", 0),
         ("B I O B", "B I B I", 1 / 2),
         ("O O", "O O", 0),
@@ -78,6 +80,8 @@ def test_scorers_drive_a_grid_search_and_use_the_estimators_ignore_label(name):
         ([["O"], ["O"]], [["O"], ["O", "O"]], ValueError, r"Example 1 .* \[1\].* \[2\]"),
         ([["1"]], [[1]], TypeError, "text never equals a number"),
         ([[-1]], [[0]], ValueError, "nothing to score"),
+        ([["I-ORG "]], [["I-ORG"]], ValueError, "'I-ORG ' and 'I-ORG'"),
+        ([["B-ORG", "I-ORG "]], [["B-ORG", "O"]], ValueError, "'I-ORG '.*'I-ORG'"),
         ([["NOUN"]], [["NOUN"]], ValueError, "but got 'NOUN'"),
     ],
 )
@@ -111,9 +115,49 @@ def test_a_missing_prediction_is_wrong_and_is_no_class():
     assert metrics.span_f1(truth, predicted) == 2 / 3
 
 
-def test_signed_labels_warn():
-    with pytest.warns(UserWarning, match="labels of ±1"):
-        metrics.token_accuracy([-1, 1], [1, 1])
+@pytest.mark.parametrize("metric", [metrics.token_accuracy, metrics.mean_iou])
+@pytest.mark.parametrize(("truth", "odd"), [([1, 1, -1], -1), ([0, 1, 255], 255), (["a", "b", "nan"], "nan")])
+def test_a_label_with_two_readings_is_refused_until_an_argument_chooses(metric, truth, odd):
+    predicted = [*truth[:2], truth[0]]
+    with pytest.raises(ValueError, match=f"(?=.*ignore_label={odd!r})(?=.*classes=)"):
+        metric(truth, predicted)
+    assert metric(truth, predicted, ignore_label=odd) == 1 > metric(truth, predicted, classes=truth)
+    assert metric(truth, truth, classes=truth) == 1
+
+
+@pytest.mark.parametrize("metric", [metrics.token_accuracy, metrics.mean_iou, metrics.span_f1])
+def test_a_weight_repeats_an_example_and_any_candidate_is_right(metric):
+    truth, predicted = [["B-A", "I-A"], ["O", "B-B", "B-A"]], [["B-A", "I-A"], ["B-A", "B-B", "O"]]
+    expected = pytest.approx(metric([*truth, truth[1]], [*predicted, predicted[1]]))
+    assert metric(truth, predicted, sample_weight=[1, 2]) == expected
+    assert metric(truth, predicted, sample_weight=[[1, 1], [2, 2, 2]]) == expected
+    assert metric([["B-A", {"I-A", "B-C"}], ["O", "B-B", {"B-A", "B-C"}]], predicted) == metric(
+        truth, predicted
+    )
+    with pytest.raises(ValueError, match=r"sample_weight\[1\] has shape \[2\]"):
+        metric(truth, predicted, sample_weight=[1, [1, 1]])
+
+
+def test_the_report_counts_each_type():
+    truth, predicted = "B-A I-A O B-A B-B", "B-A I-A B-C B-B B-B"
+    report = metrics.span_report([truth.split()], [predicted.split()])
+    assert {name: [*own.values()] for name, own in report.items()} == {
+        "A": [1, 0.5, 2 / 3, 2],
+        "B": [0.5, 1, 2 / 3, 1],
+        "C": [0, 0, 0, 0],
+        "micro": [0.5, 2 / 3, 4 / 7, 3],
+        "macro": pytest.approx([0.5, 0.5, 4 / 9, 3]),
+    }
+
+
+@pytest.mark.parametrize("tags", ["O B-A I-A B-B I-B", "O B-A I-A E-A S-A B-B-C E-B-C", "O B I"])
+def test_the_report_is_seqevals(tags):
+    theirs, rng = pytest.importorskip("seqeval.metrics").classification_report, np.random.default_rng(0)
+    truth, predicted = ([rng.choice(tags.split(), n % 9).tolist() for n in range(99)] for _ in range(2))
+    expected, report = theirs(truth, predicted, output_dict=True), metrics.span_report(truth, predicted)
+    assert [name.removesuffix(" avg") for name in expected] == [*report, "weighted"]
+    for ours, other in zip(report.values(), expected.values(), strict=False):
+        assert [*ours.values()] == pytest.approx([*other.values()])
 
 
 def test_a_scorer_finds_the_ignored_label_inside_a_search():
@@ -128,9 +172,8 @@ def test_tags_may_be_bytes_and_one_mask_a_picture():
     assert metrics.mean_iou(Image.fromarray(np.uint8([[0, 1], [1, 1]])), np.ones((2, 2))) == 0.375
 
 
-@pytest.mark.filterwarnings("error")
-def test_probabilities_in_place_of_labels_warn():
-    with pytest.warns(UserWarning, match="Threshold"):
+def test_probabilities_in_place_of_labels_are_refused():
+    with pytest.raises(ValueError, match="threshold.*classes="):
         metrics.mean_iou([[0, 1]], [[0.2, 0.9]])
     assert metrics.token_accuracy([[0, 1]], [np.array([np.nan, 1.0])]) == 0.5
     assert metrics.token_accuracy([[0], [0.5]], [[0.5], [0.5]]) == 0.5

@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dalcrf._data.arrays import as_array, as_concrete, as_floats, namespace, refuse, surely
-from dalcrf._data.graph import Graph, at_nodes, bad_edges, check_rows, edge_weight
+from dalcrf._data.graph import at_nodes, bad_edges, check_rows
 from dalcrf._data.missing import as_codes
 from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Seed, Tensor
-from dalcrf._data.sparse import Rows, SparseRows
 from dalcrf._idal.plain import UserSolver
 from dalcrf._idal.scalar import ScalarIDAL
 from dalcrf._idal.solver import IDAL
-from dalcrf._method.entropies import QuadraticTRW, TreeReweighted
+from dalcrf._method.curvature import curvature_faults
+from dalcrf._method.entropies import QuadraticTRW, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
 from dalcrf._runtime.status import RUNNING, Status
 
@@ -54,7 +54,7 @@ class Checks:
         self.refuse(~good, lambda _: f"{name} must be finite and {wanted}, not {value}.")
         return number
 
-    def entropy(self, entropy: Any, dtype: DTypeLike) -> Entropy:
+    def entropy(self, entropy: Any, dtype: DTypeLike, num_labels: int) -> Entropy:
         """Return the entropy with all its settings in the given type, so that any values compile once."""
         if not isinstance(entropy, Entropy):
             raise TypeError(f"entropy must be an instance such as dalcrf.Gini(1.0), not {entropy!r}.")
@@ -65,6 +65,8 @@ class Checks:
             self.refuse(
                 ~((epsilon >= 0) & (epsilon < 1)), lambda _: f"epsilon must be in [0, 1), not {epsilon}."
             )
+        for failed, message in curvature_faults(entropy, num_labels, dtype):
+            self.refuse(failed, message)
         return entropy
 
     def solver(self, solver: Any, dtype: DTypeLike) -> IDAL | UserSolver:
@@ -112,16 +114,16 @@ class Checks:
         return weight
 
     def even_weights(self, entropy: Entropy, weight: PerClique, edges: EdgeList) -> None:
-        """Under `TreeReweighted`, refuse weights that differ within a connected component."""
-        if not isinstance(entropy, TreeReweighted):
+        """Under `Exact` and `TreeReweighted`, refuse weights that differ within a connected component."""
+        if not isinstance(entropy, WholeGraphEntropy):
             return
         first, second = at_nodes(weight, edges.clip(0)).T
         self.refuse(
             (first != second) & (first > 0) & (second > 0),
             lambda edge: (
-                f"TreeReweighted takes one weight for each connected example, but edge {edge} joins "
+                f"{type(entropy).__name__} takes one weight for each component, but edge {edge} joins "
                 f"weights of {first[edge]:g} and {second[edge]:g}, and the loss would not be convex. To "
-                "weigh nodes or classes (class_weight), use dalcrf.Gini, or a margin."
+                "weigh nodes or classes (class_weight), use dalcrf.Shannon(), or a margin."
             ),
         )
 
@@ -139,63 +141,6 @@ class Checks:
         bad = bad_edges(edges, nodes)
         self.refuse(bad)
         return edges if surely(~bad.any()) else namespace(edges).where(bad[:, None], -1, edges)
-
-    def graph(self, graph: Graph, live: Mask, dtype: DTypeLike) -> Graph:
-        """Return a plain graph of the given float type, with zeros in all that is not live."""
-        graph = Graph._assemble(**{name: getattr(graph, name) for name in Graph.__dataclass_fields__})
-        graph = jax.tree.map(as_array, graph)
-        edges = self.edges(graph.edges, graph.num_nodes)
-        changes = {"edges": edges}
-        for kind, alive in (("node", live), ("edge", edge_weight(edges, live.astype(dtype)) > 0)):
-            changes[f"{kind}_features"] = self._features(
-                getattr(graph, f"{kind}_features"), alive, kind, dtype
-            )
-            types, count = getattr(graph, f"{kind}_types"), getattr(graph, f"num_{kind}_types")
-            if not surely(((types >= 0) & (types < count)).all()):
-                self.refuse(
-                    alive & ((types < 0) | (types >= count)), lambda row: f"Row {row} has an unknown type."
-                )
-                changes[f"{kind}_types"] = types.clip(0, count - 1)
-        if graph.node_offsets is not None:
-            changes["node_offsets"] = self.scores(
-                graph.node_offsets.astype(dtype), live, "node_offsets", "node"
-            )
-        return graph.replace(**changes)
-
-    def _features(self, features: Rows, live: Mask, kind: str, dtype: DTypeLike) -> Rows:
-        def checked(values: Tensor, live: Mask, owner: Callable[[int], object] = int) -> Tensor:
-            values = values.astype(dtype, copy=False)
-            if not surely(namespace(values).isfinite(values).all()):
-                values = zero_unless(live, values)
-                self.refuse(
-                    ~namespace(values).isfinite(values),
-                    lambda row: (
-                        f"{kind}_features must be finite, but {kind} {owner(row)} has NaN or an infinity."
-                    ),
-                )
-            return values
-
-        if not isinstance(features, SparseRows):
-            return checked(features, live)
-        if (more := features.overflow) is not None:
-            values = checked(more.values, at_nodes(live, more.owners), more.owners.__getitem__)
-            features = features.replace(overflow=more.replace(values=values))
-        return features.replace(values=checked(features.values, live))
-
-
-def check_graph(graph: Any) -> None:
-    """Raise unless this is one Graph."""
-    if not isinstance(graph, Graph):
-        hint = " Join a list of graphs with dalcrf.batch." if isinstance(graph, list | tuple) else ""
-        raise TypeError(f"graph must be a dalcrf.Graph, not a {type(graph).__name__}.{hint}")
-
-
-def check_offsets(graph: Graph, num_labels: int) -> None:
-    """Raise unless the graph's offsets, if any, have a column per label."""
-    if graph.node_offsets is not None and graph.node_offsets.shape[1] != num_labels:
-        raise ValueError(
-            f"node_offsets has {graph.node_offsets.shape[1]} columns, but there are {num_labels} labels."
-        )
 
 
 def as_count(value: Any, name: str, least: int) -> int:

@@ -1,28 +1,142 @@
-"""Which engine answers."""
+"""Which engine answers, and which entropy a user gets who names none."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from dalcrf._api.checks import as_count
+from dalcrf._data.arrays import as_array, is_traced, possibly
+from dalcrf._data.graph import Graph
+from dalcrf._data.memory import memory_limit
+from dalcrf._data.segments import components
+from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar
+from dalcrf._data.sparse import SparseRows
+from dalcrf._elimination.engine import ExactEngine, fits_within, live_edges
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._idal.engine import CliqueEngine
 from dalcrf._idal.plain import UserSolver, plain_solver
 from dalcrf._idal.solver import IDAL, BlockIDAL
 from dalcrf._idal.stores import given_store
-from dalcrf._method.entropies import TreeReweighted
+from dalcrf._likelihood.engine import LikelihoodEngine
+from dalcrf._likelihood.oracles import EVALUATIONS
+from dalcrf._method.entropies import Exact, Gini, Shannon, TreeReweighted, WholeGraphEntropy
+from dalcrf._method.entropy import Entropy
+from dalcrf._method.layout import table_bytes
 from dalcrf._method.task import Task
 from dalcrf._runtime.engine import Engine
 from dalcrf._trees.engine import TreeEngine
 
+# Seconds that a relaxation takes: to compile, and in a whole solve for each entry of an edge's table.
+_COMPILING, _PER_ENTRY = 5.0, 1e-6
+_FEW_EXAMPLES, _LONG, _FEW_WEIGHTS = 32, 200, 1e6
+_LARGE = 30.0  # The root mean square of a feature.
 
-def choose_engine(task: Task, slots: Any, solver: IDAL | UserSolver = IDAL()) -> Engine:
-    """Choose by the task's entropy, and refuse the options that it cannot take."""
+
+class Learning(NamedTuple):
+    """What a fit asks of its engine.
+
+    Attributes:
+        on_one_host: Whether it runs outside a trace, and on no mesh.
+        allowed: [nodes, K], if labels are to be summed over.
+    """
+
+    solver: IDAL | UserSolver
+    tolerance: Scalar
+    on_one_host: bool
+    allowed: Mask | None = None
+
+
+def choose_engine(task: Task, slots: Any, learning: Learning | None = None) -> Engine:
+    """Choose for an inference or for a fit, and refuse the options that the choice cannot take."""
+    solver = IDAL() if learning is None else learning.solver
     steps: CliqueSolver = BlockIDAL(solver) if isinstance(solver, IDAL) else plain_solver(solver)
     if slots is not None:
         steps = given_store(steps, task.entropy, as_count(slots, "slots", 4), task.num_labels)
-    if not isinstance(task.entropy, TreeReweighted):
-        return CliqueEngine(steps, may_use_slots=slots is None)
-    if not isinstance(solver, IDAL):
-        raise ValueError(
-            "TreeReweighted is learned by steps on whole examples, which only solver=dalcrf.IDAL() takes."
+    engine: Engine = CliqueEngine(steps, may_use_slots=slots is None)
+    if learning is not None and not isinstance(solver, IDAL):
+        extras = task.regulariser.l1, learning.allowed
+        if isinstance(task.entropy, WholeGraphEntropy) or any(extra is not None for extra in extras):
+            raise ValueError(
+                f"{type(solver).__name__} steps on single cliques, so it cannot take Exact, TreeReweighted, "
+                "l1 or missing labels. Use solver=dalcrf.IDAL()."
+            )
+        return engine
+    assert isinstance(solver, IDAL)
+    if isinstance(task.entropy, WholeGraphEntropy):
+        engine = ExactEngine() if needs_elimination(task) else TreeEngine(solver.proximal, solver.blocks)
+    if learning is None:
+        return engine
+    if learning.allowed is not None and isinstance(engine, CliqueEngine):
+        engine = CliqueEngine(BlockIDAL(solver), may_use_slots=False)
+    if (
+        learning.allowed is not None
+        or isinstance(engine, ExactEngine)
+        or (learning.on_one_host and _suits_lbfgs(task))
+    ):
+        return LikelihoodEngine(engine, learning.tolerance, learning.allowed)
+    return engine
+
+
+def _suits_lbfgs(task: Task) -> bool:
+    """SDCA needs many examples, and in float32 it needs dense features of a moderate size."""
+    graph, live = task.graph, task.weight > 0
+    if not isinstance(task.entropy, WholeGraphEntropy | Shannon):
+        return False
+    dense = (rows for rows in (graph.node_features, graph.edge_features) if not isinstance(rows, SparseRows))
+    if any(np.einsum("nf,nf->f", rows, rows).max(initial=0) > _LARGE**2 * len(rows) for rows in dense):
+        return True
+    trees = live.sum() - np.count_nonzero(task.edge_weight())
+    few = trees < min(_FEW_EXAMPLES, live.sum() / _LONG) and sum(task.sizes().weights) < _FEW_WEIGHTS
+    return isinstance(task.entropy, WholeGraphEntropy) and few and is_forest(graph.edges, live)
+
+
+def needs_elimination(task: Task) -> bool:
+    """Say whether the task is to be solved exactly, and may have loops."""
+    if not isinstance(task.entropy, Exact):
+        return False
+    if is_traced(task.graph.edges):
+        raise TypeError(
+            "Exact plans its elimination from the edges, so they cannot be traced. Close over them as a "
+            "NumPy array, or use dalcrf.TreeReweighted(), which is exact on chains and trees."
         )
-    return TreeEngine(solver.proximal, solver.blocks)
+    return not is_forest(task.graph.edges, possibly(task.weight > 0))
+
+
+def choose_entropy(
+    graph: Graph, weight: PerClique, num_labels: int, *, latent: bool, slots: int | None = None
+) -> Entropy:
+    """Choose the default of the estimators and of `fit_latent`.
+
+    Args:
+        weight: Each node's, 0 if it is masked.
+        latent: Whether a node that is not masked has no single label.
+    """
+    edges = live_edges(as_array(graph.edges), weight > 0)
+    first, second = weight[edges[edges[:, 0] >= 0]].T
+    if slots is not None:
+        return Gini()
+    if (first != second).any():
+        return Shannon()
+    if is_narrow(edges, weight > 0, num_labels, EVALUATIONS * (1 + latent)):
+        return Exact()
+    if latent or table_bytes(len(edges), num_labels, np.float32) > memory_limit():
+        return TreeReweighted()
+    return Shannon()
+
+
+def is_narrow(edges: EdgeList, mask: Mask, num_labels: int, evaluations: int = 1) -> bool:
+    """Say whether finding the exact marginals so many times costs no more than solving a relaxation."""
+    if is_traced(edges):
+        return False
+    edges, live = as_array(edges), possibly(as_array(mask))
+    seconds = _COMPILING + _PER_ENTRY * len(edges) * num_labels**2
+    return is_forest(edges, live) or fits_within(edges, live, num_labels, evaluations, seconds)
+
+
+def is_forest(edges: EdgeList, live: Mask) -> bool:
+    """Say whether the concrete edges between live nodes form no loop. A repeated edge is one."""
+    first, second = edges.T
+    if (first < second).all() and (second[1:] > second[:-1]).all():  # As in chains.
+        return True
+    kept = live_edges(edges, live)[:, 0] >= 0
+    return bool(kept.sum() == len(live) - 1 - components(edges, kept, len(live)).max(initial=-1))

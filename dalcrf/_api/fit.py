@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from dalcrf._api.checked_graph import training_set
 from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.engines import choose_engine
+from dalcrf._api.engines import Learning, choose_engine
 from dalcrf._api.learning import Job, learn_in_trace, learn_on_host
 from dalcrf._api.learning_task import learning_task, refuse_lost_edges
 from dalcrf._api.outcome import warn_unless_converged
@@ -18,7 +19,7 @@ from dalcrf._data.arrays import as_array, namespace, refuse
 from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.graph import Graph
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Scalar
+from dalcrf._data.shapes import Mask
 from dalcrf._idal.solver import IDAL
 from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
@@ -27,7 +28,7 @@ from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
-from dalcrf._runtime.backends import TRACE, backend_for
+from dalcrf._runtime.backends import HOST, TRACE, backend_for
 from dalcrf._runtime.checkpoint import Checkpoint
 from dalcrf._runtime.driver import Goal
 from dalcrf._runtime.placement import Placement
@@ -117,58 +118,63 @@ def fit(
         >>> result.converged, bool(result.gap <= 1e-3 * result.primal)
         (True, True)
     """
-    options = _Options(solver, slots, tolerance, max_epochs, key, init, checkpoint_every)
-    objective = {"entropy": entropy, "pairwise": pairwise, "sample_weight": sample_weight, "margin": margin}
-    job, warm, seconds = _check(
-        graph, labels, options, num_labels=num_labels, regularization=regularization, l1=l1, **objective
-    )
-    backend = backend_for(job, warm)
-    if backend is TRACE and (checkpoint is not None or mesh is not None):
-        raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
-    file = None if checkpoint is None else Checkpoint(checkpoint, job.task, float(seconds))
-    warm, placement = (file and file.read()) or warm, Placement(backend, mesh)
-    copies = 1 if warm is None and mesh is None and file is None else 2
-    job = job._replace(engine=job.engine.plan_fit(job.task, placement, warm, copies))
-    refuse_lost_edges(job.task)
-    if backend is TRACE:
-        state, layout = warm or (None, None)
-        return TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(job.goal.max_steps))
-    result, full = learn_on_host(job, warm, placement, file, progress), ""
-    if not result.converged and (kept := result._state.kept) is not None:
-        nodes = result._layout.nodes.collect(np.asarray(result._state.nodes))
-        full = slots_advice(nodes[job.task.weight > 0], kept.shape[1])
-    warn_unless_converged(result, "fit", _ADVICE, full)
-    return result
-
-
-class _Options(NamedTuple):
-    """The arguments that do not change the objective, as the user gave them."""
-
-    solver: Any
-    slots: Any
-    tolerance: Any
-    max_epochs: Any
-    key: Any
-    init: Any
-    checkpoint_every: Any
-
-
-def _check(
-    graph: Graph, labels: Any, options: _Options, **objective: Any
-) -> tuple[Job, Snapshot | None, Scalar]:
-    """Check every argument, once. Return the job, its warm start, and the seconds between checkpoints."""
     checks = Checks()
-    task = learning_task(checks, graph, labels, **objective)
-    dtype = task.weight.dtype
-    engine = choose_engine(task, options.slots, checks.solver(options.solver, dtype))
-    if task.l1 is not None and not engine.takes_l1:
-        raise NotImplementedError(f"l1 cannot be used with {type(task.entropy).__name__}.")
+    data = training_set(checks, graph, labels, num_labels, sample_weight)
+    task = learning_task(
+        checks, data, entropy=entropy, regularization=regularization, l1=l1, pairwise=pairwise, margin=margin
+    )
+    options = Options(
+        solver, slots, tolerance, max_epochs, key, init, progress, checkpoint, checkpoint_every, mesh
+    )
+    return learn(checks, task, options)[0]
+
+
+class Options(NamedTuple):
+    """The arguments of `fit` that do not change the objective, as the user gave them."""
+
+    solver: Any = IDAL()
+    slots: Any = None
+    tolerance: Any = 1e-3
+    max_epochs: Any = 1000
+    key: Any = None
+    init: Any = None
+    progress: bool | None = None
+    checkpoint: Any = None
+    checkpoint_every: Any = 60.0
+    mesh: Any = None
+
+
+def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = None) -> tuple[FitResult, Any]:
+    """Check the options, and minimise the objective. On the host, also return the solver's last state."""
+    dtype, seed, warm = task.weight.dtype, as_seed(options.key), _warm_start(options.init, task)
+    solver = checks.solver(options.solver, dtype)
     tolerance = checks.number(options.tolerance, "tolerance", dtype, zero=True)
     seconds = checks.number(options.checkpoint_every, "checkpoint_every", np.float64, zero=True)
+    backend, mesh = backend_for(task, warm, solver, tolerance, seed, checks.valid), options.mesh
+    if backend is TRACE and (options.checkpoint is not None or mesh is not None):
+        raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
+    engine = choose_engine(
+        task, options.slots, Learning(solver, tolerance, backend is HOST and mesh is None, allowed)
+    )
     steps = np.int32(math.floor(as_count(options.max_epochs, "max_epochs", 0) / engine.passes))
     zero = np.zeros((), dtype)
     goal = Goal(tolerance, zero, zero + np.inf, zero - np.inf, steps, checks.verdict())
-    return Job(task, engine, goal, as_seed(options.key)), _warm_start(options.init, task), seconds
+
+    file = None if options.checkpoint is None else Checkpoint(options.checkpoint, task, float(seconds))
+    warm, placement = (file and file.read()) or warm, Placement(backend, mesh)
+    copies = 1 if warm is None and mesh is None and file is None else 2
+    job = Job(task, engine.plan_fit(task, placement, warm, copies), goal, seed)
+    if allowed is None:
+        refuse_lost_edges(task)
+    if backend is TRACE:
+        state, layout = warm or (None, None)
+        return TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(steps)), None
+    (result, last), full = learn_on_host(job, warm, placement, file, options.progress), ""
+    if not result.converged and (kept := result._state.kept) is not None:
+        nodes = result._layout.nodes.collect(np.asarray(result._state.nodes))
+        full = slots_advice(nodes[task.weight > 0], kept.shape[1])
+    warn_unless_converged(result, "fit", _ADVICE, full)
+    return result, last
 
 
 def _warm_start(init: Any, task: Task) -> Snapshot | None:

@@ -8,7 +8,7 @@ import numpy as np
 from dalcrf._api.checks import Checks
 from dalcrf._api.pair_arguments import as_pair_scores
 from dalcrf._data.arrays import as_array, as_signed, namespace, nan_unless, surely
-from dalcrf._data.graph import Graph, as_edges, checked_mask, edge_weight
+from dalcrf._data.graph import as_edges, checked_mask, edge_weight
 from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
@@ -16,7 +16,7 @@ from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.roundoff import accurate_sum
-from dalcrf._method.task import Task
+from dalcrf._method.task import Task, inference_task
 from dalcrf._runtime.status import RUNNING, Status
 
 RawScores = tuple[NodeRows, PairScores, EdgeList, Mask]
@@ -118,18 +118,13 @@ def pose(
     if len(pair_best) == 1:
         pair_weight = pair_weight.sum(keepdims=True)
 
-    xp, entropy = namespace(node_best, pair_best, weight, edges), checks.entropy(entropy, nodes.dtype)
+    xp, entropy = (
+        namespace(node_best, pair_best, weight, edges),
+        checks.entropy(entropy, nodes.dtype, len(nodes)),
+    )
     best, weights = xp.concatenate([node_best, pair_best]), xp.concatenate([weight, pair_weight])
     shifts = weights * xp.where(best > FORBIDDEN, best, 0)
-    task = Task(
-        graph=_bare_graph(nodes.T, edges),
-        labels=np.full(len(weight), -1, np.int32),
-        weight=weight,
-        entropy=entropy,
-        regularization=np.ones((), nodes.dtype),
-        num_labels=len(nodes),
-        edge_offsets=pair_scores,
-    )
+    task = inference_task(nodes.T, pair_scores, edges, weight, entropy)
     return Posed(task, *accurate_sum(shifts), checks.verdict(), dead)
 
 
@@ -138,14 +133,3 @@ def unless_failed(status: Count, value: Tensor, if_infeasible: float) -> Tensor:
     xp = namespace(status, value)
     value = xp.where(status == int(Status.INFEASIBLE), if_infeasible, value)
     return nan_unless(status != int(Status.INVALID), value)
-
-
-def _bare_graph(offsets: NodeRows, edges: EdgeList) -> Graph:
-    """Make a graph with no features out of parts that have been checked."""
-    empty = Graph(np.zeros((len(offsets), 0), offsets.dtype), [])
-    return empty.replace(
-        edges=edges,
-        edge_features=np.zeros((len(edges), 0), offsets.dtype),
-        edge_types=np.zeros(len(edges), np.int32),
-        node_offsets=offsets,
-    )

@@ -1,6 +1,6 @@
 """Running a checked fit, on the host or in a trace, and wrapping its result."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from dalcrf._method.whitening import rotate_weights, whiten
 from dalcrf._runtime import driver
 from dalcrf._runtime.backends import Trace
 from dalcrf._runtime.checkpoint import Checkpoint
+from dalcrf._runtime.derivatives import refused
 from dalcrf._runtime.engine import Engine
 from dalcrf._runtime.placement import Placement, outside_any_mesh
 from dalcrf._runtime.progress import deferred_interrupt, progress_bar
@@ -38,8 +39,8 @@ def learn_on_host(
     placement: Placement,
     store: Checkpoint | None,
     progress: bool | None,
-) -> FitResult:
-    """Solve chunk by chunk, with a progress bar, checkpoints and Ctrl-C in between."""
+) -> tuple[FitResult, Any]:
+    """Solve chunk by chunk, with a progress bar, checkpoints and Ctrl-C in between. Give the state too."""
     task, engine, goal, seed = job
 
     def snapshot(run: driver.Run) -> Snapshot:
@@ -54,7 +55,7 @@ def learn_on_host(
 
     with outside_any_mesh():
         _check_agreement(task, placement)
-        task = whiten(task, placement.add_up)
+        task = whiten(task, placement.add_up) if engine.whitens else task
         start = engine.start(task, placement, warm and _rotated(task, warm))
         with (
             progress_bar(progress, int(goal.max_steps * engine.passes), engine.passes) as show,
@@ -73,7 +74,7 @@ def learn_on_host(
             result = jax.device_put(_result(task, engine, run, history, snapshot(run)))
     if pressed.is_set() or run.status == RUNNING:
         raise Interrupted(result)
-    return result
+    return result, run.state
 
 
 def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layout, steps: int) -> FitResult:
@@ -90,7 +91,10 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     invalid = run.status == int(Status.INVALID)
     weights, bounds = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), (state.weights, run.certificate))
     solved, values = (state.replace(weights=weights), layout), jnp.stack([bounds.primal, bounds.dual])
-    (primal, dual), weights = engine.optimum(task, run.state, solved, values)
+    if task.regulariser.l1 is None:
+        (primal, dual), weights = engine.optimum(task, run.state, solved, values)
+    else:
+        (primal, dual), weights = refused((values, weights), task, "A fit with l1 has no derivative.")
     bounds, history = backend.diagnostic((bounds, history), task)
     run = run._replace(certificate=bounds._replace(primal=primal, dual=dual))
     state = state.replace(weights=weights)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._api.checked_graph import training_set
+from dalcrf._api.checked_graph import TrainingSet
 from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import (
     as_floats,
@@ -22,29 +22,23 @@ from dalcrf._method.ties import as_ties
 
 def learning_task(
     checks: Checks,
-    graph: Graph,
-    labels: Any,
+    data: TrainingSet,
     *,
-    num_labels: int | None,
-    regularization: Any,
     entropy: Any,
-    pairwise: Any,
-    sample_weight: Any,
-    margin: Any,
+    regularization: Any = 1.0,
     l1: Any = 0.0,
+    pairwise: Any = "full",
+    margin: Any = 0.0,
 ) -> Task:
-    """Check what defines the objective, and fold the masks into weights and the margin into offsets."""
-    graph, labels, weight, count = training_set(checks, graph, labels, num_labels, sample_weight)
-    dtype = weight.dtype
+    """Check the rest of what defines the objective, and fold the margin into the offsets."""
+    (graph, labels, weight, count), dtype = data, data.weight.dtype
     checks.even_weights(entropy, weight, graph.edges)
-    regulariser = as_regulariser(checks, regularization, l1, dtype)
     return Task(
         graph=with_margin(checks, graph, labels, margin, count, dtype),
         labels=labels,
         weight=weight,
-        entropy=checks.entropy(entropy, dtype),
-        regularization=regulariser.strength,
-        l1=regulariser.l1,
+        entropy=checks.entropy(entropy, dtype, count),
+        regulariser=as_regulariser(checks, regularization, l1, dtype),
         num_labels=count,
         ties=as_ties(pairwise, graph.edge_features.shape[1]),
     )
@@ -60,11 +54,6 @@ def as_regulariser(checks: Checks, regularization: Any, l1: Any, dtype: DTypeLik
     l1 = checks.number(l1, "l1", dtype, zero=True)
     strength = checks.number(regularization, "regularization", dtype)
     return Regulariser(strength, None if surely(l1 == 0) else l1)
-
-
-def training_labels(checks: Checks, graph: Graph, given: Any, num_labels: int | None) -> tuple[Labels, int]:
-    """Return the labels, with -1 for those that are missing or masked, and K."""
-    return training_set(checks, graph, given, num_labels, None)[1::2]
 
 
 def refuse_lost_edges(task: Task) -> None:

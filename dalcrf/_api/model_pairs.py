@@ -1,5 +1,7 @@
 """A model's pair scores on a graph, without a table for each edge."""
 
+from typing import Any
+
 import numpy as np
 
 from dalcrf._data.arrays import namespace, surely
@@ -36,3 +38,13 @@ def potts_weight(weights: Tensor, graph: Graph) -> PerClique:
     """Give each edge its score for equal labels, under weights [types, f]."""
     xp = namespace(weights, graph)
     return (xp.asarray(weights)[graph.edge_types] * graph.edge_features).sum(1)
+
+
+def forbid_pairs(pairs: Any, allowed: np.ndarray) -> Any:
+    """Give -inf to the pairs of labels that [K, K] booleans do not allow, in tables or `structured_pairs`."""
+    if isinstance(pairs, np.ndarray):
+        return np.where(allowed, pairs, -np.inf)
+    if isinstance(pairs, Agreement):
+        identity = np.eye(len(allowed), dtype=pairs.equal.dtype)[..., None]
+        pairs = Combination(pairs.equal[None], identity[None], 0 * identity, pairs.unequal)
+    return pairs.replace(barred=np.where(allowed[..., None], pairs.barred, -np.inf))

@@ -1,15 +1,17 @@
 """Applying a model to a graph."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
 
-from dalcrf._api.checks import Checks, check_graph, check_offsets
+from dalcrf._api.checked_graph import checked_graph, require_graph
+from dalcrf._api.checks import Checks
 from dalcrf._api.decode import decode
+from dalcrf._api.engines import is_narrow
 from dalcrf._api.infer import infer
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.linear_maps import moments_adjoint
@@ -17,14 +19,78 @@ from dalcrf._api.model_pairs import structured_pairs
 from dalcrf._data.arrays import as_array, float_type, namespace, nan_unless, possibly, surely
 from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.graph import Graph, edge_weight
+from dalcrf._data.notices import warn
 from dalcrf._data.public import public
 from dalcrf._data.segments import multiply_by
-from dalcrf._data.shapes import Mask, NodeRows, Tensor
+from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
 from dalcrf._data.sparse import Rows, SparseRows, overflow_of
 from dalcrf._kernels.scores import max_normalised_rows
+from dalcrf._method.entropies import Exact, TreeReweighted
+from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import require_room
 from dalcrf._method.model import Model
 from dalcrf._runtime.backends import TRACE
+from dalcrf._runtime.status import Status
+from dalcrf._trees.forward_backward import sum_over_chains
+from dalcrf._trees.viterbi import best_on_chains
+
+
+class ModelScores(NamedTuple):
+    """A model's scores on a graph, from which every prediction is made. -inf forbids.
+
+    Attributes:
+        pairs: One [K, K] table for all edges, one for each, or `PairScores`.
+        lengths: If the graph is chains that lie end to end, with one table and no mask, their lengths. NumPy
+            then answers in less time than checking and ordering the edges would take, and JAX is not started.
+    """
+
+    nodes: NodeRows
+    pairs: Any
+    edges: EdgeList
+    mask: Mask
+    lengths: np.ndarray | None = None
+
+    def best(self, **options: Any) -> tuple[Labels, Flag]:
+        """Return the best labelling, and whether any may be allowed. The options are `decode`'s."""
+        if self.lengths is None:
+            best = decode(self.nodes, self.pairs, self.edges, node_mask=self.mask, **options)
+            return best.labels, best.status != Status.INFEASIBLE
+        labels = best_on_chains(self.nodes, self.pairs, self.lengths)
+        score = self.nodes[np.arange(len(labels)), labels].sum() + self.pairs[*labels[self.edges].T].sum()
+        return labels, score > -np.inf
+
+    def marginals(self, entropy: Entropy, **options: Any) -> tuple[NodeRows, Scalar]:
+        """Return the nodes' marginals, and `infer`'s value. The options are `infer`'s."""
+        if self.lengths is None or not is_likelihood(entropy):
+            found = infer(self.nodes, self.pairs, self.edges, entropy=entropy, node_mask=self.mask, **options)
+            return found.nodes, found.value
+        nodes, value = sum_over_chains(self.nodes, self.pairs, self.lengths, float(entropy.strength))
+        return nodes.astype(self.nodes.dtype), value
+
+    def affordable(self, entropy: Entropy, *, quietly: bool = False) -> Entropy:
+        """Return a model's entropy, or the bound on `Exact` where this graph is too wide for that."""
+        if (
+            not isinstance(entropy, Exact)
+            or self.lengths is not None
+            or is_narrow(self.edges, self.mask, self.nodes.shape[1])
+        ):
+            return entropy
+        if not quietly:
+            warn(
+                "This graph is too wide for the model's entropy, Exact, or its edges are traced. So these "
+                "marginals are those of TreeReweighted, which are approximate where there are loops."
+            )
+        return TreeReweighted(entropy.strength)
+
+
+def is_likelihood(entropy: Entropy) -> bool:
+    """Say whether, on a forest, this entropy gives the CRF's own probabilities."""
+    return isinstance(entropy, Exact | TreeReweighted)
+
+
+def most_likely(marginals: NodeRows) -> Labels:
+    """Return each node's label of greatest marginal, or -1 if it is masked or its marginals are NaN."""
+    return namespace(marginals).where(marginals.sum(1) > 0, marginals.argmax(1), -1).astype(np.int32)
 
 
 @public()
@@ -39,7 +105,7 @@ def scores(model: Model, graph: Graph) -> tuple[Array, Array]:
         >>> scores(model, Graph([[2.0], [0.5]], [[0, 1]]))[0].tolist()
         [[2.0, -2.0], [0.5, -0.5]]
     """
-    return jax.device_put(solver_scores(model, graph, None, share=False))
+    return jax.device_put(tuple(model_scores(model, graph, plain=True)[:2]))
 
 
 @public()
@@ -56,15 +122,17 @@ def marginals(
 ) -> Array:
     """Return each node's marginals [nodes, K] under the model's entropy, with zeros for masked nodes.
 
+    If that is `Exact` and the graph is too wide for it, they are those of `TreeReweighted`, with a warning.
+
     Args:
         known: [nodes] integers. A node whose entry is not negative is held at that label.
         allowed: [nodes, K] booleans, the labels that each node may take.
 
     The other options are those of `infer`, and so are the derivatives.
     """
-    nodes, edges = solver_scores(model, graph, known, share=True, structured=True, allowed=allowed)
+    found = model_scores(model, graph, known, allowed)
     options = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
-    return infer(nodes, edges, graph.edges, entropy=model.entropy, node_mask=graph.node_mask, **options).nodes
+    return found.marginals(found.affordable(model.entropy), **options)[0]
 
 
 @public()
@@ -96,23 +164,31 @@ def predict(
         >>> predict(model, Graph([[2.0], [-0.5]], [[0, 1]])).tolist()
         [0, 0]
     """
-    if method not in ("map", "marginal"):
-        raise ValueError(f"method must be 'map' or 'marginal', not {method!r}.")
     given = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     options = {name: value for name, value in given.items() if value is not None}
-    if method == "map":
-        nodes, edges = solver_scores(model, graph, known, share=True, structured=True, allowed=allowed)
-        return decode(nodes, edges, graph.edges, node_mask=graph.node_mask, **options).labels
-    tables = as_array(marginals(model, graph, known=known, allowed=allowed, **options))
-    return jax.device_put(namespace(tables).where(tables.sum(1) > 0, tables.argmax(1), -1).astype(np.int32))
+    if checked_method(method) == "map":
+        return model_scores(model, graph, known, allowed).best(**options)[0]
+    tables = marginals(model, graph, known=known, allowed=allowed, **options)
+    return jax.device_put(most_likely(as_array(tables)))
 
 
-def solver_scores(
-    model: Model, graph: Graph, known: Any, *, share: bool, structured: bool = False, allowed: Any = None
-) -> tuple[NodeRows, Any]:
-    """Return the scores. With `share`, they are for a solver: edges that are all alike may get one [K, K]
-    table, and offsets lose their constants, beside which the learned scores could round away. With
-    `structured` too, the edges may get `PairScores` in the place of tables."""
+def checked_method(method: Any) -> str:
+    """Return the name of a way to predict."""
+    if method not in ("map", "marginal"):
+        raise ValueError(f"method must be 'map' or 'marginal', not {method!r}.")
+    return method
+
+
+def model_scores(
+    model: Model, graph: Graph, known: Any = None, allowed: Any = None, *, plain: bool = False
+) -> ModelScores:
+    """Check a graph against a model, and score it.
+
+    Args:
+        plain: Whether the scores are to be shown, with a table for each edge. Otherwise they are for a
+            solver: edges keep no table that they do not need, and offsets lose their constants, beside which
+            the learned scores could round away.
+    """
     checks = Checks()
     _check_shapes(model, graph)
     weights = as_array(model.node_weights), as_array(model.edge_weights)
@@ -122,10 +198,10 @@ def solver_scores(
         lambda _: "The model's weights are not finite.",
     )
     counts = {"num_node_types": len(weights[0]), "num_edge_types": len(weights[1])}
-    graph = checks.graph(graph.replace(**counts), as_array(graph.node_mask), dtype)
+    graph = checked_graph(checks, graph.replace(**counts), as_array(graph.node_mask), dtype, model.num_labels)
     live = edge_weight(graph.edges, graph.node_mask.astype(dtype)) > 0
-    shared = share and _edges_are_alike(graph, live)
-    pairs = structured_pairs(weights[1].astype(dtype), graph, alike=shared) if structured else None
+    shared = not plain and _edges_are_alike(graph, live)
+    pairs = None if plain else structured_pairs(weights[1].astype(dtype), graph, alike=shared)
     shared = shared or pairs is not None
     require_room(1 if shared else graph.num_edges, model.num_labels, dtype)
 
@@ -146,23 +222,23 @@ def solver_scores(
         nodes, edges = TRACE.call(moments_adjoint, bare, weights)
     xp = namespace(nodes, graph, known, allowed)
     if graph.node_offsets is not None:
-        nodes = nodes + (max_normalised_rows(graph.node_offsets) if share else graph.node_offsets)
+        nodes = nodes + (graph.node_offsets if plain else max_normalised_rows(graph.node_offsets))
     edges = edges[0] if shared and pairs is None else edges
-    if not share:
+    if plain:
         nodes, edges = xp.where(graph.node_mask[:, None], nodes, 0), xp.where(live[:, None, None], edges, 0)
         edges = nan_unless(checks.valid, edges)
     nodes = restrict(checks, nodes, allowed, graph.node_mask)
     if known is not None:
         nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
-    return nan_unless(checks.valid, nodes), edges if pairs is None else pairs
+    pairs = edges if pairs is None else pairs
+    return ModelScores(nan_unless(checks.valid, nodes), pairs, graph.edges, graph.node_mask)
 
 
 def _check_shapes(model: Model, graph: Graph) -> None:
     if not isinstance(model, Model):
         hint = " Pass its .model." if hasattr(model, "model") else ""
         raise TypeError(f"model must be a dalcrf.Model, not a {type(model).__name__}.{hint}")
-    check_graph(graph)
-    check_offsets(graph, model.num_labels)
+    require_graph(graph)
     for kind, (types, width, *_) in (("node", model.node_weights.shape), ("edge", model.edge_weights.shape)):
         rows, given = getattr(graph, f"{kind}_features").shape
         if rows and given != width:

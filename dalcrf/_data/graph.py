@@ -250,11 +250,6 @@ def checked_mask(mask: Any, nodes: int) -> tuple[Mask, Flag]:
     return mask.astype(bool) | bad, ~bad
 
 
-def as_mask(mask: Any, nodes: int) -> Mask:
-    """Return the booleans of `checked_mask`."""
-    return checked_mask(mask, nodes)[0]
-
-
 def check_rows(array: Rows, rows: int, name: str, unit: str, ndim: int = 1) -> None:
     """Raise unless `array` has `ndim` axes and one row for each of `rows` nodes or edges."""
     if len(array.shape) != ndim or array.shape[0] != rows:

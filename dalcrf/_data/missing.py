@@ -9,10 +9,6 @@ from jaxtyping import Bool, Int
 from dalcrf._data.arrays import as_array, as_integers, namespace
 from dalcrf._data.shapes import Tensor
 
-AMBIGUOUS_SIGN = (
-    "A negative label means that there is none, so if -1 is a class, as in labels of ±1, recode it as 0."
-)
-
 
 def as_codes(labels: Any, name: str, void: Any = None) -> Int[Tensor, "..."]:
     """Convert to int32, with -1 for None, NaN, `pandas.NA`, `void`, and masked or negative entries."""

@@ -88,7 +88,8 @@ def _greedy(neighbours: list[list[int]], bits: list[float], price: float, noise:
         + extra
         for own, extra in zip(near, noise, strict=True)
     ]
-    heap, order = sorted(zip(keys, itertools.count())), []
+    heap = sorted(zip(keys, itertools.count()))
+    order: list[int] = []
     while heap:
         key, node = heapq.heappop(heap)
         if key != keys[node]:

@@ -143,7 +143,7 @@ def _backtrack(xp: Namespace, tree: Tree, operands: Operands, noise: Tensor | No
     ranks = {MEMBERS: np.arange(members, dtype=np.int32)[None]}
 
     def index(nodes: tuple[int, ...]) -> Tensor:
-        flat = 0
+        flat: Tensor = 0
         for node in nodes:
             flat = flat * (members if node == MEMBERS else tree.sizes[node]) + ranks[node]
         return flat

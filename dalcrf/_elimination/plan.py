@@ -24,6 +24,7 @@ from dalcrf._elimination.tree import Scope, Tree, contraction_tree
 
 # Seconds: to plan for a factor, and in a pass for the best labelling, for a factor and an entry of a clique.
 _PLAN_FACTOR, _PASS_FACTOR, _PASS_ENTRY = 6e-5, 2e-5, 4e-9
+_BRIEF_SEARCH = 0.05  # Seconds.
 
 MARGINALS = 4
 """The passes for the best labelling that take as long as finding all marginals."""
@@ -99,24 +100,11 @@ def make_plan(
         seconds: A budget for planning and for those passes. Small pieces get it first, and those that
             exceed it, or the memory, are left out. With no budget, a piece too wide raises `MemoryError`.
     """
-    allowed = allowed.copy()
-    for nodes, shape in groups:
-        for column, length in zip(nodes.T, shape[1:], strict=True):
-            if length < allowed.shape[1]:
-                allowed[column[column >= 0], length:] = False
-    sizes, groups = allowed.sum(1).clip(1), [Group(np.arange(len(allowed))[:, None], allowed.shape), *groups]
-    trees, solved, strict = [], np.zeros(len(allowed), bool), seconds == math.inf
-    for alike in _pieces(sizes > 1, groups, seconds / (_PLAN_FACTOR + passes * _PASS_FACTOR)):
-        members, labels = len(alike.rows[0]), sizes[alike.rows[0]].max(0)
-        overhead = (_PLAN_FACTOR + passes * _PASS_FACTOR) * sum(map(len, alike.scopes))
-        if overhead > seconds:
-            continue
-        per_entry = passes * members * _PASS_ENTRY
-        order = find_order(_adjacency(alike.scopes), labels, per_entry, seconds)
-        cost, seconds = overhead + per_entry * 2 ** min(order.bits, HOPELESS), seconds - order.effort
-        if cost <= seconds and (tree := _tree(alike, labels, order, strict)):
-            trees.append((alike, tree))
-            solved[alike.rows[0]], seconds = True, seconds - cost
+    allowed, groups = _with_nodes(allowed, groups)
+    sizes, solved = allowed.sum(1).clip(1), np.zeros(len(allowed), bool)
+    trees = [(alike, tree) for alike, tree in _trees(sizes, groups, passes, seconds, seconds) if tree]
+    for alike, _ in trees:
+        solved[alike.rows[0]] = True
 
     ranked = np.zeros(allowed.shape, np.int32)
     ranked[solved] = np.argsort(~allowed[solved], axis=1, kind="stable")
@@ -127,6 +115,43 @@ def make_plan(
         for group, start in zip(groups[1:], starts[1:], strict=False)
     )
     return Plan(batches, allowed, ranked, np.hstack([np.zeros((2, 0), int), *folds]), solved)
+
+
+def is_affordable(allowed: np.ndarray, groups: Sequence[Group], *, passes: float, seconds: float) -> bool:
+    """Say, after a brief search, whether every piece fits within a budget as in `make_plan`."""
+    allowed, groups = _with_nodes(allowed, groups)
+    left = len(allowed)
+    for alike, tree in _trees(allowed.sum(1).clip(1), groups, passes, seconds, _BRIEF_SEARCH):
+        if tree is None:
+            return False
+        left -= alike.rows[0].size
+    return left == 0
+
+
+def _with_nodes(allowed: np.ndarray, groups: Sequence[Group]) -> tuple[np.ndarray, list[Group]]:
+    """Forbid the labels past a table's end, and make the nodes the first group."""
+    allowed = allowed.copy()
+    for nodes, shape in groups:
+        for column, length in zip(nodes.T, shape[1:], strict=True):
+            if length < allowed.shape[1]:
+                allowed[column[column >= 0], length:] = False
+    return allowed, [Group(np.arange(len(allowed))[:, None], allowed.shape), *groups]
+
+
+def _trees(
+    sizes: np.ndarray, groups: list[Group], passes: float, seconds: float, search: float
+) -> Iterator[tuple[_Alike, Tree | None]]:
+    """Yield the pieces with their trees, or None past the budget. Finding an order may take `search`."""
+    strict, per_factor = seconds == math.inf, _PLAN_FACTOR + passes * _PASS_FACTOR
+    for alike in _pieces(sizes > 1, groups, seconds / per_factor):
+        overhead, tree = per_factor * sum(map(len, alike.scopes)), None
+        if overhead <= seconds:
+            labels, per_entry = sizes[alike.rows[0]].max(0), passes * len(alike.rows[0]) * _PASS_ENTRY
+            order = find_order(_adjacency(alike.scopes), labels, per_entry, min(seconds, search))
+            cost, seconds = overhead + per_entry * 2 ** min(order.bits, HOPELESS), seconds - order.effort
+            if cost <= seconds and (tree := _tree(alike, labels, order, strict)):
+                seconds -= cost
+        yield alike, tree
 
 
 def _pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Alike]:
@@ -148,13 +173,13 @@ def _pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Ali
     local[by_piece[0]] = np.arange(count) - firsts[piece[by_piece[0]], 0]
     for same in _equal_rows(counts[small]):
         pieces = small[same]
-        own = [
+        places = [
             order[first[:, None] + np.arange(length)]
             for order, first, length in zip(by_piece, firsts[pieces].T, counts[pieces[0]], strict=True)
         ]
-        graphs = [local[scope[at]] for scope, at in zip(scopes, own, strict=True)]
+        graphs = [local[scope[at]] for scope, at in zip(scopes, places, strict=True)]
         for members in _equal_rows(np.hstack([graph.reshape(len(pieces), -1) for graph in graphs])):
-            found = [row[at[members]] for row, at in zip(rows, own, strict=True)]
+            found = [row[at[members]] for row, at in zip(rows, places, strict=True)]
             yield _Alike(found, [graph[members[0]] for graph in graphs])
 
 

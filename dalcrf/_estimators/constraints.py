@@ -6,8 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dalcrf._estimators.classes import require_classes
+
 # Each scheme's prefixes: of tags that continue a span, of tags that need a next one, and of all tags.
-_SCHEMES = {"BIO": ("I", "", "BI"), "BILOU": ("IL", "BI", "BILU"), "IOBES": ("IE", "BI", "BIES")}
+_SCHEMES = {
+    "BIO": ("I", "", "BI"),
+    "BILOU": ("IL", "BI", "BILU"),
+    "IOBES": ("IE", "BI", "BIES"),
+    "BMES": ("ME", "BM", "BMES"),
+}
 
 
 class Constraints(NamedTuple):
@@ -36,6 +43,7 @@ class Constraints(NamedTuple):
                 f"constraints must be one of {[*_SCHEMES]} or a list of allowed pairs, not {constraints!r}."
             )
         allowed = set(map(tuple, constraints))
+        require_classes((label for pair in allowed for label in pair), classes, "constraints")
         pairs = np.array([[(a, b) in allowed for b in names] for a in names])
         if not pairs.any():
             raise ValueError(f"constraints allows no pair of the classes {names}.")
@@ -58,16 +66,17 @@ class Constraints(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def _of_scheme(scheme: str, names: tuple[Any, ...]) -> Constraints:
     continuing, unfinished, prefixes = _SCHEMES[scheme]
-    tag = re.compile(f"O|[{prefixes}](-.+)?")
+    tag = re.compile(rf"O|[{prefixes}](-.*\S)?")
     if odd := [name for name in names if not (isinstance(name, str) and tag.fullmatch(name))]:
         examples = ", ".join(f"'{prefix}-NP'" for prefix in prefixes)
         raise ValueError(
-            f"constraints={scheme!r} needs tags such as 'O', {examples}, but got {odd[0]!r}. "
+            f"constraints={scheme!r} needs tags such as 'O', {examples}, with no space around them, "
+            f"but got {odd[0]!r}. "
             "For another scheme, list the allowed pairs."
         )
     first = np.array([name[0] not in continuing for name in names])
     last = np.array([name[0] not in unfinished for name in names])
-    joined = np.array([[a[0] in "BI" and a[1:] == b[1:] for b in names] for a in names])
+    joined = np.array([[a[0] in "BIM" and a[1:] == b[1:] for b in names] for a in names])
     return Constraints(first, last, np.where(first, last[:, None], joined))
 
 

@@ -1,9 +1,9 @@
 """What the two scikit-learn estimators share."""
 
-import functools
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,45 +11,85 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from dalcrf._api.checks import as_count
-from dalcrf._api.fit import fit
+from dalcrf._api.engines import choose_entropy
 from dalcrf._api.latent import fit_latent
+from dalcrf._api.predict import checked_method
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import memory_limit
 from dalcrf._data.shapes import Seed
 from dalcrf._data.sparse import SparseRows
 from dalcrf._estimators.certificate import FitCertificate
-from dalcrf._estimators.warm_start import Axes, carried_over
+from dalcrf._estimators.named_weights import Axes, carried_over
+from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 
-_FIT_OPTIONS = ("regularization", "entropy", "margin", "slots", "tolerance", "max_epochs", "progress")
+_FIT_OPTIONS = ("regularization", "l1", "margin", "slots", "tolerance", "max_epochs", "progress")
 _CHUNK_NUMBERS = 2**23  # The most scores and features to hold at a time when predicting.
 _BYTES_PER_NUMBER = 128  # With padding and the solver's working copies, in float64.
 _DRAWN = (type(None), np.random.RandomState)  # The kinds of `random_state` from which a fit draws its seed.
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+_NO_LABEL = -100  # -1 could be half of labels of ±1.
 
 
 class Estimator(BaseEstimator):
     """Learns from one joined graph, and keeps the model and its certificate."""
 
+    entropy: Entropy | None
     fit_intercept: bool
     latent: bool
     method: str
     random_state: int | np.random.RandomState | None
     # Defaults for pickles that are older than these attributes.
+    l1: float = 0.0
     slots: int | None = None
     warm_start: bool = False
     model_: Model
-    certificate_: FitCertificate
+    certificate_: FitCertificate | None
 
-    def _learn(self, graph: Graph, labels: np.ndarray, **options: Any) -> None:
-        self._check_method()
+    @property
+    def entropy_(self) -> Entropy:
+        """The entropy that the model was trained with: `entropy`, or the one that was chosen."""
+        return self.model_.entropy
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the parameters. With `deep`, the entropy's settings are among them."""
+        parameters = super().get_params(deep)
+        if deep and isinstance(self.entropy, Entropy):
+            fields = dataclasses.fields(self.entropy)  # type: ignore[arg-type]
+            parameters |= {f"entropy__{field.name}": getattr(self.entropy, field.name) for field in fields}
+        return parameters
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, among them the entropy's, such as `entropy__strength`. It is replaced by a copy."""
+        own = {name: value for name, value in params.items() if not name.startswith("entropy__")}
+        super().set_params(**own)
+        if settings := {name.removeprefix("entropy__"): params[name] for name in params.keys() - own.keys()}:
+            try:
+                self.entropy = (Entropy() if self.entropy is None else self.entropy).replace(**settings)
+            except TypeError as error:
+                raise ValueError(f"Invalid parameter of the entropy: {error}") from error
+        return self
+
+    def _chooses_entropy(self) -> bool:
+        """Say whether the kind of entropy is open. A bare `Entropy` holds only the strength to give it."""
+        return self.entropy is None or type(self.entropy) is Entropy
+
+    def _learn(
+        self, graph: Graph, codes: np.ndarray, weight: np.ndarray, num_labels: int, **options: Any
+    ) -> None:
+        """Fit. Nodes of weight 0 are dropped, and so are those with a negative code unless `latent`."""
+        checked_method(self.method)
+        weight = weight * (np.asarray(graph.node_mask) & (bool(self.latent) | (codes >= 0)))
+        graph, entropy = graph.replace(node_mask=weight > 0), self.entropy
+        if self._chooses_entropy():
+            latent = bool((codes[weight > 0] < 0).any())
+            entropy = choose_entropy(graph, weight, num_labels, latent=latent, slots=self.slots)
+            entropy = entropy if self.entropy is None else entropy.replace(strength=self.entropy.strength)
         options |= {name: getattr(self, name) for name in _FIT_OPTIONS}
+        options |= {"num_labels": num_labels, "entropy": entropy, "sample_weight": weight}
         key = self._key()
         if isinstance(self.random_state, _DRAWN):
             key[1] = check_random_state(self.random_state).randint(2**31 - 1)
-        result = (fit_latent if self.latent else fit)(graph, labels, key=key, **options)
+        result = fit_latent(graph, np.where(codes < 0, _NO_LABEL, codes), key=key, **options)
         self.model_, self.certificate_ = jax.device_get(result.model), FitCertificate.of(result)
 
     def _start(self, init: Any, axes: Axes) -> Model | None:
@@ -71,29 +111,8 @@ class Estimator(BaseEstimator):
         seed = 0 if isinstance(self.random_state, _DRAWN) else as_count(self.random_state, "random_state", 0)
         return np.array([0, seed], np.uint32)
 
-    def _check_method(self) -> None:
-        if self.method not in ("map", "marginal"):
-            raise ValueError(f"method must be 'map' or 'marginal', not {self.method!r}.")
-
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
-
-
-def also_named(**names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Let a method take more keywords: `also_named(y="labels")` passes `y=` on as `labels=`."""
-
-    def decorate(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        @functools.wraps(method)
-        def renamed(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            for other in names.keys() & keywords.keys():
-                if names[other] in keywords:
-                    raise TypeError(f"{other} is another name for {names[other]}. Pass only one of them.")
-                keywords[names[other]] = keywords.pop(other)
-            return method(*arguments, **keywords)
-
-        return renamed
-
-    return decorate
 
 
 def with_intercept(graph: Graph) -> Graph:
@@ -107,9 +126,9 @@ def with_intercept(graph: Graph) -> Graph:
     return graph.replace(node_features=extended)
 
 
-def chunks(sizes: Sequence[int] | np.ndarray) -> Iterator[slice]:
+def chunks(sizes: Sequence[int], *, on_host: bool = False) -> Iterator[slice]:
     """Cut examples, each of so many numbers, into runs that are predicted in bounded memory."""
-    budget = min(_CHUNK_NUMBERS, memory_limit() / _BYTES_PER_NUMBER)
+    budget = min(_CHUNK_NUMBERS, memory_limit(on_host=on_host) / _BYTES_PER_NUMBER)
     starts, held = [], np.inf
     for position, size in enumerate(sizes):
         if held + size > budget:

@@ -21,7 +21,7 @@ Example: TypeAlias = Any  # A Graph or a Sentence. All the examples of one call 
 def as_examples(examples: Any) -> list[Example]:
     """Return a list in which all are graphs, or all are sentences."""
     if isinstance(examples, Graph | Mapping | str) or not np.iterable(examples):
-        raise TypeError(f"examples must be a list, not one {type(examples).__name__}. Put it in a list.")
+        raise TypeError(f"X must be a list of examples, not one {type(examples).__name__}. Put it in a list.")
     examples = [_as_example(example, number) for number, example in enumerate(examples)]
     for number, example in enumerate(examples):
         if isinstance(example, Graph) != isinstance(examples[0], Graph):

@@ -52,10 +52,12 @@ _SPELLINGS: dict[str, tuple[Callable[[Any], str], str]] = {
     "unescaped": (str, "="),
     "crfsuite": (_text, ":"),
 }
+EITHER = "either"
+"""For names that came from outside: CRFsuite's spelling, or ours for a feature that it does not find."""
 
 
 class Vocabulary(NamedTuple):
-    """The column of each named feature, and how the names are spelled."""
+    """The column of each named feature, and how the names are spelled: a key of `_SPELLINGS`, or `EITHER`."""
 
     columns: dict[str, int]
     spelling: str
@@ -67,7 +69,7 @@ class Vocabulary(NamedTuple):
         seen: dict[str, int] = collections.defaultdict(itertools.count().__next__)
         entries = _Entries(spelling)
         for sentence in sentences:
-            entries.add(sentence.tokens, lambda name, _: seen[name])
+            entries.columns += map(seen.__getitem__, entries.add(sentence.tokens))
         rows = entries.rows(len(seen))
         rows.sum_duplicates()
         counts = np.bincount(rows.indices[rows.data != 0], minlength=len(seen)).clip(min=1)
@@ -81,17 +83,24 @@ class Vocabulary(NamedTuple):
 
     def rows(self, sentences: list[Sentence]) -> scipy.sparse.csr_array:
         """Return a row per token, without the features that have no column."""
-        entries = _Entries(self.spelling)
-        for sentence in sentences:
-            foreign = sentence.from_crfsuite and self.spelling != "crfsuite"
-            entries.add(sentence.tokens, self._column_of_crfsuite if foreign else self.columns.get)
+        spelling = "crfsuite" if self.spelling == EITHER else self.spelling
+        entries, column = _Entries(spelling), self.columns.get
+        for tokens, _, from_crfsuite in sentences:
+            names = entries.add(tokens)
+            if from_crfsuite and spelling != "crfsuite":
+                entries.columns += map(self._column_of_crfsuite, names)
+            elif self.spelling == EITHER:
+                ours = map(column, _Entries("escaped").add(tokens), itertools.repeat(_UNSEEN))
+                entries.columns += map(column, names, ours)
+            else:
+                entries.columns += map(column, names, itertools.repeat(_UNSEEN))
         return entries.rows(len(self.columns))
 
-    def _column_of_crfsuite(self, name: str, otherwise: int) -> int:
+    def _column_of_crfsuite(self, name: str) -> int:
         """Find a name in which CRFsuite wrote a colon for our `=`. Any of its colons may be that one."""
         plain, spell = name.replace("\\=", "="), _SPELLINGS[self.spelling][0]
         splits = (f"{spell(plain[:i])}={plain[i + 1 :]}" for i, sign in enumerate(plain) if sign == ":")
-        return next((self.columns[n] for n in (name, plain, *splits) if n in self.columns), otherwise)
+        return next((self.columns[n] for n in (name, plain, *splits) if n in self.columns), _UNSEEN)
 
 
 class _Entries:
@@ -103,37 +112,33 @@ class _Entries:
         self.ends = [0]
         self.places: list[int] = []  # Of the entries that have a value. The others are 1.
         self.values: list[float] = []
-        self.met: dict[str, dict[str, int]] = {}  # Columns by key and text.
 
-    def add(self, tokens: list[Any], column: Callable[[str, int], int]) -> None:
-        """Add a row per token. `column` gives a name's column, or else its second argument."""
+    def add(self, tokens: list[Any]) -> list[str]:
+        """Add a row per token, and return the names of its entries, whose columns the caller adds."""
         # Tagging spends most of its time here, so the common cases call no function of ours.
-        columns, places, values, met = self.columns, self.places, self.values, self.met
+        names: list[str] = []
+        first, separator, places, values = self.ends[-1], self.separator, self.places, self.values
         for token in tokens:
             if type(token) is not dict and not isinstance(token, Mapping):
-                columns += [column(_text(name), _UNSEEN) for name in token]
+                names += [name if type(name) is str else _text(name) for name in token]
             else:
                 for key, value in token.items():
+                    if type(key) is not str or "=" in key:
+                        key = self.spell(key)
                     if type(value) is str:
-                        try:
-                            columns.append(met[key][value])
-                        except KeyError:
-                            plain = type(key) is str and "=" not in key
-                            name = f"{key if plain else self.spell(key)}{self.separator}{value}"
-                            columns.append(column(name, _UNSEEN))
-                            if plain:
-                                met.setdefault(key, {})[value] = columns[-1]
-                    elif type(value) in _NUMBERS and type(key) is str and "=" not in key:
+                        names.append(f"{key}{separator}{value}")
+                    elif type(value) in _NUMBERS:
                         if value != 1:
-                            places.append(len(columns))
+                            places.append(first + len(names))
                             values.append(value)
-                        columns.append(column(key, _UNSEEN))
+                        names.append(key)
                     else:
-                        for name, number in self._flatten(self.spell(key), value):
-                            places.append(len(columns))
+                        for name, number in self._flatten(key, value):
+                            places.append(first + len(names))
                             values.append(number)
-                            columns.append(column(name, _UNSEEN))
-            self.ends.append(len(columns))
+                            names.append(name)
+            self.ends.append(first + len(names))
+        return names
 
     def rows(self, width: int) -> scipy.sparse.csr_array:
         columns = np.fromiter(self.columns, np.int32, len(self.columns))

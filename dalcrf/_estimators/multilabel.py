@@ -1,6 +1,6 @@
 """A scikit-learn estimator for tables with several yes-or-no labels per row."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -9,20 +9,19 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dalcrf._api.predict import marginals, predict
+from dalcrf._api.predict import ModelScores, checked_method, model_scores, most_likely
 from dalcrf._data.arrays import as_floats, as_integers
 from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.memory import require_memory
-from dalcrf._data.missing import AMBIGUOUS_SIGN
 from dalcrf._data.public import public
-from dalcrf._estimators.estimator import Estimator, also_named, chunks, with_intercept
+from dalcrf._estimators.estimator import Estimator, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges
-from dalcrf._estimators.labels import VOID, as_labels, voids, warn_if_misread
-from dalcrf._estimators.warm_start import INTERCEPT, Axes
-from dalcrf._method.entropies import Gini
+from dalcrf._estimators.labels import VOID, Labels, as_labels, is_void
+from dalcrf._estimators.named_weights import INTERCEPT, Axes
 from dalcrf._method.entropy import Entropy
 
 _TABLES = {"accept_sparse": "csr", "ensure_all_finite": False}
+_FEWER_PAIRS = "structure='tree', or "
 
 
 @public()
@@ -30,8 +29,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
     """Predict several binary labels per row jointly, with a table of weights for pairs of labels.
 
     X is [rows, features], dense or sparse, and is used as given: put a scaler before it in a `Pipeline`.
-    Y, which may also be passed as `y=`, is [rows, labels] of 0 and 1, or of booleans. None, NaN, pandas' NA
-    and negative numbers are missing labels, so labels of ±1 must be recoded.
+    y is [rows, labels] of 0 and 1, or of booleans. None, NaN, pandas' NA and negative numbers are missing
+    labels, which learning sums over. So labels of ±1 must be recoded.
 
     Args:
         structure: Which labels are joined. "complete" joins every pair. "tree" is the Chow-Liu tree, the
@@ -40,16 +39,16 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         method: "map" predicts the best set of labels, which suits exact match. "marginal" predicts each
             label whose probability is above a half.
 
-    The other arguments are those of `CRFClassifier`. Tables here have four entries, so any `slots` holds all.
+    The other arguments are those of `CRFClassifier`. With few labels or a tree, the default is exact.
 
     Attributes:
-        edges_: [pairs, 2], the joined columns of Y.
+        edges_: [pairs, 2], the joined columns of y.
         model_: The `dalcrf.Model`, with a node type per label and an edge type per pair.
         certificate_: The fit's `status`, `converged`, `primal`, `dual`, `gap`, `epochs` and `history`.
 
     Example:
-        >>> X, Y = [[-2.0], [-1.0], [1.0], [2.0]], [[0, 1], [0, 1], [1, 0], [1, 0]]
-        >>> MultiLabelCRF().fit(X, Y).predict([[-3.0], [3.0]]).tolist()
+        >>> X, y = [[-2.0], [-1.0], [1.0], [2.0]], [[0, 1], [0, 1], [1, 0], [1, 0]]
+        >>> MultiLabelCRF().fit(X, y).predict([[-3.0], [3.0]]).tolist()
         [[0, 1], [1, 0]]
     """
 
@@ -58,10 +57,11 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         *,
         regularization: float = 1.0,
         structure: Any = "complete",
-        entropy: Entropy = Gini(1.0),
+        l1: float = 0.0,
+        entropy: Entropy | None = None,
         margin: Any = 0.0,
         fit_intercept: bool = True,
-        latent: bool = False,
+        latent: bool = True,
         method: str = "map",
         slots: int | None = None,
         tolerance: float = 1e-3,
@@ -72,6 +72,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
     ) -> None:
         self.regularization = regularization
         self.structure = structure
+        self.l1 = l1
         self.entropy = entropy
         self.margin = margin
         self.fit_intercept = fit_intercept
@@ -86,65 +87,71 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        """The numbers of Y's columns. One column is a binary problem, of classes 0 and 1."""
+        """The numbers of y's columns. One column is a binary problem, of classes 0 and 1."""
         count = len(self.model_.node_weights)
         # Given two integers here, scorers would take two labels for two classes, and drop the first column.
         return np.arange(max(count, 2), dtype=object if count == 2 else int)
 
-    @also_named(y="Y")
-    def fit(self, X: Any, Y: Any, *, sample_weight: Any = None, init: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, *, sample_weight: Any = None, init: Any = None) -> Self:
         """Learn from features [rows, d] and labels [rows, labels]. A fit that fails changes nothing.
 
         Args:
             sample_weight: One number for each row.
             init: Weights to start from: a `Model` of this fit's shapes, or a fitted `MultiLabelCRF`.
         """
-        given, X, Y = X, _finite(check_array(X, estimator=self, **_TABLES)), _as_table(Y)
-        codes = _as_codes(Y, X.shape[0], "Y")
-        present, weight = codes != VOID, _row_weights(sample_weight, len(Y))
+        given, X, y = X, _finite(check_array(X, estimator=self, **_TABLES)), _as_table(y)
+        codes = _as_codes(y, X.shape[0], "y")
+        present, weight = codes != VOID, _row_weights(sample_weight, len(y))
+        _refuse_signs(y, codes)
         if not present.any():
-            raise ValueError("Y holds no labels: negative entries are missing ones.")
+            raise ValueError("y holds no labels: negative entries are missing ones.")
         if not present.all() and not np.ptp(codes[present]):
-            raise ValueError(f"Y holds one class, {codes.max()}, beside missing labels. {AMBIGUOUS_SIGN}")
-        if not weight[present.any(axis=1)].any():
+            raise ValueError(f"y holds one class, {codes.max()}, beside missing labels. Learning needs both.")
+        weight = weight * present.any(axis=1)  # A row with no label has a likelihood of 1.
+        if not weight.any():
             raise ValueError("Every labelled row has a weight of zero, so there is nothing to learn from.")
-        labels, edges = Y.shape[1], label_edges(self.structure, codes)
+        labels, edges = y.shape[1], label_edges(self.structure, codes)
         require_memory(
-            16 * len(Y) * _row_size(X, labels, edges),
-            f"A graph of {len(Y):,} rows, each with {labels:,} labels and {len(edges):,} pairs,",
-            "Use structure='tree', or fewer rows or features.",
+            16 * len(y) * _row_size(X, labels, edges),
+            f"A graph of {len(y):,} rows, each with {labels:,} labels and {len(edges):,} pairs,",
+            f"Use {_FEWER_PAIRS * (len(edges) >= labels)}fewer rows or features.",
+            on_host=True,
         )
         graph = _graph(X, labels, edges, self.fit_intercept)
         init = self._start(init, _axes(X.shape[1], labels, edges, self.fit_intercept))
-        self._learn(graph, codes.ravel(), num_labels=2, sample_weight=weight.repeat(labels), init=init)
+        self._learn(graph, codes.ravel(), weight.repeat(labels), 2, init=init)
         validate_data(self, given, skip_check_array=True)  # Keeps the number and the names of the features.
-        dtype = np.array(Y[present].tolist()).dtype if Y.dtype == object else Y.dtype
+        dtype = np.array(y[present].tolist()).dtype if y.dtype == object else y.dtype
         self.edges_, self.values_ = edges, np.array([0, 1], dtype)
         return self
 
     def predict(self, X: Any, *, known: Any = None) -> np.ndarray:
-        """Return labels [rows, labels], in the type of Y. Any number of rows takes bounded memory.
+        """Return labels [rows, labels], in the type of y. Any number of rows takes bounded memory.
 
         Args:
             known: [rows, labels]. An entry that is not negative is held at that value.
         """
-        codes = self._solve(predict, X, known, method=self.method)
-        return self.values_[codes]
+        best = checked_method(self.method) == "map"
+        codes = [
+            scores.best(key=self._key())[0] if best else most_likely(self._marginals(scores))
+            for scores in self._scores(X, known)
+        ]
+        return self.values_[np.concatenate(codes)].reshape(-1, len(self.model_.node_weights))
 
     def predict_proba(self, X: Any, *, known: Any = None) -> np.ndarray:
         """Return the marginal probability [rows, labels] that each label is 1. See `predict`."""
-        return self._solve(marginals, X, known)[..., 1]
+        chances = [self._marginals(scores)[:, 1] for scores in self._scores(X, known)]
+        return np.concatenate(chances).reshape(-1, len(self.model_.node_weights))
 
     def decision_function(self, X: Any, *, known: Any = None) -> np.ndarray:
         """Return `predict_proba` less a half: its sign is what `method="marginal"` predicts."""
         return self.predict_proba(X, known=known).astype(np.float64) - 0.5
 
-    @also_named(Y="y")
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose labels are all right. Missing labels are left out."""
         predicted, y = self.predict(X), _as_table(y)
         codes = self._given(y[:, None] if y.ndim == 1 else y, len(predicted), "y")
-        warn_if_misread([y])
+        _refuse_signs(y, codes)
         weight = _row_weights(sample_weight, len(codes)) * (codes != VOID).any(axis=1)
         if not weight.any():
             raise ValueError("There is nothing to score: no row has both a label and a weight.")
@@ -156,23 +163,19 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
             raise ValueError(f"{name} has {codes.shape[1]} columns, but there are {labels} labels.")
         return codes
 
-    def _solve(self, solve: Callable[..., Any], X: Any, known: Any, **options: Any) -> np.ndarray:
+    def _marginals(self, scores: ModelScores) -> np.ndarray:
+        return np.asarray(scores.marginals(self.entropy_, key=self._key())[0])
+
+    def _scores(self, X: Any, known: Any) -> Iterator[ModelScores]:
+        """Score as many rows at a time as fit in bounded memory."""
         check_is_fitted(self)
         X, labels = _finite(validate_data(self, X, reset=False, **_TABLES)), len(self.model_.node_weights)
         rows, intercept = X.shape[0], self.model_.node_weights.shape[1] > X.shape[1]
         unknown = np.broadcast_to(VOID, (rows, labels))
         known = unknown if known is None else self._given(_as_table(known), rows, "known")
-        parts = [
-            solve(
-                self.model_,
-                _graph(X[chunk], labels, self.edges_, intercept),
-                known=known[chunk].ravel(),
-                key=self._key(),
-                **options,
-            )
-            for chunk in chunks([_row_size(X, labels, self.edges_)] * rows)
-        ]
-        return np.concatenate(parts).reshape(rows, labels, *parts[0].shape[1:])
+        for chunk in chunks([_row_size(X, labels, self.edges_)] * rows):
+            graph = _graph(X[chunk], labels, self.edges_, intercept)
+            yield model_scores(self.model_, graph, known[chunk].ravel())
 
     def _axes(self) -> Axes:
         labels, width, _ = self.model_.node_weights.shape
@@ -241,8 +244,8 @@ def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
             f"pass {name}[:, None]. For classes or lists of labels, use sklearn's MultiLabelBinarizer."
         )
     check_rows(table, rows, name, "rows in X", ndim=2)
-    table = np.where(voids(table, None), np.int8(VOID), table)
-    table = as_integers(table, name)
+    values, (places,), _ = Labels.of([table])
+    table = as_integers([VOID if is_void(label, None) else label for label in values], name)[places]
     if (table > 1).any():
         row, column = np.argwhere(table > 1)[0]
         raise ValueError(
@@ -250,3 +253,11 @@ def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
             f"{table[row, column]} in column {column}."
         )
     return table
+
+
+def _refuse_signs(table: np.ndarray, codes: np.ndarray) -> None:
+    if not (codes == 0).any() and set(Labels.of([table]).values) == {-1, 1}:
+        raise ValueError(
+            "y holds labels of ±1, and a negative label means that there is none. If -1 is a class, recode "
+            "them as y > 0. If it marks missing labels, mark those with None, NaN or -100."
+        )

@@ -15,7 +15,7 @@ from jax import Array
 from dalcrf._data.shapes import EdgeRows, NodeRows, Weights
 from dalcrf._idal.response import Change, Linearisation, reparametrised_tables, respond
 from dalcrf._kernels.sweeps import take
-from dalcrf._method.lagrangian import dual_terms, squared_norm
+from dalcrf._method.lagrangian import dual_terms
 from dalcrf._method.layout import Layout
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Problem, State
@@ -59,7 +59,7 @@ def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
 
     def lagrangian(task: Task) -> Array:
         problem, solved = _in_one_block(task, state)
-        value = problem.regularization / 2 * squared_norm(weights)
+        value = problem.regulariser.value(weights)
         sides = take((problem.nodes, problem.edges), 0), (solved.nodes[0], solved.edges[0]), weights
         for cliques, tables, own in zip(*sides, strict=True):
             value += (cliques.weight * dual_terms(problem.entropy, cliques, tables)).sum()
@@ -93,7 +93,7 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
         errors = map(moment_errors, block, best)
         return Change(
             tuple(map(jnp.add, reparametrised_tables(block, weights, multipliers), slopes)),
-            tuple(problem.regularization * w + e for w, e in zip(weights, errors, strict=True)),
+            problem.regulariser.imbalance(tuple(weights), tuple(errors)),
         )
 
     moved = respond(Linearisation.at(problem, best), jax.jvp(conditions, (task,), (tangent,))[1])

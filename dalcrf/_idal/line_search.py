@@ -13,6 +13,7 @@ from dalcrf._kernels.tables import divide, sums
 from dalcrf._method.entropy import Move
 from dalcrf._method.moments import moments
 from dalcrf._method.problem import Cliques, Problem
+from dalcrf._method.regulariser import Regulariser
 
 _MEMORY = 0.7  # The share of its estimate of the curvature that a sweep keeps from one block to the next.
 
@@ -21,7 +22,7 @@ class SharedWeights(NamedTuple):
     """What the block steps of one sweep share.
 
     Attributes:
-        weights: w, on the nodes or on the edges.
+        weights: w before it is shrunk, on the nodes or on the edges.
         errors: Ψ(μ - y), as a running sum.
         curvature: The ‖Ψd‖²/‖d‖², in the metric, that recent steps have met.
         metric: H.
@@ -32,13 +33,22 @@ class SharedWeights(NamedTuple):
     curvature: Scalar
     metric: Tensor
 
+    def shrunk(self, regulariser: Regulariser) -> Tensor:
+        """Return w."""
+        return regulariser.shrink(self.weights, self.metric)
+
 
 def recentre(
-    regularization: Scalar, weights: Tensor, errors: Tensor, curvature: Scalar, proximal: Scalar, gram: Tensor
+    regulariser: Regulariser,
+    weights: Tensor,
+    errors: Tensor,
+    curvature: Scalar,
+    proximal: Scalar,
+    gram: Tensor,
 ) -> SharedWeights:
     """Start an epoch with w ← w - H(λw + Ψ(μ - y))."""
-    metric = 1 / (regularization + proximal * gram)
-    return SharedWeights(weights - metric * (regularization * weights + errors), errors, curvature, metric)
+    metric = regulariser.metric(proximal, gram)
+    return SharedWeights(regulariser.smooth_prox(weights, errors, metric), errors, curvature, metric)
 
 
 def line_search(

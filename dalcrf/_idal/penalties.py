@@ -75,8 +75,8 @@ def first_proximal(problem: Problem, cliques: Cliques) -> Scalar:
 
 def next_proximal(problem: Problem, audit: Audit, proximal: Weights) -> Weights:
     """Lower σ while the weights lag the tables by over a tenth of the rest of the inner gap."""
-    regularization, certificate = problem.regularization, audit.certificate
-    squares = jax.tree.map(lambda w, e: (regularization * w + e) ** 2 / 2, audit.weights, audit.errors)
+    regularization, certificate = problem.regulariser.strength, audit.certificate
+    squares = tuple(part**2 / 2 for part in problem.regulariser.imbalance(audit.weights, audit.errors))
     rest = certificate.inner_gap - sum(part.sum() for part in squares) / regularization
     rest = jnp.maximum(rest, 0) + 1e-5 * jnp.abs(certificate.primal)
 

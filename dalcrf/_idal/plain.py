@@ -5,6 +5,7 @@ from typing import Protocol
 import jax
 from jax import Array
 
+from dalcrf._data.shapes import Seed
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._kernels.tables import cliques_first, cliques_last
 from dalcrf._method.objective import Objective
@@ -33,7 +34,8 @@ class PlainSolver(CliqueSolver):
     def init(self, problem: Problem, state: State) -> State:
         return _to_block(self.inner.init(Objective(problem), _from_block(state)))
 
-    def step(self, problem: Problem, state: State, key: Array) -> State:
+    def step(self, problem: Problem, state: State, seed: Seed) -> State:
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
         return _to_block(self.inner.step(Objective(problem), _from_block(state), key))
 
 

@@ -92,7 +92,7 @@ class Linearisation(Pytree):
     def residual(self, moved: Change, direct: tuple[Tensor, ...]) -> _Point:
         """Return minus what a move leaves of the two conditions."""
         sides = zip(self.block, moved.tables, moved.weights, direct, strict=True)
-        edges, regularization = self.block[1], self.problem.regularization
+        edges, regularization = self.block[1], self.problem.regulariser.strength
         return _Point(
             tuple(-(regularization * w + moments(c, tables) + own) for c, tables, w, own in sides),
             edges.weight * consistency(edges, moved.tables[0].T, moved.tables[1]),
@@ -103,7 +103,7 @@ class Linearisation(Pytree):
         problem, (nodes, edges) = self.problem, self.block
         mobility = tuple(map(problem.entropy._mobility, self.support, (nodes.degrees, edges.degrees)))
         weights = tuple(
-            problem.regularization
+            problem.regulariser.strength
             + gram * divide((c.weight * total(m)).sum(), c.weight.sum() * m[..., 0].size)
             for c, m, gram in zip(self.block, mobility, problem.gram, strict=True)
         )
@@ -175,7 +175,7 @@ class _Iterate(NamedTuple):
 
 
 def _solve(system: Linearisation, forces: Change) -> Change:
-    block, diagonal, regularization = system.block, system.diagonal(), system.problem.regularization
+    block, diagonal, regularization = system.block, system.diagonal(), system.problem.regulariser.strength
     scores = [
         jnp.where(p > 0, f, 0) * divide(1.0, c.weight)
         for c, p, f in zip(block, system.support, forces.tables, strict=True)

@@ -159,7 +159,7 @@ def _write(
     (node, incident), edge = _one((data.nodes, data.incident), s), _one(data.edges, e)
 
     def change(clique: Cliques, table: Tables, gradient: Tables, coupling: PerClique) -> Tables:
-        through_weights = clique.weight * (_whole(clique).values ** 2).sum(0) / problem.regularization
+        through_weights = clique.weight * (_whole(clique).values ** 2).sum(0) / problem.regulariser.strength
         return solver.change(problem.entropy, table, gradient, clique.degrees, through_weights, coupling)
 
     node_change, edge_change = lax.cond(
@@ -178,8 +178,12 @@ def _write(
         put(iterate.edges, e, (visit.edge_table + edge_change)[..., 0]),
         received,
         (
-            _whole(node).add_outer(iterate.weights[0], node_change * (-node.weight / problem.regularization)),
-            _whole(edge).add_outer(iterate.weights[1], edge_change * (-edge.weight / problem.regularization)),
+            _whole(node).add_outer(
+                iterate.weights[0], node_change * (-node.weight / problem.regulariser.strength)
+            ),
+            _whole(edge).add_outer(
+                iterate.weights[1], edge_change * (-edge.weight / problem.regulariser.strength)
+            ),
         ),
     )
 

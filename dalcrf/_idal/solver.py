@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
@@ -17,6 +16,7 @@ from dalcrf._data.shapes import (
     NodeRows,
     PerClique,
     Scalar,
+    Seed,
     Tables,
     Tensor,
     Weights,
@@ -126,11 +126,11 @@ class BlockIDAL(CliqueSolver):
         edges = state.memory.edges._replace(marginals=map_blocks(edge_marginals, state.edges))
         return state.replace(memory=state.memory._replace(edges=edges))
 
-    def step(self, problem: Problem, state: State, key: Array) -> State:
+    def step(self, problem: Problem, state: State, seed: Seed) -> State:
         """Take a multiplier step and one epoch of block steps."""
-        memory, seeds, rows = state.memory, jax.random.key_data(key), node_rows(state.nodes)
+        memory, rows = state.memory, node_rows(state.nodes)
         on_nodes, on_edges = map(
-            partial(recentre, problem.regularization), state.weights, *memory[:3], problem.gram
+            partial(recentre, problem.regulariser), state.weights, *memory[:3], problem.gram
         )
 
         # Each node receives its edges' prices, and in a last column the sum of their 1/ρ.
@@ -140,13 +140,14 @@ class BlockIDAL(CliqueSolver):
         )
         blocks = state.edges, state.multipliers, memory.edges
         (edges, multipliers, edge_memory), (on_edges, received) = sweep(
-            edge_step, blocks, (on_edges, received), seeds[0]
+            edge_step, blocks, (on_edges, received), seed[0]
         )
 
         node_step = partial(_node_step, problem, rows_by_block(received, len(state.nodes)))
-        nodes, on_nodes = sweep(node_step, state.nodes, on_nodes, ~seeds[1])
+        nodes, on_nodes = sweep(node_step, state.nodes, on_nodes, ~seed[1])
 
-        weights, errors, curvature, _ = zip(on_nodes, on_edges, strict=True)
+        _, errors, curvature, _ = zip(on_nodes, on_edges, strict=True)
+        weights = on_nodes.shrunk(problem.regulariser), on_edges.shrunk(problem.regulariser)
         memory = memory._replace(errors=errors, curvature=curvature, age=memory.age + 1, edges=edge_memory)
         return State(nodes, edges, multipliers, weights, memory)
 
@@ -183,7 +184,9 @@ def _edge_step(
     violation = mismatch(marginals, nodes, mirror)
     multipliers = multiplier_step(multipliers, violation, penalty_weight)
 
-    gradient = augmented_dual_gradient(edges, shared.weights, multipliers, violation, penalty_weight)
+    gradient = augmented_dual_gradient(
+        edges, shared.shrunk(problem.regulariser), multipliers, violation, penalty_weight
+    )
     curvature = _OPTIMISM * coupling * penalty_weight + shared.curvature
     move = sdca_step(problem.entropy, tables, gradient, curvature, edges.degrees)
 
@@ -213,7 +216,7 @@ def _node_step(
     nodes, received = take((problem.nodes, received), index)
     received = node_tables(received)
     gradient, penalty_weight = (
-        reparametrised_scores(nodes, shared.weights, received[:-1]),
+        reparametrised_scores(nodes, shared.shrunk(problem.regulariser), received[:-1]),
         divide(received[-1], nodes.weight),
     )
     move = sdca_step(problem.entropy, tables, gradient, penalty_weight + shared.curvature, nodes.degrees)

@@ -21,8 +21,8 @@ from dalcrf._data.shapes import Mask, NodeRows, Scalar, Tables, Tensor
 from dalcrf._images.contrast import GOLDEN, Pixels, standardised
 from dalcrf._images.pixels import Bands, three_if_grey
 from dalcrf._kernels.blocks import bucket
-from dalcrf._kernels.fusion import unfused
-from dalcrf._kernels.tables import largest, total
+from dalcrf._kernels.fusion import out_of_place, unfused
+from dalcrf._kernels.tables import largest, scaled, total
 from dalcrf._runtime.backends import backend_for
 
 Points = Float[Tensor, "points coordinates"]
@@ -143,8 +143,8 @@ def _smooth(
         return sums[:-1] / sums[-1]
 
     def softmax(scores: Tables) -> Tables:
-        powers = unfused(jnp.exp(scores - largest(scores)))
-        return powers * (row.live / total(powers))
+        powers = unfused(jnp.exp(out_of_place(scores) - largest(scores)))
+        return scaled(powers, row.live / total(powers))
 
     def step(_: int, marginals: Tables) -> Tables:
         return softmax(unfused(scores + kernels.smoothness * _blurred(marginals, row, kernels.spacing)))
@@ -174,7 +174,8 @@ def _blurred(planes: Tables, row: _Row, spacing: Tensor) -> Tables:
         middle, stride = 1 - 2 * side, 1 if margin == _RADIUS else row.strides[axis]
         wider = unfused(jnp.pad(planes, [(0, 0), (margin, margin)]))
         planes = sum(
-            tap * lax.dynamic_slice_in_dim(wider, margin + shift * stride, size, 1)
+            tap
+            * lax.dynamic_slice_in_dim(wider, margin + shift * stride, size, 1, allow_negative_indices=False)
             for distance, tap in enumerate([middle**2 + 2 * side**2, 2 * side * middle, side**2])
             for shift in {distance, -distance}
         )

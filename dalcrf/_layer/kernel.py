@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Float
 
 from dalcrf._api.pair_arguments import Potts
-from dalcrf._api.predict import solver_scores
+from dalcrf._api.predict import model_scores
 from dalcrf._data.arrays import as_array, as_floats, namespace, surely
 from dalcrf._data.graph import Graph
 from dalcrf._data.shapes import EdgeRows, Mask, Tensor
@@ -68,4 +68,4 @@ def _on_edges(weights: Kernel, batch: Batch) -> Float[Tensor, "batch edges label
 
 def _tables(weights: Kernel, graph: Graph) -> EdgeRows:
     model = Model(np.zeros((1, 0, weights.shape[-1]), weights.dtype), weights)
-    return solver_scores(model, graph, None, share=False)[1]
+    return model_scores(model, graph, plain=True).pairs

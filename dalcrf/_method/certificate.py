@@ -1,8 +1,8 @@
 """Bounds on the optimum that hold at any point, converged or not, whichever solver or start led to it.
 
-primal = Σ [f_c(z_c) - ⟨z_c, y_c⟩] + λ/2 ‖w‖²                       with z = θ(w) - Aᵀξ
+primal = Σ [f_c(z_c) - ⟨z_c, y_c⟩] + r(w)                           with z = θ(w) - Aᵀξ
 dual   = D(μ)                                                       with μ repaired
-gap    = Σ [f_c(z_c) + f*_c(μ_c) - ⟨z_c, μ_c⟩] + ‖λw + Ψ(μ - y)‖² / 2λ
+gap    = Σ [f_c(z_c) + f*_c(μ_c) - ⟨z_c, μ_c⟩] + r(w) + r*(-Ψ(μ - y)) + ⟨w, Ψ(μ - y)⟩
 """
 
 from typing import Any, NamedTuple
@@ -12,19 +12,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from dalcrf._data.public import public
-from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
+from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Tables, Tensor, Weights
 from dalcrf._kernels.ends import node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import pick
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import divide, largest, scaled, total, totals
 from dalcrf._method.consistency import send_to_nodes
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, reparametrised_scores, squared_norm
+from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, reparametrised_scores
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
 from dalcrf._method.repair import in_simplex, repair_block
 from dalcrf._method.restriction import covering_multipliers, end_labels, misplaced, on_all_labels, restrict
-from dalcrf._method.roundoff import epsilon, exp_log_error, per_feature, weight_noise, widened
+from dalcrf._method.roundoff import epsilon, exp_log_error, weight_noise, widened
 from dalcrf._method.ties import tie
 
 _VAST = 1e15  # A larger error comes only with mass on a forbidden label, whose own term in the gap dwarfs it.
@@ -237,27 +237,16 @@ def _bounds(
     problem: Problem, sums: _Terms, peaks: _Peaks, weights: Weights, errors: Weights, repaired: Weights
 ) -> Certificate:
     """Add the terms in the weights, and allow for rounding. `repaired` is Ψ(μ - y) after the repair."""
-    regularization, unit = problem.regularization, epsilon(sums.gap)
+    regulariser, unit = problem.regulariser, epsilon(sums.gap)
     noise = weight_noise(problem.raw_gram, weights, peaks.weight)
-
-    def half_square(parts: Weights, noise: Weights | tuple[float, float] = (0.0, 0.0)) -> Scalar:
-        """Return the most that ‖parts‖² / 2λ can be, given the size of each feature's error."""
-        squares = (widened(per_feature(p * p), n * n).sum() for p, n in zip(parts, noise, strict=True))
-        return sum(squares) / (2 * regularization)
-
-    def imbalance(errors: Weights) -> Weights:
-        return jax.tree.map(lambda w, e: regularization * w + e, weights, errors)
-
-    penalty = regularization / 2 * squared_norm(weights)
-    upper, lower = sums.primal + penalty, dual(sums.dual, repaired, regularization)
-    gap = widened(sums.gap, noise.all_scores * peaks.softness / 2) + half_square(
-        imbalance(repaired), noise.moments
-    )
-
+    penalty = regulariser.value(weights)
+    upper, lower = sums.primal + penalty, dual(sums.dual, repaired, regulariser)
+    gap = widened(sums.gap, noise.all_scores * peaks.softness / 2)
+    gap += regulariser.gap(weights, repaired, noise.moments)
     rounding = unit * sums.size + jnp.sqrt(sums.inexact) * jnp.sqrt(noise.worst_scores)
     above = rounding + 2 * unit * (jnp.abs(upper) + penalty)
     below = rounding + 2 * unit * (jnp.abs(lower) + jnp.abs(sums.dual))
-    below += half_square(repaired, noise.moments) - half_square(repaired)
+    below += regulariser.conjugate(repaired, noise.moments) - regulariser.conjugate(repaired)
     # The gap and the bounds are found apart from each other. Where they disagree, the worse one stands.
     gap = jnp.maximum(gap, upper - lower - above - below)
     shift = (weights[1] * (errors[1] - repaired[1])).sum()
@@ -267,6 +256,6 @@ def _bounds(
         gap=gap,
         residual=peaks.residual,
         violation=sums.violation,
-        inner_gap=sums.inner_gap - shift + half_square(imbalance(errors)),
+        inner_gap=sums.inner_gap - shift + regulariser.gap(weights, errors),
         unrepaired=peaks.unrepaired,
     )

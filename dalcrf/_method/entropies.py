@@ -145,8 +145,22 @@ class Shannon(Entropy):
         return tables / self.strength
 
 
+class WholeGraphEntropy(Entropy):
+    """An entropy of whole components, each of which takes one weight."""
+
+    _by_clique = False
+
+    def height(self, tables: Array, degrees: Array) -> NoReturn:
+        raise TypeError(
+            f"{type(self).__name__} is not a sum of concave terms over cliques, so it has no value or "
+            "conjugate on one table. Use it in infer, loss or fit."
+        )
+
+    curvature = height
+
+
 @public()
-class TreeReweighted(Entropy):
+class TreeReweighted(WholeGraphEntropy):
     """h(μ) = γ [Σ H(μ_s) - Σ ρ_e I(μ_e)], with Shannon's entropy H and the mutual information I.
 
     On a forest ρ = 1, and this is the entropy of the model itself. With γ = 1, `infer` then gives log Z and
@@ -162,19 +176,23 @@ class TreeReweighted(Entropy):
         4.0
     """
 
-    _by_clique = False
 
-    def height(self, tables: Array, degrees: Array) -> NoReturn:
-        raise TypeError(_NOT_BY_CLIQUE)
+@public()
+class Exact(WholeGraphEntropy):
+    """γ times Shannon's entropy of the distribution over whole labellings: the CRF, with no relaxation.
 
-    def curvature(self, tables: Array, degrees: Array) -> NoReturn:
-        raise TypeError(_NOT_BY_CLIQUE)
+    With γ = 1, `infer` gives log Z and the true marginals, `loss` is the negative log-likelihood, and `fit`
+    is maximum likelihood. Loops are solved by variable elimination, at a cost of about K^(width + 1) a node,
+    and a graph that is too wide raises `MemoryError`. Edges must be concrete, even under `jit`, and weights
+    constant within a connected component.
 
-
-_NOT_BY_CLIQUE = (
-    "TreeReweighted is not a sum of concave terms over cliques, so it has no value or conjugate on one "
-    "table. Use it in infer, loss or fit."
-)
+    Example:
+        >>> import dalcrf
+        >>> triangle = [[0, 1], [1, 2], [2, 0]]
+        >>> out = dalcrf.infer(jnp.zeros((3, 3)), jnp.log(1 - jnp.eye(3)), triangle, entropy=Exact())
+        >>> round(float(jnp.exp(out.value)), 3)  # The ways to colour it.
+        6.0
+    """
 
 
 def _log(tables: Array) -> Array:

@@ -1,13 +1,11 @@
 """The scores θ, the dual D, the augmented dual D_ρ and its gradient.
 
-    D(μ)      = -Σ f*_c(μ_c) + ⟨offsets, μ - y⟩ - ‖Ψ(μ - y)‖² / 2λ
+    D(μ)      = -Σ f*_c(μ_c) + ⟨offsets, μ - y⟩ - r*(-Ψ(μ - y))
     D_ρ(μ, ξ) = D(μ) - ⟨ξ, Aμ⟩ - ‖Aμ‖² / 2ρ
 
-A clique's weight multiplies all its terms. `penalty_weight` is 1/ρ.
+A clique's weight multiplies all its terms. `penalty_weight` is 1/ρ, and r* the `Regulariser`'s conjugate,
+which without λ₁ is ‖·‖² / 2λ.
 """
-
-import jax
-import jax.numpy as jnp
 
 from dalcrf._data.shapes import AtEnds, EdgeTables, PerClique, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.tables import total
@@ -15,6 +13,7 @@ from dalcrf._method.consistency import consistency, consistency_adjoint
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.moments import moment_errors, moments_adjoint
 from dalcrf._method.problem import Cliques, Edges, Nodes, Problem
+from dalcrf._method.regulariser import Regulariser
 
 
 def scores(cliques: Cliques, weights: Tensor) -> Tables:
@@ -39,14 +38,9 @@ def dual_terms(entropy: Entropy, cliques: Cliques, tables: Tables) -> PerClique:
     return own if offsets is None else own + total(offsets * (tables - cliques.truth()))
 
 
-def dual(terms: Scalar, errors: Weights, regularization: Scalar) -> Scalar:
+def dual(terms: Scalar, errors: Weights, regulariser: Regulariser) -> Scalar:
     """Return D(μ), from the weighted sum of its `dual_terms` and from Ψ(μ - y)."""
-    return terms - squared_norm(errors) / (2 * regularization)
-
-
-def dual_weights(errors: Weights, regularization: Scalar) -> Weights:
-    """Return w(μ) = -Ψ(μ - y) / λ."""
-    return jax.tree.map(lambda part: part * (-1 / regularization), errors)
+    return terms - regulariser.conjugate(errors)
 
 
 def augmented_dual(
@@ -64,7 +58,7 @@ def augmented_dual(
     errors = moment_errors(nodes, node_tables), moment_errors(edges, edge_tables)
     violation = consistency(edges, node_tables.T, edge_tables)
     cost = total(violation * (multipliers + penalty_weight / 2 * violation))
-    return dual(terms, errors, problem.regularization) - (edges.weight * cost).sum()
+    return dual(terms, errors, problem.regulariser) - (edges.weight * cost).sum()
 
 
 def multiplier_step(multipliers: Tables, violation: Tables, penalty_weight: PerClique) -> Tables:
@@ -77,8 +71,3 @@ def augmented_dual_gradient(
 ) -> Tables:
     """Return θ - Aᵀ(ξ + Aμ/ρ): the gradient of D_ρ in these cliques' tables, less that of -f*_c."""
     return reparametrised_scores(cliques, weights, multiplier_step(multipliers, violation, penalty_weight))
-
-
-def squared_norm(weights: Weights) -> Scalar:
-    """Return ‖w‖²."""
-    return jnp.square(weights[0]).sum() + jnp.square(weights[1]).sum()

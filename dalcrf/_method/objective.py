@@ -8,7 +8,7 @@ from dalcrf._data.shapes import Weights
 from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import cliques_first, cliques_last
 from dalcrf._method.consistency import consistency
-from dalcrf._method.lagrangian import augmented_dual, dual_weights
+from dalcrf._method.lagrangian import augmented_dual
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Edges, Nodes, Problem
 
@@ -26,7 +26,7 @@ class Objective(Pytree):
     def weights(self, nodes: Array, edges: Array) -> Weights:
         """Return w(μ) = -Ψ(μ - y) / λ."""
         on_nodes, on_edges = map(moment_errors, self._block(), map(cliques_last, (nodes, edges)))
-        return dual_weights((on_nodes, on_edges), self._problem.regularization)
+        return self._problem.regulariser.maximiser((on_nodes, on_edges))
 
     def consistency(self, nodes: Array, edges: Array) -> Array:
         """Return Aμ as [edges, 2, K], which is 0 on masked edges."""

@@ -20,6 +20,7 @@ from dalcrf._kernels.features import Features
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.slots import SlotFeatures
 from dalcrf._method.entropy import Entropy
+from dalcrf._method.regulariser import Regulariser
 
 Sums = TypeVar("Sums")
 
@@ -100,7 +101,7 @@ class Problem(Pytree, Shared):
         nodes: The node cliques.
         edges: The edge cliques.
         entropy: h.
-        regularization: λ.
+        regulariser: r.
         gram: The diagonal of M = Σ a x xᵀ per type, shaped to broadcast against the weights.
         raw_gram: Likewise, for the size of the user's own features that went into each rotated one.
         remote: A pair that scores this far below its table's best counts as forbidden in the repair.
@@ -110,7 +111,7 @@ class Problem(Pytree, Shared):
     nodes: Nodes
     edges: Edges
     entropy: Entropy
-    regularization: Scalar
+    regulariser: Regulariser
     gram: Weights
     raw_gram: Weights
     remote: Scalar

@@ -10,7 +10,8 @@ import jax
 
 from dalcrf._data.arrays import namespace
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import Scalar, Tensor
+from dalcrf._data.shapes import Scalar, Tensor, Weights
+from dalcrf._method.roundoff import per_feature, widened
 
 Tree = TypeVar("Tree")
 
@@ -31,9 +32,12 @@ class Regulariser(Pytree):
         value = self.strength / 2 * _squared_norm(weights)
         return value if self.l1 is None else value + self.l1 * _sum(jax.tree.map(abs, weights))
 
-    def conjugate(self, errors: Tree) -> Scalar:
-        """Return r*(-errors), the most that -⟨w, errors⟩ - r(w) can be."""
-        return _squared_norm(self.shrink(errors)) / (2 * self.strength)
+    def conjugate(self, errors: Weights, noise: Weights | None = None) -> Scalar:
+        """Return r*(-errors), the most that -⟨w, errors⟩ - r(w) can be. `noise` is as in `gap`."""
+        shrunk = self.shrink(errors)
+        return (_squared_norm(shrunk) if noise is None else _widest_square(shrunk, noise)) / (
+            2 * self.strength
+        )
 
     def maximiser(self, errors: Tree) -> Tree:
         """Return w(μ), the weights that attain the conjugate."""
@@ -49,24 +53,24 @@ class Regulariser(Pytree):
             return 0.0
         return _sum(jax.tree.map(lambda w, e: abs(l1 * abs(w) + w * _clip(e, l1)), weights, errors))
 
-    def gap(self, weights: Tree, errors: Tree) -> Scalar:
+    def gap(self, weights: Weights, errors: Weights, noise: Weights | None = None) -> Scalar:
         """Return r(w) + r*(-errors) + ⟨w, errors⟩, from terms that are not negative.
 
-        An error of size n in `errors` adds no more than growing the `imbalance` by n would.
+        With `noise`, the size of the error in each feature's table of `errors`, it is the most that can be.
         """
         imbalance = self.imbalance(weights, errors)
-        return _squared_norm(imbalance) / (2 * self.strength) + self.slack(weights, errors)
+        square = _squared_norm(imbalance) if noise is None else _widest_square(imbalance, noise)
+        return square / (2 * self.strength) + self.slack(weights, errors)
 
     def metric(self, proximal: Scalar, gram: Tree) -> Tree:
-        """Return H = 1 / (λ + σM), the most that `prox` moves per unit of errors. M is diagonal."""
+        """Return H = 1 / (λ + σM), the most that w moves per unit of errors. M is diagonal."""
         return jax.tree.map(lambda part: 1 / (self.strength + proximal * part), gram)
 
-    def prox(self, centre: Tree, errors: Tree, metric: Tree) -> Tree:
-        """Minimise r(w) + ⟨w, errors⟩ + σ/2 ‖w - centre‖² in the norm of M, given their `metric`."""
-        return self.shrink(self.smooth_prox(centre, errors, metric), metric)
-
     def smooth_prox(self, centre: Tree, errors: Tree, metric: Tree) -> Tree:
-        """Return `prox` before it is shrunk. This moves by exactly -H times a change of the errors."""
+        """Minimise r(w) + ⟨w, errors⟩ + σ/2 ‖w - centre‖² in the norm of M, but for a last `shrink`.
+
+        The result moves by exactly -H times a change of the errors, so solvers keep it as a running sum.
+        """
         return jax.tree.map(lambda w, e, h: w - h * (self.strength * w + e), centre, errors, metric)
 
     def shrink(self, values: Tree, metric: Tree | None = None) -> Tree:
@@ -90,3 +94,7 @@ def _sum(tree: Tree) -> Scalar:
 
 def _squared_norm(tree: Tree) -> Scalar:
     return sum((part * part).sum() for part in jax.tree.leaves(tree))
+
+
+def _widest_square(parts: Weights, noise: Weights) -> Scalar:
+    return sum(widened(per_feature(p * p), n * n).sum() for p, n in zip(parts, noise, strict=True))

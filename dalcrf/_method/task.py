@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
+
 from dalcrf._data.arrays import namespace
 from dalcrf._data.graph import Graph, at_nodes, edge_weight
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import components, multiply_stacks, sum_by, sum_rows_by
-from dalcrf._data.shapes import Labels, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import EdgeList, Labels, NodeRows, PerClique, Tensor
 from dalcrf._data.sparse import Overflow, Rows, SparseRows, stored_values
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.pair_scores import PairScores
@@ -26,31 +28,24 @@ class Task(Pytree):
         labels: Each node's label, or -1.
         weight: Each node's weight, 0 if it is masked.
         entropy: h.
-        regularization: λ.
+        regulariser: r.
         num_labels: K.
         ties: Those of the edge weights.
         edge_offsets: Fixed pair scores, if any.
         components: Each node's connected component, where no weights join them: each is then judged alone.
         bases: For nodes and edges, the rotation that the features have been through, if any.
-        l1: λ₁, or None for 0.
     """
 
     graph: Graph
     labels: Labels
     weight: PerClique
     entropy: Entropy
-    regularization: Scalar
+    regulariser: Regulariser
     num_labels: int = static()
     ties: tuple[str, ...] = static(default=("full",))
     edge_offsets: PairScores | None = None
     components: Labels | None = None
     bases: tuple[Tensor | None, Tensor | None] = (None, None)
-    l1: Scalar | None = None
-
-    @property
-    def regulariser(self) -> Regulariser:
-        """r."""
-        return Regulariser(self.regularization, self.l1)
 
     def edge_weight(self) -> PerClique:
         """Give each edge the mean weight of its ends, or 0 if either is masked."""
@@ -137,7 +132,7 @@ class Task(Pytree):
         )
         raw = raw_gram(gram[0], self.bases[0]), raw_gram(gram[1], self.bases[1])
         remote = -forbidden_below(self.entropy.strength)
-        return Problem(nodes, edges, self.entropy, self.regularization, gram, raw, remote)
+        return Problem(nodes, edges, self.entropy, self.regulariser, gram, raw, remote)
 
 
 def gram_diagonal(rows: Rows, types: Tensor, weight: PerClique, shape: tuple[int, ...]) -> Tensor:
@@ -161,3 +156,17 @@ def raw_gram(gram: Tensor, basis: Tensor | None) -> Tensor:
     if basis is None:
         return gram
     return gram + multiply_stacks(basis.swapaxes(1, 2) ** 2, multiply_stacks(basis**2, gram))
+
+
+def inference_task(
+    nodes: NodeRows, pairs: PairScores, edges: EdgeList, weight: PerClique, entropy: Entropy
+) -> Task:
+    """Pose inference as learning with no features and no labels. The parts must have been checked."""
+    graph = Graph(np.zeros((len(nodes), 0), nodes.dtype), []).replace(
+        edges=edges,
+        edge_features=np.zeros((len(edges), 0), nodes.dtype),
+        edge_types=np.zeros(len(edges), np.int32),
+        node_offsets=nodes,
+    )
+    labels, one = np.full(len(nodes), -1, np.int32), np.ones((), nodes.dtype)
+    return Task(graph, labels, weight, entropy, Regulariser(one), nodes.shape[1], edge_offsets=pairs)

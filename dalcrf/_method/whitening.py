@@ -19,7 +19,7 @@ _EIGEN_BUDGET = 1e10  # types · features³ beyond which the plain diagonal of M
 
 def whiten(task: Task, add_up: Callable[[Tensor], Tensor] = lambda partial: partial) -> Task:
     """Rotate the features that are dense and narrow enough. `add_up` completes M across processes."""
-    if task.l1 is not None:  # ‖w‖₁ is about the user's own columns.
+    if task.regulariser.l1 is not None:  # ‖w‖₁ is about the user's own columns.
         return task
     graph, bases = task.graph, []
     for kind, weight, ties in (("node", task.weight, ("full",)), ("edge", task.edge_weight(), task.ties)):

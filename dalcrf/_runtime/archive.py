@@ -15,10 +15,16 @@ import numpy as np
 
 from dalcrf._data.memory import require_memory
 
-FORMAT = 2
+FORMAT = 3
 
 
-def write_archive(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+def write_archive(
+    path: str | os.PathLike[str],
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    *,
+    compress: bool = False,
+) -> None:
     """Write to exactly `path`, which at every moment holds the earlier file or the whole new one."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -29,7 +35,8 @@ def write_archive(path: str | os.PathLike[str], header: Mapping[str, Any], array
         with partial.open("xb") as file:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(target, partial)
-            np.savez(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
+            write = np.savez_compressed if compress else np.savez
+            write(file, header=np.frombuffer(text.encode(), np.uint8), **arrays)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
@@ -52,11 +59,11 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
         damage_reported(f"{path} is not a dalcrf file, or it is cut off or damaged"),
     ):
         with zipfile.ZipFile(file) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            require_memory(size, f"Loading {path}", "Load it on a larger machine.", on_host=True)
             # NumPy stops where a member's own header says, so it may never reach the check at the end.
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} fails its checksum")
-            size = sum(member.file_size for member in archive.infolist())
-        require_memory(size, f"Loading {path}", "Load it on a larger machine.", on_host=True)
         file.seek(0)
         with np.load(file, allow_pickle=False) as members:
             arrays = dict(members)

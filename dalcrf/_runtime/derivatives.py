@@ -12,17 +12,21 @@ from jax.interpreters import ad, batching, mlir
 Tree = TypeVar("Tree")
 
 
-@jax.custom_jvp
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def refused(outputs: Tree, inputs: object, reason: str) -> Tree:
+    """Return `outputs`, and raise if they or the `inputs` are differentiated."""
+    return outputs
+
+
+@refused.defjvp
+def _refuse(reason: str, primals: object, tangents: object) -> NoReturn:
+    raise NotImplementedError(reason)
+
+
 def first_order_only(tree: Tree) -> Tree:
     """Return `tree`, and raise if it is differentiated. For use inside a derivative rule."""
-    return tree
-
-
-@first_order_only.defjvp
-def _refuse_higher_order(primals: object, tangents: object) -> NoReturn:
-    raise NotImplementedError(
-        "dalcrf has first derivatives of its results, and second derivatives of `loss`, but none higher."
-    )
+    reason = "dalcrf has first derivatives of its results, and second derivatives of `loss`, but none higher."
+    return refused(tree, None, reason)
 
 
 @jax.custom_jvp

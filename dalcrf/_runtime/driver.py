@@ -88,8 +88,8 @@ def advance(
 
     def step(problem: Any, state: Any, index: Array) -> tuple[Any, None]:
         # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
-        turns, key = (index < first + count).astype(np.int32), _key(seed, index)
-        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, key), state), None
+        turns, own = (index < first + count).astype(np.int32), seed ^ scramble(index)
+        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, own), state), None
 
     def steps(problem: Any, state: Any) -> Any:
         return lax.scan(partial(step, problem), state, first + jnp.arange(CHUNK, dtype=np.int32))[0]
@@ -105,12 +105,8 @@ def advance_in_numpy(
     """`advance`, for a solver that also runs on NumPy arrays. It compiles nothing."""
     state = run.state
     for index in range(first, first + count):
-        state = solver.step(problem, state, _key(seed, np.array([index])))
+        state = solver.step(problem, state, seed ^ scramble(np.array([index])))
     return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
-
-
-def _key(seed: Array, index: Count) -> Array:
-    return jax.random.wrap_key_data(seed ^ scramble(index), impl="threefry2x32")
 
 
 def _conclude(problem: Any, solver: AnySolver, goal: Goal, run: Run, count: Count) -> Run:

@@ -81,7 +81,7 @@ class Engine(Pytree):
     are. They raise `MemoryError` for what would not fit, and return the engine with its plan.
     """
 
-    takes_l1 = False
+    whitens = True  # Whether a fit's dense features are rotated before it starts.
 
     @property
     def passes(self) -> float:

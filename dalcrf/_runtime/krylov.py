@@ -53,5 +53,6 @@ def solve(
     size = jnp.abs(target).max(initial=jnp.finfo(target.dtype).tiny)
     target, empty = target / size, jnp.zeros((memory, *target.shape), target.dtype)
     norm = jnp.linalg.norm(target)
-    found = lax.while_loop(going, extend, (jnp.zeros_like(target), target, empty, empty, jnp.int32(0)))[0]
+    start: tuple[Array, ...] = jnp.zeros_like(target), target, empty, empty, jnp.int32(0)
+    found = lax.while_loop(going, extend, start)[0]
     return jnp.where(jnp.linalg.norm(apply(found) - target) <= limit * norm, size * found, jnp.nan)

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from jax import Array
-
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import Count, Flag
+from dalcrf._data.shapes import Count, Flag, Seed
 from dalcrf._method.certificate import Audit
 
 Problem = TypeVar("Problem")
@@ -21,7 +19,7 @@ class Solver(Pytree, Generic[Problem, State]):
         """The epochs that one `step` takes."""
         return 1
 
-    def step(self, problem: Problem, state: State, key: Array) -> State:
+    def step(self, problem: Problem, state: State, seed: Seed) -> State:
         """Take one outer step."""
         raise NotImplementedError
 

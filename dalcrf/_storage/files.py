@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from dalcrf._api.results import FitResult
 from dalcrf._data.public import public
 from dalcrf._method.model import Model
@@ -15,9 +17,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write a `Model`, or a fitted `CRFClassifier` or `MultiLabelCRF`, to exactly `path`.
 
     The file is one npz with a versioned JSON header and no pickle. It is written atomically: after a crash,
-    `path` holds the earlier file or the whole new one, and it keeps its mode.
-    An estimator is saved whole, with its parameters,
-    classes, vocabulary and certificate.
+    `path` holds the earlier file or the whole new one, and it keeps its mode. An estimator is saved whole,
+    with its parameters, classes, vocabulary and certificate. A sparse model is compressed.
 
     Raises:
         TypeError: If it holds an instance of a class of yours, such as an entropy or an enum of labels.
@@ -40,7 +41,10 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
             f"but got this {type(model).__name__}."
         )
     arrays: dict[str, Any] = {}
-    write_archive(path, {"model": pack(model, arrays)}, arrays)
+    # Other weights would shrink by a tenth, and take many times as long to write and to read.
+    weights = np.asarray(getattr(model, "model_", model).node_weights)
+    sparse = int(np.count_nonzero(weights)) < 0.75 * weights.size
+    write_archive(path, {"model": pack(model, arrays)}, arrays, compress=sparse)
 
 
 @public()

@@ -3,7 +3,7 @@
 The upper bound is the loss at w, from an upward pass. The lower bound is D at the best point between the
 solver's μ and the μ* that w asks for. At μ* itself, on a forest, that is P(w) - ‖∇P(w)‖² / 2λ.
 
-    gap = Σ_blocks [loss - ⟨θ, μ - y⟩ - h(μ)] + ‖λw + Ψ(μ - y)‖² / 2λ
+    gap = Σ_blocks [loss - ⟨θ, μ - y⟩ - h(μ)] + r(w) + r*(-Ψ(μ - y)) + ⟨w, Ψ(μ - y)⟩
 """
 
 from typing import Any, NamedTuple
@@ -86,25 +86,20 @@ def certify(problem: TreeProblem, blocks: Any, weights: Weights) -> Audit:
 
 
 def _bounds(problem: TreeProblem, weights: Weights, sums: _Sums) -> Certificate:
-    xp, regularization, unit = namespace(weights), problem.regularization, epsilon(weights[0])
+    xp, regulariser, unit = namespace(weights), problem.regulariser, epsilon(weights[0])
     (loss, rounding, held_gap, asked_gap, off_truth), (residual, heaviest) = sums.terms, sums.peaks
     noise = weight_noise(problem.raw_gram, weights, heaviest)
     # The edges' sums cancel against those of their true labels.
     cancelled = 2 * unit * xp.sqrt(per_feature(problem.raw_gram[1])) * xp.sqrt(problem.edge_weight)
 
-    imbalance, change = plus(sums.held, weights, regularization), plus(sums.asked, sums.held, -1)
-    slope = regularization * (held_gap - asked_gap) - inner(imbalance, change)
+    imbalance = regulariser.imbalance(weights, sums.held)
+    change = plus(regulariser.imbalance(weights, sums.asked), imbalance, -1)
+    slope = regulariser.strength * (held_gap - asked_gap) - inner(imbalance, change)
     mix = xp.clip(divide(slope, inner(change, change), slope > 0), 0, 1).astype(weights[0].dtype)
-    squares = (
-        widened(per_feature(part * part), error * error).sum()
-        for part, error in zip(
-            plus(imbalance, change, mix), (noise.moments[0], noise.moments[1] + cancelled), strict=True
-        )
-    )
-    shortfall = xp.abs((1 - mix) * held_gap + mix * asked_gap)
-    gap = widened(shortfall, noise.all_scores / (2 * problem.strength)) + sum(squares) / (2 * regularization)
-
-    upper = loss + regularization / 2 * inner(weights, weights)
+    errors = plus(sums.held, plus(sums.asked, sums.held, -1), mix)
+    gap = widened(xp.abs((1 - mix) * held_gap + mix * asked_gap), noise.all_scores / (2 * problem.strength))
+    gap += regulariser.gap(weights, errors, (noise.moments[0], noise.moments[1] + cancelled))
+    upper = loss + regulariser.value(weights)
     rounding += xp.sqrt(off_truth + problem.edge_weight * (off_truth > 0)) * xp.sqrt(
         noise.worst_scores
     ) + 4 * unit * xp.abs(upper)

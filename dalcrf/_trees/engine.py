@@ -1,11 +1,7 @@
 """The engine for `TreeReweighted`, which is exact on forests."""
 
-import functools
-from typing import Any
-
 import jax
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from dalcrf._data.arrays import as_array, constant, pad_rows
 from dalcrf._data.pytree import static
@@ -19,6 +15,7 @@ from dalcrf._runtime import driver
 from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.engine import Engine, Maximum, Request, Start
 from dalcrf._runtime.placement import Placement
+from dalcrf._runtime.threads import one_blas_thread
 from dalcrf._trees.fit_derivative import at_optimum
 from dalcrf._trees.inference import maximise
 from dalcrf._trees.inference_derivative import bound, marginals
@@ -31,10 +28,8 @@ from dalcrf._trees.sdca import Iterate, TreeSDCA, start
 
 # NumPy is chosen while what it loses in an epoch is below this share of the time that XLA takes to compile.
 _SPARE_SECONDS = 0.08
-_PER_POSITION, _PER_CHUNK, _PER_PAIR, _PER_SCORE = 1e-5, 2.5e-4, 2e-8, 4e-8
+_PER_CHUNK, _PER_PAIR = 2.5e-4, 2e-8
 _THREADED_PRODUCT = 30_000_000  # On fewer multiplications than this, BLAS's threads only spin.
-
-_thread_pools = functools.cache(ThreadpoolController)
 
 
 class TreeEngine(Engine):
@@ -78,9 +73,8 @@ class TreeEngine(Engine):
             problem = problem.in_numpy()
             small = problem.blocks[0].nodes.matrix.size * task.num_labels < _THREADED_PRODUCT  # type: ignore[index, union-attr]
             state = start(problem, solver, jax.tree.map(as_array, weights))
-            return Start(
-                solver, problem, state, snapshot, functools.partial(_advance_in_numpy, 1 if small else None)
-            )
+            advance = one_blas_thread()(driver.advance_in_numpy) if small else driver.advance_in_numpy
+            return Start(solver, problem, state, snapshot, advance)
         sums = placement.add_up(
             {name: getattr(problem, name) for name in ("gram", "raw_gram", "edge_weight")}
         )
@@ -137,16 +131,11 @@ class TreeEngine(Engine):
         return Maximum(nodes, edges, multipliers, value, allowance > 0, *report, plan.root[:size], infeasible)
 
 
-def _advance_in_numpy(threads: int | None, *arguments: Any) -> driver.Run:
-    with _thread_pools().limit(limits=threads, user_api="blas"):
-        return driver.advance_in_numpy(*arguments)
-
-
 def _sooner_in_numpy(packing: Packing, labels: int) -> bool:
-    """Say whether NumPy would finish before XLA. On chains with one table it is also the faster per node."""
+    """Say whether NumPy would finish before XLA. On chains with one table it is the faster per node."""
     plan = packing.schedule
     if plan is None or not plan.forest or jax.default_backend() != "cpu":
         return False
     if plan.lanes and packing.alike:
-        return plan.chunks.sum() * _PER_POSITION < _SPARE_SECONDS + packing.nodes.size * labels * _PER_SCORE
+        return True
     return plan.chunks.sum() * _PER_CHUNK + plan.edge.size * labels**2 * _PER_PAIR < _SPARE_SECONDS

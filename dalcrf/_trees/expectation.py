@@ -14,7 +14,7 @@ from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.roundoff import epsilon
 from dalcrf._method.ties import tie
 from dalcrf._trees.descent import Descent, descend
-from dalcrf._trees.forward_backward import forward_backward
+from dalcrf._trees.forward_backward import FORGOTTEN, forward_backward
 from dalcrf._trees.problem import Examples, TreeProblem, pair_counts
 from dalcrf._trees.reweighted import Beliefs, Field, edge_tables, feasible_point, pair_slopes, sum_product
 
@@ -137,13 +137,14 @@ def _learned(slopes: tuple[NodeRows, Tensor], nodes: NodeRows, edges: Tensor) ->
 
 def _along_lanes(examples: Examples, scores: NodeRows, table: Tensor, strength: Scalar) -> _Marginals | None:
     table, weight = table / strength, examples.weight
-    found = forward_backward(examples.schedule, scores, strength, table, examples.edge_weight)
+    scores = scores if strength == 1 else scores / np.float64(strength)
+    found = forward_backward(scores, table, examples.schedule.onto_later(examples.edge_weight))
     if found is None:
         return None
     found.nodes[np.arange(len(weight)), examples.labels] -= 1
     counts = pair_counts(examples, table)
     true_pairs = np.vdot(counts, table)
-    rounding = epsilon(table) * ((weight * (8 + 3 * np.abs(found.bounds))).sum() - 2 * true_pairs)
+    rounding = FORGOTTEN * ((weight * (1 + np.abs(found.bounds))).sum() - true_pairs)
     return _Marginals(
         found.nodes, (found.pairs - counts)[..., None], (weight * found.bounds).sum() - true_pairs, rounding
     )

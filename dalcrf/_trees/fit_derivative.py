@@ -21,7 +21,6 @@ from dalcrf._method.task import Task
 from dalcrf._method.ties import tie
 from dalcrf._runtime import krylov
 from dalcrf._runtime.derivatives import first_order_only
-from dalcrf._trees.certificate import inner, plus
 from dalcrf._trees.expectation import block_scores
 from dalcrf._trees.inference_derivative import bound
 from dalcrf._trees.packing import Packing
@@ -78,7 +77,7 @@ def _value_tangent(task: Task, solved: _Solved, tangent: Task) -> Scalar:
     def objective(task: Task) -> Scalar:
         problem, weights = tree_problem(task, solved.packing), solved.weights
         losses = _over_blocks(_loss, problem, weights, solved.messages)
-        return losses + problem.regularization / 2 * inner(weights, weights)
+        return losses + problem.regulariser.value(weights)
 
     return jax.jvp(objective, (task,), (tangent,))[1]
 
@@ -87,7 +86,7 @@ def _value_tangent(task: Task, solved: _Solved, tangent: Task) -> Scalar:
 def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
     def gradient(problem: TreeProblem, weights: Weights) -> Weights:
         slopes = _over_blocks(jax.grad(_loss), problem, weights, solved.messages)
-        return _tied(plus(slopes, weights, problem.regularization), problem)
+        return _tied(problem.regulariser.imbalance(weights, slopes), problem)
 
     problem = tree_problem(task, solved.packing)
     direct = jax.jvp(
@@ -95,7 +94,7 @@ def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
     )
     gram, unravel = ravel_pytree(problem.gram)
     # Scaling both sides by the preconditioner's root keeps the system symmetric.
-    root, unit = lax.rsqrt(problem.regularization + _VARIANCE / problem.strength * gram), epsilon(gram)
+    root, unit = lax.rsqrt(problem.regulariser.strength + _VARIANCE / problem.strength * gram), epsilon(gram)
 
     def hessian(change: Array) -> Array:
         moved = jax.jvp(functools.partial(gradient, problem), (solved.weights,), (unravel(root * change),))[1]

@@ -1,23 +1,24 @@
-"""`sum_product` for lanes of chains with one table, in as few NumPy calls as it takes.
+"""`sum_product` for chains with one table, in as few NumPy calls as it takes.
 
-Messages are probabilities, so a step along all lanes is one matrix product.
+The chains lie end to end, and are cut into pieces of one length that step side by side. Each piece first
+guesses the message that enters it, and is walked again from the true one until it has forgotten the guess.
+So a few long chains cost what many short ones do.
 """
 
-import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.shapes import Scalar
-from dalcrf._trees.schedule import Schedule
-
-# Within these no product leaves float64's range, and a label that is clipped could not have mattered.
-_WIDEST_TABLE, _HIGHEST_SCORE = 150.0, 200.0
-_DRIFT = 200.0  # Messages are scaled back before their logarithms can have moved this far.
+_WIDEST_TABLE = 150.0  # Within this no product leaves float64's range.
+_DRIFT, _PERIOD = 200.0, 6  # Beliefs are scaled back before their logarithms move so far, or after so many.
+_SHORTEST_PIECE = 30
+FORGOTTEN = 1e-9
+"""The relative change of a belief that ends the second walk. It bounds the error that each piece adds."""
 
 
 class Totals(NamedTuple):
-    """What learning needs of some chains.
+    """What some chains add up to.
 
     Attributes:
         bounds: [nodes]. Their sum over a chain is its log Z.
@@ -30,74 +31,97 @@ class Totals(NamedTuple):
     pairs: np.ndarray
 
 
-def forward_backward(
-    plan: Schedule, scores: np.ndarray, strength: Scalar, table: np.ndarray, weight: np.ndarray
-) -> Totals | None:
-    """Sum over the labellings of each chain, or return None if the scores are too far apart for that.
+def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray) -> Totals | None:
+    """Sum over the labellings of each chain, or return None if the table's scores are too far apart for that.
 
     Args:
-        plan: One `in_lanes`.
-        scores: [nodes, K]. Each node has a label that scores 0.
-        strength: What to divide those by.
-        table: [K, K], whose highest entry is 0.
-        weight: One for each slot.
+        scores: [nodes, K]. Each node allows some label.
+        table: [K, K]. Rows are the earlier label.
+        incoming: The weight of each node's edge from the node before it, which is 0 where a chain starts.
     """
-    lanes, labels, spread, peak = plan.width, len(table), -table.min(), scores.max() / strength
-    if not (spread <= _WIDEST_TABLE and peak <= _HIGHEST_SCORE):
+    (count, labels), top = scores.shape, float(table.max())
+    if not (spread := top - float(table.min())) <= _WIDEST_TABLE:
         return None
-    period = max(int(_DRIFT / max(spread, peak + np.log(labels), 1)), 1)
-    # From here on nodes are in the order of their positions, as slots are.
-    terms = _transposed(scores, lanes)
-    np.maximum(terms, -strength * (2 * spread + 50), out=terms)
-    terms = np.multiply(terms, 1 / float(strength), dtype=np.float64)
-    terms = np.exp(terms, out=terms).reshape(-1, lanes, labels)
-    factors, ones, length = np.exp(table), np.ones(labels), len(terms)
-    ends = np.flatnonzero(~plan.live)
-    lane, firsts = ends % lanes, np.searchsorted(ends, np.asarray(plan.starts)).tolist()
-    cuts = [lane[first:last] for first, last in itertools.pairwise(firsts)]
+    period = min(int(_DRIFT / max(spread, math.log(labels), 1)), _PERIOD)
+    length = period * math.ceil(min(max(math.sqrt(count), _SHORTEST_PIECE), count) / period)
+    pieces, factors = math.ceil(count / length), np.exp(table.astype(np.float64) - top)
 
-    forward, backward, masses = np.empty_like(terms), np.empty_like(terms), np.ones((2, length, lanes))
-    forward[0], backward[-1] = terms[0], 1
-    _walk(forward, forward[1:], terms[1:], factors, cuts, masses[0], period)
-    _walk(terms[::-1], backward[-2::-1], terms[-2::-1], factors.T.copy(), cuts[::-1], masses[1, ::-1], period)
+    def laid_out(rows: np.ndarray) -> np.ndarray:
+        """Turn [nodes, n] into [steps, n, pieces]."""
+        array, whole = np.zeros((length, rows.shape[1], pieces)), (pieces - 1) * length
+        array[..., :-1] = rows[:whole].reshape(-1, length, rows.shape[1]).transpose(1, 2, 0)
+        array[: len(rows) - whole, :, -1] = rows[whole:]
+        return array
 
-    forward, backward, terms = (array.reshape(-1, labels) for array in (forward, backward, terms))
-    ends = np.concatenate([ends, np.arange(len(terms) - lanes, len(terms))])
-    bounds = np.log(masses[0].ravel())
-    bounds[ends] += np.log(forward[ends] @ ones)
-    marginals = np.multiply(backward, forward, out=backward)
-    inverses = 1 / (marginals @ ones)
-    marginals *= inverses[:, None]
-    # An edge's table has the same total as its earlier node's.
-    forward[:-lanes] *= (weight * inverses[:-lanes])[:, None]
-    pairs = factors * (forward[:-lanes].T @ terms[lanes:])
-    return Totals(_transposed(bounds, length), _transposed(marginals, length), pairs)
+    def collected(array: np.ndarray) -> np.ndarray:
+        return array.transpose(2, 0, 1).reshape(pieces * length, -1)[:count]
+
+    terms, before, after = laid_out(scores), laid_out(incoming[:, None]), laid_out(incoming[1:, None])
+    terms -= (peaks := terms.max(1, keepdims=True))
+    np.exp(np.maximum(terms, -(2 * spread + 50), out=terms), out=terms)  # What is clipped could not matter.
+    beliefs, masses = _walk(terms, np.stack([before, after[::-1]], 1) == 0, factors, period)
+    forward, following = beliefs[:, 0], terms
+    following[:-1], following[-1] = beliefs[-2::-1, 1], np.roll(beliefs[-1, 1], -1, 1)
+    bounds = np.log(masses[:, 0] * np.where(after == 0, forward.sum(1, keepdims=True), 1))
+    marginals = factors @ following
+    np.copyto(marginals, 1, where=after == 0)
+    marginals *= forward
+    marginals *= (inverses := 1 / marginals.sum(1, keepdims=True))
+    forward *= after * inverses  # An edge's table has the same total as its earlier node's.
+    pairs = factors * (forward @ following.mT).sum(0)
+    return Totals(collected(bounds + peaks + top * (before != 0))[:, 0], collected(marginals), pairs)
 
 
 def _walk(
-    beliefs: np.ndarray,
-    messages: np.ndarray,
-    terms: np.ndarray,
-    factors: np.ndarray,
-    cuts: list[np.ndarray],
-    masses: np.ndarray,
-    period: int,
-) -> None:
-    """Fill in the messages, and the beliefs after the first: each is a message times its node's term.
+    terms: np.ndarray, cuts: np.ndarray, factors: np.ndarray, period: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each node's term times the message to it, and the sums that some of those were divided by.
 
-    The `cuts` of a step are the lanes in which a new chain starts. Every `period` steps the beliefs are
-    divided by their sums, which go in `masses`. The beliefs may share their memory with either other array.
+    The results and the cuts, which start chains, have a second axis: forward, and backward in reversed steps.
     """
-    ones, before = np.ones(len(factors)), beliefs[0]
-    for step, (belief, message, term, cut) in enumerate(zip(beliefs[1:], messages, terms, cuts, strict=True)):
-        if step % period == 0:
-            before /= before.dot(ones, masses[step])[:, None]
-        before.dot(factors, message)
-        if len(cut):
-            message[cut] = 1
-        before = np.multiply(message, term, belief)
+    beliefs, masses = np.empty((len(terms), 2, *terms.shape[1:])), np.ones(cuts.shape)
+    entering = np.ones_like(beliefs[0])
+    factors, any_cut = np.stack([factors.T, factors]), cuts.any((1, 2, 3)).tolist()
+    for walk in range(terms.shape[-1]):
+        before = entering
+        for step, belief in enumerate(beliefs):
+            due = (step + 1) % period == 0
+            old = belief.copy() if walk and due else None
+            np.matmul(factors, before, out=belief)
+            if any_cut[step]:
+                np.copyto(belief, 1, where=cuts[step])
+            belief[0] *= terms[step]
+            belief[1] *= terms[~step]
+            before = belief
+            if due:
+                belief /= belief.sum(1, out=masses[step], keepdims=True)
+                if old is not None and (np.abs(belief - old) <= FORGOTTEN * old).all():
+                    return beliefs, masses
+        entering[0, :, 1:], entering[1, :, :-1] = before[0, :, :-1], before[1, :, 1:]
+    return beliefs, masses
 
 
-def _transposed(rows: np.ndarray, runs: int) -> np.ndarray:
-    """Deal some runs of rows out: the first row of each, then the second, and so on."""
-    return rows.take(np.arange(len(rows)).reshape(runs, -1).T.ravel(), 0)
+def sum_over_chains(
+    scores: np.ndarray, table: np.ndarray, lengths: np.ndarray, strength: float
+) -> tuple[np.ndarray, float]:
+    """Return the marginals of chains of these lengths, and γ log Z. With no labelling, that is -inf.
+
+    Scores of -inf forbid. There must be a node, and nothing is checked.
+    """
+    scores, table = scores.astype(np.float64) / strength, table.astype(np.float64) / strength
+    ends = np.cumsum(lengths[lengths > 0])
+    many = len(scores) > 4 * _SHORTEST_PIECE and (scores > -np.inf).any(1).all()
+    if many and (found := forward_backward(scores, table, ~np.isin(np.arange(len(scores)), [0, *ends]))):
+        return found.nodes, strength * found.bounds.sum()
+    marginals, values = zip(*(_in_logarithms(own, table) for own in np.split(scores, ends[:-1])), strict=True)
+    return np.concatenate(marginals), strength * sum(values)
+
+
+def _in_logarithms(scores: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, float]:
+    tables, terms = np.stack([table, table.T], 1), np.stack([scores, scores[::-1]], 1)
+    messages = np.zeros_like(terms)  # Forward and backward, side by side.
+    for sent, term, received in zip(messages, terms, messages[1:], strict=False):
+        np.logaddexp.reduce(tables + (sent + term).T[..., None], out=received)
+    logs = scores + messages[:, 0] + messages[::-1, 1]
+    totals = np.logaddexp.reduce(logs, 1, keepdims=True)
+    return np.exp(logs - np.nan_to_num(totals)), totals.item(0)

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from dalcrf._data.arrays import as_array, namespace, pad_rows
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Count, EdgeTables, NodeRows, PerClique, Scalar, Tables
+from dalcrf._data.shapes import Count, EdgeTables, NodeRows, PerClique, Scalar, Seed, Tables
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.certificate import Audit, Certificate
@@ -110,7 +109,7 @@ def bound_rounding(field: Field, beliefs: Beliefs, messages: Tables | None) -> P
 class _Descend(Solver[Field, Descent]):
     """Lets the driver run `descend`."""
 
-    def step(self, field: Field, state: Descent, key: Array) -> Descent:
+    def step(self, field: Field, state: Descent, seed: Seed) -> Descent:
         return descend(field, state)[0]
 
     def certify(self, field: Field, state: Descent) -> Audit:

@@ -16,6 +16,7 @@ from dalcrf._kernels.features import Features
 from dalcrf._kernels.host_features import HostFeatures
 from dalcrf._kernels.scores import finite
 from dalcrf._method.problem import Shared
+from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.task import Task, gram_diagonal, raw_gram
 from dalcrf._method.ties import tie
 from dalcrf._trees.packing import Packing
@@ -66,7 +67,7 @@ class TreeProblem(Pytree, Shared):
     Attributes:
         blocks: Stacked, or in a list if the fit runs in NumPy.
         strength: γ.
-        regularization: λ.
+        regulariser: r.
         gram: The diagonal of M for each label, or pair: Σ a x² over the cliques that have it.
         raw_gram: That of a `Problem`.
         edge_weight: Σ a over the edges.
@@ -76,7 +77,7 @@ class TreeProblem(Pytree, Shared):
 
     blocks: Examples | list[Examples]
     strength: Scalar
-    regularization: Scalar
+    regulariser: Regulariser
     gram: Weights
     raw_gram: Weights
     edge_weight: Scalar
@@ -141,7 +142,7 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     # A metric that treats tied weights alike keeps them tied.
     on_edges = tie(on_edges, tuple(name.removeprefix("anti") for name in task.ties))
     sizes = raw_gram(whole, task.bases[0]), raw_gram(whole_edges, task.bases[1])
-    settings = task.entropy.strength, task.regularization
+    settings = task.entropy.strength, task.regulariser
     return TreeProblem(blocks, *settings, (on_nodes, on_edges), sizes, edge_weight.sum(), task.ties)
 
 

@@ -9,10 +9,9 @@ is linear in t. So the best t has a closed form, and no step lowers the dual.
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
 
-from dalcrf._data.arrays import as_array, namespace
-from dalcrf._data.shapes import Count, Scalar, Weights
+from dalcrf._data.arrays import namespace
+from dalcrf._data.shapes import Count, Scalar, Seed, Weights
 from dalcrf._kernels.tables import divide
 from dalcrf._method.certificate import Audit
 from dalcrf._method.ties import tie
@@ -64,19 +63,20 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
 
     proximal: Scalar | None = None
 
-    def step(self, problem: TreeProblem, state: Iterate, key: Array) -> Iterate:
+    def step(self, problem: TreeProblem, state: Iterate, seed: Seed) -> Iterate:
         """Recentre, and step on each block once."""
         errors, proximal, balance, _ = state.memory
-        regularization, xp = problem.regularization, namespace(state.weights)
-        metric = jax.tree.map(lambda gram: 1 / (regularization + proximal * gram), problem.gram)
-        centre = _moved(state.weights, metric, plus(errors, state.weights, regularization))
+        regulariser, xp = problem.regulariser, namespace(state.weights)
+        metric = regulariser.metric(proximal, problem.gram)
+        centre = regulariser.smooth_prox(state.weights, errors, metric)
 
         def block_step(
             examples: Examples, held: tuple[Share, Search], carry: tuple[Weights, Scalar]
         ) -> tuple:
             (share, search), (changes, gaps), own_metric = held, carry, examples.own(metric)
             own_changes = examples.own(changes)
-            found = expect(problem, examples, _moved(examples.own(centre), own_metric, own_changes), search)
+            weights = regulariser.shrink(_moved(examples.own(centre), own_metric, own_changes), own_metric)
+            found = expect(problem, examples, weights, search)
             move = Share(*(new - old for new, old in zip(found.share, share, strict=True)))
             change, slope = problem.add_up((errors_of(examples, move), found.worth(move)))
             on_nodes, on_edges = change
@@ -87,12 +87,11 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
             return (share, found.search), (changes, gaps + xp.maximum(slope, 0))
 
         start = jax.tree.map(xp.zeros_like, centre), xp.zeros_like(proximal)
-        seed = as_array(jax.random.key_data(key))
         held, (changes, gaps) = update_blocks(problem, block_step, state.blocks, start, seed)
-        weights, errors = _moved(centre, metric, changes), plus(errors, changes)
+        weights, errors = regulariser.shrink(_moved(centre, metric, changes), metric), plus(errors, changes)
 
         # A high σ holds w back from the μ that it should follow, and a low one shortens the steps in μ.
-        imbalance = plus(errors, weights, regularization)
+        imbalance = regulariser.imbalance(weights, errors)
         motion = inner(imbalance, (metric[0] * imbalance[0], metric[1] * imbalance[1])) / 2
         ratio = divide(balance * gaps, motion, 1.0)
         scaled = proximal * problem.strength * xp.clip(ratio, *_RANGE) ** _PACE

@@ -14,6 +14,7 @@ import optax
 from jax import lax
 
 import dalcrf
+from dalcrf._api.checked_graph import training_set
 from dalcrf._api.checks import Checks
 from dalcrf._api.learning_task import learning_task
 from dalcrf._idal.blocking import choose_layout
@@ -34,15 +35,9 @@ _OPTIMIZER = optax.lbfgs()
 
 def solve(work: Workload, tolerance: float = 1e-3, max_iterations: int = 1000) -> tuple[Certificate, int]:
     """Return the last certificate, and the iterations taken."""
-    defaults = {
-        "num_labels": None,
-        "regularization": 1.0,
-        "entropy": dalcrf.Gini(),
-        "pairwise": "full",
-        "sample_weight": None,
-        "margin": 0.0,
-    }
-    task = whiten(learning_task(Checks(), work.graph, work.labels, **(defaults | work.options)))
+    options, checks = {"entropy": dalcrf.Gini()} | work.options, Checks()
+    data = training_set(checks, work.graph, work.labels, options.pop("num_labels", None), None)
+    task = whiten(learning_task(checks, data, **options))
     problem = jax.device_put(task.problem(choose_layout(task.sizes(), None)))
     carry, iterations, count, gap = _start(problem), 0, np.int32(CHUNK), np.inf
     while True:
@@ -87,7 +82,7 @@ def _advance(problem: Problem, carry: Any, done: Any, count: Any, last_gap: Any,
 
 def _evaluate(problem: Problem, point: Any) -> tuple[jax.Array, Any, State]:
     """Return Σ f(θ - Aᵀξ) - ⟨θ, y⟩ + λ/2 ‖w‖², its gradient, and the maximisers."""
-    entropy, strength = problem.entropy, problem.regularization
+    entropy, strength = problem.entropy, problem.regulariser.strength
     scales = [(strength + 0.15 * gram / entropy.strength) ** -0.5 for gram in problem.gram]
     weights, multipliers = tuple(w * scale for w, scale in zip(point[0], scales, strict=True)), point[1]
     (blocks, size), labels = problem.nodes.weight.shape, multipliers.shape[2]

@@ -1,4 +1,4 @@
-"""Learn on graphs with loops under `TreeReweighted` and under Gini. See docs/reports/loops.md."""
+"""Compare the estimators' default entropy with the others, and with no edges. See docs/reports/loops.md."""
 
 import functools
 import sys
@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.preprocessing import normalize
 
 import dalcrf
 from experiments.benchmark.clock import timed
-from experiments.common import cli, data, records, tuning, workloads
+from experiments.common import cli, data, features, records, tuning, workloads
 from experiments.exactness.relaxation import Predictions
 
 Row = dict[str, Any]
@@ -60,13 +61,30 @@ def camvid(folder: Path, quick: bool) -> Task:
     return [Split(*workloads.joined(*part)) for part in parts], {"num_labels": 11}
 
 
-TASKS = {task.__name__: task for task in (yeast, cora, camvid)}
+def conll(folder: Path, quick: bool) -> Task:
+    """Chains: CoNLL-2000's first 2,000 training sentences, the next 500, and the test set."""
+    train, test = (data.conll2000(folder, split) for split in ("train", "test"))
+    parts = [[side[part] for side in train] for part in (slice(2000), slice(2000, 2500))] + [test]
+    vectorizer, splits = DictVectorizer(dtype=np.float32), []
+    classes = np.unique(np.concatenate([*train[1], *test[1]]))
+    for sentences, tags in parts:
+        sentences, tags = sentences[: 20 if quick else None], tags[: 20 if quick else None]
+        tokens = [token for sentence in sentences for token in features.chunking(sentence)]
+        rows = vectorizer.transform(tokens) if splits else vectorizer.fit_transform(tokens)
+        edges = dalcrf.batch(dalcrf.chain(np.zeros((len(own), 0))) for own in tags).edges
+        splits.append(Split(dalcrf.Graph(rows, edges), classes.searchsorted(np.concatenate(tags))))
+    return splits, {"num_labels": len(classes)}
+
+
+TASKS = {task.__name__: task for task in (yeast, cora, camvid, conll)}
 
 
 def evaluate(splits: list[Split], options: dict[str, Any], quick: bool) -> Row:
     """Choose λ by the Brier score on validation. Every fit starts afresh, and none is timed compiling."""
-    train, val, test = splits
-    fit = functools.partial(dalcrf.fit, train.graph, train.labels, tolerance=0.01, progress=False, **options)
+    (graph, labels, _), val, test = splits
+    # With no label missing this is `fit`, but it also chooses the entropy as the estimators do.
+    fit = functools.partial(dalcrf.fit_latent, graph.replace(node_mask=labels >= 0), labels, **options)
+    fit = functools.partial(fit, tolerance=0.01, progress=False)
     compiling, fits = timed(functools.partial(fit, max_epochs=0))[1], {}
 
     def scores(strength: float) -> list[float]:
@@ -78,12 +96,13 @@ def evaluate(splits: list[Split], options: dict[str, Any], quick: bool) -> Row:
     strength = tuning.search(scores).strength
     result, seconds = fits[strength]
     return (
-        {"λ": strength}
+        {"entropy": type(result.model.entropy).__name__, "λ": strength}
         | test.predictions(result.model, decode=True).row()
         | {
             "converged": bool(result.converged),
             "epochs": int(result.epochs),
             "CPU s to fit": seconds.cpu,
+            "CPU s at λ = 1": fits[1][1].cpu,
             "CPU s to set up and compile": compiling.cpu,
         }
     )
@@ -91,11 +110,12 @@ def evaluate(splits: list[Split], options: dict[str, Any], quick: bool) -> Row:
 
 def compare(folder: Path, name: str, quick: bool) -> list[Row]:
     """Return a row for each entropy, and one for logistic regression on the same features."""
-    (splits, options), exact = TASKS[name](folder, quick), dalcrf.TreeReweighted()
+    splits, options = TASKS[name](folder, quick)
+    on_loops = {"Gini": (splits, dalcrf.Gini()), "TreeReweighted": (splits, dalcrf.TreeReweighted())}
     models = {
-        "TreeReweighted": (splits, exact),
-        "Gini": (splits, dalcrf.Gini(1.0)),
-        "no edges": ([split._replace(graph=workloads.without_edges(split.graph)) for split in splits], exact),
+        "default": (splits, None),
+        **({} if name == "conll" else on_loops),
+        "no edges": ([split._replace(graph=workloads.without_edges(split.graph)) for split in splits], None),
     }
     return [
         {"task": name, "model": model} | evaluate(own, options | {"entropy": entropy}, quick)

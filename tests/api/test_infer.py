@@ -52,7 +52,7 @@ def test_scores_that_allow_nothing_are_infeasible():
         with pytest.warns(dalcrf.ConvergenceWarning, match="infeasible"):
             out = dalcrf.infer(nodes, table, PAIR)
         assert (out.status, out.value) == (dalcrf.Status.INFEASIBLE, never)
-        assert np.isfinite(out.nodes).all()
+        assert np.isnan(out.nodes).all()
 
 
 def test_lone_nodes_are_projections_and_an_empty_graph_is_worth_nothing():

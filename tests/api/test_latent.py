@@ -1,97 +1,106 @@
-"""fit_latent, on one small chain whose completions can be listed."""
-
-import itertools
+"""The marginal likelihood, against enumeration."""
 
 import jax
 import numpy as np
 import pytest
-import scipy.sparse
+import scipy.optimize
+from scipy.special import logsumexp
 
 import dalcrf
-from dalcrf._api import latent
+from tests import forests
 
 FEATURES = np.array([1, 1, 1, -0.1, 1, 1, 1, -1, -1, -1, 0.1, -1, -1, -1])
 GRAPH = dalcrf.chain(np.c_[FEATURES, np.ones(14)])
 TRUTH = np.repeat([0, 1], 7)
-LATENT = [2, 3, 4, 9, 10, 11]
-LABELS = np.where(np.isin(range(14), LATENT), -1, TRUTH)
-BY_SIGN = (FEATURES < 0).astype(int)
+LABELS = np.where(np.isin(range(14), [2, 3, 4, 9, 10, 11]), -1, TRUTH)
+EDGES = {
+    "chains": [[0, 1], [1, 2], [3, 4], [4, 5]],
+    "a tree": [[0, 1], [2, 1], [1, 3], [4, 3], [3, 5]],
+    "loops": [[0, 1], [1, 2], [2, 0], [2, 3], [3, 4], [4, 5], [5, 2], [1, 0]],
+}
 
 
-@pytest.fixture(scope="module")
-def result():
-    return dalcrf.fit_latent(GRAPH, LABELS)
+def problem(kind, seed=0):
+    rng, edges = np.random.default_rng(seed), np.array(EDGES[kind])
+    varied = None if kind == "chains" else rng.normal(size=(len(edges), 2))
+    allowed = np.ones((6, 3), bool)
+    allowed[1, 0] = allowed[4, 2] = False
+    return dalcrf.Graph(rng.normal(size=(6, 2)), edges, varied), np.array([0, -1, -1, 2, -1, 1]), allowed
 
 
-def test_neighbours_overrule_a_latent_nodes_weak_feature(result):
-    assert result.labels.tolist() == TRUTH.tolist() != BY_SIGN.tolist()
-    assert result.settled and result.converged and repr(result).startswith("LatentResult(converged")
+def objective(flat, graph, labels, allowed, strength):
+    nodes = np.asarray(graph.node_features, float) @ flat[:6].reshape(2, 3)
+    pairs = np.tensordot(np.asarray(graph.edge_features, float), flat[6:].reshape(-1, 3, 3), 1)
+    every, scores = forests.labellings(nodes, pairs, graph.edges, np.ones(6, bool))
+    held = (allowed[range(6), every] & ((every == labels) | (labels < 0))).all(1)
+    return logsumexp(scores) - logsumexp(scores[held]) + strength / 2 * flat @ flat
 
 
-def test_the_certificate_is_that_of_fit_on_the_completed_labels(result):
-    convex = dalcrf.fit(GRAPH, result.labels, tolerance=1e-5)
-    assert result.dual <= convex.primal and convex.dual <= result.primal
-
-
-def test_the_completed_labels_are_the_best_under_the_weighted_model():
-    weight = np.random.default_rng(0).uniform(0.1, 5, 14)
-    result = dalcrf.fit_latent(GRAPH, LABELS, sample_weight=weight)
-    nodes, edges = map(np.asarray, dalcrf.scores(result.model, GRAPH))
-
-    def total(latent):
-        y = LABELS.copy()
-        y[LATENT] = latent
-        return weight @ nodes[range(14), y] + (weight[1:] + weight[:-1]) / 2 @ edges[range(13), y[:-1], y[1:]]
-
-    assert tuple(result.labels[LATENT]) == max(itertools.product((0, 1), repeat=6), key=total)
-
-
-@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array], ids=["dense", "sparse"])
-def test_weights_scale_each_cliques_scores_in_the_completion(form):
-    rng = np.random.default_rng(0)
-    graph = dalcrf.Graph(
-        form(GRAPH.node_features), GRAPH.edges, form(rng.random((13, 1))), node_offsets=rng.random((14, 2))
+@pytest.mark.parametrize("kind", EDGES)
+def test_it_ends_where_the_enumerated_likelihood_is_flat(kind):
+    graph, labels, allowed = problem(kind)
+    result = dalcrf.fit_latent(graph, labels, allowed=allowed, regularization=0.5, tolerance=1e-6)
+    flat = np.concatenate(
+        [np.ravel(own) for own in (result.model.node_weights, result.model.edge_weights)], dtype=float
     )
-    model, weight = dalcrf.Model(rng.random((1, 2, 2)), rng.random((1, 1, 2, 2))), rng.uniform(0.1, 5, 14)
-    nodes, edges = map(np.asarray, dalcrf.scores(model, graph))
-
-    def total(y):
-        return weight @ nodes[range(14), y] + (weight[1:] + weight[:-1]) / 2 @ edges[range(13), y[:-1], y[1:]]
-
-    gain = latent._gain(model, latent._weighted(graph, weight), BY_SIGN, TRUTH)
-    assert gain == pytest.approx(total(TRUTH) - total(BY_SIGN), abs=1e-4)
-
-
-def test_rounds_lower_the_objective_and_running_out_of_them_warns():
-    guess = np.where(np.arange(14) == 2, 1, TRUTH)
-    with pytest.warns(dalcrf.ConvergenceWarning, match="1 latent labels would still change after 1 rounds"):
-        first = dalcrf.fit_latent(GRAPH, LABELS, guess=guess, max_rounds=1)
-    last = dalcrf.fit_latent(GRAPH, LABELS, guess=guess)
-    assert not first.settled and first.labels.tolist() == guess.tolist()
-    assert last.settled and last.rounds == 2 and last.primal < first.dual
+    arguments = graph, labels, allowed, 0.5
+    value, slopes = (
+        objective(flat, *arguments),
+        scipy.optimize.approx_fprime(flat, objective, 1e-7, *arguments),
+    )
+    assert result.converged and isinstance(result.model.entropy, dalcrf.Exact)
+    assert value <= float(result.primal) < value + 1e-5
+    assert slopes @ slopes / (2 * 0.5) <= float(result.gap) + 1e-8
+    assert allowed[range(6), result.labels].all() and (result.labels == labels)[labels >= 0].all()
 
 
-def test_known_labels_beat_the_guess_and_the_features():
-    labels = np.where(np.arange(14) == 0, 1, LABELS)
-    assert dalcrf.fit_latent(GRAPH, labels, guess=TRUTH).labels[0] == 1
+@pytest.mark.parametrize("entropy", [dalcrf.TreeReweighted(), dalcrf.Shannon(), dalcrf.Gini()], ids=repr)
+def test_with_a_relaxation_it_minimises_loss_with_allowed(entropy):
+    graph, labels, allowed = problem("loops")
+    result = dalcrf.fit_latent(graph, labels, allowed=allowed, entropy=entropy, tolerance=1e-4)
+    nodes, pairs = dalcrf.scores(result.model, graph)
+    held = allowed & ((labels[:, None] < 0) | (labels[:, None] == range(3)))
+    value = dalcrf.loss(nodes, pairs, graph.edges, None, allowed=held, entropy=entropy)
+    value += sum((own**2).sum() for own in (result.model.node_weights, result.model.edge_weights)) / 2
+    assert result.converged and float(result.primal) == pytest.approx(float(value), rel=1e-3)
+
+
+def test_neighbours_overrule_a_latent_nodes_weak_feature_and_padding_is_not_latent():
+    result = dalcrf.fit_latent(GRAPH, LABELS, regularization=0.1)
+    assert result.labels.tolist() == TRUTH.tolist() != (FEATURES < 0).tolist()
+    assert repr(result).startswith("LatentResult(converged") and "dual" not in repr(result)
+    padded = dalcrf.fit_latent(dalcrf.pad(GRAPH, nodes=16, edges=20), [*LABELS, -1, -1], regularization=0.1)
+    assert padded.labels.tolist() == [*TRUTH, -1, -1]
+    assert padded.primal == pytest.approx(float(result.primal), rel=2e-3)
 
 
 def test_with_every_label_known_it_is_fit():
-    latent, plain = (solve(GRAPH, TRUTH, margin=1.0) for solve in (dalcrf.fit_latent, dalcrf.fit))
-    assert latent.rounds == 1 and latent.primal == pytest.approx(float(plain.primal))
+    plain = dalcrf.fit(GRAPH, TRUTH, margin=1.0, entropy=dalcrf.Exact())
+    for labels, allowed in ((TRUTH, None), (None, np.eye(2, dtype=bool)[TRUTH])):
+        latent = dalcrf.fit_latent(GRAPH, labels, allowed=allowed, margin=1.0)
+        assert (latent.primal, latent.dual) == (plain.primal, plain.dual)
 
 
-def test_the_margin_spares_the_latent_nodes():
-    result = dalcrf.fit_latent(GRAPH, LABELS, margin=2.0)
-    offsets = 2 * (1 - np.eye(2))[TRUTH] * (LABELS >= 0)[:, None]
-    convex = dalcrf.fit(dalcrf.chain(GRAPH.node_features, node_offsets=offsets), result.labels)
-    assert result.dual <= convex.primal and convex.dual <= result.primal
+def test_a_weight_of_two_is_an_example_given_twice():
+    twice = dalcrf.fit_latent(dalcrf.batch([GRAPH, GRAPH]), [*LABELS, *LABELS], tolerance=1e-6)
+    weighted = dalcrf.fit_latent(GRAPH, LABELS, sample_weight=np.full(14, 2.0), tolerance=1e-6)
+    assert weighted.primal == pytest.approx(float(twice.primal), rel=1e-5)
 
 
-def test_padding_is_not_latent(result):
-    padded = dalcrf.fit_latent(dalcrf.pad(GRAPH, nodes=16, edges=20), [*LABELS, -1, -1])
-    assert padded.labels.tolist() == [*TRUTH, -1, -1]
-    assert padded.primal == pytest.approx(float(result.primal), rel=2e-3)
+def test_a_guess_tells_apart_the_hidden_parts_of_a_class():
+    place = np.tile([-2.0, 0.0, 2.0], 10)
+    graph, inner = dalcrf.Graph(np.c_[place, np.ones(30)], []), place == 0
+    allowed = np.c_[inner, ~inner, ~inner]
+    alike, apart = (
+        dalcrf.fit_latent(graph, None, allowed=allowed, guess=guess, regularization=0.1)
+        for guess in (None, np.where(place < 0, 1, 2))
+    )
+    assert apart.labels[:3].tolist() == [1, 0, 2] and apart.primal < alike.primal / 2
+
+
+def test_a_checkpoint_resumes(tmp_path):
+    first, second = (dalcrf.fit_latent(GRAPH, LABELS, checkpoint=tmp_path / "state") for _ in range(2))
+    assert first.epochs > 0 == second.epochs and second.converged
 
 
 @pytest.mark.parametrize(
@@ -100,8 +109,10 @@ def test_padding_is_not_latent(result):
         ({"labels": LABELS[1:]}, r"\[13\], but there are 14"),
         ({"labels": [-1] * 14, "num_labels": 2}, "No node has a label"),
         ({"guess": TRUTH + 1}, "has 2 in guess"),
-        ({"max_rounds": 0}, "max_rounds"),
+        ({"allowed": np.eye(14, 2, dtype=bool)}, "leaves node 2 no label"),
+        ({"allowed": np.eye(2, dtype=bool)[1 - TRUTH]}, "leave node 0 no label"),
         ({"margin": [1.0, 2.0]}, "margin"),
+        ({"solver": dalcrf.ScalarIDAL(), "entropy": dalcrf.Gini()}, "missing labels"),
     ],
 )
 def test_errors_name_the_cause(options, message):
@@ -109,8 +120,6 @@ def test_errors_name_the_cause(options, message):
         dalcrf.fit_latent(GRAPH, **{"labels": LABELS} | options)
 
 
-def test_it_refuses_a_trace_and_a_checkpoint(tmp_path):
+def test_it_refuses_a_trace():
     with pytest.raises(TypeError, match="under jit"):
         jax.jit(lambda strength: dalcrf.fit_latent(GRAPH, LABELS, regularization=strength))(1.0)
-    with pytest.raises(TypeError, match="no checkpoint"):
-        dalcrf.fit_latent(GRAPH, LABELS, checkpoint=tmp_path / "state")

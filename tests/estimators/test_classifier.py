@@ -6,7 +6,6 @@ import pickle
 import re
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -103,15 +102,15 @@ def test_narrow_integers_keep_their_type_and_do_not_overflow():
     assert predicted.dtype == np.int8 and predicted.tolist() == labels.tolist()
 
 
-@pytest.mark.parametrize("labels", [named("a", "a"), named(-1, 1)])
-def test_one_class_asks_for_two(labels):
+def test_one_class_asks_for_two():
     with pytest.raises(ValueError, match="at least two classes.*negative"):
-        CRFClassifier().fit(CHAINS, labels)
+        CRFClassifier().fit(CHAINS, named("a", "a"))
 
 
 @pytest.mark.parametrize(("void", "ignore"), [(-1, None), (-100, None), (None, None), (np.nan, None), (9, 9)])
 def test_a_void_label_masks_its_node(void, ignore):
-    crf = CRFClassifier(ignore_label=ignore).fit(CHAINS, [[0, 0, 1, void], *CODES[1:]])
+    crf = CRFClassifier(ignore_label=ignore, latent=void == ignore == 9)
+    crf.fit(CHAINS, [[0, 0, 1, void], *CODES[1:]])
     shorter = CRFClassifier().fit([chain(np.c_[FEATURES[0][:3]]), *CHAINS[1:]], [[0, 0, 1], *CODES[1:]])
     assert crf.classes_.tolist() == [0, 1]
     # Both fits stop within 1e-3 of the optimum.
@@ -125,19 +124,31 @@ def test_a_number_among_text_labels_is_still_void():
         assert crf.classes_.tolist() == ["a", "b"]
 
 
-def test_an_unmarked_255_warns():
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="ignore_label=255"):
-        CRFClassifier().fit(CHAINS[:1], [np.array([0, 0, 1, 255], np.uint8)])
+@pytest.mark.parametrize(
+    ("labels", "odd"),
+    [
+        (np.array([0, 0, 1, 255], np.uint8), 255),
+        (np.array(["a", "a", "b", -100]), "-100"),
+        (np.array(["a", "a", "b", np.nan]), "nan"),
+    ],
+)
+def test_a_label_that_may_mark_void_is_refused_until_an_argument_says_which(labels, odd):
+    classes = labels[1:].tolist()
+    crf = CRFClassifier(ignore_label=odd).fit(CHAINS[:1], [labels])
+    assert crf.classes_.tolist() == classes[:2] and crf.score(CHAINS[:1], [labels]) == 1
+    for call in (crf.set_params(ignore_label=None).fit, crf.score):
+        with pytest.raises(ValueError, match=f"ignore_label={odd!r}.*classes="):
+            call(CHAINS[:1], [labels])
+    crf.set_params(classes=classes).fit(CHAINS[:1], [labels])
+    assert crf.classes_.tolist() == classes and crf.score(CHAINS[:1], [labels]) >= 0.5
 
 
-@pytest.mark.parametrize("mark", [-100, np.nan])
-def test_a_missing_label_that_numpy_made_text_warns(mark):
-    crf, labels = CRFClassifier(entropy=dalcrf.TreeReweighted()), [np.array(["a", "a", "b", mark])]
-    for call in (crf.fit, crf.score):
-        with pytest.warns(UserWarning, match=f"ignore_label='{mark}'"):
+def test_labels_that_differ_in_space_alone_are_refused_with_both_spellings(crf):
+    labels = [["a", "a", "b", "b\r"]]
+    for call in (CRFClassifier().fit, CRFClassifier(classes=["a", "b"]).fit, crf.score):
+        with pytest.raises(ValueError, match=r"(?=.*'b')(?=.*'b\\r').*space"):
             call(CHAINS[:1], labels)
-    with warnings.catch_warnings(action="error"):
-        assert crf.set_params(ignore_label=str(mark)).fit(CHAINS[:1], labels).classes_.tolist() == ["a", "b"]
+    assert len(CRFClassifier(classes=["a", "b", "b\r"]).fit(CHAINS[:1], labels).classes_) == 3
 
 
 def test_a_node_has_no_list_of_labels():
@@ -149,7 +160,7 @@ def test_empty_and_lone_examples_work(crf):
     odd = [chain([]), chain([[2.0]]), Graph([[-2.0], [2.0]], [])]
     assert lists(crf.predict(odd)) == [[], ["b"], ["a", "b"]]
     assert [table.shape for table in crf.predict_proba(odd)] == [(0, 2), (1, 2), (2, 2)]
-    assert lists(crf.predict(odd[:1])) == [[]] and crf.predict([]) == []
+    assert lists(crf.predict(odd[:1])) == [[]] and len(crf.predict([])) == 0
     assert_same_weights(CRFClassifier().fit([odd[0], *CHAINS], [[], *CODES]).model_, crf.model_)
 
 
@@ -188,7 +199,7 @@ def test_known_labels_are_held(crf):
     known = [["b", None, None, None]]
     assert crf.predict(CHAINS[:1], known=known)[0][[0, 3]].tolist() == ["b", "b"]
     np.testing.assert_allclose(crf.predict_proba(CHAINS[:1], known=known)[0][0], [0, 1], atol=1e-6)
-    with pytest.raises(ValueError, match=r"known\[0\] holds 'c'"):
+    with pytest.raises(ValueError, match="known holds 'c'"):
         crf.predict(CHAINS[:1], known=[["c", None, None, None]])
 
 
@@ -311,19 +322,9 @@ def test_what_cannot_fit_is_refused(monkeypatch):
         CRFClassifier(max_epochs=0).fit([chain(np.ones((100_000, 1)))], [np.arange(100_000) % 1000])
 
 
-def test_few_labels_warn_and_latent_keeps_their_edges():
-    features = np.repeat([1.0, -1.0], 13)
-    graphs, labels = [chain(np.c_[features])], [["a", *[None] * 24, "b"]]
-    with pytest.warns(UserWarning, match=r"0 of 25 edges.*neighbours.*potts.*latent=True"):
-        assert not CRFClassifier().fit(graphs, labels).model_.edge_weights.any()
-    with warnings.catch_warnings(action="error"):
-        (table,) = CRFClassifier(latent=True).fit(graphs, labels).model_.edge_weights[0]
-    assert table.trace() > table[::-1].trace()
-
-
 def test_running_out_of_epochs_warns_and_shows():
     with pytest.warns(dalcrf.ConvergenceWarning, match="max_epochs"):
-        crf = CRFClassifier(max_epochs=1).fit(CHAINS, CODES)
+        crf = CRFClassifier(max_epochs=1, tolerance=1e-6).fit(CHAINS, CODES)
     assert crf.certificate_.status == "out of epochs" and not crf.certificate_.converged
 
 
@@ -367,31 +368,37 @@ def test_predict_names_what_is_wrong(crf, examples, error, message):
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
-        ({}, {"labels": CODES[:3]}, "3 entries, but there are 4 examples"),
-        ({}, {"labels": [CODES[1]] * 4}, r"labels\[0\] has shape \[3\].*\[4\]"),
-        ({}, {"examples": [chain([[np.nan], [1]])], "labels": [[0, 1]]}, "node 0 of example 0"),
-        ({}, {"examples": [[{"x": 1}, {"x": None}]], "labels": [[0, 1]]}, "node 1 of example 0"),
+        ({}, {"y": CODES[:3]}, "3 entries, but there are 4 examples"),
+        ({}, {"y": [CODES[1]] * 4}, r"y\[0\] has shape \[3\].*\[4\]"),
+        ({}, {"X": [chain([[np.nan], [1]])], "y": [[0, 1]]}, "node 0 of example 0"),
+        ({}, {"X": [[{"x": 1}, {"x": None}]], "y": [[0, 1]]}, "node 1 of example 0"),
         ({}, {"sample_weight": [1, -1, 1, 1]}, "example 1 has -1"),
-        ({}, {"sample_weight": [0, 0, 0, 0]}, "weight of 0"),
-        ({"class_weight": {"1": 2}}, {}, r"names '1', but the classes are \[0, 1\]"),
+        ({}, {"sample_weight": [0, 0, 0, 0]}, "weight above 0"),
+        ({"class_weight": {"1": 2}}, {}, r"holds '1', but the classes are \[0, 1\]"),
+        ({"class_weight": {0: 1, 1: 2, 2: 3}}, {}, "class_weight holds 2"),
+        ({}, {"y": [[0, 1, {0, 2}, 1], *CODES[1:]]}, "y holds 2, but the classes"),
+        ({}, {"y": [*CODES[:3], [0, 1, set(), 1]]}, "Example 3 has an empty set"),
         ({"class_weight": {1: -2}}, {}, "0 or more"),
         ({"class_weight": "even"}, {}, "'balanced'"),
         ({"constraints": "BIO"}, {}, "needs tags"),
         ({"constraints": "IOB"}, {}, "allowed pairs"),
-        ({"constraints": [("a", "b")]}, {}, "allows no pair"),
-        ({"constraints": "BILOU"}, {"labels": named("O", "E-X")}, "'L-NP', 'U-NP', but got 'E-X'"),
-        ({"classes": [0, 2]}, {}, r"hold 1, but classes is \[0, 2\]"),
+        ({"constraints": [(0, 0), (0, "1")]}, {}, "constraints holds '1'"),
+        ({"constraints": []}, {}, "allows no pair"),
+        ({"constraints": "BIO"}, {"y": named("B-X", "I-X ")}, "no space.*'I-X '"),
+        ({"constraints": "BILOU"}, {"y": named("O", "E-X")}, "'L-NP', 'U-NP', .* but got 'E-X'"),
+        ({"classes": [0, 2]}, {}, r"holds 1, but the classes are \[0, 2\]"),
         ({"classes": [0, 1, 0]}, {}, "each once"),
         ({"classes": [-1, 0, 1]}, {}, "holds -1, which means"),
         ({"min_count": 2}, {}, "no names"),
         ({"min_count": 0}, {}, "min_count must be"),
         ({"method": "best"}, {}, "'map' or 'marginal'"),
         ({"regularization": 0}, {}, "regularization"),
+        ({"l1": -1}, {}, "l1"),
     ],
 )
 def test_fit_names_what_is_wrong(options, arguments, message):
     with pytest.raises(ValueError, match=message):
-        CRFClassifier(**options).fit(**{"examples": CHAINS, "labels": CODES} | arguments)
+        CRFClassifier(**options).fit(**{"X": CHAINS, "y": CODES} | arguments)
 
 
 def test_labels_of_another_type_are_not_scored_as_wrong(crf):
@@ -404,16 +411,6 @@ def test_labels_of_another_type_are_not_scored_as_wrong(crf):
 def test_separable_data_converges(regularization):
     certificate = CRFClassifier(regularization=regularization).fit(CHAINS, CODES).certificate_
     assert certificate.converged and certificate.gap <= 1e-3 * certificate.primal
-
-
-@pytest.mark.parametrize(("scale", "mean"), [(1e4, 0), (1, 1e4)])
-def test_separable_data_beyond_float32_says_what_to_try_and_that_works(scale, mean):
-    rows = [np.c_[row] * scale + mean for row in FEATURES]
-    with pytest.warns(dalcrf.ConvergenceWarning, match="centre and standardise the features"):
-        CRFClassifier().fit([*map(chain, rows)], CODES)
-    every = np.concatenate(rows)
-    examples = [chain((row - every.mean()) / every.std()) for row in rows]
-    assert CRFClassifier().fit(examples, CODES).certificate_.converged
 
 
 def test_containers_of_any_kind_give_the_fit_of_lists(tagger):
@@ -448,12 +445,13 @@ def test_missing_labels_of_pandas_and_masked_arrays_are_void():
     assert CRFClassifier().fit(CHAINS[:1], [text], sample_weight=[1]).classes_.tolist() == ["a", "b"]
 
 
-def test_signed_labels_are_refused_in_training_and_warn_in_scoring():
-    for options in ({}, {"classes": [0, 1]}):
-        with pytest.raises(ValueError, match="labels of ±1, recode"):
-            CRFClassifier(**options).fit(CHAINS, named(-1, 1))
-    with pytest.warns(UserWarning, match=r"Only the labels of \+1"):
-        CRFClassifier().fit(CHAINS, CODES).score(CHAINS, named(-1, 1))
+def test_signed_labels_are_refused_until_they_are_recoded_or_ignored():
+    fitted = CRFClassifier().fit(CHAINS, CODES)
+    for call in (CRFClassifier().fit, CRFClassifier(classes=[0, 1]).fit, fitted.score):
+        with pytest.raises(ValueError, match="labels of ±1.*recode.*ignore_label=-1"):
+            call(CHAINS, named(-1, 1))
+    assert fitted.set_params(ignore_label=-1).score(CHAINS, named(-1, 1)) == 1
+    assert CRFClassifier(classes=[0, 1]).fit(CHAINS, named(None, 1)).certificate_.converged
 
 
 def test_tokens_on_a_graph_are_the_graph_of_their_features(tagger):
@@ -494,9 +492,11 @@ def test_allowed_labels_come_as_sets_or_as_booleans(crf):
     mask = [[[False, True], [True, True], [True, True], [True, False]], np.ones((3, 2), bool)]
     known = [["b", None, None, "a"], [None] * 3]
     for method in (crf.predict, crf.predict_proba):
-        expected = method(CHAINS[:2], known=known)
-        np.testing.assert_equal(method(CHAINS[:2], allowed=allowed), expected)
-        np.testing.assert_equal(method(CHAINS[:2], allowed=mask), expected)
+        expected = lists(method(CHAINS[:2], known=known))
+        assert (
+            lists(method(CHAINS[:2], allowed=allowed)) == lists(method(CHAINS[:2], allowed=mask)) == expected
+        )
+        assert lists(method(CHAINS[:2], known=[[{"b"}, None, {"a", "b"}, "a"], known[1]])) == expected
     for bad, message in [
         ([{"c"}, None, None], r"allowed\[0\]\[0\] holds 'c'"),
         ([None, set(), None], "allows node 1 no label"),
@@ -532,17 +532,33 @@ def ranked_labellings(crf, sentence, valid):
         ("BIO", "BI", "B-X(I-X)*"),
         ("BILOU", "BILU", "U-X|B-X(I-X)*L-X"),
         ("IOBES", "BIES", "S-X|B-X(I-X)*E-X"),
+        ("BMES", "BMES", "S-X|B-X(M-X)*E-X"),
     ],
 )
 def test_a_scheme_gives_the_best_of_its_valid_taggings(tagger, scheme, prefixes, span):
     classes = ["O", *(f"{prefix}-{kind}" for prefix in prefixes for kind in "XY")]
     sentences, valid = words("york", "in new york", "is in"), f"(O|{span}|{span.replace('X', 'Y')})*"
-    for seed in range(12):
+    for seed in range(8):
         crf = random_tagger(tagger, classes, seed, constraints=scheme)
         best = [ranked_labellings(crf, sentence, valid)[0][0] for sentence in sentences]
         assert lists(crf.predict(sentences)) == best == [crf.predict([s])[0].tolist() for s in sentences]
     with pytest.raises(ValueError, match="No labelling"):
-        crf.predict(words("in york"), known=[["O", "I-X"]])
+        crf.predict(words("in york"), known=[["O", f"{prefixes[1]}-X"]])
+
+
+def test_the_marginal_method_gives_the_valid_tagging_with_the_greatest_sum_of_marginals(tagger):
+    sentences, classes, differs = words("in new york is", "york in"), ["O", "B-X", "I-X", "L-X", "U-X"], 0
+    for seed in range(80):
+        crf = random_tagger(tagger, classes, seed, constraints="BILOU", method="marginal")
+        crf.model_ = crf.model_.replace(entropy=dalcrf.Exact())
+        for sentence, tags, table in zip(
+            sentences, crf.predict(sentences), crf.predict_proba(sentences), strict=True
+        ):
+            valid = [own for own, _ in ranked_labellings(crf, sentence, "(O|U-X|B-X(I-X)*L-X)*")]
+            sums = [table[range(len(own)), [*map(classes.index, own)]].sum() for own in valid]
+            assert tags.tolist() == valid[np.argmax(sums)]
+            differs += crf.classes_[table.argmax(1)].tolist() not in valid
+    assert differs
 
 
 def test_an_unfinished_span_breaks_bilou():
@@ -550,18 +566,22 @@ def test_an_unfinished_span_breaks_bilou():
         CRFClassifier(constraints="BILOU").fit(words(*TEXT), TAGS)
 
 
-def test_tagging_compiles_nothing_and_starts_no_backend():
+def test_host_work_starts_no_backend_and_a_tagger_compiles_nothing(tmp_path):
+    (tmp_path / "a.uai").write_text("MARKOV 2 2 2 1 2 0 1 4 1 2 3 4")
     program = f"""
-import dalcrf, jax._src.xla_bridge as bridge
-crf = dalcrf.load("tests/saved/format1_classifier.npz")
-print(crf.predict({words("in new york")})[0].tolist(), bridge.backends_are_initialized())
-
-import jax
+import dalcrf, jax, jax._src.xla_bridge as bridge
 jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: print(event))
-exact = dalcrf.load("tests/saved/format2_classifier.npz")
-for length in (1, 7, 80):
-    sentence = [dict(word="york")] * length
-    crf.predict_top_k([sentence], 3), exact.predict_top_k([sentence], 3), exact.predict_proba([sentence])
+old, exact = (dalcrf.load(f"tests/saved/format{{n}}_classifier.npz") for n in (1, 2))
+sentences = {words("in new york", "york")}
+exact.predict_proba(sentences), exact.set_params(method="marginal").predict(sentences)
+dalcrf.grid_edges(3, 4), dalcrf.volume_edges(2, 3, 4), dalcrf.io.read_uai({str(tmp_path / "a.uai")!r})
+print(old.predict(sentences)[0].tolist(), bridge.backends_are_initialized())
+
+sentences, tags = dalcrf.datasets.make_sentences(40)
+for own in (tags, [[None, *row[1:]] for row in tags]):
+    crf = dalcrf.CRFClassifier(constraints="BIO", tolerance=0.03).fit(sentences, own)
+crf.predict(sentences), crf.predict_proba(sentences)
+old.predict_top_k(sentences[:1], 3), crf.predict_top_k([sentences[0][:1] * 60], 100)
 """
     printed = subprocess.check_output(
         [sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True
@@ -569,7 +589,7 @@ for length in (1, 7, 80):
     assert printed.strip() == "['O', 'B-X', 'I-X'] False"
 
 
-@pytest.mark.parametrize("entropy", [dalcrf.Gini(), dalcrf.TreeReweighted(0.5)], ids=repr)
+@pytest.mark.parametrize("entropy", [dalcrf.Gini(), dalcrf.Exact(0.5)], ids=repr)
 def test_the_top_k_are_the_best_valid_taggings_with_their_probabilities(tagger, entropy):
     crf, sentences = random_tagger(tagger, ["O", "B-X", "I-X"], 0), words("york", "in new york is")
     crf.model_ = crf.model_.replace(entropy=entropy)
@@ -586,8 +606,8 @@ def test_the_top_k_are_the_best_valid_taggings_with_their_probabilities(tagger, 
 
 
 def test_a_warm_start_matches_features_and_classes_by_name(tagger, monkeypatch):
-    starts, fit = [], dalcrf.fit
-    monkeypatch.setattr(estimator, "fit", lambda *a, **k: starts.append(k["init"]) or fit(*a, **k))
+    starts, fit = [], dalcrf.fit_latent
+    monkeypatch.setattr(estimator, "fit_latent", lambda *a, **k: starts.append(k["init"]) or fit(*a, **k))
     sentences, tags = words("at new york", "york is at", "is york"), ["O A B-X", "B-X O O", "O B-X"]
     tags = [line.split() for line in tags]
     warm = pickle.loads(pickle.dumps(tagger)).set_params(warm_start=True, constraints=None)

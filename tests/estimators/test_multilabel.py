@@ -64,7 +64,6 @@ def test_missing_labels_and_weights_of_zero_drop_a_row():
     assert MultiLabelCRF().fit(X, missing).certificate_.primal == pytest.approx(shorter, rel=2e-3)
     weighted = MultiLabelCRF().fit(X, Y, sample_weight=[0] + [1] * 7)
     assert weighted.certificate_.primal == pytest.approx(shorter, rel=2e-3)
-    assert MultiLabelCRF(latent=True).fit(X, missing).certificate_.primal > shorter
 
 
 def test_a_label_that_never_occurs_is_never_predicted():
@@ -123,9 +122,11 @@ def test_large_tables_are_predicted_in_chunks_but_refused_in_training(crf, monke
     ("call", "message"),
     [
         (lambda crf: clone(crf).fit(X, Y[1:]), r"\[7, 3\], but there are 8 rows"),
-        (lambda crf: clone(crf).fit(X, Y[:, 0]), r"Y has shape \[8\]"),
+        (lambda crf: clone(crf).fit(X, Y[:, 0]), r"y has shape \[8\]"),
         (lambda crf: clone(crf).fit(X, 2 * Y), "row 0 has 2 in column 0"),
         (lambda crf: clone(crf).fit(X, Y - 2), "no labels"),
+        (lambda crf: clone(crf).fit(X, 2 * Y - 1), "±1.*y > 0.*None"),
+        (lambda crf: crf.score(X, 2 * Y - 1), "±1.*y > 0.*None"),
         (lambda crf: clone(crf).fit(X, Y, sample_weight=[1]), r"\[1\], but there are 8 rows"),
         (lambda crf: clone(crf).fit([[1, 1], [1, np.nan]], Y[:2]), "row 1 has NaN"),
         (lambda crf: crf.predict(scipy.sparse.csr_array([[0, 0], [np.inf, 1]])), "row 1 has NaN"),

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from sklearn import metrics
 from sklearn.base import clone
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.utils import estimator_checks
 
 import dalcrf
 from dalcrf import CRFClassifier, MultiLabelCRF
-from tests.estimators.test_classifier import CHAINS, CODES, assert_same_weights, lists
+from tests.estimators.test_classifier import CHAINS, CODES, TAGS, TEXT, assert_same_weights, lists, words
 from tests.estimators.test_multilabel import X, Y
 
 CASES = [(CRFClassifier(), CHAINS, CODES), (MultiLabelCRF(), X, Y)]
@@ -27,7 +27,6 @@ CANNOT_APPLY = {
         estimator_sparse_array estimator_sparse_matrix""",
     "It wants two fits to agree to 1e-7, and each stops at a gap of 1e-3.": """
         sample_weight_equivalence_on_dense_data sample_weight_equivalence_on_sparse_data""",
-    "The default entropy is immutable, but of no built-in type.": "parameters_default_constructible",
 }
 REASONS = {f"check_{name}": reason for reason, names in CANNOT_APPLY.items() for name in names.split()}
 
@@ -40,18 +39,17 @@ class Recoded(MultiLabelCRF):
         return super().score(X, np.asarray(y) % 2)
 
 
-# These options need no compiling, which the checks' many shapes would make slow.
-EXACT = {"structure": "tree", "entropy": dalcrf.TreeReweighted(), "regularization": 30.0}
+QUICK = {"regularization": 30.0}
 
 
-@estimator_checks.parametrize_with_checks([MultiLabelCRF(**EXACT)], expected_failed_checks=lambda _: REASONS)
+@estimator_checks.parametrize_with_checks([MultiLabelCRF(**QUICK)], expected_failed_checks=lambda _: REASONS)
 def test_scikit_learns_own_checks(estimator, check):
     recode = check.func.__name__.removeprefix("check_") in OTHER_VALUES.split()
     try:
-        check(Recoded(**EXACT) if recode else estimator)
+        check(Recoded(**QUICK) if recode else estimator)
     except ValueError as error:
         assert "has 2 in column 0" in str(error)  # In scikit-learn 1.6, more checks use those labels.
-        check(Recoded(**EXACT))
+        check(Recoded(**QUICK))
 
 
 @pytest.mark.parametrize(
@@ -59,6 +57,7 @@ def test_scikit_learns_own_checks(estimator, check):
     [
         "estimator_cloneable",
         "estimator_repr",
+        "parameters_default_constructible",
         "no_attributes_set_in_init",
         "do_not_raise_errors_in_init_or_set_params",
         "get_params_invariance",
@@ -72,18 +71,53 @@ def test_the_checks_that_pass_no_table_hold_for_the_classifier(name):
 
 
 def test_a_weight_of_two_repeats_a_row():
-    weighted = MultiLabelCRF(**EXACT).fit(X, Y, sample_weight=[2, 0, 1, 1, 1, 1, 1, 1]).certificate_
-    repeated = MultiLabelCRF(**EXACT).fit(X[[0, 0, *range(2, 8)]], Y[[0, 0, *range(2, 8)]]).certificate_
+    weighted = MultiLabelCRF(**QUICK).fit(X, Y, sample_weight=[2, 0, 1, 1, 1, 1, 1, 1]).certificate_
+    repeated = MultiLabelCRF(**QUICK).fit(X[[0, 0, *range(2, 8)]], Y[[0, 0, *range(2, 8)]]).certificate_
     assert weighted.dual <= repeated.primal and repeated.dual <= weighted.primal
 
 
 @both
-def test_examples_and_labels_may_be_named_x_and_y(estimator, examples, labels):
+def test_the_arguments_are_x_and_y_and_no_metadata(estimator, examples, labels):
     crf = clone(estimator).fit(X=examples, y=labels)
     assert lists(crf.predict(X=examples)) == lists(labels) and crf.score(X=examples, y=labels) == 1
-    assert len(crf.predict_proba(X=examples)) == len(labels)
-    with pytest.raises(TypeError, match="y is another name"):
-        crf.fit(examples, y=labels, **{"labels" if estimator is CASES[0][0] else "Y": labels})
+    assert crf.get_metadata_routing().fit.requests.keys() == {"sample_weight", "init"}
+
+
+@pytest.mark.parametrize(("examples", "labels"), [(words(*TEXT), TAGS), (CHAINS, CODES)])
+def test_cross_val_predict_takes_examples_of_any_sizes(examples, labels):
+    first = CRFClassifier().fit(examples[1:], labels[1:]).predict(examples[:1])
+    predicted = cross_val_predict(CRFClassifier(), examples, labels, cv=4)
+    assert [*map(len, predicted)] == [*map(len, labels)] and lists(predicted[:1]) == lists(first)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_search_weighs_its_fits_and_each_of_our_scorers():
+    sentences, weights = words(*TEXT, "is york", "in new"), np.arange(1.0, 7)
+    tags = [*TAGS, ["O", "B-X"], ["B-X", "O"]]
+    scoring = {"tokens": dalcrf.metrics.token_accuracy_scorer, "spans": dalcrf.metrics.span_f1_scorer}
+    search = GridSearchCV(CRFClassifier(), {}, scoring=scoring, refit="spans", cv=[([0, 1, 2], [3, 4, 5])])
+    search = pickle.loads(pickle.dumps(search)).fit(sentences, tags, sample_weight=weights)
+    crf = CRFClassifier().fit(sentences[:3], tags[:3], sample_weight=weights[:3])
+    expected = crf.score(sentences[3:], tags[3:], sample_weight=weights[3:])
+    assert search.cv_results_["mean_test_tokens"] == pytest.approx([expected])
+    assert expected != crf.score(sentences[3:], tags[3:])
+
+
+@both
+@pytest.mark.parametrize("entropy", [None, dalcrf.Exact()], ids=repr)
+def test_a_grid_over_the_entropys_strength(estimator, examples, labels, entropy, tmp_path):
+    estimator = clone(estimator).set_params(entropy=entropy)
+    search = GridSearchCV(estimator, {"entropy__strength": [0.5, 2]}, cv=2, error_score="raise")
+    dalcrf.save(search.fit(examples, labels).best_estimator_, tmp_path / "crf")
+    best = dalcrf.load(tmp_path / "crf")
+    assert isinstance(best.entropy_, dalcrf.Exact) and estimator.entropy is entropy
+    assert (
+        best.entropy_.strength
+        == best.get_params()["entropy__strength"]
+        == search.best_params_["entropy__strength"]
+    )
+    with pytest.raises(ValueError, match="no field 'power'"):
+        best.set_params(entropy__power=2)
 
 
 @both
@@ -94,7 +128,7 @@ def test_random_state_may_be_none_or_a_generator(estimator, examples, labels, tm
         for state in (generator, np.random.RandomState(5).randint(2**31 - 1), None)
     )
     assert_same_weights(drawn.model_, seeded.model_, atol=0)
-    np.testing.assert_equal(drawn.predict_proba(examples), drawn.predict_proba(examples))
+    np.testing.assert_equal([*drawn.predict_proba(examples)], [*drawn.predict_proba(examples)])
     dalcrf.save(drawn, tmp_path / "crf")
     assert dalcrf.load(tmp_path / "crf").random_state.randint(2**31 - 1) == generator.randint(2**31 - 1)
     with pytest.raises((TypeError, ValueError), match="random_state"):
@@ -114,14 +148,13 @@ def test_fitting_repeats_and_changes_no_parameter_and_a_failed_fit_loses_nothing
     wider = np.c_[X, X] if examples is X else [dalcrf.chain(np.ones((len(y), 3))) for y in labels]
     with pytest.raises(ValueError, match="regularization"):
         crf.set_params(regularization=-1).fit(wider, labels)
-    assert pickle.dumps(crf.set_params(regularization=1.0)) == before
+    assert pickle.dumps(crf.set_params(regularization=estimator.regularization)) == before
 
 
 @both
 def test_a_search_in_two_processes_finds_what_one_does(estimator, examples, labels):
     scoring = "roc_auc" if examples is X else dalcrf.metrics.token_accuracy_scorer
     options = {"scoring": scoring, "cv": 2, "error_score": "raise"}
-    estimator = clone(estimator).set_params(entropy=dalcrf.TreeReweighted())
     one, two = (
         GridSearchCV(estimator, {"regularization": [0.5, 2]}, n_jobs=jobs, **options).fit(examples, labels)
         for jobs in (1, 2)

@@ -12,7 +12,7 @@ from dalcrf import ops
 from dalcrf._idal.line_search import recentre
 from dalcrf._kernels.sweeps import take
 from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
-from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, dual_weights, multiplier_step
+from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, multiplier_step
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.repair import repair
 from dalcrf._method.roundoff import accurate_sum
@@ -32,7 +32,7 @@ def test_the_gradient_of_the_augmented_dual_is_its_derivative():
     @jax.jit
     def both_ways(problem, tables, multipliers):
         nodes, edges = block = take((problem.nodes, problem.edges), 0)
-        weights = dual_weights(tuple(map(moment_errors, block, tables)), problem.regularization)
+        weights = problem.regulariser.maximiser(tuple(map(moment_errors, block, tables)))
         prices = multipliers, consistency(edges, tables[0].T, tables[1])
         received = (send_to_nodes(edges, part, jnp.zeros((9, 3))).T for part in prices)
         named = tuple(

@@ -69,7 +69,7 @@ def test_estimators_with_the_defaults_of_their_day(kind, last, suffix):
     crf, table = stored(f"{kind}_classifier", suffix), stored(f"{kind}_multilabel", suffix)
     for own in (crf, table):
         assert own.latent == (kind == "latent") and repr(own.entropy) == "Gini(strength=1.0)"
-        assert own.get_params().keys() == type(own)().get_params().keys()
+        assert own.get_params(deep=False).keys() == type(own)().get_params().keys()
     assert crf.predict([SENTENCE])[0].tolist() == ["O", "B-X", "I-X"]
     assert table.predict([[0.3, -0.2]]).tolist() == [[1, 0, 0]]
     # Marginals are solved to about two decimals.

@@ -33,7 +33,9 @@ def load(request):
 def test_a_classifier(load):
     crf, sentence = load("classifier"), [{"word": word} for word in ("in", "new", "york")]
     assert crf.certificate_.converged and crf.get_params()["constraints"] == "BIO"
-    assert crf.get_params().keys() == dalcrf.CRFClassifier().get_params().keys() and crf.slots is None
+    assert (
+        crf.get_params(deep=False).keys() == dalcrf.CRFClassifier().get_params().keys() and crf.slots is None
+    )
     pinned = [[0.340, 0.0, 0.660], [0.566, 0.190, 0.244], [0.398, 0.404, 0.198]]
     np.testing.assert_allclose(crf.predict_proba([sentence])[0], pinned, atol=0.01)
     assert crf.predict([[{"a=b": 1.0}], []])[0].tolist() == ["O"]

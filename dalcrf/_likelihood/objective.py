@@ -1,0 +1,121 @@
+"""The negative marginal log-likelihood, with A(θ) the maximum of ⟨θ, μ⟩ + h(μ) that `infer` finds:
+
+    P(w) = A(θ) - A(θ, with each node held to its allowed labels) + r(w)
+
+Its loss has the gradient Ψ(μ_free - μ_held). With every label known the second term is linear, and P is
+`fit`'s objective. Otherwise P is not convex, and fixing μ_held gives a convex upper bound that touches it at
+w. That is `fit`'s problem with soft labels, and the gap is the one of that problem.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dalcrf._data.shapes import Weights
+from dalcrf._likelihood.features import Design
+from dalcrf._likelihood.oracles import labelled, make_oracle
+from dalcrf._method.task import Task
+from dalcrf._method.ties import tie
+from dalcrf._runtime.engine import Engine
+
+_ROUNDING = 16 * np.finfo(np.float64).eps
+_LEAST_VARIANCE = 1e-3  # Of each entry of a table, in the estimate of the curvature.
+
+
+class Point(NamedTuple):
+    """The objective at some weights. Arrays in the shape of the weights are flat.
+
+    Attributes:
+        value: An upper bound on P, but for `rounding`.
+        gap: How far above P that may be.
+        errors: Ψ(μ_free - μ_held), inside the ties.
+        free: μ_free for each group, times the weights.
+        held: Likewise.
+    """
+
+    weights: np.ndarray
+    value: float
+    gap: float
+    rounding: float
+    errors: np.ndarray
+    free: tuple[np.ndarray, ...]
+    held: tuple[np.ndarray, ...]
+
+
+class Likelihood:
+    """P, for a concrete task.
+
+    Args:
+        engine: The one that finds A.
+        allowed: [nodes, K], the labels that each node may have had. None takes the task's labels.
+    """
+
+    def __init__(self, task: Task, engine: Engine, allowed: np.ndarray | None) -> None:
+        graph, edge_weight, self.shapes = task.graph, task.edge_weight(), task.weight_shapes()
+        self.ties, self.dtype, self.strength = task.ties, task.weight.dtype, float(task.entropy.strength)
+        self.regulariser = jax.tree.map(float, task.regulariser)
+        self.mass = float(task.weight.sum() + edge_weight.sum())
+        rotate = task.regulariser.l1 is None  # Exact zeros are those of the user's own columns.
+        nodes = graph.node_features, graph.node_types, task.weight, self.shapes[0]
+        edges = graph.edge_features, graph.edge_types, edge_weight, self.shapes[1]
+        self.designs = (
+            Design(*nodes, ties=("full",), share=False, rotate=rotate),
+            Design(*edges, ties=task.ties, share=True, rotate=rotate),
+        )
+        self.offsets = 0.0 if graph.node_offsets is None else graph.node_offsets.astype(np.float64)
+        self.allowed, self.free = allowed, make_oracle(engine, task)
+        self.held = labelled(task, self.designs[1].shared) if allowed is None else make_oracle(engine, task)
+
+    def split(self, flat: np.ndarray) -> Weights:
+        """View a flat vector in the shapes of the weights."""
+        nodes, edges = np.split(flat, [math.prod(self.shapes[0])])
+        return nodes.reshape(self.shapes[0]), edges.reshape(self.shapes[1])
+
+    def join(self, weights: Any) -> np.ndarray:
+        """Project weights onto their ties, and flatten them."""
+        nodes, edges = weights
+        return np.concatenate([nodes.ravel(), tie(edges, self.ties).ravel()], dtype=np.float64)
+
+    def at(self, weights: np.ndarray, accuracy: float) -> Point:
+        """Evaluate, with a gap of about `accuracy` where inference is not exact."""
+        nodes, pairs = (
+            design.scores(own) for design, own in zip(self.designs, self.split(weights), strict=True)
+        )
+        nodes, pairs = (nodes + self.offsets) / self.strength, pairs / self.strength
+        pairs = pairs[0] if self.designs[1].shared else pairs
+        tolerance = accuracy / (self.strength * max(self.mass, 1e-30))
+        free = self.free(nodes, pairs, tolerance)
+        nodes = nodes if self.allowed is None else np.where(self.allowed, nodes, -np.inf)
+        held = self.held(nodes, pairs, tolerance)
+
+        tables = [(found.nodes, found.tables) for found in (free, held)]
+        errors = self.join([d.moments(f - h) for d, f, h in zip(self.designs, *tables, strict=True)])
+        value = self.strength * (free.value - held.value + held.gap) + self.regulariser.value(weights)
+        rounding = free.rounding + held.rounding + _ROUNDING * (abs(free.value) + abs(held.value))
+        gap, rounding = self.strength * (free.gap + held.gap), self.strength * rounding + _ROUNDING * value
+        return Point(weights, float(value), float(gap), float(rounding), errors, *tables)
+
+    def preconditioner(self, point: Point) -> Callable[[np.ndarray], np.ndarray]:
+        """Return an estimate of the inverse Hessian.
+
+        An entry's variance μ (1 - μ) is about |μ_free - μ_held|, which also vanishes far from every label.
+        A shared table holds sums, in which that cancels, so it takes the nodes' mean.
+        """
+        variances = [np.abs(free - held) for free, held in zip(point.free, point.held, strict=True)]
+        if self.designs[1].shared:
+            mean = variances[0].sum() / point.free[0].sum()
+            variances[1] = mean * (point.free[1] + point.held[1]) / 2
+        curvatures = [
+            design.moments(own + _LEAST_VARIANCE * free, squared=True) / (2 * self.strength)
+            + self.regulariser.strength
+            for design, own, free in zip(self.designs, variances, point.free, strict=True)
+        ]
+
+        def precondition(gradient: np.ndarray) -> np.ndarray:
+            parts = zip(self.designs, self.split(gradient), curvatures, strict=True)
+            return self.join([design.precondition(own, curvature) for design, own, curvature in parts])
+
+        return precondition
