@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dalcrf._data.importing import collector_paused as _collector_paused
 
 with _collector_paused():
-    from dalcrf import ops, pairs
+    from dalcrf import factors, ops, pairs
     from dalcrf._api.decode import Decoding, decode
     from dalcrf._api.fit import fit
     from dalcrf._api.infer import Inference, infer, loss, loss_with_info
@@ -90,6 +90,7 @@ __all__ = [
     "chain_edges",
     "decode",
     "edges_from_adjacency",
+    "factors",
     "fit",
     "fit_latent",
     "grid",

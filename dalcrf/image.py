@@ -13,7 +13,7 @@ import scipy.sparse
 from jaxtyping import Array, Float, Int
 
 from dalcrf._api.checks import Checks, as_count
-from dalcrf._api.infer import Multipliers, infer
+from dalcrf._api.infer import infer
 from dalcrf._api.pair_arguments import Potts
 from dalcrf._data.arrays import as_array, as_floats, as_integers, constant, namespace, nan_unless
 from dalcrf._data.devices import on_inputs_device
@@ -30,6 +30,7 @@ from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import table_bytes
 from dalcrf._runtime.backends import backend_for
+from dalcrf._runtime.engine import Multipliers
 
 __all__ = ["refine", "refine_dense", "region_graph", "region_labels"]
 

@@ -61,7 +61,7 @@ def checked_graph(checks: Checks, graph: Graph, live: Mask, dtype: DTypeLike, nu
     graph = Graph._assemble(**{name: getattr(graph, name) for name in Graph.__dataclass_fields__})
     graph = jax.tree.map(as_array, graph)
     edges = checks.edges(graph.edges, graph.num_nodes)
-    changes = {"edges": edges}
+    changes: dict[str, Any] = {"edges": edges, "factors": ()}
     for kind, alive in (("node", live), ("edge", edge_weight(edges, live.astype(dtype)) > 0)):
         changes[f"{kind}_features"] = _finite(checks, getattr(graph, f"{kind}_features"), alive, kind, dtype)
         types, count = getattr(graph, f"{kind}_types"), getattr(graph, f"num_{kind}_types")
@@ -70,6 +70,12 @@ def checked_graph(checks: Checks, graph: Graph, live: Mask, dtype: DTypeLike, nu
                 alive & ((types < 0) | (types >= count)), lambda row: f"Row {row} has an unknown type."
             )
             changes[f"{kind}_types"] = types.clip(0, count - 1)
+    for place, group in enumerate(graph.factors):
+        nodes = checks.scopes(group.nodes, graph.num_nodes, f"factors[{place}]")
+        features = _finite(
+            checks, group.features, edge_weight(nodes, live.astype(dtype)) > 0, "factor", dtype
+        )
+        changes["factors"] += (group.replace(nodes=nodes, features=features),)
     if (offsets := graph.node_offsets) is not None:
         if offsets.shape[1] != num_labels:
             raise ValueError(

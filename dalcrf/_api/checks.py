@@ -4,6 +4,7 @@ Shapes are always checked. Concrete values raise an error that names the cause; 
 they add up to a flag, from which the solve gets the status `invalid`.
 """
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dalcrf._data.arrays import as_array, as_concrete, as_floats, namespace, refuse, surely
-from dalcrf._data.graph import at_nodes, bad_edges, check_rows
+from dalcrf._data.graph import at_nodes, bad_edges, bad_scopes, check_rows
 from dalcrf._data.missing import as_codes
-from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Seed, Tensor
+from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Scopes, Seed, Tensor
 from dalcrf._idal.plain import UserSolver
 from dalcrf._idal.scalar import ScalarIDAL
 from dalcrf._idal.solver import IDAL
@@ -113,19 +114,15 @@ class Checks:
         )
         return weight
 
-    def even_weights(self, entropy: Entropy, weight: PerClique, edges: EdgeList) -> None:
+    def even_weights(self, entropy: Entropy, weight: PerClique, *groups: Scopes) -> None:
         """Under `Exact` and `TreeReweighted`, refuse weights that differ within a connected component."""
-        if not isinstance(entropy, WholeGraphEntropy):
-            return
-        first, second = at_nodes(weight, edges.clip(0)).T
-        self.refuse(
-            (first != second) & (first > 0) & (second > 0),
-            lambda edge: (
-                f"{type(entropy).__name__} takes one weight for each component, but edge {edge} joins "
-                f"weights of {first[edge]:g} and {second[edge]:g}, and the loss would not be convex. To "
-                "weigh nodes or classes (class_weight), use dalcrf.Shannon(), or a margin."
-            ),
-        )
+        for place, scopes in enumerate(groups if isinstance(entropy, WholeGraphEntropy) else ()):
+            ends, xp = list(at_nodes(weight, scopes.clip(0)).T), namespace(weight, scopes)
+            low, high = functools.reduce(xp.minimum, ends), functools.reduce(xp.maximum, ends)
+            self.refuse(
+                (low != high) & (low > 0),
+                functools.partial(_uneven, entropy, "factor" if place else "edge", low, high),
+            )
 
     def scores(self, scores: Tensor, live: Mask, name: str, kind: str) -> Tensor:
         """Return scores with zeros for the cliques that are not live. Only -inf may be non-finite."""
@@ -138,9 +135,23 @@ class Checks:
 
     def edges(self, edges: EdgeList, nodes: int) -> EdgeList:
         """Return traced edges with the bad ones turned into padding. `as_edges` checks concrete ones."""
-        bad = bad_edges(edges, nodes)
+        return self._as_padding(edges, bad_edges(edges, nodes))
+
+    def scopes(self, scopes: Scopes, nodes: int, name: str, *, ragged: bool = False) -> Scopes:
+        """Check the nodes of a group of factors. Bad traced rows become padding."""
+        return self._as_padding(scopes, bad_scopes(scopes, nodes, name, ragged=ragged))
+
+    def _as_padding(self, scopes: Scopes, bad: Mask) -> Scopes:
         self.refuse(bad)
-        return edges if surely(~bad.any()) else namespace(edges).where(bad[:, None], -1, edges)
+        return scopes if surely(~bad.any()) else namespace(scopes).where(bad[:, None], -1, scopes)
+
+
+def _uneven(entropy: Entropy, kind: str, low: PerClique, high: PerClique, row: int) -> str:
+    return (
+        f"{type(entropy).__name__} takes one weight for each component, but {kind} {row} joins weights of "
+        f"{low[row]:g} and {high[row]:g}, and the loss would not be convex. To weigh nodes or classes "
+        "(class_weight), use dalcrf.Shannon(), or a margin."
+    )
 
 
 def as_count(value: Any, name: str, least: int) -> int:

@@ -10,72 +10,80 @@ from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.arrays import constant, namespace
-from dalcrf._data.memory import memory_limit, require_memory
+from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Labels, NodeRows
+from dalcrf._data.shapes import Labels, NodeRows, Scalar
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
 from dalcrf._decoding.progress import decoding_bar
 from dalcrf._decoding.sequential import Watch
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._method.entropies import Gini
-from dalcrf._method.layout import table_bytes
-from dalcrf._method.scores import Scores
 from dalcrf._runtime.backends import HOST, Backend, backend_for
 from dalcrf._runtime.engine import Request
-from dalcrf._runtime.status import Status
+from dalcrf._runtime.status import RUNNING, Status
 
 
 @public()
 class Decoding(Outcome):
     """A labelling, and how far from the best it can be. `gap` is `bound - score`.
 
-    `converged` says that the relaxation was solved. Where it is not tight, a gap remains even so.
+    `converged` says that the gap is within the tolerance. `residual` is 0.
 
     Attributes:
-        labels: [nodes], with -1 for masked nodes.
-        score: The labelling's score.
+        labels: [nodes], with -1 for masked nodes, and throughout a component that allows no labelling.
+        score: The labelling's score, which is -inf if it breaks a constraint.
         bound: No labelling scores more.
+        optimal: Whether the bound proves the labelling best, to within the rounding of its sums.
     """
 
     labels: Array
     score: Array
     bound: Array
+    optimal: Array | bool = False
 
     def __repr__(self) -> str:
         return self._describe("score", "bound")
 
 
 @public()
+@on_inputs_device
 def decode(
     node_scores: Any,
-    edge_scores: Any,
-    edges: Any,
+    edge_scores: Any = None,
+    edges: Any = None,
     *,
+    factors: Any = None,
     node_mask: Any = None,
     allowed: Any = None,
     known: Any = None,
     init: Any = None,
     tolerance: Any = 1e-3,
     max_epochs: int = 5000,
+    time_limit: float = 5.0,
     key: Any = None,
     progress: bool | None = None,
 ) -> Decoding:
     """Find a labelling with a high score, and bound the score of every labelling.
 
-    Each connected component with no loop is solved exactly, by max-product. The others get ordered messages
-    (TRW-S), which keep K numbers for each edge. Where those stall above the tolerance, it solves the
-    relaxation at ever smaller entropy, or reports `stalled` if a table on each edge would not fit in memory.
-    It works under `jit` and `vmap`.
+    Each connected component is solved exactly if it has no loop, or is narrow. The others get ordered
+    messages (TRW-S), which keep K numbers for each edge. Where a gap remains it anneals, solves narrow parts
+    exactly, and branches and cuts. It works under `jit` and `vmap`. There, nodes and edges alone get
+    messages and annealing, on the device, and a problem with `factors` calls back to the host for the rest.
 
     Args:
         allowed: [nodes, K] booleans, the labels that each node may take.
         known: [nodes] integers. A node whose entry is not negative is held at that label.
         init: [nodes] integers, a labelling that the result is at least as good as. Known labels replace
             its own, and a negative entry stands for the node's best label.
-        tolerance: How close `bound` comes to the relaxation's value, per clique of each component, in
+        tolerance: The gap to allow, per clique of each component, in
             units of the median lead of a table's best score over its next. Unpaid penalties do not count,
             and a lead too small for the precision counts as 30,000 rounding errors of a clique's score.
-        max_epochs: The most passes over the cliques, over all stages. Messages there and back count as one.
+            A component with `factors` has to be solved exactly.
+        max_epochs: The most rounds of messages, there and back.
+        time_limit: About the most seconds for elimination, and again for the search. Each component that
+            still breaks a constraint gets a tenth of it at least. 0 leaves both out. A search that is cut off
+            may end differently on another machine.
         progress: Whether to show a bar, outside a trace. By default, one appears on a terminal or in a
             notebook after five seconds.
 
@@ -87,9 +95,13 @@ def decode(
         ([0, 1], 5.0, 5.0)
     """
     checks = Checks()
-    nodes, pairs, edges, mask = as_scores(node_scores, edge_scores, edges, node_mask)
-    _require_room(nodes, pairs, len(edges))
-    nodes, labels = restrict(checks, nodes, allowed, mask), nodes.shape[1]
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
+    _require_room(scores.nodes, scores.pairs, len(scores.edges))
+    nodes, mask, labels = (
+        restrict(checks, scores.nodes, allowed, scores.mask),
+        scores.mask,
+        scores.nodes.shape[1],
+    )
     init = None if init is None else checks.labels(init, mask, labels, "init")
     if known is not None:
         known = checks.labels(known, mask, labels, "known")
@@ -97,18 +109,14 @@ def decode(
         init = None if init is None else namespace(known, init).where(known >= 0, known, init)
     epochs = np.int32(as_count(max_epochs, "max_epochs", 0))
     request = Request(checks.number(tolerance, "tolerance", nodes.dtype), epochs, as_seed(key))
-    posed = pose(checks, nodes, pairs, edges, mask.astype(nodes.dtype), Gini(1.0))
+    seconds = checks.number(time_limit, "time_limit", nodes.dtype, zero=True)
+    posed = pose(checks, scores._replace(nodes=nodes), mask.astype(nodes.dtype), Gini(1.0))
 
-    backend, fits = (
-        backend_for(posed, init, request),
-        table_bytes(len(edges), labels, nodes.dtype) <= memory_limit(),
-    )
+    backend = backend_for(posed, init, request, seconds)
     plan = backend.prepare(make_plan, constant(posed.task))
     with decoding_bar(progress if backend is HOST and plan.looped is not None else False) as watch:
-        result = backend.enter(_answer, posed, plan, init, request, with_tables=fits, watch=watch)
-    advice = "The bound holds, but the labelling may be poor or forbidden. Try another tolerance or key."
-    if not fits:
-        advice = "The bound holds. Going further needs a table on each edge, and those do not fit in memory."
+        result = backend.enter(_answer, posed, plan, init, request, seconds, watch=watch)
+    advice = "The bound holds, and a better labelling may exist. Raise time_limit, or try another key."
     warn_unless_converged(result, "decode", {Status.STALLED: advice})
     return result
 
@@ -130,32 +138,37 @@ def _answer(
     plan: Plan,
     init: Labels | None,
     request: Request,
+    seconds: Scalar,
     *,
-    with_tables: bool,
     watch: Watch,
 ) -> Decoding:
-    task, xp = posed.task, backend.xp
-    problem = constant((task, plan, init, request))
-    best = find_best(
-        backend, *problem, posed.status(posed.verdict, posed.dead), with_tables=with_tables, watch=watch
+    task, xp, valid = posed.task, backend.xp, posed.verdict == RUNNING
+    task = (
+        task.replace(components=plan.components[: len(task.weight)])
+        if task.is_pairwise
+        else task.by_component()
     )
-    labels = best.labels[: task.graph.num_nodes]
+    request = request._replace(max_epochs=request.max_epochs * valid)
+    best = find_best(backend, *constant((task, plan, init, request, xp.where(valid, seconds, 0))), watch)
+    infeasible = posed.infeasible(task.components, best.infeasible)
+    status = posed.status(best.status, infeasible)
     # Taken from the scores themselves, so that it has their derivative.
-    score = Scores.of(task).total(labels) + posed.shift
-    bound = constant(xp.where(best.exact, score, best.bound + posed.shift + posed.rounding))
-    gap = xp.where(score > -np.inf, bound, np.inf) - xp.where(score > -np.inf, constant(score), 0)
-    report = (
-        unless_failed(best.status, bound, -np.inf),
-        unless_failed(best.status, gap, np.inf),
-        best.residual,
+    score = task.score(best.labels) + posed.shift
+    reached = constant(score)
+    bound = xp.where(
+        best.exact, reached, xp.maximum(constant(best.bound + posed.shift + posed.rounding), reached)
     )
-    bound, gap, residual = backend.diagnostic(report, task)
+    gap = xp.where(reached > -np.inf, bound, np.inf) - xp.where(reached > -np.inf, reached, 0)
+    bound, gap = backend.diagnostic(
+        (unless_failed(status, bound, -np.inf), unless_failed(status, gap, np.inf)), task
+    )
     return Decoding(
-        labels=xp.where((task.weight > 0) & (posed.verdict != int(Status.INVALID)), labels, -1),
-        score=unless_failed(best.status, score, -np.inf),
+        labels=xp.where((task.weight > 0) & valid & ~infeasible, best.labels, -1),
+        score=unless_failed(status, score, -np.inf),
         bound=bound,
+        optimal=best.optimal & (status == int(Status.CONVERGED)),
         gap=gap,
-        residual=residual,
+        residual=xp.zeros((), bound.dtype),
         epochs=best.epochs,
-        _code=best.status,
+        _code=status,
     )

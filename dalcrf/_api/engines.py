@@ -1,17 +1,19 @@
 """Which engine answers, and which entropy a user gets who names none."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dalcrf._api.checks import as_count
 from dalcrf._data.arrays import as_array, is_traced, possibly
-from dalcrf._data.graph import Graph
+from dalcrf._data.graph import Graph, links
 from dalcrf._data.memory import memory_limit
 from dalcrf._data.segments import components
-from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar
+from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar, Scopes
 from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.engine import ExactEngine, fits_within, live_edges
+from dalcrf._elimination.order import HOPELESS
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._idal.engine import CliqueEngine
 from dalcrf._idal.plain import UserSolver, plain_solver
@@ -50,9 +52,11 @@ def choose_engine(task: Task, slots: Any, learning: Learning | None = None) -> E
     """Choose for an inference or for a fit, and refuse the options that the choice cannot take."""
     solver = IDAL() if learning is None else learning.solver
     steps: CliqueSolver = BlockIDAL(solver) if isinstance(solver, IDAL) else plain_solver(solver)
+    if not task.is_pairwise:
+        _refuse_pairwise_options(task.entropy, solver, slots)
     if slots is not None:
         steps = given_store(steps, task.entropy, as_count(slots, "slots", 4), task.num_labels)
-    engine: Engine = CliqueEngine(steps, may_use_slots=slots is None)
+    engine: Engine = CliqueEngine(steps, may_use_slots=slots is None and task.is_pairwise)
     if learning is not None and not isinstance(solver, IDAL):
         extras = task.regulariser.l1, learning.allowed
         if isinstance(task.entropy, WholeGraphEntropy) or any(extra is not None for extra in extras):
@@ -77,6 +81,16 @@ def choose_engine(task: Task, slots: Any, learning: Learning | None = None) -> E
     return engine
 
 
+def _refuse_pairwise_options(entropy: Entropy, solver: IDAL | UserSolver, slots: Any) -> None:
+    for refused, cause, advice in (
+        (not entropy._any_clique, type(entropy).__name__, "Use Gini, Shannon or Exact."),
+        (not isinstance(solver, IDAL), type(solver).__name__, "Use solver=dalcrf.IDAL()."),
+        (slots is not None, "slots", "Leave it out."),
+    ):
+        if refused:
+            raise ValueError(f"{cause} is for nodes and edges, and cannot take other factors. {advice}")
+
+
 def _suits_lbfgs(task: Task) -> bool:
     """SDCA needs many examples, and in float32 it needs dense features of a moderate size."""
     graph, live = task.graph, task.weight > 0
@@ -94,12 +108,12 @@ def needs_elimination(task: Task) -> bool:
     """Say whether the task is to be solved exactly, and may have loops."""
     if not isinstance(task.entropy, Exact):
         return False
-    if is_traced(task.graph.edges):
+    if is_traced(task.graph.scopes):
         raise TypeError(
-            "Exact plans its elimination from the edges, so they cannot be traced. Close over them as a "
-            "NumPy array, or use dalcrf.TreeReweighted(), which is exact on chains and trees."
+            "Exact plans from the edges and the factors' nodes, so they cannot be traced. Close over them as "
+            "NumPy arrays, or use dalcrf.TreeReweighted(), which is exact on chains and trees."
         )
-    return not is_forest(task.graph.edges, possibly(task.weight > 0))
+    return not task.is_pairwise or not is_forest(task.graph.edges, possibly(task.weight > 0))
 
 
 def choose_entropy(
@@ -111,26 +125,30 @@ def choose_entropy(
         weight: Each node's, 0 if it is masked.
         latent: Whether a node that is not masked has no single label.
     """
-    edges = live_edges(as_array(graph.edges), weight > 0)
-    first, second = weight[edges[edges[:, 0] >= 0]].T
+    groups = [live_edges(as_array(own), weight > 0) for own in graph.scopes]
+    first, second = weight[(pairs := links(*groups))[pairs[:, 0] >= 0]].T
     if slots is not None:
         return Gini()
     if (first != second).any():
         return Shannon()
-    if is_narrow(edges, weight > 0, num_labels, EVALUATIONS * (1 + latent)):
+    if is_narrow(groups, weight > 0, num_labels, EVALUATIONS * (1 + latent)):
         return Exact()
-    if latent or table_bytes(len(edges), num_labels, np.float32) > memory_limit():
-        return TreeReweighted()
-    return Shannon()
+    large = table_bytes(graph.num_edges, num_labels, np.float32) > memory_limit()
+    return TreeReweighted() if (latent or large) and not graph.factors else Shannon()
 
 
-def is_narrow(edges: EdgeList, mask: Mask, num_labels: int, evaluations: int = 1) -> bool:
-    """Say whether finding the exact marginals so many times costs no more than solving a relaxation."""
-    if is_traced(edges):
+def is_narrow(groups: Sequence[Scopes], mask: Mask, num_labels: int, evaluations: int = 1) -> bool:
+    """Say whether finding the exact marginals so many times costs no more than solving a relaxation.
+
+    The edges are the first of the `groups`.
+    """
+    if is_traced(groups) or any(own.shape[1] > HOPELESS for own in groups):
         return False
-    edges, live = as_array(edges), possibly(as_array(mask))
-    seconds = _COMPILING + _PER_ENTRY * len(edges) * num_labels**2
-    return is_forest(edges, live) or fits_within(edges, live, num_labels, evaluations, seconds)
+    groups, live = [as_array(own) for own in groups], possibly(as_array(mask))
+    seconds = _COMPILING + _PER_ENTRY * sum(len(own) * num_labels ** own.shape[1] for own in groups)
+    return (len(groups) == 1 and is_forest(groups[0], live)) or fits_within(
+        groups, live, num_labels, evaluations, seconds
+    )
 
 
 def is_forest(edges: EdgeList, live: Mask) -> bool:

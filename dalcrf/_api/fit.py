@@ -24,7 +24,7 @@ from dalcrf._idal.solver import IDAL
 from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import Layout, Snapshot
+from dalcrf._method.layout import Snapshot
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
@@ -182,26 +182,22 @@ def _warm_start(init: Any, task: Task) -> Snapshot | None:
         return None
     dtype = task.weight.dtype
     if isinstance(init, Model):
-        weights = as_array(init.node_weights).astype(dtype), as_array(init.edge_weights).astype(dtype)
+        weights = tuple(own.astype(dtype) for own in init._weights())
         if (shapes := tuple(w.shape for w in weights)) != task.weight_shapes():
             raise ValueError(
                 f"init has weights of shapes {shapes}, but this problem needs {task.weight_shapes()}."
             )
         refuse(
-            ~namespace(weights).isfinite(weights[0].sum() + weights[1].sum()),
+            ~namespace(weights).isfinite(sum(own.sum() for own in weights)),
             lambda _: "init's weights are not finite.",
         )
-        return State(None, None, None, weights), Layout.whole(task.graph.num_nodes, task.graph.num_edges)
+        return State(None, None, None, weights), task.sizes().whole()
     if not isinstance(init, FitResult):
         raise TypeError(f"init must be a Model or the result of an earlier fit, not a {type(init).__name__}.")
-    earlier = (
-        init._layout.nodes.cliques,
-        init._layout.edges.cliques,
-        tuple(w.shape for w in init._state.weights),
-    )
-    if earlier != (present := (task.graph.num_nodes, task.graph.num_edges, task.weight_shapes())):
+    earlier = *init._layout.cliques, tuple(w.shape for w in init._state.weights)
+    if earlier != (present := (*task.sizes().whole().cliques, task.weight_shapes())):
         raise ValueError(
-            f"init must come from the same graph. Its nodes, edges and weight shapes are {earlier}, "
+            f"init must come from the same graph. Its numbers of cliques and weight shapes are {earlier}, "
             f"but this problem's are {present}. To start from its weights alone, pass init=result.model."
         )
     if init._readable() and init.status in (Status.NON_FINITE, Status.INVALID):

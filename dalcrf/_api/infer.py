@@ -2,28 +2,29 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.engines import choose_engine
+from dalcrf._api.factor_groups import factor_marginals
 from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.arrays import as_array, constant, namespace, nan_unless
 from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.graph import at_nodes
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Count, EndRows, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import Count, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._idal.stores import slots_advice
 from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.scores import Scores
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import HOST, Backend, backend_for
-from dalcrf._runtime.engine import Engine, Maximum, Request
+from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request
 from dalcrf._runtime.status import RUNNING, Status
 
 
@@ -36,21 +37,19 @@ class Inference(Outcome):
             that allows no labelling.
         edges: [edges, K, K] marginals, with zeros for masked edges. With slots, each read builds them.
         value: An upper bound on the maximum, within `gap` of it.
+        factors: For each group, a `Table`'s marginals [factors, k1, …, kn], a `Count`'s expected sums
+            [factors], or for `AllDifferent` each label's expected count, [factors, K].
     """
 
     nodes: Array
     edges: Array
     value: Array
     _multipliers: Array
+    factors: tuple[Array, ...] = ()
+    _factor_multipliers: tuple[tuple[Array, ...], Array | None] = ((), None)
 
     def __repr__(self) -> str:
         return self._describe("value")
-
-
-class Multipliers(NamedTuple):
-    """An `init` that was not found by `infer`."""
-
-    multipliers: EndRows
 
 
 def _whole_tables(result: Inference) -> Array:
@@ -66,9 +65,10 @@ Inference.edges = property(_whole_tables, lambda result, held: vars(result).upda
 @on_inputs_device
 def infer(
     node_scores: Any,
-    edge_scores: Any,
-    edges: Any,
+    edge_scores: Any = None,
+    edges: Any = None,
     *,
+    factors: Any = None,
     entropy: Entropy = Gini(1.0),
     node_mask: Any = None,
     tolerance: Any = 1e-5,
@@ -92,6 +92,8 @@ def infer(
             forbids a pair. Where pairs are forbidden, `gap` is an estimate, and edge tables match their
             nodes within `tolerance`.
         edges: [edges, 2]. A row of -1 is padding.
+        factors: A list of groups from `dalcrf.factors`: tables over any number of nodes, and hard
+            constraints. They need `Gini`, `Shannon` or `Exact`. Constraints are met as forbidden pairs are.
         entropy: h, with its strength γ. `TreeReweighted` is exact on chains and trees.
         node_mask: [nodes]. False is padding, and takes the node's edges with it.
         tolerance: Stop when each connected component's gap ≤ tolerance · γ · the number of its cliques.
@@ -107,7 +109,7 @@ def infer(
         >>> [round(float(p), 2) for p in out.nodes[:, 0]]
         [0.67, 0.67]
     """
-    scores = as_scores(node_scores, edge_scores, edges, node_mask)
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
     return _infer("infer", scores, None, _Options(entropy, tolerance, max_epochs, key, init, slots))[1]
 
 
@@ -115,10 +117,11 @@ def infer(
 @on_inputs_device
 def loss(
     node_scores: Any,
-    edge_scores: Any,
-    edges: Any,
-    labels: Any,
+    edge_scores: Any = None,
+    edges: Any = None,
+    labels: Any = None,
     *,
+    factors: Any = None,
     entropy: Entropy = Gini(1.0),
     node_mask: Any = None,
     allowed: Any = None,
@@ -149,7 +152,7 @@ def loss(
         >>> round(float(loss([[9.0, 0.0], [9.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]], [[0, 1]], [0, 0])), 3)
         0.0
     """
-    scores = as_scores(node_scores, edge_scores, edges, node_mask)
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
     options = _Options(entropy, tolerance, max_epochs, key, init, slots)
     return _infer("loss", scores, (labels, allowed, sample_weight), options)[0]
 
@@ -158,10 +161,11 @@ def loss(
 @on_inputs_device
 def loss_with_info(
     node_scores: Any,
-    edge_scores: Any,
-    edges: Any,
-    labels: Any,
+    edge_scores: Any = None,
+    edges: Any = None,
+    labels: Any = None,
     *,
+    factors: Any = None,
     entropy: Entropy = Gini(1.0),
     node_mask: Any = None,
     allowed: Any = None,
@@ -173,7 +177,7 @@ def loss_with_info(
     slots: int | None = None,
 ) -> tuple[Array, Inference]:
     """Return `loss` and the `Inference` behind it, for `has_aux=True`."""
-    scores = as_scores(node_scores, edge_scores, edges, node_mask)
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
     options = _Options(entropy, tolerance, max_epochs, key, init, slots)
     return _infer("loss_with_info", scores, (labels, allowed, sample_weight), options)
 
@@ -199,7 +203,7 @@ class _Truth(NamedTuple):
 def _infer(
     name: str, scores: RawScores, given: tuple[Any, Any, Any] | None, options: _Options
 ) -> tuple[Array, Inference]:
-    checks, (nodes, pairs, edges, mask) = Checks(), scores
+    checks, nodes, mask = Checks(), scores.nodes, scores.mask
     labels, allowed, weight = given or (None, None, None)
     if given and labels is None and allowed is None:
         raise TypeError(f"{name} needs labels, or else allowed.")
@@ -212,30 +216,42 @@ def _infer(
         tolerance=checks.number(options.tolerance, "tolerance", nodes.dtype, zero=True),
         max_epochs=np.int32(as_count(options.max_epochs, "max_epochs", 0)),
         seed=as_seed(options.key),
-        multipliers=_warm_start(options.init, len(edges), nodes),
     )
-    posed, truth = pose(checks, nodes, pairs, edges, weight, options.entropy), given and _Truth(labels, held)
+    posed, truth = pose(checks, scores, weight, options.entropy), given and _Truth(labels, held)
+    request = request._replace(multipliers=_warm_start(options.init, posed.task))
     backend, with_tables = backend_for(posed, truth, request), name != "loss"
     engine = choose_engine(posed.task, options.slots).plan_inference(backend, posed.task, with_tables)
-    value, out = backend.enter(_answer, posed, engine, truth, request, with_tables=with_tables)
+    value, out = backend.enter(
+        _answer, posed, engine, truth, request, with_tables=with_tables, edges=len(scores.edges)
+    )
     tables = vars(out)["edges"]
     in_slots = backend is HOST and isinstance(tables, SlotTables) and not out.converged
     warn_unless_converged(out, name, {}, slots_advice(out.nodes, tables.kept.shape[-1]) if in_slots else "")
     return value, out
 
 
-def _warm_start(init: Any, edges: int, nodes: NodeRows) -> EndRows | None:
+def _warm_start(init: Any, task: Task) -> Multipliers | None:
     if init is None:
         return None
-    if not isinstance(init, Inference | Multipliers):
+    if isinstance(init, Inference):
+        init = Multipliers(init._multipliers, *init._factor_multipliers)
+    if not isinstance(init, Multipliers):
         raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
-    multipliers = as_array(init.multipliers if isinstance(init, Multipliers) else init._multipliers)
-    if multipliers.shape != (edges, 2, nodes.shape[1]):
+    init, labels = jax.tree.map(lambda own: as_array(own).astype(task.weight.dtype), init), task.num_labels
+    if init.edges.shape != (task.graph.num_edges, 2, labels):
         raise ValueError(
-            f"init has {len(multipliers)} edges and {multipliers.shape[-1]} labels, "
-            f"but this problem has {edges} and {nodes.shape[1]}."
+            f"init has {len(init.edges)} edges and {init.edges.shape[-1]} labels, "
+            f"but this problem has {task.graph.num_edges} and {labels}."
         )
-    return multipliers.astype(nodes.dtype)
+    factors = tuple(np.zeros((*own.nodes.shape, labels), task.weight.dtype) for own in task.graph.factors)
+    zeros = Multipliers(
+        init.edges, factors, task.counts and np.zeros(task.counts.lower.shape, task.weight.dtype)
+    )
+    if not jax.tree.leaves(init[1:]):
+        return zeros
+    if jax.tree.map(np.shape, init) != jax.tree.map(np.shape, zeros):
+        raise ValueError("init comes from a problem with other factors.")
+    return init
 
 
 def _answer(
@@ -246,6 +262,7 @@ def _answer(
     request: Request,
     *,
     with_tables: bool,
+    edges: int,
 ) -> tuple[Scalar, Inference]:
     task, xp, excess = posed.task, backend.xp, None
     found = engine.maximum(backend, task, request, posed.verdict, with_tables)
@@ -258,7 +275,7 @@ def _answer(
     if truth is not None:
         held = task if truth.held is None else _with_scores(task, task.graph.node_offsets + truth.held)
         if truth.labels is not None:
-            excess = found.value - _true_score(held, truth.labels)
+            excess = found.value - held.score(truth.labels.clip(0, task.num_labels - 1))
         else:
             least, other = _held_value(backend, engine, held, request, posed.verdict)
             excess, gap = found.value - least, gap + _gap(other, request)
@@ -278,15 +295,28 @@ def _answer(
             posed.verdict == RUNNING, xp.where((live & ~infeasible).reshape(shape), tables, fill)
         )
 
+    nodes = shown(found.nodes, task.weight, infeasible)
+    pairs, *tables = (
+        shown(own, group.weight, at_nodes(infeasible, group.nodes[:, 0].clip(0)))
+        for own, group in zip((found.edges, *found.factors), task.groups(), strict=False)
+    )
+    if posed.factors and with_tables:
+        pairs = pairs.whole() if isinstance(pairs, SlotTables) else pairs
+        pairs, tables = (
+            pairs[:edges],
+            list(factor_marginals(posed.factors, task.weight, nodes, pairs[edges:], tables)),
+        )
     return excess, Inference(
-        nodes=shown(found.nodes, task.weight, infeasible),
-        edges=shown(found.edges, task.edge_weight(), at_nodes(infeasible, task.graph.edges[:, 0].clip(0))),
+        nodes=nodes,
+        edges=pairs,
         value=value,
         gap=gap,
         residual=residual,
         epochs=found.epochs,
+        factors=tuple(tables),
         _code=status,
-        _multipliers=multipliers,
+        _multipliers=multipliers.edges,
+        _factor_multipliers=multipliers[1:],
     )
 
 
@@ -309,13 +339,3 @@ def _held_value(
     empty = (live & (found.infeasible | (best <= FORBIDDEN))).any()
     value = found.value + (held.weight * xp.where(best > FORBIDDEN, best, 0)).sum()
     return value + xp.where(empty, -np.inf, 0).astype(value.dtype), found
-
-
-def _true_score(task: Task, labels: Labels) -> Scalar:
-    xp = namespace(task, labels)
-    on_nodes, on_edges = Scores.of(task).terms(labels.clip(0, task.num_labels - 1))
-    # A forbidden label scores -inf, which must not meet a weight's derivative.
-    terms = [xp.where(xp.isfinite(t), t, 0) for t in (on_nodes, on_edges)]
-    finite = xp.isfinite(on_nodes).all() & xp.isfinite(on_edges).all()
-    total = (task.weight * terms[0]).sum() + (task.edge_weight() * terms[1]).sum()
-    return total + xp.where(finite, 0, -np.inf).astype(total.dtype)

@@ -5,22 +5,34 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from dalcrf._api.checked_factors import as_fixed, checked_group
 from dalcrf._api.checks import Checks
+from dalcrf._api.factor_groups import as_counts, as_tables, is_edges, onto_edges, onto_nodes
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.arrays import as_array, as_signed, namespace, nan_unless, surely
+from dalcrf._data.arrays import as_array, as_signed, float_type, namespace, nan_unless, surely
+from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import as_edges, checked_mask, edge_weight
 from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
-from dalcrf._kernels.pair_scores import PairScores
+from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.scores import max_normalise
-from dalcrf._kernels.tables import FORBIDDEN
+from dalcrf._kernels.tables import FORBIDDEN, cliques_last
+from dalcrf._method.entropies import Exact
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._method.task import Task, inference_task
 from dalcrf._runtime.status import RUNNING, Status
 
-RawScores = tuple[NodeRows, PairScores, EdgeList, Mask]
-"""The node scores, the edge scores, the edges and the node mask."""
+
+class RawScores(NamedTuple):
+    """The arguments that `infer`, `loss` and `decode` share. Only their shapes are checked yet."""
+
+    nodes: NodeRows
+    pairs: PairScores
+    edges: EdgeList
+    mask: Mask
+    factors: tuple[Fixed, ...]
+
 
 _SCORE_COPIES = 3  # That checking and normalising the scores holds at once.
 
@@ -33,7 +45,8 @@ class Posed(NamedTuple):
         shift: What that took from the objective.
         rounding: The most that adding it back can cost.
         verdict: `RUNNING`, or `INVALID` for bad traced input.
-        dead: The nodes that allow no label, or begin an edge that allows no pair. Those tables are now 0.
+        dead: A node of each clique that allows nothing, whose table is now 0, and of each such constraint.
+        factors: The groups as they were given, checked.
     """
 
     task: Task
@@ -41,13 +54,14 @@ class Posed(NamedTuple):
     rounding: Scalar
     verdict: Count
     dead: Mask
+    factors: tuple[Fixed, ...]
 
     def infeasible(self, components: Labels, found: Mask) -> Mask:
         """Mark the whole of each component that has a `dead` node, or one that a solve `found` so."""
         marked = (self.dead | found) & (self.task.weight > 0)
         if surely(~marked.any()):
             return marked
-        return (sum_by(components, marked.astype(np.int32), len(marked)) > 0)[components]
+        return _marked(components, marked, len(marked))[components]
 
     def status(self, solved: Count, infeasible: Mask) -> Count:
         """Return a solve's status, unless the input was invalid or a node is `infeasible`."""
@@ -56,20 +70,26 @@ class Posed(NamedTuple):
         return xp.where(self.verdict == RUNNING, status, self.verdict)
 
 
-def as_scores(node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any) -> RawScores:
-    """Convert the arguments that `infer`, `loss` and `decode` share, and check their shapes."""
-    nodes = as_signed(node_scores, "node_scores")
+def as_scores(
+    node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any, factors: Any = None
+) -> RawScores:
+    """Convert the scores, and check their shapes."""
+    nodes, factors = as_signed(node_scores, "node_scores"), as_fixed(factors)
     if nodes.ndim != 2 or nodes.shape[1] == 0:
         raise ValueError(f"node_scores must have shape [nodes, labels], but has shape {list(nodes.shape)}.")
+    if (edges is None) != (edge_scores is None):
+        raise TypeError("Pass both edge_scores and edges, or neither.")
+    edges, edge_scores = ([], []) if edges is None else (edges, edge_scores)
     edges, labels = as_edges(edges, len(nodes)), nodes.shape[1]
-    pairs, dtype = as_pair_scores(edge_scores, len(edges), labels, nodes.dtype)
+    tables = [group.scores for group in factors if isinstance(group, Table)]
+    pairs, dtype = as_pair_scores(edge_scores, len(edges), labels, float_type(nodes, *tables))
     require_memory(
-        _SCORE_COPIES * dtype.itemsize * sum(array.size for array in jax.tree.leaves((nodes, pairs))),
+        _SCORE_COPIES * dtype.itemsize * sum(array.size for array in jax.tree.leaves((nodes, pairs, tables))),
         f"Preparing the scores of {len(nodes):,} nodes and {len(edges):,} edges with {labels:,} labels",
         "Pass fewer examples at a time, use fewer labels, or pass one of dalcrf.pairs in place of tables.",
     )
     nodes, (mask, valid) = nodes.astype(dtype, copy=False), checked_mask(node_mask, len(nodes))
-    return nan_unless(valid, nodes), pairs, edges, mask
+    return RawScores(nan_unless(valid, nodes), pairs, edges, mask, factors)
 
 
 def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeRows:
@@ -96,15 +116,14 @@ def hold(node_scores: NodeRows, known: Labels) -> NodeRows:
     return namespace(node_scores, known).where(allowed | ~(node_scores < np.inf), node_scores, -np.inf)
 
 
-def pose(
-    checks: Checks, nodes: NodeRows, pairs: PairScores, edges: EdgeList, weight: PerClique, entropy: Any
-) -> Posed:
+def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> Posed:
     """Check the values of converted scores, and make the task. Call it after all other checks."""
-    edges = checks.edges(edges, len(nodes))
-    checks.even_weights(entropy, weight, edges)
-    pair_weight = edge_weight(edges, weight)
-    nodes, node_best = max_normalise(checks.scores(nodes, weight > 0, "node_scores", "node").T)
-    pairs = pairs.only(pair_weight > 0)
+    (count, labels), dtype = scores.nodes.shape, scores.nodes.dtype
+    nodes, edges = (
+        checks.scores(scores.nodes, weight > 0, "node_scores", "node"),
+        checks.edges(scores.edges, count),
+    )
+    pairs = scores.pairs.only(edge_weight(edges, weight) > 0)
     checks.refuse(
         pairs.invalid(),
         lambda row: (
@@ -112,20 +131,40 @@ def pose(
             "the weight of Linear or Scaled."
         ),
     )
-    pair_scores, pair_best = pairs.max_normalised()
-    barred = (pair_best <= FORBIDDEN) & (pair_weight > 0)
-    dead = (node_best <= FORBIDDEN) | (sum_by(edges[:, 0].clip(0), barred.astype(np.int32), len(weight)) > 0)
-    if len(pair_best) == 1:
-        pair_weight = pair_weight.sum(keepdims=True)
+    named = {f"factors[{place}]": group for place, group in enumerate(scores.factors)}
+    named = {name: checked_group(checks, group, name, weight, labels) for name, group in named.items()}
+    tables = [group for group in named.values() if isinstance(group, Table)]
+    constraints = {name: own for name, own in named.items() if not isinstance(own, Table) and len(own.nodes)}
+    while constraints and isinstance(entropy, Exact):
+        name, group = constraints.popitem()
+        tables += as_tables(group, name, labels, dtype)
+    for table in tables:
+        nodes = onto_nodes(nodes, table, weight)
+    groups = [onto_edges(edges, pairs, [own for own in tables if is_edges(own, labels)], labels)] + [
+        (own.nodes, Tabled(cliques_last(own.scores)))
+        for own in tables
+        if len(own.shape) > 1 and not is_edges(own, labels)
+    ]
+    checks.even_weights(entropy, weight, *(scopes for scopes, _ in groups))
 
-    xp, entropy = (
-        namespace(node_best, pair_best, weight, edges),
-        checks.entropy(entropy, nodes.dtype, len(nodes)),
-    )
-    best, weights = xp.concatenate([node_best, pair_best]), xp.concatenate([weight, pair_weight])
-    shifts = weights * xp.where(best > FORBIDDEN, best, 0)
-    task = inference_task(nodes.T, pair_scores, edges, weight, entropy)
-    return Posed(task, *accurate_sum(shifts), checks.verdict(), dead)
+    nodes, best = max_normalise(nodes.T)
+    dead, shifts, counts = best <= FORBIDDEN, [(weight, best)], None
+    for place, (scopes, own) in enumerate(groups):
+        (own, best), own_weight = own.max_normalised(), edge_weight(scopes, weight)
+        dead = dead | _marked(scopes[:, 0], (best <= FORBIDDEN) & (own_weight > 0), count)
+        shifts.append((own_weight.sum(keepdims=True) if len(best) == 1 else own_weight, best))
+        groups[place] = scopes, own
+    if constraints and count:
+        counts, unmet = as_counts(list(constraints.values()), labels, dtype)
+        dead = dead | _marked(counts.owners, unmet, count)
+    xp = namespace(shifts)
+    shift = accurate_sum(xp.concatenate([w * xp.where(best > FORBIDDEN, best, 0) for w, best in shifts]))
+    task = inference_task(nodes.T, groups, weight, checks.entropy(entropy, dtype, count), counts)
+    return Posed(task, *shift, checks.verdict(), dead, tuple(named.values()))
+
+
+def _marked(nodes: Labels, marks: Mask, count: int) -> Mask:
+    return sum_by(nodes.clip(0), marks.astype(np.int32), count) > 0
 
 
 def unless_failed(status: Count, value: Tensor, if_infeasible: float) -> Tensor:

@@ -2,19 +2,26 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
+from dalcrf._api.engines import needs_elimination
 from dalcrf._api.inference_task import Posed, as_scores, pose
-from dalcrf._data.arrays import as_array, constant, namespace
+from dalcrf._data.arrays import as_array, constant, is_traced, namespace
+from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import Seed, Tensor
+from dalcrf._elimination import passes
+from dalcrf._elimination.engine import marginals_plan, scores_of, structure
+from dalcrf._elimination.plan import Plan
+from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.scores import finite
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.entropies import Gini
+from dalcrf._method.entropies import Exact, Gini
 from dalcrf._method.scores import Scores
 from dalcrf._runtime.backends import Backend, backend_for
 from dalcrf._runtime.status import RUNNING, Status
@@ -37,12 +44,21 @@ class TopK(Pytree):
 
 
 @public()
+@on_inputs_device
 def sample(
-    node_scores: Any, edge_scores: Any, edges: Any, *, key: Any, num_samples: int = 1, node_mask: Any = None
+    node_scores: Any,
+    edge_scores: Any = None,
+    edges: Any = None,
+    *,
+    key: Any,
+    factors: Any = None,
+    num_samples: int = 1,
+    node_mask: Any = None,
 ) -> Array:
-    """Draw labellings of a forest, each with a probability proportional to the exponential of its score.
+    """Draw labellings, each with a probability proportional to the exponential of its score.
 
-    It works under `jit` and `vmap`. There, loops and bad input give labels of -1, where otherwise they raise.
+    It takes any graph that `Exact` does, and works under `jit` and `vmap`. There, bad input and loops among
+    traced edges give labels of -1.
 
     Args:
         key: A JAX key.
@@ -61,13 +77,26 @@ def sample(
     """
     if key is None:
         raise TypeError("key must be a JAX key, such as jax.random.key(0), not None.")
-    count, seed = as_count(num_samples, "num_samples", 0), as_seed(key)
-    backend, forest = _forest("sample", (node_scores, edge_scores, edges, node_mask), seed)
-    _require_room(forest[0], count, 4 * forest[0].task.num_labels, "num_samples")
-    return backend.enter(_sample, *forest, seed, count=count)
+    count, seed, checks = as_count(num_samples, "num_samples", 0), as_seed(key), Checks()
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
+    posed = pose(checks, scores, scores.mask.astype(scores.nodes.dtype), Exact())
+    backend, task = backend_for(posed, seed), posed.task
+    _require_room(posed, count, 4 * task.num_labels, "num_samples")
+    if (task.is_pairwise and is_traced(task.graph.edges)) or not needs_elimination(task):
+        return backend.enter(_sample, *_forest("sample", backend, checks, posed), seed, count=count)
+    plan = marginals_plan(*structure(task), 1)
+    return backend.enter(
+        _sample,
+        posed._replace(verdict=posed.status(posed.verdict, posed.dead)),
+        None,
+        plan,
+        seed,
+        count=count,
+    )
 
 
 @public()
+@on_inputs_device
 def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: Any = None) -> TopK:
     """Find the k labellings of a forest with the highest scores, in time k times that of `decode`.
 
@@ -79,18 +108,19 @@ def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: 
         >>> best.labels.tolist(), best.scores.tolist()
         ([[0, 1], [1, 0]], [6.0, 3.0])
     """
-    count = as_count(k, "k", 1)
-    backend, forest = _forest("top_k", (node_scores, edge_scores, edges, node_mask), None)
-    _require_room(forest[0], count, 12, "k")
-    return backend.enter(_top_k, *forest, count=count)
+    count, checks, scores = (
+        as_count(k, "k", 1),
+        Checks(),
+        as_scores(node_scores, edge_scores, edges, node_mask),
+    )
+    posed = pose(checks, scores, scores.mask.astype(scores.nodes.dtype), Gini(1.0))
+    _require_room(posed, count, 12, "k")
+    backend = backend_for(posed)
+    return backend.enter(_top_k, *_forest("top_k", backend, checks, posed), count=count)
 
 
-def _forest(name: str, arguments: tuple, seed: Seed | None) -> tuple[Backend, tuple[Posed, Scores, Schedule]]:
-    """Check and order the scores. Return the backend, and the arguments to enter it with."""
-    checks = Checks()
-    nodes, pairs, edges, mask = as_scores(*arguments)
-    posed = pose(checks, nodes, pairs, edges, mask.astype(nodes.dtype), Gini(1.0))
-    backend = backend_for(posed, seed)
+def _forest(name: str, backend: Backend, checks: Checks, posed: Posed) -> tuple[Posed, Scores, Schedule]:
+    """Order the scores, and refuse loops."""
     scores, plan = backend.prepare(prepare, constant(posed.task))
     checks.refuse(
         plan.parents() > 1,
@@ -99,11 +129,7 @@ def _forest(name: str, arguments: tuple, seed: Seed | None) -> tuple[Backend, tu
             "repeated edge is a loop too: add up its scores. For loops, use decode or infer."
         ),
     )
-    return backend, (
-        posed._replace(verdict=checks.verdict(posed.status(posed.verdict, posed.dead))),
-        scores,
-        plan,
-    )
+    return posed._replace(verdict=checks.verdict(posed.status(posed.verdict, posed.dead))), scores, plan
 
 
 def _require_room(posed: Posed, count: int, numbers: int, name: str) -> None:
@@ -113,11 +139,31 @@ def _require_room(posed: Posed, count: int, numbers: int, name: str) -> None:
 
 
 def _sample(
-    backend: Backend, posed: Posed, scores: Scores, plan: Schedule, seed: Seed, *, count: int
+    backend: Backend, posed: Posed, scores: Scores | None, plan: Schedule | Plan, seed: Seed, *, count: int
 ) -> Tensor:
-    arguments = plan, finite(scores.nodes), scores.pairs.finite(), seed, np.arange(count, dtype=np.int32)
-    labels = as_array(backend.call(draw, *arguments))[:, : posed.task.graph.num_nodes]
-    return _shown(posed, labels, _totals(posed, labels) > FORBIDDEN)
+    size, labels = posed.task.graph.num_nodes, posed.task.num_labels
+    # Counts that are alike share the program that makes their noise.
+    samples, like = (
+        np.arange(bucket(count) if backend.bucketed else count),
+        np.zeros((bucket(size), labels), posed.task.weight.dtype),
+    )
+    noise = as_array(backend.call(_gumbel, seed, samples.astype(np.int32), like))[:count]
+    if isinstance(plan, Plan):
+        found = passes.draw(plan, scores_of(backend, posed.task), noise[:, :size])[1]
+    else:
+        assert scores is not None
+        arguments = finite(scores.nodes), scores.pairs.finite(), noise[:, : len(scores.nodes)]
+        found = pass_messages(backend, draw, plan, *arguments, passes=count + 1)[:, :size]
+    return _shown(posed, found, _totals(posed, found) > FORBIDDEN)
+
+
+def _gumbel(seed: Seed, samples: Tensor, like: Tensor) -> Tensor:
+    """Return noise for each number in `samples`. Rows that are added at the end change no other."""
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(
+        jax.random.wrap_key_data(seed, impl="threefry2x32"), samples
+    )
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, (like.size,), like.dtype))(keys)
+    return jax.lax.optimization_barrier(noise).reshape(len(samples), *like.shape)
 
 
 def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, count: int) -> TopK:
@@ -137,10 +183,9 @@ def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, co
 
 def _totals(posed: Posed, labels: Tensor) -> Tensor:
     """Score each row of labels, less the task's shift."""
-    scores, xp = Scores.of(posed.task), namespace(posed, labels)
-    if xp is np:
-        return np.array([scores.total(row) for row in labels], scores.nodes.dtype)
-    return xp.vectorize(scores.total, signature="(n)->()")(labels)
+    if namespace(posed, labels) is np:
+        return np.array([*map(posed.task.score, labels)], posed.task.weight.dtype)
+    return jax.vmap(posed.task.score)(labels)
 
 
 def _shown(posed: Posed, labels: Tensor, allowed: Tensor) -> Tensor:

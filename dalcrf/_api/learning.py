@@ -119,7 +119,12 @@ def _result(
         return xp.ceil(steps * engine.passes).astype(np.int32)
 
     return FitResult(
-        model=Model(state.weights[0], state.weights[1], task.entropy),
+        model=Model(
+            state.weights[0],
+            state.weights[1],
+            task.entropy,
+            factor_weights=[own[0] for own in state.weights[2:]],
+        ),
         primal=certificate.primal,
         dual=certificate.dual,
         gap=certificate.gap,

@@ -32,7 +32,7 @@ def learning_task(
 ) -> Task:
     """Check the rest of what defines the objective, and fold the margin into the offsets."""
     (graph, labels, weight, count), dtype = data, data.weight.dtype
-    checks.even_weights(entropy, weight, graph.edges)
+    checks.even_weights(entropy, weight, *graph.scopes)
     return Task(
         graph=with_margin(checks, graph, labels, margin, count, dtype),
         labels=labels,

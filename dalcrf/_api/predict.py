@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from dalcrf._api.checked_factors import as_fixed
 from dalcrf._api.checked_graph import checked_graph, require_graph
 from dalcrf._api.checks import Checks
 from dalcrf._api.decode import decode
@@ -16,18 +17,20 @@ from dalcrf._api.infer import infer
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.linear_maps import moments_adjoint
 from dalcrf._api.model_pairs import structured_pairs
-from dalcrf._data.arrays import as_array, float_type, namespace, nan_unless, possibly, surely
+from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly, surely
 from dalcrf._data.devices import on_inputs_device
-from dalcrf._data.graph import Graph, edge_weight
+from dalcrf._data.factors import Fixed, Learned, Table
+from dalcrf._data.graph import Graph, bad_scopes, edge_weight
+from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import warn
 from dalcrf._data.public import public
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
 from dalcrf._data.sparse import Rows, SparseRows, overflow_of
 from dalcrf._kernels.scores import max_normalised_rows
-from dalcrf._method.entropies import Exact, TreeReweighted
+from dalcrf._method.entropies import Exact, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import require_room
+from dalcrf._method.layout import TABLE_COPIES, require_room
 from dalcrf._method.model import Model
 from dalcrf._runtime.backends import TRACE
 from dalcrf._runtime.status import Status
@@ -49,11 +52,14 @@ class ModelScores(NamedTuple):
     edges: EdgeList
     mask: Mask
     lengths: np.ndarray | None = None
+    factors: tuple[Fixed, ...] = ()
 
     def best(self, **options: Any) -> tuple[Labels, Flag]:
         """Return the best labelling, and whether any may be allowed. The options are `decode`'s."""
         if self.lengths is None:
-            best = decode(self.nodes, self.pairs, self.edges, node_mask=self.mask, **options)
+            best = decode(
+                self.nodes, self.pairs, self.edges, factors=self.factors, node_mask=self.mask, **options
+            )
             return best.labels, best.status != Status.INFEASIBLE
         labels = best_on_chains(self.nodes, self.pairs, self.lengths)
         score = self.nodes[np.arange(len(labels)), labels].sum() + self.pairs[*labels[self.edges].T].sum()
@@ -62,25 +68,44 @@ class ModelScores(NamedTuple):
     def marginals(self, entropy: Entropy, **options: Any) -> tuple[NodeRows, Scalar]:
         """Return the nodes' marginals, and `infer`'s value. The options are `infer`'s."""
         if self.lengths is None or not is_likelihood(entropy):
-            found = infer(self.nodes, self.pairs, self.edges, entropy=entropy, node_mask=self.mask, **options)
+            found = infer(
+                self.nodes,
+                self.pairs,
+                self.edges,
+                factors=self.factors,
+                entropy=entropy,
+                node_mask=self.mask,
+                **options,
+            )
             return found.nodes, found.value
         nodes, value = sum_over_chains(self.nodes, self.pairs, self.lengths, float(entropy.strength))
         return nodes.astype(self.nodes.dtype), value
 
     def affordable(self, entropy: Entropy, *, quietly: bool = False) -> Entropy:
         """Return a model's entropy, or the bound on `Exact` where this graph is too wide for that."""
-        if (
-            not isinstance(entropy, Exact)
-            or self.lengths is not None
-            or is_narrow(self.edges, self.mask, self.nodes.shape[1])
-        ):
+        if not isinstance(entropy, Exact) or self.lengths is not None:
             return entropy
+        groups = [self.edges, *(own for group in self.factors for own in _cliques(group, self.mask))]
+        if is_narrow(groups, self.mask, self.nodes.shape[1]):
+            return entropy
+        relaxed = (Shannon if self.factors else TreeReweighted)(entropy.strength)
         if not quietly:
             warn(
                 "This graph is too wide for the model's entropy, Exact, or its edges are traced. So these "
-                "marginals are those of TreeReweighted, which are approximate where there are loops."
+                f"marginals are those of {type(relaxed).__name__}, which are approximate on loops."
             )
-        return TreeReweighted(entropy.strength)
+        return relaxed
+
+
+def _cliques(group: Fixed, mask: Mask) -> list[Tensor]:
+    """List a group's rows by their length, without what pads a constraint or is masked in one."""
+    if isinstance(group, Table) or is_traced(group.nodes, mask):
+        return [namespace(group.nodes, mask).asarray(group.nodes)]
+    nodes = np.sort(
+        np.where(np.append(mask, False)[group.nodes.clip(-1, len(mask))], group.nodes, -1), axis=1
+    )
+    lengths = (nodes >= 0).sum(1)
+    return [nodes[lengths == length, -length:] for length in np.unique(lengths[lengths > 1])]
 
 
 def is_likelihood(entropy: Entropy) -> bool:
@@ -98,6 +123,7 @@ def most_likely(marginals: NodeRows) -> Labels:
 def scores(model: Model, graph: Graph) -> tuple[Array, Array]:
     """Return the node scores [nodes, K], offsets included, and the edge scores [edges, K, K].
 
+    A group of `Learned` factors has the tables `tensordot(features, factor_weights[group], 1)`.
     Masked cliques score 0. Under a trace, input that would otherwise raise gives NaN.
 
     Example:
@@ -114,6 +140,7 @@ def marginals(
     model: Model,
     graph: Graph,
     *,
+    factors: Any = None,
     known: Any = None,
     allowed: Any = None,
     tolerance: Any = 1e-5,
@@ -122,15 +149,17 @@ def marginals(
 ) -> Array:
     """Return each node's marginals [nodes, K] under the model's entropy, with zeros for masked nodes.
 
-    If that is `Exact` and the graph is too wide for it, they are those of `TreeReweighted`, with a warning.
+    If that is `Exact` and the graph is too wide for it, they are those of `TreeReweighted`, or with factors
+    of `Shannon`, with a warning.
 
     Args:
+        factors: Fixed tables and constraints, as in `infer`, which are added to the model's.
         known: [nodes] integers. A node whose entry is not negative is held at that label.
         allowed: [nodes, K] booleans, the labels that each node may take.
 
     The other options are those of `infer`, and so are the derivatives.
     """
-    found = model_scores(model, graph, known, allowed)
+    found = model_scores(model, graph, known, allowed, factors)
     options = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     return found.marginals(found.affordable(model.entropy), **options)[0]
 
@@ -142,6 +171,7 @@ def predict(
     graph: Graph,
     *,
     method: str = "map",
+    factors: Any = None,
     known: Any = None,
     allowed: Any = None,
     tolerance: Any = None,
@@ -153,6 +183,7 @@ def predict(
     Args:
         method: "map" is `decode`'s best labelling, which is exact on forests. "marginal" is each node's
             most likely label.
+        factors: Fixed tables and constraints, as in `infer`, which are added to the model's.
         known: [nodes] integers. A node whose entry is not negative is held at that label.
         allowed: [nodes, K] booleans, the labels that each node may take.
         tolerance: That of `decode` or `infer`, with their defaults.
@@ -167,8 +198,8 @@ def predict(
     given = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     options = {name: value for name, value in given.items() if value is not None}
     if checked_method(method) == "map":
-        return model_scores(model, graph, known, allowed).best(**options)[0]
-    tables = marginals(model, graph, known=known, allowed=allowed, **options)
+        return model_scores(model, graph, known, allowed, factors).best(**options)[0]
+    tables = marginals(model, graph, factors=factors, known=known, allowed=allowed, **options)
     return jax.device_put(most_likely(as_array(tables)))
 
 
@@ -180,7 +211,13 @@ def checked_method(method: Any) -> str:
 
 
 def model_scores(
-    model: Model, graph: Graph, known: Any = None, allowed: Any = None, *, plain: bool = False
+    model: Model,
+    graph: Graph,
+    known: Any = None,
+    allowed: Any = None,
+    factors: Any = None,
+    *,
+    plain: bool = False,
 ) -> ModelScores:
     """Check a graph against a model, and score it.
 
@@ -191,10 +228,10 @@ def model_scores(
     """
     checks = Checks()
     _check_shapes(model, graph)
-    weights = as_array(model.node_weights), as_array(model.edge_weights)
+    weights = model._weights()
     dtype = float_type(graph.node_features, graph.edge_features, *weights)
     checks.refuse(
-        ~namespace(weights).isfinite(weights[0].sum() + weights[1].sum()),
+        ~namespace(weights).isfinite(sum(own.sum() for own in weights)),
         lambda _: "The model's weights are not finite.",
     )
     counts = {"num_node_types": len(weights[0]), "num_edge_types": len(weights[1])}
@@ -207,8 +244,10 @@ def model_scores(
 
     # Edges matter to the scores through their features and types alone.
     rows = np.flatnonzero(possibly(live))[: int(pairs is None)] if shared else slice(None)
+    learned = tuple(map(_learned_table, graph.factors, weights[2:]))
     bare = graph.replace(
         node_offsets=None,
+        factors=(),
         **{
             name: jax.tree.map(lambda array: array[rows], getattr(graph, name))
             for name in ("edges", "edge_features", "edge_types")
@@ -231,7 +270,26 @@ def model_scores(
     if known is not None:
         nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
     pairs = edges if pairs is None else pairs
-    return ModelScores(nan_unless(checks.valid, nodes), pairs, graph.edges, graph.node_mask)
+    factors = as_fixed(factors)
+    for place, group in enumerate(factors):
+        bad_scopes(group.nodes, graph.num_nodes, f"factors[{place}]", ragged=not isinstance(group, Table))
+    return ModelScores(
+        nan_unless(checks.valid, nodes), pairs, graph.edges, graph.node_mask, None, factors + learned
+    )
+
+
+def _learned_table(group: Learned, weights: Tensor) -> Table:
+    """Score a group under weights [1, f, K, …, K]. Factors with the same features share one table."""
+    features = group.features[:1] if surely((group.features == group.features[:1]).all()) else group.features
+    size = len(features) * math.prod(weights.shape[2:]) * weights.dtype.itemsize
+    require_memory(
+        TABLE_COPIES * size, f"Scoring {len(features):,} factors", "Pass fewer examples at a time."
+    )
+    tables = multiply_by(
+        np.zeros(len(features), np.int32), features, weights.reshape(1, weights.shape[1], -1)
+    )
+    tables = tables.reshape(len(features), *weights.shape[2:])
+    return Table(group.nodes, tables[0] if len(tables) == 1 else tables)
 
 
 def _check_shapes(model: Model, graph: Graph) -> None:
@@ -239,10 +297,15 @@ def _check_shapes(model: Model, graph: Graph) -> None:
         hint = " Pass its .model." if hasattr(model, "model") else ""
         raise TypeError(f"model must be a dalcrf.Model, not a {type(model).__name__}.{hint}")
     require_graph(graph)
+    given = [(own.nodes.shape[1], own.features.shape[1]) for own in graph.factors]
+    if given != (learned := [(own.ndim - 1, len(own)) for own in model.factor_weights]):
+        raise ValueError(
+            f"The graph's groups of factors have (nodes, features) {given}, but the model's have {learned}."
+        )
     for kind, (types, width, *_) in (("node", model.node_weights.shape), ("edge", model.edge_weights.shape)):
-        rows, given = getattr(graph, f"{kind}_features").shape
-        if rows and given != width:
-            raise ValueError(f"The graph has {given} {kind} features, but the model has {width}.")
+        rows, found = getattr(graph, f"{kind}_features").shape
+        if rows and found != width:
+            raise ValueError(f"The graph has {found} {kind} features, but the model has {width}.")
         used = as_array(getattr(graph, f"{kind}_types"))
         if surely(used.max(initial=0) >= types):
             raise ValueError(

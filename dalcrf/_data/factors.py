@@ -134,6 +134,9 @@ class Learned(Pytree):
         vars(self).update(nodes=nodes, features=features)
 
 
+Fixed = Table | Count | AllDifferent
+
+
 def as_scopes(nodes: Any, kind: str) -> Tensor:
     """Convert the nodes of a group to int32 [factors, n]."""
     nodes = as_integers(nodes, f"The nodes of {kind}")
@@ -143,10 +146,9 @@ def as_scopes(nodes: Any, kind: str) -> Tensor:
     return nodes
 
 
-def as_counts(group: AllDifferent, num_labels: int) -> Count:
-    """Say "at most one" of each label in each row. A row's K counts lie side by side."""
-    nodes = namespace(group.nodes).repeat(group.nodes, num_labels, axis=0)
-    return Count(nodes, np.tile(np.arange(num_labels), len(group.nodes)))
+def as_groups(factors: Any) -> tuple[Any, ...]:
+    """Take a sequence of groups, one group, or None."""
+    return () if factors is None else tuple(factors) if isinstance(factors, list | tuple) else (factors,)
 
 
 def _spread(values: Tensor, shape: tuple[int, ...], name: str) -> Tensor:

@@ -1,6 +1,8 @@
 """The graph: features, edges and types, for one example or many."""
 
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +21,10 @@ from dalcrf._data.arrays import (
     refuse,
     surely,
 )
+from dalcrf._data.factors import Learned, as_groups
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import EdgeList, Flag, Mask, Tensor
+from dalcrf._data.shapes import EdgeList, Flag, Mask, Scopes, Tensor
 from dalcrf._data.sparse import Rows, SparseRows, from_scipy, overflow_of, stack_rows, without_overflow
 
 _ADJACENCY = " For an adjacency matrix, use dalcrf.edges_from_adjacency."
@@ -43,7 +46,8 @@ class Graph(Pytree):
         num_node_types: The default is the largest type + 1. Required when the types are traced.
         num_edge_types: Likewise.
         node_offsets: [nodes, labels], fixed scores that are added to the learned ones.
-        node_mask: [nodes]. False is padding, and takes the node's edges with it.
+        node_mask: [nodes]. False is padding, and takes the node's edges and factors with it.
+        factors: Groups of `dalcrf.factors.Learned`, over any number of nodes. Each has weights of its own.
 
     Example:
         >>> Graph([[0.5], [1.0], [2.0]], [[0, 1], [1, 2]])
@@ -60,6 +64,7 @@ class Graph(Pytree):
     graph_ids: Int[Array, " nodes"]
     num_node_types: int = static()
     num_edge_types: int = static()
+    factors: tuple[Learned, ...] = dataclasses.field(default=(), kw_only=True)
 
     def __init__(
         self,
@@ -73,6 +78,7 @@ class Graph(Pytree):
         num_edge_types: int | None = None,
         node_offsets: Any = None,
         node_mask: Any = None,
+        factors: Any = None,
     ) -> None:
         node_features = _as_features(node_features, "node_features")
         nodes = len(node_features)
@@ -100,6 +106,7 @@ class Graph(Pytree):
             graph_ids=np.zeros(nodes, np.int32),
             num_node_types=num_node_types,
             num_edge_types=num_edge_types,
+            factors=_as_learned(factors, nodes),
         )
 
     @property
@@ -112,12 +119,18 @@ class Graph(Pytree):
         """The number of edges, padding included."""
         return self.edges.shape[-2]
 
+    @property
+    def scopes(self) -> list[Scopes]:
+        """The edges, and then the nodes of each group of factors."""
+        return [self.edges, *(group.nodes for group in self.factors)]
+
     def __repr__(self) -> str:
         if not hasattr(self.edges, "shape"):  # JAX also builds graphs of placeholders.
             return "Graph(...)"
+        factors = "".join(", {} factors of {} nodes".format(*own.nodes.shape[-2:]) for own in self.factors)
         return (
             f"Graph({self.num_nodes} nodes × {self.node_features.shape[-1]} features, "
-            f"{self.num_edges} edges × {self.edge_features.shape[-1]} features)"
+            f"{self.num_edges} edges × {self.edge_features.shape[-1]} features{factors})"
         )
 
 
@@ -141,10 +154,7 @@ def batch(graphs: Iterable[Graph]) -> Graph:
             raise TypeError(f"batch takes Graphs, but item {position} is a {type(graph).__name__}.")
     xp = namespace(graphs)
     sizes = [graph.num_nodes for graph in graphs]
-    starts = np.repeat(np.cumsum([0, *sizes[:-1]], dtype=np.int32), [graph.num_edges for graph in graphs])
-    edges = xp.concatenate([graph.edges for graph in graphs])
-
-    offsets = None
+    starts, offsets = np.cumsum([0, *sizes[:-1]], dtype=np.int32), None
     if widths := [graph.node_offsets.shape[1] for graph in graphs if graph.node_offsets is not None]:
         zeros = [np.zeros((size, widths[0]), np.float32) for size in sizes]
         given = [graph.node_offsets for graph in graphs]
@@ -152,7 +162,7 @@ def batch(graphs: Iterable[Graph]) -> Graph:
 
     return Graph._assemble(
         node_features=_stack([graph.node_features for graph in graphs], "node_features"),
-        edges=xp.where(edges < 0, edges, edges + starts[:, None]),
+        edges=_joined([graph.edges for graph in graphs], starts),
         edge_features=_stack([graph.edge_features for graph in graphs], "edge_features"),
         node_types=xp.concatenate([graph.node_types for graph in graphs]),
         edge_types=xp.concatenate([graph.edge_types for graph in graphs]),
@@ -161,12 +171,43 @@ def batch(graphs: Iterable[Graph]) -> Graph:
         graph_ids=np.repeat(np.arange(len(graphs), dtype=np.int32), sizes),
         num_node_types=max(graph.num_node_types for graph in graphs),
         num_edge_types=max(graph.num_edge_types for graph in graphs),
+        factors=_joined_factors(graphs, starts),
+    )
+
+
+def _joined(parts: list[Scopes], starts: np.ndarray) -> Scopes:
+    xp = namespace(parts)
+    nodes = xp.concatenate(parts)
+    return xp.where(nodes < 0, nodes, nodes + np.repeat(starts, [len(part) for part in parts])[:, None])
+
+
+def _joined_factors(graphs: list[Graph], starts: np.ndarray) -> tuple[Learned, ...]:
+    """Join the groups that have the same place. A graph may also have none at all."""
+    having = [position for position, graph in enumerate(graphs) if graph.factors]
+    forms = [[(own.nodes.shape[1], own.features.shape[1]) for own in graphs[at].factors] for at in having]
+    for position, form in zip(having, forms, strict=True):
+        if form != forms[0]:
+            raise ValueError(
+                f"The groups of factors have (nodes, features) {forms[0]} in graph {having[0]}, but {form} "
+                f"in graph {position}."
+            )
+    return tuple(
+        Learned(
+            _joined([own.nodes for own in parts], starts[having]),
+            namespace(parts).concatenate([own.features for own in parts]),
+        )
+        for parts in zip(*(graphs[at].factors for at in having), strict=True)
     )
 
 
 @public()
-def pad(graph: Graph, *, nodes: int | None = None, edges: int | None = None) -> Graph:
-    """Add masked nodes and edges until the graph has the given sizes. Padding changes no result.
+def pad(
+    graph: Graph, *, nodes: int | None = None, edges: int | None = None, factors: Sequence[int] | None = None
+) -> Graph:
+    """Add masked nodes, edges and factors until the graph has the given sizes. Padding changes no result.
+
+    Args:
+        factors: The size of each group.
 
     Example:
         >>> pad(Graph([[0.0], [1.0]], [[0, 1]]), nodes=3, edges=2).edges.tolist()
@@ -176,12 +217,20 @@ def pad(graph: Graph, *, nodes: int | None = None, edges: int | None = None) -> 
     edges = graph.num_edges if edges is None else edges
     if nodes < graph.num_nodes or edges < graph.num_edges:
         raise ValueError(f"Cannot pad {graph} down to {nodes} nodes and {edges} edges.")
+    present = [len(group.nodes) for group in graph.factors]
+    factors = present if factors is None else factors
+    if np.shape(factors) != np.shape(present) or np.less(factors, present).any():
+        raise ValueError(f"factors must hold a size for each group, at least {present}, but is {factors}.")
     long = {name: getattr(graph, name) for name in _FEATURES if overflow_of(getattr(graph, name))}
     short = graph.replace(**{name: rows.replace(overflow=None) for name, rows in long.items()})
     padded = map_rows(short, lambda rows: pad_rows(rows, nodes), lambda rows: pad_rows(rows, edges))
     return padded.replace(
         edges=pad_rows(graph.edges, edges, -1),
         graph_ids=pad_rows(graph.graph_ids, nodes, -1),
+        factors=tuple(
+            Learned(pad_rows(group.nodes, size, -1), pad_rows(group.features, size))
+            for group, size in zip(graph.factors, factors, strict=True)
+        ),
         **{name: getattr(padded, name).replace(overflow=rows.overflow) for name, rows in long.items()},
     )
 
@@ -234,6 +283,37 @@ def bad_edges(edges: EdgeList, nodes: int) -> Mask:
     first, second = edges[:, 0], edges[:, 1]
     wrong = (first < 0) | (second < 0) | (first >= nodes) | (second >= nodes) | (first == second)
     return wrong & ((first != -1) | (second != -1))
+
+
+def bad_scopes(scopes: Scopes, nodes: int, name: str, *, ragged: bool = False) -> Mask:
+    """Mark the rows that are neither padding nor different nodes. Concrete ones raise.
+
+    Args:
+        ragged: Whether -1 may also pad a part of a row.
+    """
+    padding, ordered = scopes == -1, namespace(scopes).sort(scopes, axis=1)
+    outside = ((scopes < -1) | (scopes >= nodes)).any(1) | ((not ragged) & padding.any(1) & ~padding.all(1))
+    refuse(
+        outside,
+        lambda row: (
+            f"Row {row} of {name}, {scopes[row].tolist()}, names a node outside 0 to {nodes - 1}."
+            + " Only a whole row of -1 is padding." * (not ragged)
+        ),
+    )
+    repeats = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any(1)
+    refuse(repeats, lambda row: f"Row {row} of {name}, {scopes[row].tolist()}, names a node twice.")
+    return outside | repeats
+
+
+def _as_learned(factors: Any, nodes: int) -> tuple[Learned, ...]:
+    for place, group in enumerate(groups := as_groups(factors)):
+        if not isinstance(group, Learned):
+            raise TypeError(
+                f"A Graph's factors are dalcrf.factors.Learned, but factors[{place}] is a "
+                f"{type(group).__name__}. Pass fixed tables and constraints to predict or marginals."
+            )
+        bad_scopes(group.nodes, nodes, f"factors[{place}]")
+    return groups
 
 
 def checked_mask(mask: Any, nodes: int) -> tuple[Mask, Flag]:
@@ -306,11 +386,18 @@ def _stack(parts: list[Rows], name: str) -> Rows:
     return stack_rows(list(filled.values()), name)
 
 
-def edge_weight(edges: EdgeList, node_weight: Tensor) -> Tensor:
-    """Give each edge the mean weight of its ends, or 0 if it is padding or either end is masked."""
+def edge_weight(edges: Scopes, node_weight: Tensor) -> Tensor:
+    """Give each edge or factor the mean weight of its nodes, or 0 if it is padding or any is masked."""
     xp = namespace(edges, node_weight)
-    first, second = at_nodes(node_weight, xp.maximum(edges, 0)).T
-    return xp.where((edges[:, 0] >= 0) & (first > 0) & (second > 0), (first + second) / 2, 0)
+    ends = list(at_nodes(node_weight, xp.maximum(edges, 0)).T)
+    live = (edges[:, 0] >= 0) & (functools.reduce(xp.minimum, ends) > 0)
+    return xp.where(live, functools.reduce(xp.add, ends) / len(ends), 0)
+
+
+def links(*groups: Scopes) -> EdgeList:
+    """Return edges that join each factor's nodes to its first."""
+    pairs = [nodes[:, np.array([0, end])] for nodes in groups for end in range(1, nodes.shape[1])]
+    return pairs[0] if len(pairs) == 1 else namespace(pairs).concatenate(pairs)
 
 
 def at_nodes(values: Tensor, ends: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ Seed: TypeAlias = UInt32[Tensor, "2"]
 
 # As users hold them: a row per clique.
 EdgeList: TypeAlias = Int[Tensor, "edges 2"]
+Scopes: TypeAlias = Int[Tensor, "factors ends"]
 Labels: TypeAlias = Int[Tensor, " nodes"]
 Mask: TypeAlias = Bool[Tensor, " cliques"]
 NodeRows: TypeAlias = Float[Tensor, "nodes labels"]
@@ -35,13 +36,13 @@ EndRows: TypeAlias = Float[Tensor, "edges 2 labels"]
 PerClique: TypeAlias = Float[Tensor, " cliques"]
 Tables: TypeAlias = Float[Tensor, "*table cliques"]
 EdgeTables: TypeAlias = Float[Tensor, "labels labels edges"]
-AtEnds: TypeAlias = Float[Tensor, "2 labels edges"]
-Ends: TypeAlias = Int[Tensor, "2 edges"]
+AtEnds: TypeAlias = Float[Tensor, "ends labels cliques"]
+Ends: TypeAlias = Int[Tensor, "ends cliques"]
 Kept: TypeAlias = Int[Tensor, "*ends kept cliques"]
 Degrees: TypeAlias = Float[Tensor, "*ends cliques"]
 
-Weights: TypeAlias = tuple[Tensor, Tensor]
-"""The node weights W and the edge weights V, or anything of their shapes."""
+Weights: TypeAlias = tuple[Tensor, ...]
+"""The node weights W, the edge weights V and those of each group of factors, or anything of their shapes."""
 
 
 def assert_shape(arrays: Tensor | list[Tensor], shape: tuple[int | None, ...]) -> None:

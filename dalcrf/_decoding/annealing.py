@@ -7,7 +7,7 @@ from jax import lax
 from dalcrf._data.arrays import as_array, pad_rows, surely
 from dalcrf._data.segments import median_by
 from dalcrf._data.shapes import Count, Labels, Mask, Seed
-from dalcrf._decoding.rounding import search, spliced
+from dalcrf._decoding.moves import move_nodes, spliced
 from dalcrf._kernels.blocks import bucket, scramble
 from dalcrf._method.scores import Scores
 from dalcrf._runtime.backends import Backend
@@ -57,13 +57,13 @@ def _attempts(
     seed: Seed,
 ) -> Labels:
     """Heat the labels several times, enough to shake a typical node loose. Keep what gains."""
-    local, count = scores.given(labels, jnp.ones(len(labels), bool)), len(labels)
+    local, count = scores.given(labels), len(labels)
     losses = local.max(1, keepdims=True) - local
     grip = losses.min(1, where=(losses > 0) & (losses < _PENALTY * scale[:, None]), initial=jnp.inf)
     heat = _HEAT * jnp.nan_to_num(median_by(components, grip, count), posinf=0)[components, None]
 
     def attempt(index: Count, best: Labels) -> Labels:
-        found = search(scores, best, heat, rounds, scramble(seed[1] + index.astype(np.uint32)))
+        found = move_nodes(scores, best, heat, rounds, scramble(seed[1] + index.astype(np.uint32)))
         return spliced(scores, best, found)
 
     return lax.fori_loop(np.int32(0), attempts, attempt, labels)

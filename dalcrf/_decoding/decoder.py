@@ -1,34 +1,38 @@
 """The search for the best labelling. Each connected component is a problem of its own.
 
-Those with no loop are solved exactly, by one pass each way. The others get ordered messages; then, if a gap
-remains, the relaxation; and then, if they are small, annealing.
+Those with no loop are solved exactly, by one pass each way, and so are narrow ones if that is quick. The
+others get ordered messages. Where a gap remains, they get elimination, annealing, and then the `search`.
+Messages read nodes and edges alone. Their bound covers other factors too, since no score is positive.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from dalcrf._data.arrays import namespace, pad_rows, surely
+from dalcrf._data.graph import at_nodes
 from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import Count, Labels, Mask, Scalar
+from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar
 from dalcrf._decoding.annealing import anneal
-from dalcrf._decoding.cooling import relax
-from dalcrf._decoding.incumbent import Found, Standings
-from dalcrf._decoding.sequential import SMALL, Watch, pass_in_order
+from dalcrf._decoding.incumbent import SMALL, Standings
+from dalcrf._decoding.search import Incumbent, eliminate, search
+from dalcrf._decoding.sequential import Watch, pass_in_order
 from dalcrf._decoding.wavefront import Diagonals, diagonals
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._method.scores import Scores
 from dalcrf._method.task import Task
-from dalcrf._runtime.backends import Backend
+from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.engine import Request
-from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._runtime.status import Status
 from dalcrf._trees.passes import best_labels
 from dalcrf._trees.passing import padded_scores, pass_messages, prepare
 from dalcrf._trees.schedule import Schedule, schedule
 
 _CONVERGED, _STALLED = np.int32(Status.CONVERGED), np.int32(Status.STALLED)
+_BRIEF, _PER_ENTRY = 0.03, 5e-7  # The seconds that messages may take: at least, and for each pair's score.
 
 
 class Plan(NamedTuple):
@@ -49,22 +53,25 @@ class Plan(NamedTuple):
 
 
 class Best(NamedTuple):
-    """A labelling, which may have padding at its end, and a `bound` unless it is `exact`."""
+    """A labelling, and a `bound` unless it is `exact`.
+
+    Attributes:
+        optimal: Whether every component's bound proves its labels best.
+        infeasible: Marks a node of each component that allows nothing.
+    """
 
     labels: Labels
     bound: Scalar
-    exact: Count
-    residual: Scalar
+    exact: Flag
+    optimal: Flag
+    infeasible: Mask
     epochs: Count
     status: Count
 
 
 def make_plan(backend: Backend, task: Task) -> Plan:
     """Order a max-normalised task. Images are recognised by their edges, if those are concrete."""
-    assert task.edge_offsets is not None
-    own = [
-        array.size // array.shape[-1] for array in jax.tree.leaves(task.edge_offsets) if array.shape[-1] > 1
-    ]
+    own = [array.size // array.shape[-1] for array in jax.tree.leaves(task.offsets[0]) if array.shape[-1] > 1]
     nodes, edges = task.graph.num_nodes, task.graph.edges
     places = diagonals(edges, nodes, max([task.num_labels, *own])) if namespace(edges) is np else None
     if places is None:
@@ -89,38 +96,87 @@ def find_best(
     plan: Plan,
     init: Labels | None,
     request: Request,
-    verdict: Count,
-    *,
-    with_tables: bool,
+    seconds: Scalar,
     watch: Watch,
 ) -> Best:
-    """Decode a max-normalised task.
+    """Decode a max-normalised task that has its components.
 
     Args:
         init: Labels to beat, with -1 for any.
-        with_tables: Whether there is room for the relaxation.
-        watch: Sees what has been found, now and then.
+        seconds: The time limit of each stage in NumPy. A trace runs those only if it has factors.
+        watch: Sees what messages have found, now and then.
     """
-    xp, scores, zero = backend.xp, plan.scores, np.zeros((), plan.scores.nodes.dtype)
+    xp, scores, count, live = backend.xp, plan.scores, task.graph.num_nodes, task.weight > 0
     looped = xp.zeros(len(scores.nodes), bool) if plan.looped is None else plan.looped
-    labels = _on_trees(backend, scores, plan.schedule, looped)
+    factored = _with_factors(task)
+    hard, labels = looped[:count] | factored, _on_trees(backend, scores, plan.schedule, looped)
+    bounds = xp.where(looped, 0, scores.shares(labels))
     if init is not None:
-        init = pad_rows(init, len(labels), -1)
-        labels = xp.where(looped & (init >= 0), init, labels)
-    shares = scores.shares(labels)
-    impossible = (~looped & (shares <= FORBIDDEN)).any() & (verdict == RUNNING)
-    verdict = xp.where(impossible, np.int32(Status.INFEASIBLE), verdict)
-    status = xp.where(verdict == RUNNING, _CONVERGED, verdict)
-    if plan.looped is None:
-        return Best(labels, zero, np.True_, zero, np.int32(0), status)
+        init = pad_rows(xp.where(hard, init, -1), len(labels), -1)
+        labels = xp.where(init >= 0, init, labels)
+    best, epochs = Incumbent(labels[:count], bounds[:count], ~hard), np.int32(0)
+    in_numpy = (backend is HOST or not task.is_pairwise) and not surely(seconds == 0) and count > 0
 
-    standings = Standings(backend, scores, plan.components, looped, request.tolerance)
-    found = _on_loops(
-        standings, task, plan, standings.start(labels, shares, status), request, with_tables, watch
+    def stage(function: Callable[..., Incumbent], wanted: Mask, *arguments: object) -> Incumbent:
+        wanted = wanted & live & ~best.solved & (seconds > 0)
+        skip = not in_numpy or surely(~wanted.any())
+        return best if skip else backend.in_numpy(function, best, task, wanted, *arguments)
+
+    if backend is HOST and (plan.diagonals is None or count <= SMALL):
+        brief = _BRIEF + _PER_ENTRY * task.graph.num_edges * task.num_labels**2
+        best = stage(eliminate, hard, min(brief, seconds) if task.is_pairwise else seconds, True)
+    close = proved = ~factored
+    if plan.looped is None or surely(best.solved.all()):
+        best = stage(eliminate, hard, seconds)
+        best = stage(search, hard, seconds, request.seed)
+    else:
+        standings = Standings(backend, scores, plan.components, looped, request.tolerance)
+        order, start = plan.diagonals or plan.schedule, standings.start(labels, scores.shares(labels))
+        assert order is not None
+        found = pass_in_order(standings, scores, order, start, request.max_epochs, watch)
+        # Messages may have given up what `init` had in the factors.
+        kept = best.labels if init is not None and not task.is_pairwise else found.labels[:count]
+        labels, epochs = xp.where(factored, kept, found.labels[:count]), found.epochs
+        best = Incumbent(labels, xp.where(looped, found.bounds, bounds)[:count], ~hard)
+
+        def judged() -> tuple[Mask, Mask, Mask]:
+            padded = (pad_rows(own, len(looped)) for own in best[:2])
+            close, proved, worthwhile = (own[:count] for own in standings.judge(found, *padded))
+            return close & ~factored, proved & ~factored, worthwhile | factored
+
+        best = stage(eliminate, judged()[2], seconds)
+        wanted, labels = (
+            pad_rows(own, len(looped)) for own in (judged()[2] & ~best.solved & ~factored, best.labels)
+        )
+        labels = anneal(
+            backend, scores, plan.components, found.unit[plan.components], wanted, labels, request.seed
+        )
+        best = best._replace(labels=labels[:count])
+        best = stage(search, judged()[2], seconds, request.seed)
+        close, proved, _ = judged()
+
+    short = xp.where(
+        (epochs >= request.max_epochs) & ~factored.any(), np.int32(Status.OUT_OF_EPOCHS), _STALLED
     )
-    bounds = xp.where(looped, found.bounds, shares)
-    bound, error = accurate_sum(bounds)
-    return Best(found.labels, bound + error, ~looped.any(), found.residual, found.epochs, found.status)
+    status, (bound, error) = (
+        xp.where((best.solved | close).all(), _CONVERGED, short),
+        accurate_sum(best.bounds),
+    )
+    marks = (~hard).all(), (best.solved | proved).all(), best.bounds < FORBIDDEN / 1e6
+    return Best(best.labels, bound + error, *marks, epochs, status)
+
+
+def _with_factors(task: Task) -> Mask:
+    """Mark the nodes of the components that have a live factor or constraint."""
+    count, marks = (
+        task.graph.num_nodes,
+        [(own.nodes[:, 0].clip(0), own.weight > 0) for own in task.groups()[1:]],
+    )
+    marks += [] if task.counts is None else [(task.counts.nodes, task.counts.weights != 0)]
+    if not marks or not count:
+        return np.zeros(count, bool)
+    found = sum(sum_by(at_nodes(task.components, nodes), own.astype(np.int32), count) for nodes, own in marks)
+    return at_nodes(found > 0, task.components)
 
 
 def _on_trees(backend: Backend, scores: Scores, plan: Schedule | None, looped: Mask) -> Labels:
@@ -128,37 +184,3 @@ def _on_trees(backend: Backend, scores: Scores, plan: Schedule | None, looped: M
     if plan is None or surely(~(scores.live & ~looped[scores.ends[:, 0]]).any()):
         return scores.nodes.argmax(1).astype(np.int32)
     return pass_messages(backend, best_labels, plan, scores.nodes, scores.pairs)
-
-
-def _on_loops(
-    standings: Standings,
-    task: Task,
-    plan: Plan,
-    found: Found,
-    request: Request,
-    with_tables: bool,
-    watch: Watch,
-) -> Found:
-    backend, xp, sizes = standings.backend, standings.backend.xp, standings.sizes
-    order, wanted = plan.diagonals or plan.schedule, (sizes > 0) & (found.status == _CONVERGED)
-    assert order is not None
-    found = pass_in_order(standings, plan.scores, order, found, wanted, request.max_epochs, watch)
-    empty = (wanted & (standings.total(found.bounds) < FORBIDDEN / 1e6)).any()
-    found = found._replace(status=xp.where(empty, np.int32(Status.INFEASIBLE), found.status))
-
-    def unmet(found: Found) -> Mask:
-        return wanted & ~empty & ~(standings.gaps(found) <= sizes)
-
-    left = unmet(found) | (wanted & ~empty & standings.open(found) & (sizes <= SMALL))
-    spent = found.epochs >= request.max_epochs
-    if with_tables:
-        found = relax(standings, task, plan.scores, found, left & ~spent, request, watch)
-    short = xp.where(spent, np.int32(Status.OUT_OF_EPOCHS), found.status if with_tables else _STALLED)
-
-    nodes = (wanted & ~empty & standings.open(found))[plan.components] & standings.looped
-    unit = found.unit[plan.components]
-    labels = anneal(backend, plan.scores, plan.components, unit, nodes, found.labels, request.seed)
-    found = found._replace(labels=labels, scores=plan.scores.shares(labels))
-    short = xp.where((found.scores <= FORBIDDEN).any() & (short == _CONVERGED), _STALLED, short)
-    status = xp.where(unmet(found).any(), short, xp.where(left.any(), _CONVERGED, found.status))
-    return found._replace(status=status)

@@ -12,12 +12,17 @@ import numpy as np
 
 from dalcrf._data.segments import median_by, sum_by
 from dalcrf._data.shapes import Count, Labels, Mask, PerClique, Scalar, Tensor
-from dalcrf._decoding.rounding import spliced
+from dalcrf._decoding.moves import spliced
 from dalcrf._kernels.scores import top_two_margins
+from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.roundoff import epsilon
 from dalcrf._method.scores import Scores
 from dalcrf._runtime.backends import Backend
 
+SMALL = 2500
+"""Up to this many cliques, it costs little to go far beyond the tolerance."""
+
+_ROUNDING = 256  # A bound's allowance for its own rounding stays below so many ε of its size.
 _UNPAID = 0.01  # A unit is too coarse if the mean loss of a clique is less than this share of it.
 _FINER = 0.1  # The next one then comes from the leads below this share.
 _FINEST = 3e4  # The least unit, in rounding errors of the mean loss that no labelling avoids.
@@ -35,9 +40,7 @@ class Found(NamedTuple):
     scores: PerClique
     bounds: PerClique
     unit: Tensor
-    residual: Scalar
     epochs: Count
-    status: Count
 
 
 class Standings:
@@ -60,11 +63,11 @@ class Standings:
         self.owners = xp.concatenate([components, components[firsts]])
         self.sizes = sum_by(self.owners, counted.astype(np.int32), len(looped)).astype(scores.nodes.dtype)
 
-    def start(self, labels: Labels, scores: PerClique, status: Count) -> Found:
+    def start(self, labels: Labels, scores: PerClique) -> Found:
         """Begin with a labelling of lowered scores, whose bound is 0."""
         xp, unit = self.backend.xp, self._typical_lead(self.backend.xp.full_like(self.sizes, _HUGE))
         unit, zeros = xp.where(unit < np.inf, unit, 1), xp.zeros_like(scores)
-        return Found(labels, scores, zeros, unit, 0 * self.tolerance, np.int32(0), status)
+        return Found(labels, scores, zeros, unit, np.int32(0))
 
     def total(self, shares: PerClique) -> Tensor:
         """Sum over each component."""
@@ -91,9 +94,24 @@ class Standings:
         """Measure a score of each component as `gaps` does."""
         return totals / found.unit / self.tolerance
 
-    def open(self, found: Found) -> Mask:
-        """Mark the components whose labelling is not yet near its bound, whose own error grows with size."""
-        return self.gaps(found) > self.sizes**0.5
+    def proved(self, found: Found) -> Mask:
+        """Mark the components whose gap is no more than the bound's rounding."""
+        rounding = -_ROUNDING * epsilon(found.unit) * self.total(found.bounds)
+        return self.total(found.bounds - found.scores) <= self.backend.xp.minimum(
+            rounding, _UNPAID * found.unit
+        )
+
+    def judge(self, found: Found, labels: Labels, bounds: PerClique) -> tuple[Mask, Mask, Mask]:
+        """Mark the nodes whose component now meets the tolerance, is `proved`, and is worth more work."""
+        found = found._replace(labels=labels, scores=self.scores.shares(labels), bounds=bounds)
+        found = self.refined(found, self.sizes > 0, found.scores)
+        gaps, proved, empty = self.gaps(found), self.proved(found), self.total(bounds) < FORBIDDEN / 1e6
+        # A bound's own error grows with the size.
+        worthwhile = (
+            ~proved & ~empty & (gaps > self.backend.xp.where(self.sizes > SMALL, self.sizes, self.sizes**0.5))
+        )
+        close = (gaps <= self.sizes) | proved
+        return close[self.components], proved[self.components], worthwhile[self.components]
 
     def refined(self, found: Found, wanted: Mask, shares: PerClique) -> Found:
         """Change the units of the wanted components where these shares show them too coarse, or too fine."""

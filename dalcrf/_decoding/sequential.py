@@ -7,7 +7,7 @@ import numpy as np
 
 from dalcrf._data.arrays import as_array
 from dalcrf._data.shapes import Count, Mask, Tensor
-from dalcrf._decoding.incumbent import Found, Standings
+from dalcrf._decoding.incumbent import SMALL, Found, Standings
 from dalcrf._decoding.trws import Chunked, Passes, Trail, advance
 from dalcrf._decoding.wavefront import Diagonals, Wavefront
 from dalcrf._method.scores import Scores
@@ -15,12 +15,9 @@ from dalcrf._trees.schedule import Schedule
 
 Watch = Callable[[Found], None]
 
-SMALL = 2500
-"""Up to this many cliques, it costs little to go far beyond the tolerance."""
-
-# While the gap keeps falling, rounds go on beyond the tolerance: in a small component to this share of it,
-# and in a large one until the gap over the labelling's loss is this share of it.
-_AIM, _RELATIVE_AIM = 0.02, 0.5
+# While the gap keeps falling, rounds go on beyond the tolerance: in a small component until its labelling is
+# proved best, and in a large one until the gap over the labelling's loss is this share of it.
+_RELATIVE_AIM = 0.5
 _FALL = 0.9  # The gap has fallen when it is this share of what it was.
 _PATIENCE = 40  # Above the tolerance it has this many rounds to do so, or as many as were taken before.
 _SCORES_PER_LOOK = 2e7  # The rounds between two labellings send about this many scores.
@@ -52,11 +49,10 @@ def pass_in_order(
     scores: Scores,
     order: Schedule | Diagonals,
     found: Found,
-    wanted: Mask,
     max_rounds: Count,
     watch: Watch,
 ) -> Found:
-    """Improve the labellings and the bounds of the wanted components. A round counts as an epoch."""
+    """Improve the labellings and the bounds of the components with loops. A round counts as an epoch."""
     backend, xp, sizes = standings.backend, standings.backend.xp, standings.sizes
     passes, trail = backend.call(_lay_out, order, scores)
     size = len(scores.ends) * scores.nodes.shape[1]
@@ -78,13 +74,16 @@ def pass_in_order(
         mark, marked = xp.where(fell, gap, mark), xp.where(fell, taken, marked)
         patience = xp.where(gaps > sizes, xp.maximum(marked, _PATIENCE), 3 * between)
         loss = -standings.total(found.bounds) / found.unit
-        aim = xp.where(sizes > SMALL, xp.clip(_RELATIVE_AIM * loss, sizes**0.5, sizes), _AIM * sizes)
-        pending = pending & (gaps > aim) & (taken - marked < patience) & (taken < max_rounds)
+        aim = xp.where(sizes > SMALL, xp.clip(_RELATIVE_AIM * loss, sizes**0.5, sizes), 0)
+        pending = pending & (gaps > aim) & ~standings.proved(found)
+        pending = pending & (taken - marked < patience) & (taken < max_rounds)
         new = _Progress(pending, streak, mark, marked, pending & (gaps > _FAR * aim)), found
         return *backend.freeze(~carry[0].pending.any(), carry[:2], new), trail, taken
 
     zeros = xp.zeros_like(sizes)
-    progress = _Progress(wanted & (max_rounds > 0), zeros, zeros + np.inf, zeros.astype(np.int32), zeros > 0)
+    progress = _Progress(
+        (sizes > 0) & (max_rounds > 0), zeros, zeros + np.inf, zeros.astype(np.int32), zeros > 0
+    )
     start = progress, found, trail, np.int32(0)
     return backend.repeat(lambda carry: carry[0].pending.any(), look, start)[1]
 

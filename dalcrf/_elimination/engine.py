@@ -1,19 +1,23 @@
 """The engine for `Exact` on graphs with loops."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from dalcrf._data.arrays import as_array, possibly
-from dalcrf._data.graph import edge_weight
+from dalcrf._data.graph import edge_weight, links
+from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tensor
+from dalcrf._data.shapes import Count, Labels, Mask, Scopes, Tensor
 from dalcrf._elimination import passes
 from dalcrf._elimination.plan import MARGINALS, Group, Plan, is_affordable, make_plan
 from dalcrf._kernels.pair_scores import scale
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first
-from dalcrf._method.layout import require_room
+from dalcrf._method.layout import TABLE_COPIES
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Maximum, Request
+from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request
 from dalcrf._runtime.status import RUNNING, Status
 
 
@@ -29,20 +33,21 @@ class ExactEngine(Engine):
     components: Labels | None = None
 
     def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> "ExactEngine":
-        assert task.graph.node_offsets is not None
-        plan = marginals_plan(task, possibly(task.graph.node_offsets > FORBIDDEN), 1)
-        edges = live_edges(task.graph.edges, possibly(task.weight > 0))
-        return ExactEngine(plan, components(edges, edges[:, 0] >= 0, len(task.weight)))
+        allowed, groups = structure(task)
+        pairs = links(*(group.nodes for group in groups))
+        return ExactEngine(
+            marginals_plan(allowed, groups, 1), components(pairs, pairs[:, 0] >= 0, len(allowed))
+        )
 
     def maximum(
         self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
     ) -> Maximum:
         assert self.plan is not None
         xp, dtype, live, count = backend.xp, task.weight.dtype, task.weight > 0, len(task.weight)
-        scores, nodes, edges = scores_of(backend, task), None, None
+        scores, nodes, edges, factors = scores_of(backend, task), None, None, []
         if with_tables:
             values, tables = passes.marginals(self.plan, scores)
-            nodes, edges = (own.astype(dtype) for own in tables)
+            nodes, edges, *factors = (own.astype(dtype) for own in tables)
         else:
             values = passes.log_partition(self.plan, scores)
 
@@ -57,51 +62,46 @@ class ExactEngine(Engine):
         status = xp.where(uneven, np.int32(Status.INVALID), np.int32(Status.CONVERGED))
         zero, shape = np.zeros((), dtype), (task.graph.num_edges * with_tables, 2, task.num_labels)
         report = zero, zero, zero, np.int32(0), xp.where(verdict == RUNNING, status, verdict)
-        return Maximum(
-            nodes,
-            edges,
-            xp.zeros(shape, dtype),
-            value.astype(dtype),
-            False,
-            *report,
-            self.components,
-            infeasible,
-        )
+        multipliers, marks = Multipliers(xp.zeros(shape, dtype)), (self.components, infeasible)
+        return Maximum(nodes, edges, multipliers, value.astype(dtype), False, *report, *marks, tuple(factors))
 
 
 def scores_of(backend: Backend, task: Task) -> list[Tensor]:
     """Return an inference task's scores in units of γ, with each masked node held to label 0."""
-    assert task.edge_offsets is not None
     xp, live = backend.xp, task.weight[:, None] > 0
-    nodes = xp.where(live | (np.arange(task.num_labels) == 0), task.graph.node_offsets, FORBIDDEN)
-    pairs = xp.where(task.edge_weight()[:, None, None] > 0, cliques_first(task.edge_offsets.tables()), 0)
-    dtype = np.float64 if backend is HOST else nodes.dtype
-    return [
-        scale(own.astype(dtype), 1 / as_array(task.entropy.strength).astype(dtype)) for own in (nodes, pairs)
-    ]
+    scores = [xp.where(live | (np.arange(task.num_labels) == 0), task.graph.node_offsets, FORBIDDEN)]
+    for group, own in zip(task.groups(), task.offsets, strict=True):
+        scores.append(cliques_first(xp.where(group.weight > 0, own.tables(), 0)))
+    dtype = np.float64 if backend is HOST else task.weight.dtype
+    return [scale(own.astype(dtype), 1 / as_array(task.entropy.strength).astype(dtype)) for own in scores]
 
 
-def marginals_plan(task: Task, allowed: Mask, evaluations: int) -> Plan:
+def structure(task: Task) -> tuple[Mask, list[Group]]:
+    """Return what a plan is made from: the labels that may be allowed, and the cliques that may be live."""
+    live, offsets = possibly(task.weight > 0), task.graph.node_offsets
+    allowed = True if offsets is None else possibly(offsets > FORBIDDEN)
+    groups = [Group(live_edges(own.nodes, live), (len(own.nodes), *own.shape[2:])) for own in task.groups()]
+    return np.where(live[:, None], allowed, np.arange(task.num_labels) == 0), groups
+
+
+def marginals_plan(allowed: Mask, groups: list[Group], evaluations: int) -> Plan:
     """Plan to find the marginals so many times, or refuse a graph that is too wide."""
-    live = possibly(task.weight > 0)
-    require_room(2 * task.graph.num_edges, task.num_labels, np.float64)  # Each entry also has its position.
-    problem = _problem(allowed, live, live_edges(task.graph.edges, live))
-    return make_plan(*problem, passes=MARGINALS * evaluations)
+    entries = sum(math.prod(group.shape) for group in groups)
+    purpose = f"Exact inference on tables of {entries:,} entries in all"
+    # Each entry also has its position.
+    require_memory(
+        2 * 8 * TABLE_COPIES * entries, purpose, "Pass fewer examples at a time, or use fewer labels."
+    )
+    return make_plan(allowed, groups, passes=MARGINALS * evaluations)
 
 
-def fits_within(edges: EdgeList, live: Mask, labels: int, evaluations: int, seconds: float) -> bool:
+def fits_within(scopes: Sequence[Scopes], live: Mask, labels: int, evaluations: int, seconds: float) -> bool:
     """Say whether finding the marginals so many times would take no longer than that, and fit in memory."""
-    allowed, groups = _problem(np.ones((len(live), labels), bool), live, live_edges(edges, live))
+    groups = [Group(live_edges(own, live), (len(own), *[labels] * own.shape[1])) for own in scopes]
+    allowed = live[:, None] | (np.arange(labels) == 0)
     return is_affordable(allowed, groups, passes=MARGINALS * evaluations, seconds=seconds)
 
 
-def live_edges(edges: EdgeList, live: Mask) -> EdgeList:
-    """Turn the edges of masked nodes into padding."""
+def live_edges(edges: Scopes, live: Mask) -> Scopes:
+    """Turn the edges or factors of masked nodes into padding."""
     return np.where(edge_weight(edges, live.astype(np.float32))[:, None] > 0, edges, -1)
-
-
-def _problem(allowed: Mask, live: Mask, edges: EdgeList) -> tuple[Mask, list[Group]]:
-    labels = allowed.shape[1]
-    return np.where(live[:, None], allowed, np.arange(labels) == 0), [
-        Group(edges, (len(edges), labels, labels))
-    ]

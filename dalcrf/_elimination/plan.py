@@ -101,8 +101,35 @@ def make_plan(
             exceed it, or the memory, are left out. With no budget, a piece too wide raises `MemoryError`.
     """
     allowed, groups = _with_nodes(allowed, groups)
+    trees = _trees(allowed.sum(1).clip(1), groups, passes, seconds, seconds)
+    return _plan(allowed, groups, [(alike, tree) for alike, tree in trees if tree])
+
+
+def whole_plan(allowed: np.ndarray, groups: Sequence[Group], seconds: float) -> Plan | None:
+    """Plan one pass if, after a brief search, every piece fits within a budget as in `make_plan`."""
+    allowed, groups = _with_nodes(allowed, groups)
+    trees = _all_trees(allowed, groups, 1, seconds)
+    return None if trees is None else _plan(allowed, groups, trees)
+
+
+def is_affordable(allowed: np.ndarray, groups: Sequence[Group], *, passes: float, seconds: float) -> bool:
+    """Say whether there is a `whole_plan` for so many passes."""
+    return _all_trees(*_with_nodes(allowed, groups), passes, seconds) is not None
+
+
+def _all_trees(
+    allowed: np.ndarray, groups: list[Group], passes: float, seconds: float
+) -> list[tuple[_Alike, Tree]] | None:
+    found = []
+    for alike, tree in _trees(allowed.sum(1).clip(1), groups, passes, seconds, _BRIEF_SEARCH):
+        if tree is None:
+            return None
+        found.append((alike, tree))
+    return found if sum(alike.rows[0].size for alike, _ in found) == len(allowed) else None
+
+
+def _plan(allowed: np.ndarray, groups: list[Group], trees: list[tuple[_Alike, Tree]]) -> Plan:
     sizes, solved = allowed.sum(1).clip(1), np.zeros(len(allowed), bool)
-    trees = [(alike, tree) for alike, tree in _trees(sizes, groups, passes, seconds, seconds) if tree]
     for alike, _ in trees:
         solved[alike.rows[0]] = True
 
@@ -115,17 +142,6 @@ def make_plan(
         for group, start in zip(groups[1:], starts[1:], strict=False)
     )
     return Plan(batches, allowed, ranked, np.hstack([np.zeros((2, 0), int), *folds]), solved)
-
-
-def is_affordable(allowed: np.ndarray, groups: Sequence[Group], *, passes: float, seconds: float) -> bool:
-    """Say, after a brief search, whether every piece fits within a budget as in `make_plan`."""
-    allowed, groups = _with_nodes(allowed, groups)
-    left = len(allowed)
-    for alike, tree in _trees(allowed.sum(1).clip(1), groups, passes, seconds, _BRIEF_SEARCH):
-        if tree is None:
-            return False
-        left -= alike.rows[0].size
-    return left == 0
 
 
 def _with_nodes(allowed: np.ndarray, groups: Sequence[Group]) -> tuple[np.ndarray, list[Group]]:
@@ -162,7 +178,7 @@ def _pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Ali
         own = np.where((nodes >= 0) & np.append(free, False)[nodes], nodes, -1)
         rows.append(np.flatnonzero(sum(column >= 0 for column in own.T) > 1))
         scopes.append(own[rows[-1]])
-    links = _links(scopes)
+    links = links_of(scopes)
     piece = components(links, np.ones(len(links), bool), count)
     owners = [piece[np.maximum.reduce(list(own.T))] for own in scopes]
     counts = np.stack([np.bincount(own, minlength=piece.max(initial=-1) + 1) for own in owners], 1)
@@ -192,7 +208,7 @@ def _equal_rows(matrix: np.ndarray) -> list[np.ndarray]:
     return np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds))[:-1])
 
 
-def _links(scopes: list[np.ndarray]) -> np.ndarray:
+def links_of(scopes: Sequence[np.ndarray]) -> np.ndarray:
     """List the pairs of nodes that share a factor."""
     pairs = [own[:, pair] for own in scopes for pair in itertools.combinations(range(own.shape[1]), 2)]
     links = np.concatenate([np.zeros((0, 2), np.int32), *pairs])
@@ -200,7 +216,7 @@ def _links(scopes: list[np.ndarray]) -> np.ndarray:
 
 
 def _adjacency(scopes: list[np.ndarray]) -> scipy.sparse.csr_array:
-    links, count = _links(scopes), len(scopes[0])
+    links, count = links_of(scopes), len(scopes[0])
     ends = tuple(np.concatenate([links, links[:, ::-1]]).T.astype(np.int32))
     return scipy.sparse.csr_array((np.ones(2 * len(links)), ends), (count, count))
 

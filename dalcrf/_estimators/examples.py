@@ -44,7 +44,8 @@ def size(example: Example, labels: int, tables: bool) -> int:
     table = tables * labels**2
     if isinstance(example, Graph):
         features = sum(part.size for part in jax.tree.leaves((example.node_features, example.edge_features)))
-        return example.num_nodes * labels + example.num_edges * table + features
+        factors = sum(len(own.nodes) * labels ** own.nodes.shape[1] for own in example.factors)
+        return example.num_nodes * labels + example.num_edges * table + factors + features
     tokens, edges, _ = example
     return len(tokens) * labels + len(tokens if edges is None else edges) * table + sum(map(len, tokens))
 

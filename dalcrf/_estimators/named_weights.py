@@ -35,6 +35,10 @@ def carried_over(model: Model, old: Axes, new: Axes) -> Model:
         moved(np.asarray(model.node_weights), "node_types", "node_features", "labels"),
         moved(np.asarray(model.edge_weights), "edge_types", "edge_features", "labels", "labels"),
         model.entropy,
+        factor_weights=[
+            np.stack([moved(np.asarray(table), *["labels"] * table.ndim) for table in group])
+            for group in model.factor_weights
+        ],
     )
 
 

@@ -67,12 +67,16 @@ class Tagging(NamedTuple):
             else:
                 nodes = np.where(scores.nodes > -np.inf, marginals, -np.inf)
                 pairs = np.where(self.rules.pairs, nodes.dtype.type(0), -np.inf)
-                yield from self._split(chunk, self._best(chunk, scores._replace(nodes=nodes, pairs=pairs)))
+                yield from self._split(
+                    chunk, self._best(chunk, scores._replace(nodes=nodes, pairs=pairs, factors=()))
+                )
 
     def ranked(self, number: int, k: int) -> list[tuple[np.ndarray, float]]:
         """List the codes of an example's best labellings, each with its probability or else its score."""
         chunk, entropy = slice(number, number + 1), self.model.entropy
         scores = self._scores(chunk)
+        if scores.factors:
+            raise ValueError(f"Example {number} cannot be ranked: it has factors, and is no chain or tree.")
         try:
             best = top_k(scores.nodes, scores.pairs, scores.edges, k, node_mask=scores.mask)
         except ValueError as error:
@@ -126,7 +130,7 @@ class Tagging(NamedTuple):
         if self.rules is not None:
             nodes = np.where(self.rules.labels(scores.edges, scores.mask), nodes, -np.inf)
             pairs = forbid_pairs(pairs, self.rules.pairs)
-        return ModelScores(nodes, pairs, *scores[2:])
+        return scores._replace(nodes=nodes, pairs=pairs)
 
     def _sentence_scores(self, chunk: slice) -> ModelScores:
         """Score tokens without a `Graph`, which takes longer to build than a sentence does to tag."""

@@ -1,5 +1,6 @@
 """How many blocks `IDAL` cuts a problem into."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,17 +13,23 @@ from dalcrf._method.layout import Layout, Sizes
 # largest blocks whose temporaries are still small beside its memory.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 100_000, 30_000_000
 _SMALL, _MOST_PADDED = 1024, 1.15
+_LARGE_TABLE = 10_000  # A few tables with more entries are not padded.
 
 
 def choose_layout(sizes: Sizes, blocks: int | None, kept: int | None = None) -> Layout:
-    """Cut the nodes and the edges into `blocks` blocks each, or choose how many. `kept` is R, with slots."""
-    tables = kept or sizes.labels, (kept or sizes.labels) ** 2
-    sides = zip(sizes[:2], tables, sizes.features, sizes.weights, strict=True)
-    cuts = ((count, partial(_cut, table, width, weights, blocks)) for count, table, width, weights in sides)
-    return Layout(*(_padded(count, cut, sizes) for count, cut in cuts))
+    """Cut the nodes and each group into `blocks` blocks each, or choose how many. `kept` is R, with slots."""
+    labels = kept or sizes.labels
+    tables = [(sizes.nodes, (labels,)), (sizes.edges, (labels, labels)), *sizes.factors]
+    nodes, edges, *factors = (
+        _padded(count, partial(_cut, math.prod(table), width, weights, blocks), sizes, math.prod(table))
+        for (count, table), width, weights in zip(tables, sizes.features, sizes.weights, strict=True)
+    )
+    return Layout(nodes, edges, tuple(factors))
 
 
-def _padded(cliques: int, cut: Callable[[int], Blocks], sizes: Sizes) -> Blocks:
+def _padded(cliques: int, cut: Callable[[int], Blocks], sizes: Sizes, table: int) -> Blocks:
+    if table > _LARGE_TABLE and cliques < bucket(1):
+        return cut(cliques)
     # Small problems take longer to compile than to solve, so they are always padded to share programs.
     if sizes.bucketed or cliques <= _SMALL:
         return cut(bucket(cliques))._replace(cliques=cliques)

@@ -12,24 +12,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.shapes import EdgeRows, NodeRows, Weights
-from dalcrf._idal.response import Change, Linearisation, reparametrised_tables, respond
+from dalcrf._data.shapes import Tensor, Weights
+from dalcrf._idal.response import Change, Linearisation, Point, one_block, reparametrised_tables, respond
 from dalcrf._kernels.sweeps import take
 from dalcrf._method.lagrangian import dual_terms
-from dalcrf._method.layout import Layout
 from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Problem, State
 from dalcrf._method.restriction import confine, on_all_labels
 from dalcrf._method.task import Task
 from dalcrf._runtime.derivatives import first_order_only
 
-Solution = tuple[NodeRows, EdgeRows, Weights]
+Solution = tuple[tuple[Tensor, ...], Weights]
 
 
 @jax.custom_jvp
 def optimum(task: Task, state: State) -> Solution:
-    """Return the state's node tables, edge tables and weights, as differentiable functions of the task."""
-    return state.nodes, state.edges, state.weights
+    """Return the state's tables, the nodes' first, and its weights, with derivatives in the task."""
+    return _tables(state), state.weights
 
 
 @optimum.defjvp
@@ -48,8 +47,11 @@ def _optimal_value_jvp(
     primals: tuple[Task, State, Array], tangents: tuple[Task, State, Array]
 ) -> tuple[Array, Array]:
     task, state, bound = primals
-    nodes, edges, weights = optimum(task, state)
-    slope = _value_tangent(task, state.replace(nodes=nodes, edges=edges, weights=weights), tangents[0])
+    (nodes, *groups), weights = optimum(task, state)
+    moving = state.replace(nodes=nodes, weights=weights).with_groups(
+        (tables, own) for tables, (_, own) in zip(groups, state.groups, strict=True)
+    )
+    slope = _value_tangent(task, moving, tangents[0])
     return optimal_value(*primals), jnp.broadcast_to(slope, bound.shape)
 
 
@@ -60,7 +62,7 @@ def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
     def lagrangian(task: Task) -> Array:
         problem, solved = _in_one_block(task, state)
         value = problem.regulariser.value(weights)
-        sides = take((problem.nodes, problem.edges), 0), (solved.nodes[0], solved.edges[0]), weights
+        sides = *take(((problem.nodes, *problem.groups), _tables(solved)), 0), weights
         for cliques, tables, own in zip(*sides, strict=True):
             value += (cliques.weight * dual_terms(problem.entropy, cliques, tables)).sum()
             value += (own * moment_errors(cliques, tables)).sum()
@@ -71,40 +73,37 @@ def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
 
 @jax.jit
 def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
-    layout, (problem, solved) = _layout(task), _in_one_block(task, state)
-    block, weights, multipliers = (
-        take((problem.nodes, problem.edges), 0),
-        state.weights,
-        solved.multipliers[0],
+    layout, (problem, solved) = task.sizes().whole(), _in_one_block(task, state)
+    block, point = (
+        one_block(problem),
+        Point(state.weights, tuple(own[0] for _, own in solved.groups), solved.counts),
     )
     # The maximisers stand for the solution, since the iterate keeps traces of entries that are leaving it.
     best = tuple(
-        map(
-            problem.entropy._maximiser,
-            reparametrised_tables(block, weights, multipliers),
-            (c.degrees for c in block),
-        )
+        map(problem.entropy._maximiser, reparametrised_tables(problem, point), (c.degrees for c in block))
     )
 
     def conditions(task: Task) -> Change:
         problem = _in_one_block(task, state)[0]
-        block = take((problem.nodes, problem.edges), 0)
+        block = one_block(problem)
         slopes = map(problem.entropy.gradient, best, (cliques.degrees for cliques in block))
         errors = map(moment_errors, block, best)
         return Change(
-            tuple(map(jnp.add, reparametrised_tables(block, weights, multipliers), slopes)),
-            problem.regulariser.imbalance(tuple(weights), tuple(errors)),
+            tuple(map(jnp.add, reparametrised_tables(problem, point), slopes)),
+            problem.regulariser.imbalance(tuple(point.weights), tuple(errors)),
         )
 
-    moved = respond(Linearisation.at(problem, best), jax.jvp(conditions, (task,), (tangent,))[1])
-    nodes = on_all_labels(moved.tables[0][None], layout.partition(state).kept, task.num_labels)
-    return layout.nodes.collect(nodes), layout.edges.collect(moved.tables[1][None]), moved.weights
+    system = Linearisation.at(problem, best, solved.counts)
+    (nodes, *groups), weights = respond(system, jax.jvp(conditions, (task,), (tangent,))[1])
+    nodes = layout.nodes.collect(on_all_labels(nodes[None], layout.partition(state).kept, task.num_labels))
+    sides = zip((layout.edges, *layout.factors), groups, strict=True)
+    return (nodes, *(blocks.collect(own[None]) for blocks, own in sides)), weights
 
 
 def _in_one_block(task: Task, state: State) -> tuple[Problem, State]:
     """With slots, confine both to the kept labels: a small change gives no mass to the others."""
-    return confine(task.problem(), _layout(task).partition(state))
+    return confine(task.problem(), task.sizes().whole().partition(state))
 
 
-def _layout(task: Task) -> Layout:
-    return Layout.whole(task.graph.num_nodes, task.graph.num_edges)
+def _tables(state: State) -> tuple[Tensor, ...]:
+    return state.nodes, *(tables for tables, _ in state.groups)

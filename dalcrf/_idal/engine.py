@@ -9,20 +9,19 @@ from dalcrf._data.shapes import Count, Tensor, Weights
 from dalcrf._data.sparse import SparseRows
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._idal.derivative import optimal_value, optimum
-from dalcrf._idal.inference import maximise
+from dalcrf._idal.inference import Plan, make_plan, maximise
 from dalcrf._idal.mesh import start_on_mesh
 from dalcrf._idal.plain import PlainSolver
 from dalcrf._idal.start import start_learning
 from dalcrf._idal.stores import best_store, inference_store
 from dalcrf._kernels.blocks import close_bucket
 from dalcrf._kernels.slots import SlotTables
-from dalcrf._method.layout import Snapshot, require_room
+from dalcrf._method.layout import Snapshot, require_factor_room, require_room
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Maximum, Request, Start
+from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start
 from dalcrf._runtime.placement import Placement
-from dalcrf._runtime.status import Status
 
 
 class CliqueEngine(Engine):
@@ -30,10 +29,12 @@ class CliqueEngine(Engine):
 
     Attributes:
         may_use_slots: Whether the user left the choice between slots and whole tables open.
+        plan: That of an inference.
     """
 
     solver: CliqueSolver
     may_use_slots: bool = static()
+    plan: Plan | None = None
 
     @property
     def passes(self) -> float:
@@ -72,28 +73,31 @@ class CliqueEngine(Engine):
 
     def optimum(self, task: Task, state: State, snapshot: Snapshot, bounds: Tensor) -> tuple[Tensor, Weights]:
         solved = snapshot[1].collect(snapshot[0])
-        return optimal_value(task, solved, bounds), optimum(task, solved)[2]
+        return optimal_value(task, solved, bounds), optimum(task, solved)[1]
 
     def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> Engine:
         solver = inference_store(self.solver, task) if self.may_use_slots and backend is HOST else self.solver
         require_room(task.graph.num_edges, task.num_labels, task.weight.dtype, solver.active)
-        return self.replace(solver=solver)
+        require_factor_room(task.sizes())
+        return self.replace(solver=solver, plan=backend.prepare(make_plan, constant(task), solver))
 
     def maximum(
         self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
     ) -> Maximum:
-        task = task.by_component()
-        run, solved = maximise(backend, *constant((task, self.solver, request)), verdict)
-        found, nodes, edges = run.certificate, None, None
+        assert self.plan is not None
+        task = task.replace(components=self.plan.components)
+        run, solved = maximise(backend, *constant((task, self.plan, self.solver, request)), verdict)
+        found, nodes, edges, factors = run.certificate, None, None, []
         value = backend.differentiable(optimal_value)(task, solved, found.primal)
         # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
         if with_tables or (backend is HOST and solved.kept is not None):
-            nodes, edges, _ = backend.differentiable(optimum)(task, solved)
+            nodes, edges, *factors = backend.differentiable(optimum)(task, solved)[0]
             if solved.kept is not None:
                 edges = SlotTables(edges, at_nodes(solved.kept, task.graph.edges.clip(0)), task.num_labels)
-        infeasible = (task.weight > 0) & (run.status == int(Status.INFEASIBLE))
+        multipliers = Multipliers(solved.multipliers, tuple(own for _, own in solved.factors), solved.counts)
         report = found.primal - found.dual, found.residual, found.unrepaired, run.steps, run.status
-        return Maximum(nodes, edges, solved.multipliers, value, True, *report, task.components, infeasible)
+        marks = task.components, run.at_nodes(task.components)
+        return Maximum(nodes, edges, multipliers, value, True, *report, *marks, tuple(factors))
 
 
 def _start_on_one_device(
@@ -111,7 +115,7 @@ def _start_on_one_device(
 
 def _cut(snapshot: Snapshot, width: int) -> Snapshot:
     """Give a snapshot's node weights so many features."""
-    (state, layout), (nodes, edges) = snapshot, snapshot[0].weights
+    (state, layout), (nodes, *others) = snapshot, snapshot[0].weights
     if nodes.shape[1] != width:
         nodes = pad_rows(np.asarray(nodes).swapaxes(0, 1)[:width], width).swapaxes(0, 1)
-    return state.replace(weights=(nodes, edges)), layout
+    return state.replace(weights=(nodes, *others)), layout

@@ -1,35 +1,57 @@
 """Marginal inference by IDAL: the same solver as for learning, with no weights."""
 
+import itertools
+
 import jax
 
 from dalcrf._data.arrays import as_array
-from dalcrf._data.shapes import Count
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.shapes import Count, Labels, Tensor
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._idal.start import start_inference
-from dalcrf._method.problem import State
-from dalcrf._method.repair import feasible_tables
+from dalcrf._method.layout import Layout
+from dalcrf._method.problem import Problem, State
+from dalcrf._method.repair import feasible_point
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import Backend
 from dalcrf._runtime.driver import Goal, Run
 from dalcrf._runtime.engine import Request
 
 
+class Plan(Pytree):
+    """All of an inference that its scores do not change. From concrete edges, NumPy makes it.
+
+    Attributes:
+        cliques: The weight of each component's.
+    """
+
+    skeleton: Problem
+    components: Labels
+    cliques: Tensor
+    layout: Layout = static()
+
+
+def make_plan(backend: Backend, task: Task, solver: CliqueSolver) -> Plan:
+    """Find the components, and cut the task into blocks."""
+    task, layout = task.by_component(), solver.layout(task.sizes()._replace(bucketed=backend.bucketed))
+    cliques = task.per_component(itertools.repeat(1), layout.nodes.number * layout.nodes.size)
+    return Plan(task.skeleton(layout), task.components, cliques, layout)
+
+
 def maximise(
-    backend: Backend, task: Task, solver: CliqueSolver, request: Request, verdict: Count
+    backend: Backend, task: Task, plan: Plan, solver: CliqueSolver, request: Request, verdict: Count
 ) -> tuple[Run, State]:
     """Solve each component of a max-normalised task. Also return the certified state, in graph order."""
-    tolerance, max_epochs, seed, warm = request
-    layout = solver.layout(task.sizes()._replace(bucketed=backend.bucketed))
-    problem, count = backend.put(task.problem(layout)), layout.nodes.number * layout.nodes.size
-    allowed = tolerance * task.entropy.strength * task.per_component(1, 1, count)
-    goal = Goal(
-        0 * tolerance, backend.put(allowed), tolerance, backend.put(task.floors(count)), max_epochs, verdict
+    (tolerance, max_epochs, seed, warm), layout = request, plan.layout
+    problem, floors = backend.put((task.with_offsets(plan.skeleton, layout), task.floors(len(plan.cliques))))
+    allowed = backend.put(tolerance * task.entropy.strength * plan.cliques)
+    if warm is not None:
+        factors = tuple(
+            blocks.partition(own) for blocks, own in zip(layout.factors, warm.factors, strict=True)
+        )
+        warm = warm._replace(edges=layout.edges.partition(warm.edges), factors=factors)
+    state = backend.call(start_inference, problem, solver, warm)
+    run = backend.solve(
+        problem, solver, Goal(0 * tolerance, allowed, tolerance, floors, max_epochs, verdict), seed, state
     )
-
-    state = backend.call(
-        start_inference, problem, solver, None if warm is None else layout.edges.partition(warm)
-    )
-    run = backend.solve(problem, solver, goal, seed, state)
-    nodes, edges = backend.call(feasible_tables, problem, run.state)
-    solved = run.state.replace(nodes=nodes, edges=edges, memory=None)
-    return run, layout.collect(jax.tree.map(as_array, solved))
+    return run, layout.collect(jax.tree.map(as_array, backend.call(feasible_point, problem, run.state)))

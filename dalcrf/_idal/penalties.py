@@ -4,6 +4,7 @@ The constants were tuned for the fewest epochs on Potts grids, OCR, CamVid, Snak
 inference problems of many scales. They change the speed, and never the optimum.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -37,9 +38,9 @@ class Limits(NamedTuple):
         )
 
 
-def least_penalty_weight(problem: Problem, penalty: Scalar | None) -> Tensor:
-    """Return the lowest 1/ρ of each edge, in blocks."""
-    modulus = _modulus(problem, problem.edges)
+def least_penalty_weight(problem: Problem, group: Cliques, penalty: Scalar | None) -> Tensor:
+    """Return the lowest 1/ρ of each of a group's cliques, in blocks."""
+    modulus = _modulus(problem, group)
     return _PENALTY_WEIGHT * modulus if penalty is None else jnp.full_like(modulus, 1 / penalty)
 
 
@@ -91,7 +92,7 @@ def next_proximal(problem: Problem, audit: Audit, proximal: Weights) -> Weights:
 def _modulus(problem: Problem, cliques: Cliques) -> Tensor:
     """Return the entropy's least curvature on each clique, in blocks."""
     table, size = cliques.features.table, cliques.weight.shape[1]
-    uniform = jnp.full((*table, size), table[0] ** -float(len(table)), cliques.weight.dtype)
+    uniform = jnp.full((*table, size), 1 / math.prod(table), cliques.weight.dtype)
     return jax.vmap(lambda degrees: jnp.broadcast_to(problem.entropy.curvature(uniform, degrees)[0], size))(
         cliques.degrees
     )

@@ -6,7 +6,7 @@ bear. So the iteration never forms ξ. It keeps the move of the tables, and meas
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,15 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Tables, Tensor, Weights
+from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Tables, Tensor
 from dalcrf._kernels.ends import at_ends
 from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import divide, largest, total
 from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.moments import moments
-from dalcrf._method.problem import Edges, Nodes, Problem
+from dalcrf._method.problem import Edges, Problem
 from dalcrf._method.roundoff import epsilon
-from dalcrf._method.ties import tie
 
 _TOLERANCE = 16  # The residual to reach, in units of ε times the size of the answer.
 _FLOOR = 2  # Or in units of ε times the size of the first guess, whose rounding stays in the answer.
@@ -31,29 +30,34 @@ _LEAST_ITERATIONS, _PER_CLIQUE, _MOST_ITERATIONS = 2000, 4, 200_000  # News cros
 
 
 class Change(NamedTuple):
-    """Something in the shapes of the node and edge tables, and of the weights."""
+    """Something in the shapes of the nodes' and the groups' tables, and of the weights."""
 
     tables: tuple[Tables, ...]
     weights: tuple[Tensor, ...]
 
 
-class _Point(NamedTuple):
-    """A vector of the system."""
+class Point(NamedTuple):
+    """A vector of the system: w, each group's ξ, and that of any hard constraints."""
 
     weights: tuple[Tensor, ...]
-    multipliers: AtEnds
+    multipliers: tuple[AtEnds, ...]
+    counts: Tensor | None
 
 
-def reparametrised_tables(
-    block: tuple[Nodes, Edges], weights: Weights, multipliers: AtEnds
-) -> tuple[Tables, Tables]:
-    """Return z for the nodes and for the edges of a problem that is one block."""
-    nodes, edges = block
-    empty = jnp.zeros((len(nodes.weight), multipliers.shape[1]), multipliers.dtype)
-    return (
-        reparametrised_scores(nodes, weights[0], send_to_nodes(edges, multipliers, empty).T),
-        reparametrised_scores(edges, tie(weights[1], edges.ties), multipliers),
-    )
+def one_block(problem: Problem) -> tuple[Any, ...]:
+    """Return the nodes and the groups of a problem that is one block."""
+    return take((problem.nodes, *problem.groups), 0)
+
+
+def reparametrised_tables(problem: Problem, point: Point) -> tuple[Tables, ...]:
+    """Return z for the nodes and for each group of a problem that is one block."""
+    (nodes, *groups), weights = one_block(problem), problem.tied(point.weights)
+    received = jnp.zeros((len(nodes.weight), *nodes.features.table), nodes.weight.dtype)
+    for group, multipliers in zip(groups, point.multipliers, strict=True):
+        received = send_to_nodes(group, multipliers, received)
+    if problem.counts is not None:
+        received -= problem.counts.adjoint(point.counts, received.shape)
+    return tuple(map(reparametrised_scores, (nodes, *groups), weights, (received.T, *point.multipliers)))
 
 
 class Linearisation(Pytree):
@@ -67,20 +71,29 @@ class Linearisation(Pytree):
     support: tuple[Tables, ...]
 
     @classmethod
-    def at(cls, problem: Problem, best: tuple[Tables, ...]) -> "Linearisation":
-        """Linearise at the cliques' maximisers."""
-        bare = problem.replace(
-            nodes=problem.nodes.replace(offsets=None), edges=problem.edges.replace(offsets=None)
-        )
-        self = cls(bare, best)
+    def at(cls, problem: Problem, best: tuple[Tables, ...], multipliers: Tensor | None) -> "Linearisation":
+        """Linearise at the cliques' maximisers. The hard constraints with no multiplier do not bind."""
+        nodes, edges, *factors = (own.replace(offsets=None) for own in (problem.nodes, *problem.groups))
+        counts, off = problem.counts, None
+        if counts is not None and multipliers is not None:
+            binding = (multipliers != 0) | (counts.lower == counts.upper)
+            off = binding * jnp.abs(
+                counts.sums(best[0].T) - jnp.where(multipliers > 0, counts.upper, counts.lower)
+            )
+            counts = counts.replace(weights=counts.weights * binding[counts.rows])
+        self = cls(problem.replace(nodes=nodes, edges=edges, factors=tuple(factors), counts=counts), best)
         # Where ξ sits at the end of its interval, maximisers have stray entries as large as the residual.
-        residual = self.highest((None, largest(jnp.abs(consistency(self.block[1], best[0].T, best[1])))))
+        residual = self.highest((None, *(largest(jnp.abs(own)) for own in self.violations(best)), off))
         noise = self.on_cliques(jnp.minimum(3 * residual + 10 * epsilon(residual), 1e-3))
-        return cls(bare, tuple(map(problem.entropy._support, best, noise)))
+        return self.replace(support=tuple(map(problem.entropy._support, best, noise)))
 
     @property
-    def block(self) -> tuple[Nodes, Edges]:
-        return take((self.problem.nodes, self.problem.edges), 0)
+    def block(self) -> tuple[Any, ...]:
+        return one_block(self.problem)
+
+    def violations(self, tables: tuple[Tables, ...]) -> list[AtEnds]:
+        """Apply each group's rows of A."""
+        return [consistency(c, tables[0].T, own) for c, own in zip(self.block[1:], tables[1:], strict=True)]
 
     def response(self, scores: tuple[Tables, ...]) -> tuple[Tables, ...]:
         """Apply J."""
@@ -89,32 +102,42 @@ class Linearisation(Pytree):
             jnp.where(c.weight > 0, self.problem.entropy._response(p, z, c.degrees), 0) for c, p, z in sides
         )
 
-    def residual(self, moved: Change, direct: tuple[Tensor, ...]) -> _Point:
+    def residual(self, moved: Change, direct: tuple[Tensor, ...]) -> Point:
         """Return minus what a move leaves of the two conditions."""
         sides = zip(self.block, moved.tables, moved.weights, direct, strict=True)
-        edges, regularization = self.block[1], self.problem.regulariser.strength
-        return _Point(
+        counts, regularization = self.problem.counts, self.problem.regulariser.strength
+        return Point(
             tuple(-(regularization * w + moments(c, tables) + own) for c, tables, w, own in sides),
-            edges.weight * consistency(edges, moved.tables[0].T, moved.tables[1]),
+            tuple(
+                c.weight * own for c, own in zip(self.block[1:], self.violations(moved.tables), strict=True)
+            ),
+            counts and counts.sums(moved.tables[0].T),
         )
 
-    def diagonal(self) -> _Point:
+    def diagonal(self) -> Point:
         """Estimate the system's diagonal, to precondition with."""
-        problem, (nodes, edges) = self.problem, self.block
-        mobility = tuple(map(problem.entropy._mobility, self.support, (nodes.degrees, edges.degrees)))
+        problem, (nodes, *groups) = self.problem, self.block
+        mobility = tuple(map(problem.entropy._mobility, self.support, (c.degrees for c in self.block)))
         weights = tuple(
             problem.regulariser.strength
             + gram * divide((c.weight * total(m)).sum(), c.weight.sum() * m[..., 0].size)
             for c, m, gram in zip(self.block, mobility, problem.gram, strict=True)
         )
-        # A label of next to no mass moves by less than rounding, which must not be scaled up.
-        shared = at_ends(divide(mobility[0], nodes.weight).T, edges.ends)
-        multipliers = edges.weight * (edge_marginals(mobility[1]) + edges.weight * shared)
-        multipliers += epsilon(shared) * largest(multipliers)
-        return _Point(weights, jnp.where(multipliers > 0, multipliers, 1))
+        rows, counts = divide(mobility[0], nodes.weight).T, problem.counts
+
+        def at_the_ends(group: Edges, own: Tables) -> AtEnds:
+            diagonal = edge_marginals(own, rows.shape[1]) + group.weight * at_ends(rows, group.ends)
+            # A label of next to no mass moves by less than rounding, which must not be scaled up.
+            return group.weight * (diagonal + epsilon(rows) * largest(diagonal))
+
+        on_counts = counts and counts.replace(weights=counts.weights**2).sums(
+            rows + epsilon(rows) * rows.max()
+        )
+        rest = tuple(map(at_the_ends, groups, mobility[1:])), on_counts
+        return Point(weights, *jax.tree.map(lambda own: jnp.where(own > 0, own, 1), rest))
 
     def summed(self, cliques: Iterable[PerClique | None], weights: Iterable[Tensor] = ()) -> Tensor:
-        """Sum values on the nodes, the edges and the weights, over each component."""
+        """Sum values on the nodes, the groups, the hard constraints and the weights, over each component."""
         return self._reduce(jnp.sum, jax.ops.segment_sum, cliques, weights)
 
     def highest(self, cliques: Iterable[PerClique | None], weights: Iterable[Tensor] = ()) -> Tensor:
@@ -122,8 +145,12 @@ class Linearisation(Pytree):
         return jnp.maximum(self._reduce(jnp.max, jax.ops.segment_max, cliques, weights), 0)
 
     def on_cliques(self, values: Tensor) -> tuple[PerClique, ...]:
-        """Give each node and each edge the value of its component."""
-        return tuple(values[0] if c.component is None else values[c.component] for c in self.block)
+        """Give each node, each clique of each group and each hard constraint the value of its component."""
+        return tuple(values[0] if own is None else values[own] for own in self._components())
+
+    def _components(self) -> list[Tensor | None]:
+        own, counts = [cliques.component for cliques in self.block], self.problem.counts
+        return [*own, counts and own[0][counts.owners]]
 
     def times(self, factors: Tensor, change: Change) -> Change:
         """Multiply each component's part by its factor."""
@@ -137,7 +164,7 @@ class Linearisation(Pytree):
         cliques: Iterable[PerClique | None],
         weights: Iterable[Tensor],
     ) -> Tensor:
-        sides = [(c.component, v) for c, v in zip(self.block, cliques, strict=True) if v is not None]
+        sides = [(c, v) for c, v in zip(self._components(), cliques, strict=False) if v is not None]
         if self.block[0].component is None:
             parts = [whole(values, initial=0) for values in (*(v for _, v in sides), *weights)]
             return whole(jnp.stack(parts))[None]
@@ -167,8 +194,8 @@ class _Iterate(NamedTuple):
     """The state of the iteration. `square` is the residual's, preconditioned."""
 
     moved: Change
-    residual: _Point
-    direction: _Point
+    residual: Point
+    direction: Point
     square: Tensor
     going: Mask
     count: Count
@@ -186,9 +213,9 @@ def _solve(system: Linearisation, forces: Change) -> Change:
     tables, direct = system.times(divide(1.0, unit), start)
     start = Change(tables, tuple(map(jnp.zeros_like, direct)))
 
-    def dot(first: _Point, second: _Point) -> Tensor:
+    def dot(first: Point, second: Point) -> Tensor:
         products = jax.tree.map(jnp.multiply, first, second)
-        return system.summed((None, total(products.multipliers)), products.weights)
+        return system.summed((None, *map(total, products.multipliers), products.counts), products.weights)
 
     def size(moved: Change) -> Tensor:
         squares = (
@@ -197,7 +224,7 @@ def _solve(system: Linearisation, forces: Change) -> Change:
         )
         return system.summed(squares, tuple(regularization * w * w for w in moved.weights))
 
-    def measure(moved: Change) -> tuple[_Point, _Point, Tensor]:
+    def measure(moved: Change) -> tuple[Point, Point, Tensor]:
         residual = system.residual(moved, direct)
         scaled = jax.tree.map(jnp.divide, residual, diagonal)
         return residual, scaled, dot(residual, scaled)
@@ -206,7 +233,7 @@ def _solve(system: Linearisation, forces: Change) -> Change:
         return square > epsilon(square) ** 2 * _TOLERANCE**2 * size(moved) + floor
 
     def iterate(now: _Iterate) -> _Iterate:
-        scores = reparametrised_tables(block, *now.direction)
+        scores = reparametrised_tables(system.problem, now.direction)
         step = Change(system.response(scores), now.direction.weights)
         terms = (c.weight * total(z * d) for c, z, d in zip(block, scores, step.tables, strict=True))
         curvature = system.summed(terms, tuple(regularization * w * w for w in step.weights))
@@ -216,10 +243,9 @@ def _solve(system: Linearisation, forces: Change) -> Change:
         residual, scaled, square = measure(moved)
         going = now.going & unsolved(moved, square)
         keep = jnp.where(going, divide(square, now.square), 0)
-        direction = _Point(
-            tuple(s + keep[0] * d for s, d in zip(scaled.weights, now.direction.weights, strict=True)),
-            scaled.multipliers + system.on_cliques(keep)[1] * now.direction.multipliers,
-        )
+        _, *groups, on_counts = system.on_cliques(keep)
+        keeps = Point((keep[0],) * len(direct), tuple(groups), None if scaled.counts is None else on_counts)
+        direction = jax.tree.map(lambda new, own, old: new + own * old, scaled, keeps, now.direction)
         return _Iterate(moved, residual, direction, square, going, now.count + 1)
 
     residual, scaled, square = measure(start)

@@ -132,7 +132,7 @@ def _close(problem: Problem, slots: Problem, held: State, before: State) -> Stat
         """Find how far each of a node's edges could raise the price of each idle label."""
         received, tables = node_tables(received), widen(tables, kept, labels)
         scores = reparametrised_scores(cliques, held.weights[0], received[:-1])
-        spare = jnp.minimum(_level(entropy, cliques, tables, scores) - scores, problem.remote)
+        spare = jnp.minimum(_level(entropy, cliques, tables, scores) - scores, -problem.forbidden)
         return tables, jnp.where(tables > 0, 0, spare * divide(cliques.weight, received[-1]))
 
     def share(edges: Edges, prices: AtEnds, level: PerClique) -> AtEnds:

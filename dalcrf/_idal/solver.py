@@ -24,6 +24,7 @@ from dalcrf._data.shapes import (
 from dalcrf._idal import penalties
 from dalcrf._idal.blocking import choose_layout
 from dalcrf._idal.cliques import CliqueSolver
+from dalcrf._idal.counts import CountMemory, count_memory, step_under_counts
 from dalcrf._idal.line_search import SharedWeights, line_search, recentre
 from dalcrf._idal.start import resize
 from dalcrf._kernels.edge_tables import line_sums
@@ -34,7 +35,7 @@ from dalcrf._method.certificate import Audit
 from dalcrf._method.consistency import edge_marginals, mismatch, send_to_nodes
 from dalcrf._method.lagrangian import augmented_dual_gradient, multiplier_step, reparametrised_scores
 from dalcrf._method.layout import Layout, Sizes
-from dalcrf._method.problem import Problem, State
+from dalcrf._method.problem import Edges, Problem, State
 from dalcrf._method.steps import sdca_step
 from dalcrf._runtime.driver import CHUNK
 
@@ -42,10 +43,10 @@ _OPTIMISM = 0.5  # The share of its last coupling that an edge's step allows for
 
 
 class _EdgeMemory(NamedTuple):
-    """What each edge keeps between epochs.
+    """What each edge or factor keeps between epochs.
 
     Attributes:
-        marginals: The row and column sums of its table.
+        marginals: The sums of its table along each axis.
         penalty_weight: Its 1/ρ.
         coupling: The ‖A d‖²/‖d‖² that its steps have met.
     """
@@ -56,22 +57,23 @@ class _EdgeMemory(NamedTuple):
 
 
 class _Memory(NamedTuple):
-    """What `IDAL` keeps between epochs. Pairs hold the nodes' value, then the edges'.
+    """What `IDAL` keeps between epochs. The first three have the nodes' value, then each group's.
 
     Attributes:
         errors: Ψ(μ - y), as a running sum.
         curvature: What a block's steps meet through the weights that they share.
         proximal: σ.
         age: The epochs since this solve began.
-        least_penalty_weight: The lowest 1/ρ of each edge.
+        least_penalty_weight: The lowest 1/ρ of each clique in each group.
     """
 
     errors: Weights
     curvature: Weights
     proximal: Weights
     age: Scalar
-    least_penalty_weight: Tensor
-    edges: _EdgeMemory
+    least_penalty_weight: tuple[Tensor, ...]
+    groups: tuple[_EdgeMemory, ...]
+    counts: CountMemory | None
 
 
 _EdgeBlock = tuple[EdgeTables, AtEnds, _EdgeMemory]
@@ -81,7 +83,7 @@ _EdgeBlock = tuple[EdgeTables, AtEnds, _EdgeMemory]
 class IDAL(Pytree):
     """The default solver. Its settings adapt as it runs, so they rarely need a value.
 
-    An epoch takes an SDCA step on each block of edges in random order, then on each block of nodes.
+    An epoch takes an SDCA step on each block of edges and factors in random order, and then on the nodes.
 
     Attributes:
         penalty: The largest ρ. Each edge lowers its own while it is slow to agree with its nodes.
@@ -107,49 +109,67 @@ class BlockIDAL(CliqueSolver):
 
     def init(self, problem: Problem, state: State) -> State:
         """Give a starting state its memory."""
-        sides, least = (
-            (problem.nodes, problem.edges),
-            penalties.least_penalty_weight(problem, self.settings.penalty),
-        )
-        given = self.settings.proximal
-        first, second = (penalties.first_proximal(problem, c) if given is None else given for c in sides)
-        proximal: Weights = first, second
+        sides, least, given = (problem.nodes, *problem.groups), self._least(problem), self.settings.proximal
+        proximal = tuple(penalties.first_proximal(problem, c) if given is None else given for c in sides)
         curvature = tuple(
             (w.size > 0) / (sigma * len(c.weight))
             for w, sigma, c in zip(state.weights, proximal, sides, strict=True)
         )
-        edges = _EdgeMemory(map_blocks(edge_marginals, state.edges), least, jnp.full_like(least, 3))
-        errors, age = jax.tree.map(jnp.zeros_like, state.weights), jnp.zeros((), least.dtype)
-        return state.replace(memory=_Memory(errors, curvature, proximal, age, least, edges))
+        groups = tuple(
+            _EdgeMemory(own, lowest, jnp.full_like(lowest, 3))
+            for own, lowest in zip(_marginals(state), least, strict=True)
+        )
+        errors, age = jax.tree.map(jnp.zeros_like, state.weights), jnp.zeros((), least[0].dtype)
+        counts = None if problem.counts is None else count_memory(problem, state.nodes)
+        return state.replace(memory=_Memory(errors, curvature, proximal, age, least, groups, counts))
 
     def resume(self, state: State) -> State:
-        edges = state.memory.edges._replace(marginals=map_blocks(edge_marginals, state.edges))
-        return state.replace(memory=state.memory._replace(edges=edges))
+        pairs = zip(state.memory.groups, _marginals(state), strict=True)
+        groups = tuple(memory._replace(marginals=own) for memory, own in pairs)
+        return state.replace(memory=state.memory._replace(groups=groups))
 
     def step(self, problem: Problem, state: State, seed: Seed) -> State:
         """Take a multiplier step and one epoch of block steps."""
         memory, rows = state.memory, node_rows(state.nodes)
-        on_nodes, on_edges = map(
-            partial(recentre, problem.regulariser), state.weights, *memory[:3], problem.gram
-        )
+        shared = list(map(partial(recentre, problem.regulariser), state.weights, *memory[:3], problem.gram))
+        limits, swept = penalties.Limits.at(problem, memory.age), []
 
-        # Each node receives its edges' prices, and in a last column the sum of their 1/ρ.
+        # Each node receives its groups' multipliers, and in a last column the sum of their 1/ρ.
         received = jnp.zeros((len(rows), rows.shape[1] + 1), rows.dtype)
-        edge_step = partial(
-            _edge_step, problem, rows, memory.least_penalty_weight, penalties.Limits.at(problem, memory.age)
+        sides = zip(problem.groups, memory.least_penalty_weight, state.groups, memory.groups, strict=True)
+        for place, (group, least, variables, own) in enumerate(sides, 1):
+            edge_step = partial(_edge_step, problem, (group, least), rows, limits)
+            blocks, (shared[place], received) = sweep(
+                edge_step, (*variables, own), (shared[place], received), seed[0]
+            )
+            swept.append(blocks)
+
+        def node_steps(received: NodeRows) -> Tables:
+            node_step = partial(_node_step, problem, rows_by_block(received, len(state.nodes)))
+            nodes, shared[0] = sweep(node_step, state.nodes, shared[0], ~seed[1])
+            return nodes
+
+        if problem.counts is None:
+            nodes, multipliers, counts = node_steps(received), None, None
+        else:
+            nodes, multipliers, counts = step_under_counts(
+                problem, state, memory.counts, limits, received, node_steps
+            )
+
+        _, errors, curvature, _ = zip(*shared, strict=True)
+        groups = tuple(own[2] for own in swept)
+        memory = memory._replace(
+            errors=errors, curvature=curvature, age=memory.age + 1, groups=groups, counts=counts
         )
-        blocks = state.edges, state.multipliers, memory.edges
-        (edges, multipliers, edge_memory), (on_edges, received) = sweep(
-            edge_step, blocks, (on_edges, received), seed[0]
+        weights = tuple(own.shrunk(problem.regulariser) for own in shared)
+        return State(nodes, None, None, weights, memory, counts=multipliers).with_groups(
+            own[:2] for own in swept
         )
 
-        node_step = partial(_node_step, problem, rows_by_block(received, len(state.nodes)))
-        nodes, on_nodes = sweep(node_step, state.nodes, on_nodes, ~seed[1])
-
-        _, errors, curvature, _ = zip(on_nodes, on_edges, strict=True)
-        weights = on_nodes.shrunk(problem.regulariser), on_edges.shrunk(problem.regulariser)
-        memory = memory._replace(errors=errors, curvature=curvature, age=memory.age + 1, edges=edge_memory)
-        return State(nodes, edges, multipliers, weights, memory)
+    def _least(self, problem: Problem) -> tuple[Tensor, ...]:
+        return tuple(
+            penalties.least_penalty_weight(problem, own, self.settings.penalty) for own in problem.groups
+        )
 
     def review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
         memory = state.memory
@@ -161,22 +181,27 @@ class BlockIDAL(CliqueSolver):
                 errors=audit.errors,
                 proximal=jax.tree.map(partial(jnp.where, due), lowered, memory.proximal),
                 age=memory.age * (steps > 0),
-                least_penalty_weight=penalties.least_penalty_weight(problem, self.settings.penalty),
+                least_penalty_weight=self._least(problem),
             ),
         )
 
 
+def _marginals(state: State) -> list[Tensor]:
+    labels = state.nodes.shape[1] if state.kept is None else state.edges.shape[1]
+    return [map_blocks(partial(edge_marginals, labels=labels), tables) for tables, _ in state.groups]
+
+
 def _edge_step(
     problem: Problem,
+    group: tuple[Edges, Tensor],
     rows: NodeRows,
-    least_penalty_weight: Tensor,
     limits: penalties.Limits,
     index: Count,
     block: _EdgeBlock,
     carry: tuple[SharedWeights, NodeRows],
 ) -> tuple[_EdgeBlock, tuple[SharedWeights, NodeRows]]:
-    """Step on one block of edges, and send their new prices to their nodes."""
-    (edges, least), mirror = take((problem.edges, least_penalty_weight), index), problem.entropy._mirror
+    """Step on one block of a group, given with its lowest 1/ρ, and send their new prices to their nodes."""
+    (edges, least), mirror = take(group, index), problem.entropy._mirror
     (tables, multipliers, (marginals, penalty_weight, coupling)), (shared, received) = block, carry
 
     # The multiplier step that closes the last epoch happens here, where the nodes are looked up anyway.
@@ -190,21 +215,22 @@ def _edge_step(
     curvature = _OPTIMISM * coupling * penalty_weight + shared.curvature
     move = sdca_step(problem.entropy, tables, gradient, curvature, edges.degrees)
 
-    reached, distance = line_sums(tables + move.change, move.distance)
+    reached, distance = line_sums(tables + move.change, move.distance, labels=rows.shape[1])
     shift, lag = totals(
         (reached - marginals) * mismatch(reached, marginals, mirror), (marginals - nodes) * violation
     )
-    distance = total(distance) / 2
+    distance = total(distance) / len(nodes)
     length, shared = line_search(problem, edges, move, distance, penalty_weight * shift, shared)
     tables, marginals = tables + scaled(move.change, length), marginals + scaled(reached - marginals, length)
 
-    coupling = jnp.clip((coupling + divide(shift, distance, coupling)) / 2, 1, len(tables) / _OPTIMISM)
+    most = sum(tables[..., 0].size / size for size in tables.shape[:-1])
+    coupling = jnp.clip((coupling + divide(shift, distance, coupling)) / 2, 1, most)
     penalty_weight = penalties.next_penalty_weight(
         penalty_weight, least, lag, length**2 * distance, coupling, limits
     )
     prices = multiplier_step(multipliers, mismatch(marginals, nodes, mirror), penalty_weight)
     received = send_to_nodes(
-        edges, jnp.concatenate([prices, jnp.stack([penalty_weight] * 2)[:, None]], 1), received
+        edges, jnp.concatenate([prices, jnp.stack([penalty_weight] * len(nodes))[:, None]], 1), received
     )
     return (tables, multipliers, _EdgeMemory(marginals, penalty_weight, coupling)), (shared, received)
 

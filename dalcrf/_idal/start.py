@@ -1,20 +1,22 @@
 """Where solves start. The results are fresh arrays, which the driver is free to overwrite."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Kept, NodeRows, Tables, Tensor, Weights
+from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Kept, NodeRows, Tables, Tensor
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import leading_labels, pick, place
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import FORBIDDEN, largest, total
 from dalcrf._method.consistency import send_to_nodes
-from dalcrf._method.lagrangian import reparametrised_scores
+from dalcrf._method.lagrangian import reparametrised_scores, scores
 from dalcrf._method.problem import Cliques, Edges, Problem, State
 from dalcrf._method.repair import in_simplex, refilled
 from dalcrf._method.restriction import confine, on_all_labels, restrict
-from dalcrf._method.ties import tie
+from dalcrf._runtime.engine import Multipliers
 
 
 def start_learning(problem: Problem, solver: CliqueSolver, warm: State | None) -> State:
@@ -29,20 +31,24 @@ def start_learning(problem: Problem, solver: CliqueSolver, warm: State | None) -
 
     if warm is None:
         return solver.init(problem, _at_the_truth(problem, solver.active))
-    weights = jax.tree.map(jnp.copy, (warm.weights[0], tie(warm.weights[1], problem.edges.ties)))
+    weights = jax.tree.map(jnp.copy, problem.tied(warm.weights))
     if warm.nodes is None:
         return solver.init(
-            problem, _maximisers(problem, solver.active, _zero_multipliers(problem)[0], weights)
+            problem, _maximisers(problem, solver.active, _zeros(problem).replace(weights=weights))
         )
     warm = warm.replace(nodes=map_blocks(allowed_part, problem.nodes, warm.nodes), weights=weights)
     return solver.init(problem, jax.tree.map(jnp.copy, resize(problem, solver, warm)))
 
 
-def start_inference(problem: Problem, solver: CliqueSolver, multipliers: Tensor | None) -> State:
+def start_inference(problem: Problem, solver: CliqueSolver, warm: Multipliers | None) -> State:
     """Start each clique at its own maximiser, given earlier multipliers if there are any."""
-    zeros, weights = _zero_multipliers(problem)
-    multipliers = zeros if multipliers is None else jnp.where(jnp.isfinite(multipliers), multipliers, 0)
-    return solver.init(problem, _maximisers(problem, solver.active, multipliers, weights))
+    state = _zeros(problem)
+    if warm is not None:
+        warm = jax.tree.map(lambda own: jnp.where(jnp.isfinite(own), own, 0), warm)
+        state = state.replace(counts=warm.counts).with_groups(
+            (None, own) for own in (warm.edges, *warm.factors)
+        )
+    return solver.init(problem, _maximisers(problem, solver.active, state, cold=warm is None))
 
 
 def resize(problem: Problem, solver: CliqueSolver, state: State) -> State:
@@ -88,32 +94,50 @@ def _at_the_truth(problem: Problem, count: int | None) -> State:
         truth = cliques.truth()
         return problem.entropy._start(truth + (cliques.labels < 0) / truth[..., 0].size, _allowed(cliques))
 
-    prices, (labels,) = _zero_multipliers(problem), problem.nodes.features.table
-    kept = _keep(problem, jnp.zeros((1, labels, 1), prices[0].dtype), count)
+    state, (labels,) = _zeros(problem), problem.nodes.features.table
+    kept = _keep(problem, jnp.zeros((1, labels, 1), problem.nodes.weight.dtype), count)
     held = problem if kept is None else restrict(problem, kept)
-    nodes = on_all_labels(map_blocks(cold, held.nodes), kept, labels)
-    return State(nodes, map_blocks(cold, held.edges), *prices, kept=kept)
+    return state.replace(
+        nodes=on_all_labels(map_blocks(cold, held.nodes), kept, labels), kept=kept
+    ).with_groups(
+        (map_blocks(cold, group), own) for group, (_, own) in zip(held.groups, state.groups, strict=True)
+    )
 
 
-def _maximisers(problem: Problem, count: int | None, multipliers: Tensor, weights: Weights) -> State:
+def _maximisers(problem: Problem, count: int | None, state: State, *, cold: bool = True) -> State:
+    """Give tables to a state that has only weights and multipliers, which are 0 if it is `cold`."""
+
     def send(received: NodeRows, block: tuple[Edges, AtEnds]) -> tuple[NodeRows, None]:
         return send_to_nodes(*block, received), None
 
     def node_scores(nodes: Cliques, received: NodeRows) -> Tables:
-        return reparametrised_scores(nodes, weights[0], node_tables(received))
+        return (
+            scores(nodes, state.weights[0])
+            if cold
+            else reparametrised_scores(nodes, state.weights[0], node_tables(received))
+        )
 
-    def edge_maximiser(edges: Edges, prices: AtEnds) -> EdgeTables:
-        return problem.entropy._maximiser(reparametrised_scores(edges, weights[1], prices), edges.degrees)
+    def maximiser(weights: Tensor, group: Edges, prices: AtEnds) -> EdgeTables:
+        own = scores(group, weights) if cold else reparametrised_scores(group, weights, prices)
+        return problem.entropy._maximiser(own, group.degrees)
 
-    labels = multipliers.shape[2]
-    empty = jnp.zeros((problem.nodes.weight.size, labels), multipliers.dtype)
-    received = scan_blocks(send, empty, (problem.edges, multipliers))[0]
-    scores = map_blocks(node_scores, problem.nodes, rows_by_block(received, len(problem.nodes.weight)))
-    kept = _keep(problem, scores, count)
-    held, scored = confine(problem, State(scores, None, multipliers, weights, kept=kept))
-    nodes = map_blocks(problem.entropy._maximiser, scored.nodes, held.nodes.degrees)
-    edges = map_blocks(edge_maximiser, held.edges, scored.multipliers)
-    return State(on_all_labels(nodes, kept, labels), edges, multipliers, weights, kept=kept)
+    (labels,), weight = problem.nodes.features.table, problem.nodes.weight
+    received = jnp.zeros((weight.size, labels), weight.dtype)
+    for group, (_, multipliers) in zip(problem.groups, state.groups, strict=True):
+        received = scan_blocks(send, received, (group, multipliers))[0]
+    if problem.counts is not None:
+        received -= problem.counts.adjoint(state.counts, received.shape)
+    merits = map_blocks(node_scores, problem.nodes, rows_by_block(received, len(weight)))
+    kept = _keep(problem, merits, count)
+    held, scored = confine(problem, state.replace(nodes=merits, kept=kept))
+    nodes = on_all_labels(
+        map_blocks(problem.entropy._maximiser, scored.nodes, held.nodes.degrees), kept, labels
+    )
+    sides = zip(state.weights[1:], held.groups, scored.groups, state.groups, strict=True)
+    return state.replace(nodes=nodes, kept=kept).with_groups(
+        (map_blocks(partial(maximiser, weights), group, own[1]), whole[1])
+        for weights, group, own, whole in sides
+    )
 
 
 def _allowed(cliques: Cliques) -> Tables:
@@ -121,7 +145,11 @@ def _allowed(cliques: Cliques) -> Tables:
     return cliques.truth() >= 0 if offsets is None else offsets > FORBIDDEN
 
 
-def _zero_multipliers(problem: Problem) -> tuple[Tensor, Weights]:
-    (blocks, size), dtype = problem.edges.weight.shape, problem.edges.weight.dtype
-    weights = jnp.zeros(problem.nodes.features.shape, dtype), jnp.zeros(problem.edges.features.shape, dtype)
-    return jnp.zeros((blocks, 2, *problem.nodes.features.table, size), dtype), weights
+def _zeros(problem: Problem) -> State:
+    """Return w = 0 and ξ = 0, with no tables."""
+    (labels,), zeros = problem.nodes.features.table, partial(jnp.zeros, dtype=problem.nodes.weight.dtype)
+    weights = tuple(zeros(cliques.features.shape) for cliques in (problem.nodes, *problem.groups))
+    counts = problem.counts and jnp.zeros_like(problem.counts.lower)
+    return State(None, None, None, weights, counts=counts).with_groups(
+        (None, zeros((*group.ends.shape[:2], labels, group.ends.shape[2]))) for group in problem.groups
+    )

@@ -72,7 +72,7 @@ def inference_store(solver: CliqueSolver, task: Task) -> CliqueSolver:
     """Return `best_store` for concrete scores. Forbidden pairs could leave slots with no allowed one."""
     best = best_store(solver, task.entropy, task.sizes(), TABLE_COPIES)
     limit = -forbidden_below(task.entropy.strength) / 2
-    moderate = (max(-part.min(), part.max()) < limit for part in jax.tree.leaves(task.edge_offsets))
+    moderate = (max(-part.min(), part.max()) < limit for part in jax.tree.leaves(task.offsets))
     return best if best.active and all(moderate) else solver
 
 

@@ -1,35 +1,61 @@
-"""Rows and columns of edge tables, whether those hold all pairs of labels or only their `slots`."""
+"""The axes of tables over several nodes: an edge's rows and columns, whole or in slots, or a factor's.
+
+Whatever lives at the ends is [n, K, cliques], with zeros for the labels past the end of an axis.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, Tensor, assert_shape
+from dalcrf._data.shapes import AtEnds, Tables, Tensor
 from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.tables import sums
 
 
-def line_sums(*values: EdgeTables) -> tuple[AtEnds, ...]:
-    """Sum each array along rows and along columns."""
-    assert_shape(values, (None, None, None))
-    return tuple(map(jnp.stack, zip(sums(values, 1), sums(values, 0), strict=True)))
+def axis_sums(values: tuple[Tables, ...], axis: int) -> tuple[Tensor, ...]:
+    """Sum each array over all axes of its tables but one."""
+    *table, cliques = values[0].shape
+    if len(table) == 2:
+        return sums(values, 1 - axis)
+    shape = math.prod(table[:axis]), table[axis], math.prod(table[axis + 1 :]), cliques
+    return sums(sums(tuple(own.reshape(shape) for own in values), 2), 0)
 
 
-def spread(values: AtEnds) -> EdgeTables:
-    """Give each entry its row's value plus its column's."""
-    assert_shape(values, (2, None, None))
-    values = materialised(values)
-    return values[0][:, None] + values[1][None]
+def line_sums(*values: Tables, labels: int | None = None) -> tuple[AtEnds, ...]:
+    """Take each array's `axis_sums` along every axis. K is `labels`, or else the length of the first."""
+    axes = [axis_sums(values, axis) for axis in range(values[0].ndim - 1)]
+    return tuple(
+        jnp.stack([widened(line, labels or len(values[0])) for line in lines])
+        for lines in zip(*axes, strict=True)
+    )
 
 
-def scale_rows(tables: EdgeTables, factors: Tensor) -> EdgeTables:
-    """Multiply each row by its factor, from [K, edges]."""
-    return tables * materialised(factors)[:, None]
+def widened(line: Tensor, labels: int) -> Tensor:
+    """Add zeros to [k, cliques] until it has so many labels."""
+    return line if len(line) == labels else jnp.pad(line, [(0, labels - len(line)), (0, 0)])
 
 
-def scale_columns(tables: EdgeTables, factors: Tensor) -> EdgeTables:
-    """Multiply each column by its factor, from [K, edges]."""
-    return tables * materialised(factors)
+def spread(values: AtEnds, table: Sequence[int] | None = None) -> Tables:
+    """Give each entry the sum of its labels' values. The default shape of a table is K along each axis."""
+    table, values = table or [values.shape[1]] * len(values), materialised(values)
+    return functools.reduce(operator.add, (_along(own, axis, table) for axis, own in enumerate(values)))
 
 
-def outer(rows: Tensor, columns: Tensor) -> EdgeTables:
-    """Return each edge's table of rank one."""
-    return materialised(rows)[:, None] * materialised(columns)
+def scale_axis(tables: Tables, factors: Tensor, axis: int) -> Tables:
+    """Multiply each entry by the factor of its label along one axis."""
+    return tables * _along(materialised(factors), axis, tables.shape[:-1])
+
+
+def outer(*lines: Tensor) -> Tables:
+    """Return each clique's table of rank one."""
+    table = [len(line) for line in lines]
+    return functools.reduce(
+        operator.mul, (_along(materialised(line), axis, table) for axis, line in enumerate(lines))
+    )
+
+
+def _along(line: Tensor, axis: int, table: Sequence[int]) -> Tables:
+    return jnp.expand_dims(line[: table[axis]], [other for other in range(len(table)) if other != axis])

@@ -13,7 +13,6 @@ from dalcrf._data.arrays import namespace, surely
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.blocks import Blocks
-from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.products import log_sum_product, max_product, top, unless_forbidden
 from dalcrf._kernels.scores import finite, max_normalise, top_two_margins, worst
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first
@@ -36,7 +35,7 @@ class PairScores(Pytree):
     def at(self, labels: Ends) -> PerClique:
         """Return each edge's score for the labels of its two ends."""
         tables = self.tables()
-        return namespace(tables, labels).asarray(tables)[labels[0], labels[1], _own(tables, labels)]
+        return namespace(tables, labels).asarray(tables)[*labels, _own(tables, labels)]
 
     def given(self, labels: Ends) -> AtEnds:
         """Score the labels of each end against the label that the other end has."""
@@ -44,10 +43,6 @@ class PairScores(Pytree):
         xp, edge = namespace(tables, labels), _own(tables, labels)
         tables = xp.asarray(tables)
         return xp.stack([tables[:, labels[1], edge], tables[labels[0], :, edge].T])
-
-    def best(self, prices: AtEnds) -> PerClique:
-        """Return each edge's highest score, less the prices of the labels at its two ends."""
-        return (self.tables() - prices[0][:, None] - prices[1][None]).max((0, 1))
 
     def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
         """Give each of the receiver's labels its best total of `sent` and pair score, over the sender's.
@@ -118,7 +113,7 @@ class PairScores(Pytree):
 
 
 class Tabled(PairScores):
-    """A table for each edge, or one for all."""
+    """A table for each edge, or one for all. A group of factors keeps its scores in one too."""
 
     values: EdgeTables
 
@@ -130,16 +125,6 @@ def scale(scores: Tensor, factor: Scalar) -> Tensor:
     """Multiply scores by a positive number. Forbidden ones become `FORBIDDEN`, with no derivative."""
     xp, allowed = namespace(scores, factor), scores > FORBIDDEN
     return xp.where(allowed, xp.maximum(xp.where(allowed, scores, 0) * factor, FORBIDDEN), FORBIDDEN)
-
-
-class Rescaled(PairScores):
-    """Finite scores of any kind, times a positive factor for each edge."""
-
-    scores: PairScores
-    factors: PerClique
-
-    def tables(self) -> EdgeTables:
-        return scale(self.scores.tables(), materialised(self.factors))
 
 
 def _own(tables: EdgeTables, labels: Ends) -> Tensor:

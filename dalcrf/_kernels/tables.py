@@ -1,9 +1,10 @@
-"""Sums over tables. Node tables are [K, cliques] and edge tables [K, K, cliques].
+"""Sums over tables. Node tables are [K, cliques], edge tables [K, K, cliques], and so on.
 
 With the clique axis last, vector lanes run across cliques.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -33,7 +34,7 @@ def _sums_jvp(
 
 def totals(*tables: Array) -> tuple[Array, ...]:
     """Sum each array over all axes but the last."""
-    tables = tuple(jnp.broadcast_arrays(*tables))
+    tables = tuple(map(_with_few_axes, jnp.broadcast_arrays(*tables)))
     while tables[0].ndim > 1:
         tables = sums(tables, tables[0].ndim - 2)
     return tables
@@ -46,9 +47,15 @@ def total(tables: Array) -> Array:
 
 def largest(tables: Array) -> Array:
     """Take each table's maximum, as a constant that has no derivative."""
+    tables = _with_few_axes(tables)
     while tables.ndim > 1:
         tables = largest_along(tables, tables.ndim - 2)
     return tables
+
+
+def _with_few_axes(tables: Array) -> Array:
+    """Each axis costs a kernel."""
+    return tables if tables.ndim <= 3 else tables.reshape(math.prod(tables.shape[:-1]), tables.shape[-1])
 
 
 def largest_along(array: Array, axis: int) -> Array:

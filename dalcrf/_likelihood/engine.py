@@ -7,7 +7,7 @@ import numpy as np
 from dalcrf._data.shapes import Mask, Scalar
 from dalcrf._likelihood import lbfgs
 from dalcrf._likelihood.objective import Likelihood
-from dalcrf._method.layout import Layout, Snapshot
+from dalcrf._method.layout import Snapshot
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._runtime import driver
@@ -42,14 +42,14 @@ class LikelihoodEngine(Engine):
             )
         sizes, graph = task.sizes(), task.graph
         weights, varied = sum(sizes.weights), graph.num_edge_types * graph.edge_features.shape[1] > 1
-        tables = sizes.nodes * sizes.labels + varied * sizes.edges * sizes.labels**2
+        tables = sizes.nodes * sizes.labels + varied * sizes.edges * sizes.labels**2 + sizes.factor_entries()
         features = sizes.nodes * sizes.features[0] + sizes.edges * sizes.features[1]
         numbers = (2 * lbfgs.memory(weights) + _WEIGHT_COPIES) * weights + _TABLE_COPIES * tables
         sizes.require(8 * (numbers + _FEATURE_COPIES * features), "Use fewer labels, features or examples.")
         return self
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
-        problem, layout = Likelihood(task, self.inference, self.allowed), Layout.whole(*task.sizes()[:2])
+        problem, layout = Likelihood(task, self.inference, self.allowed), task.sizes().whole()
         weights = (
             np.zeros(sum(map(math.prod, problem.shapes))) if warm is None else problem.join(warm[0].weights)
         )

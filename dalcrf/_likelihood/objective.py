@@ -8,7 +8,7 @@ w. That is `fit`'s problem with soft labels, and the gap is the one of that prob
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,8 +41,8 @@ class Point(NamedTuple):
     gap: float
     rounding: float
     errors: np.ndarray
-    free: tuple[np.ndarray, ...]
-    held: tuple[np.ndarray, ...]
+    free: Sequence[np.ndarray]
+    held: Sequence[np.ndarray]
 
 
 class Likelihood:
@@ -54,44 +54,41 @@ class Likelihood:
     """
 
     def __init__(self, task: Task, engine: Engine, allowed: np.ndarray | None) -> None:
-        graph, edge_weight, self.shapes = task.graph, task.edge_weight(), task.weight_shapes()
+        graph, groups, self.shapes = task.graph, task.groups(), task.weight_shapes()
         self.ties, self.dtype, self.strength = task.ties, task.weight.dtype, float(task.entropy.strength)
         self.regulariser = jax.tree.map(float, task.regulariser)
-        self.mass = float(task.weight.sum() + edge_weight.sum())
+        self.mass = float(task.weight.sum() + sum(own.weight.sum() for own in groups))
         rotate = task.regulariser.l1 is None  # Exact zeros are those of the user's own columns.
         nodes = graph.node_features, graph.node_types, task.weight, self.shapes[0]
-        edges = graph.edge_features, graph.edge_types, edge_weight, self.shapes[1]
-        self.designs = (
-            Design(*nodes, ties=("full",), share=False, rotate=rotate),
-            Design(*edges, ties=task.ties, share=True, rotate=rotate),
-        )
+        self.designs = [Design(*nodes, ties=("full",), share=False, rotate=rotate)] + [
+            Design(own.features, own.types, own.weight, own.shape, ties=own.ties, share=True, rotate=rotate)
+            for own in groups
+        ]
         self.offsets = 0.0 if graph.node_offsets is None else graph.node_offsets.astype(np.float64)
         self.allowed, self.free = allowed, make_oracle(engine, task)
-        self.held = labelled(task, self.designs[1].shared) if allowed is None else make_oracle(engine, task)
+        counts = [design.count for design in self.designs]
+        self.held = labelled(task, counts) if allowed is None else make_oracle(engine, task)
 
     def split(self, flat: np.ndarray) -> Weights:
         """View a flat vector in the shapes of the weights."""
-        nodes, edges = np.split(flat, [math.prod(self.shapes[0])])
-        return nodes.reshape(self.shapes[0]), edges.reshape(self.shapes[1])
+        parts = np.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]]))
+        return tuple(map(np.reshape, parts, self.shapes))
 
     def join(self, weights: Any) -> np.ndarray:
         """Project weights onto their ties, and flatten them."""
-        nodes, edges = weights
-        return np.concatenate([nodes.ravel(), tie(edges, self.ties).ravel()], dtype=np.float64)
+        nodes, edges, *factors = weights
+        return np.concatenate([nodes, tie(edges, self.ties), *factors], axis=None, dtype=np.float64)
 
     def at(self, weights: np.ndarray, accuracy: float) -> Point:
         """Evaluate, with a gap of about `accuracy` where inference is not exact."""
-        nodes, pairs = (
-            design.scores(own) for design, own in zip(self.designs, self.split(weights), strict=True)
-        )
-        nodes, pairs = (nodes + self.offsets) / self.strength, pairs / self.strength
-        pairs = pairs[0] if self.designs[1].shared else pairs
+        nodes, *groups = map(Design.scores, self.designs, self.split(weights))
+        nodes, *groups = (own / self.strength for own in (nodes + self.offsets, *groups))
         tolerance = accuracy / (self.strength * max(self.mass, 1e-30))
-        free = self.free(nodes, pairs, tolerance)
+        free = self.free([nodes, *groups], tolerance)
         nodes = nodes if self.allowed is None else np.where(self.allowed, nodes, -np.inf)
-        held = self.held(nodes, pairs, tolerance)
+        held = self.held([nodes, *groups], tolerance)
 
-        tables = [(found.nodes, found.tables) for found in (free, held)]
+        tables = free.tables, held.tables
         errors = self.join([d.moments(f - h) for d, f, h in zip(self.designs, *tables, strict=True)])
         value = self.strength * (free.value - held.value + held.gap) + self.regulariser.value(weights)
         rounding = free.rounding + held.rounding + _ROUNDING * (abs(free.value) + abs(held.value))
@@ -105,9 +102,10 @@ class Likelihood:
         A shared table holds sums, in which that cancels, so it takes the nodes' mean.
         """
         variances = [np.abs(free - held) for free, held in zip(point.free, point.held, strict=True)]
-        if self.designs[1].shared:
-            mean = variances[0].sum() / point.free[0].sum()
-            variances[1] = mean * (point.free[1] + point.held[1]) / 2
+        for place, design in enumerate(self.designs):
+            if design.shared:
+                mean = variances[0].sum() / point.free[0].sum()
+                variances[place] = mean * (point.free[place] + point.held[place]) / 2
         curvatures = [
             design.moments(own + _LEAST_VARIANCE * free, squared=True) / (2 * self.strength)
             + self.regulariser.strength

@@ -1,6 +1,6 @@
 """A(θ) and its gradient, as each engine finds them. Scores are in float64, and in units of γ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from dalcrf._data.devices import current_device
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Tensor
 from dalcrf._elimination import passes
-from dalcrf._elimination.engine import ExactEngine, marginals_plan
+from dalcrf._elimination.engine import ExactEngine, marginals_plan, structure
 from dalcrf._kernels.pair_scores import Tabled
 from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.tables import cliques_last
@@ -34,19 +34,20 @@ class Expected(NamedTuple):
     Attributes:
         value: An upper bound on A, but for `rounding`.
         gap: How far below that the tables are worth.
-        nodes: The marginals times their weights, which are A's gradient.
-        tables: Likewise for the edges, added up if they share their scores.
+        tables: The marginals times their weights, which are A's gradient: the nodes', then each group's.
     """
 
     value: float
     gap: float
     rounding: float
-    nodes: np.ndarray
-    tables: np.ndarray
+    tables: Sequence[np.ndarray]
 
 
-Oracle = Callable[[np.ndarray, np.ndarray, float], Expected]
-"""Takes scores [nodes, K], then [K, K] or [edges, K, K], and the gap that it may leave for each clique."""
+Oracle = Callable[[Sequence[np.ndarray], float], Expected]
+"""Takes the scores of the nodes and of each group, and the gap that it may leave for each clique.
+
+A group's first axis has length 1 if its cliques share their scores. Their marginals are then added up.
+"""
 
 
 def make_oracle(engine: Engine, task: Task) -> Oracle:
@@ -59,70 +60,80 @@ def make_oracle(engine: Engine, task: Task) -> Oracle:
         return general
     incoming, on_nodes = sum_by(second, weight[weight > 0], len(task.weight)), task.weight.astype(np.float64)
 
-    def on_chains(nodes: np.ndarray, pairs: np.ndarray, tolerance: float) -> Expected:
-        if pairs.ndim > 2 or not (found := forward_backward(nodes, pairs, incoming)):
-            return general(nodes, pairs, tolerance)
-        rounding = on_nodes @ (FORGOTTEN + 8 * _EPSILON * np.abs(found.bounds))
-        return Expected(on_nodes @ found.bounds, 0, rounding, on_nodes[:, None] * found.nodes, found.pairs)
+    def on_chains(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
+        nodes, pairs = scores
+        if len(pairs) != 1 or not (found := forward_backward(nodes, pairs[0], incoming)):
+            return general(scores, tolerance)
+        rounding = on_nodes @ (FORGOTTEN * (task.num_labels > 1) + 8 * _EPSILON * np.abs(found.bounds))
+        tables = on_nodes[:, None] * found.nodes, found.pairs[None]
+        return Expected(on_nodes @ found.bounds, 0, rounding, tables)
 
     return on_chains
 
 
-def labelled(task: Task, shared: bool) -> Oracle:
-    """Return the oracle of a problem whose nodes are all held: the score of their labels."""
-    labels, count, edge_weight = task.labels.clip(0), task.num_labels, task.edge_weight().astype(np.float64)
-    on_nodes = task.weight.astype(np.float64)[:, None] * (labels[:, None] == np.arange(count))
-    live = np.flatnonzero(edge_weight)
-    on_edges = np.zeros((1 if shared else len(edge_weight), count, count))
-    entries: Tensor = (0 if shared else live, *labels[task.graph.edges[live]].T)
-    np.add.at(on_edges, entries, edge_weight[live])
-    on_edges, true = on_edges[0] if shared else on_edges, on_nodes.nonzero()
+def labelled(task: Task, counts: Sequence[int]) -> Oracle:
+    """Return the score of the task's labels as an oracle, for so many tables in each group."""
+    labels, tables = task.labels.clip(0), []
+    sides = [(np.arange(len(labels))[:, None], task.weight), *(own[:2] for own in task.groups())]
+    for (nodes, weight), count in zip(sides, counts, strict=True):
+        live = np.flatnonzero(weight)
+        tables.append(np.zeros((count, *[task.num_labels] * nodes.shape[1])))
+        np.add.at(tables[-1], (live % max(count, 1), *labels[nodes[live]].T), weight[live])
+    true = [np.flatnonzero(own) for own in tables]
 
-    def score(nodes: np.ndarray, pairs: np.ndarray, tolerance: float) -> Expected:
-        return Expected(nodes[true] @ on_nodes[true] + np.vdot(pairs, on_edges), 0, 0, on_nodes, on_edges)
+    def score(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
+        value = sum(
+            own.take(at) @ table.take(at) for own, table, at in zip(scores, tables, true, strict=True)
+        )
+        return Expected(value, 0, 0, tables)
 
     return score
 
 
 def _by_elimination(task: Task) -> Oracle:
-    weight, shape = task.weight.astype(np.float64), (task.graph.num_edges, *[task.num_labels] * 2)
-    plan = marginals_plan(task, np.ones((len(weight), task.num_labels), bool), EVALUATIONS)
+    weight, (allowed, groups) = task.weight.astype(np.float64), structure(task)
+    plan, shapes = (
+        marginals_plan(allowed, groups, EVALUATIONS),
+        [allowed.shape, *(own.shape for own in groups)],
+    )
 
-    def oracle(nodes: np.ndarray, pairs: np.ndarray, tolerance: float) -> Expected:
-        values, (on_nodes, on_edges) = passes.marginals(plan, (nodes, np.broadcast_to(pairs, shape)), weight)
+    def oracle(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
+        values, tables = passes.marginals(plan, list(map(np.broadcast_to, scores, shapes)), weight)
         rounding = 8 * _EPSILON * (weight @ np.abs(values) + weight.sum())
-        return Expected(
-            weight @ values, 0, rounding, on_nodes, on_edges if pairs.ndim > 2 else on_edges.sum(0)
-        )
+        return Expected(weight @ values, 0, rounding, list(map(_like, scores, tables)))
 
     return oracle
 
 
 def _by_inference(engine: Engine, task: Task) -> Oracle:
     """Each call starts from the multipliers of the last."""
-    planned, multipliers = None, None
+    planned, multipliers, groups = None, None, task.groups()
 
-    def oracle(nodes: np.ndarray, pairs: np.ndarray, tolerance: float) -> Expected:
+    def oracle(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
         nonlocal planned, multipliers
         dtype: Tensor = np.dtype(np.float32 if current_device().platform == "tpu" else np.float64)
-        weight, edge_weight = task.weight.astype(dtype), task.edge_weight().astype(dtype)
-        tables = cliques_last(pairs if pairs.ndim > 2 else pairs[None])
-        (nodes, best), (tables, best_pairs) = max_normalise(nodes.T), max_normalise(tables)
+        weights = [own.astype(dtype) for own in (task.weight, *(group.weight for group in groups))]
+        (nodes, *tables), bests = zip(*(max_normalise(cliques_last(own)) for own in scores), strict=True)
         entropy = jax.tree.map(lambda leaf: np.array(leaf, dtype), task.entropy.replace(strength=1))
-        own = inference_task(
-            nodes.T.astype(dtype), Tabled(tables.astype(dtype)), task.graph.edges, weight, entropy
-        )
+        fixed = [(group.nodes, Tabled(own.astype(dtype))) for group, own in zip(groups, tables, strict=True)]
+        own = inference_task(nodes.T.astype(dtype), fixed, weights[0], entropy)
         request = Request(
             np.array(tolerance, dtype), np.int32(_MOST_EPOCHS), np.zeros(2, np.uint32), multipliers
         )
         with jax.enable_x64(dtype == np.float64):
             planned = planned or engine.plan_inference(HOST, own, True)
             found = jax.tree.map(as_array, planned.maximum(HOST, own, request, np.int32(RUNNING), True))
-        multipliers, on_edges = found.multipliers, edge_weight[:, None, None] * found.edges
-        value = float(found.value) + weight @ best + (edge_weight * best_pairs).sum()
-        rounding = 8 * np.finfo(dtype).eps * (abs(float(found.value)) + weight.sum())
+        multipliers, marginals = found.multipliers, (found.nodes, found.edges, *found.factors)
+        value = float(found.value) + sum(
+            (weight * best).sum() for weight, best in zip(weights, bests, strict=True)
+        )
+        rounding = 8 * np.finfo(dtype).eps * (abs(float(found.value)) + weights[0].sum())
         gap = float(found.gap) if found.unrepaired <= tolerance else np.inf
-        on_edges = on_edges if pairs.ndim > 2 else on_edges.sum(0)
-        return Expected(value, gap, rounding, weight[:, None] * found.nodes, on_edges)
+        weighted = ((weight * own.T).T for weight, own in zip(weights, marginals, strict=True))
+        return Expected(value, gap, rounding, list(map(_like, scores, weighted)))
 
     return oracle
+
+
+def _like(scores: np.ndarray, tables: np.ndarray) -> np.ndarray:
+    return tables if len(scores) == len(tables) else tables.sum(0, keepdims=True)

@@ -5,6 +5,7 @@ dual   = D(μ)                                                       with μ rep
 gap    = Σ [f_c(z_c) + f*_c(μ_c) - ⟨z_c, μ_c⟩] + r(w) + r*(-Ψ(μ - y)) + ⟨w, Ψ(μ - y)⟩
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +14,12 @@ from jax import Array
 
 from dalcrf._data.public import public
 from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Tables, Tensor, Weights
-from dalcrf._kernels.ends import node_rows, node_tables, rows_by_block
+from dalcrf._kernels.ends import IN_BOUNDS, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import pick
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import divide, largest, scaled, total, totals
 from dalcrf._method.consistency import send_to_nodes
+from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, reparametrised_scores
 from dalcrf._method.moments import moment_errors
@@ -25,7 +27,6 @@ from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
 from dalcrf._method.repair import in_simplex, repair_block
 from dalcrf._method.restriction import covering_multipliers, end_labels, misplaced, on_all_labels, restrict
 from dalcrf._method.roundoff import epsilon, exp_log_error, weight_noise, widened
-from dalcrf._method.ties import tie
 
 _VAST = 1e15  # A larger error comes only with mass on a forbidden label, whose own term in the gap dwarfs it.
 
@@ -79,6 +80,7 @@ class Audit(NamedTuple):
         errors: Ψ(μ - y) at the solver's own tables, computed afresh.
         gaps: The gap of each connected component, or the one gap if they share weights.
         primals: Likewise, the upper bounds.
+        unrepaired: Likewise, the certificate's `unrepaired`.
         pricing: With slots, what was found about all the labels.
     """
 
@@ -87,6 +89,7 @@ class Audit(NamedTuple):
     errors: Any
     gaps: Tensor
     primals: Tensor
+    unrepaired: Tensor | float = 0.0
     pricing: Pricing | None = None
 
 
@@ -126,8 +129,7 @@ _EdgeBlock = tuple[Edges, Edges | None, EdgeTables, AtEnds]
 
 def certify(problem: Problem, state: State) -> Audit:
     """Bring the state to what the bounds assume, and compute them block by block, in little memory."""
-    weights = problem.agreed((state.weights[0], tie(state.weights[1], problem.edges.ties)))
-    nodes, slots = in_simplex(state.nodes), None
+    weights, nodes, slots = problem.agreed(problem.tied(state.weights)), in_simplex(state.nodes), None
     rows, zeros = node_rows(nodes), jax.tree.map(jnp.zeros_like, weights)
     received = jnp.zeros_like(rows)
     if state.kept is not None:
@@ -135,41 +137,59 @@ def certify(problem: Problem, state: State) -> Audit:
         nodes, rows = on_all_labels(held, state.kept, nodes.shape[1]), node_rows(held)
         slots = restrict(problem, state.kept).edges
 
-    def edge_block(carry: tuple[Tensor, ...], block: _EdgeBlock) -> tuple[tuple, tuple]:
-        (received, errors, repaired_errors, shares), (edges, slots, tables, prices) = carry, block
+    def edge_block(weights: Tensor, carry: tuple[Tensor, ...], block: _EdgeBlock) -> tuple[tuple, tuple]:
+        (received, parts, errors, repaired_errors), (edges, slots, tables, prices) = carry, block
         tables, multipliers = jnp.maximum(tables, 0), prices
         if slots is not None:
-            prices = covering_multipliers(problem, edges, slots, weights[1], prices, rows)
+            prices = covering_multipliers(problem, edges, slots, weights, prices, rows)
             edges, multipliers = slots, pick(prices, end_labels(slots))
-        repaired, terms, peaks = _edge_terms(problem, edges, tables, multipliers, rows, weights[1])
+        repaired, terms, peaks = _edge_terms(problem, edges, tables, multipliers, rows, weights)
         errors += moment_errors(edges, tables)
         repaired_errors += moment_errors(edges, repaired)
-        carry = send_to_nodes(edges, prices, received), errors, repaired_errors, _share(shares, edges, terms)
-        return carry, (_summary(edges, terms, peaks), slots and prices)
+        parts = _by_component(parts, edges.component, edges.weight, terms, peaks)
+        carry = send_to_nodes(edges, prices, received), parts, errors, repaired_errors
+        return carry, (_summary(edges.weight, terms, peaks), slots and prices)
 
     def node_block(carry: tuple[Tensor, ...], block: tuple[Nodes, Tables, NodeRows]) -> tuple[tuple, tuple]:
-        (errors, shares), (cliques, tables, received) = carry, block
+        (parts, errors), (cliques, tables, received) = carry, block
         prices = node_tables(received)
         price = divide(largest(jnp.abs(prices if slots is None else prices * (tables > 0))), cliques.weight)
         terms, peaks = _clique_terms(problem.entropy, cliques, tables, weights[0], prices, price)
-        carry = errors + moment_errors(cliques, tables), _share(shares, cliques, terms)
+        parts = _by_component(parts, cliques.component, cliques.weight, terms, None)
         found = slots and (reparametrised_scores(cliques, weights[0], prices), terms.gap * cliques.weight)
-        return carry, (_summary(cliques, terms, peaks), found)
+        return (parts, errors + moment_errors(cliques, tables)), (
+            _summary(cliques.weight, terms, peaks),
+            found,
+        )
 
-    shares = None if problem.nodes.component is None else jnp.zeros((len(rows), 2), rows.dtype)
-    blocks = problem.edges, slots, state.edges, state.multipliers
-    (received, edge_errors, repaired_errors, shares), (on_edges, prices) = scan_blocks(
-        edge_block, (received, zeros[1], zeros[1], shares), blocks
-    )
+    hard = problem.edges.forbids or problem.counts is not None
+    none = jnp.zeros((len(rows), 2), rows.dtype), jnp.zeros(len(rows), rows.dtype) if hard else None
+    parts = None if problem.nodes.component is None else none
+    summaries, errors = [], []
+    for group, own, w, zero in zip(problem.groups, state.groups, weights[1:], zeros[1:], strict=True):
+        (received, parts, *sums), (summary, prices) = scan_blocks(
+            partial(edge_block, w), (received, parts, zero, zero), (group, slots, *own)
+        )
+        summaries.append(summary)
+        errors.append(sums)
+    if (counts := problem.counts) is not None:
+        received -= counts.adjoint(state.counts, rows.shape)
+        terms, peaks = _count_terms(counts, state.counts, rows)
+        one = jnp.ones_like(counts.lower)
+        parts = _by_component(parts, problem.nodes.component.ravel()[counts.owners], one, terms, peaks)  # type: ignore[union-attr]
+        summaries.append(jax.tree.map(lambda part: part[None], _summary(one, terms, peaks)))
     node_blocks = problem.nodes, nodes, rows_by_block(received, len(nodes))
-    (node_errors, shares), (on_nodes, priced) = scan_blocks(node_block, (zeros[0], shares), node_blocks)
+    (parts, node_errors), (on_nodes, priced) = scan_blocks(node_block, (parts, zeros[0]), node_blocks)
 
-    sums, peaks = jax.tree.map(lambda *parts: jnp.concatenate(parts), on_nodes, on_edges)
-    sums, errors, repaired_errors = problem.add_up((sums.sum(0), (node_errors, edge_errors), repaired_errors))
-    found = _Terms(*sums), _Peaks(*problem.maximum(peaks.max(0)))
-    certificate = _bounds(problem, *found, weights, errors, (errors[0], repaired_errors))
-    gaps, primals = (certificate.gap, certificate.primal) if shares is None else shares.T
-    return Audit(certificate, weights, errors, gaps, primals, priced and Pricing(prices, *priced))
+    sums, peaks = jax.tree.map(lambda *own: jnp.concatenate(own), on_nodes, *summaries)
+    sums, node_errors, errors = problem.add_up((sums.sum(0), node_errors, errors))
+    own, repaired = ((node_errors, *side) for side in zip(*errors, strict=True))
+    certificate = _bounds(
+        problem, _Terms(*sums), _Peaks(*problem.maximum(peaks.max(0))), weights, own, repaired
+    )
+    gaps, primals = (certificate.gap, certificate.primal) if parts is None else parts[0].T
+    unrepaired = parts[1] if parts and hard else certificate.unrepaired
+    return Audit(certificate, weights, own, gaps, primals, unrepaired, priced and Pricing(prices, *priced))
 
 
 def _clique_terms(
@@ -204,8 +224,8 @@ def _edge_terms(
     problem: Problem, edges: Edges, tables: EdgeTables, multipliers: AtEnds, rows: NodeRows, weights: Tensor
 ) -> tuple[EdgeTables, _Terms, _Peaks]:
     """Repair and evaluate a block. An edge that cannot be repaired pays ⟨ξ, Aμ⟩ in place of that."""
-    repaired, skipped, violation = repair_block(edges, tables, rows, problem.remote)
-    price = 2 * largest(jnp.abs(multipliers))
+    repaired, skipped, violation = repair_block(edges, tables, rows, problem.forbidden)
+    price = len(multipliers) * largest(jnp.abs(multipliers))
     terms, peaks = _clique_terms(problem.entropy, edges, repaired, weights, multipliers, price)
     square, cost = totals(violation * violation, multipliers * violation)
     residual, unpaid = largest(jnp.abs(violation)), skipped * cost
@@ -220,17 +240,31 @@ def _edge_terms(
     return repaired, terms, peaks._replace(residual=residual, unrepaired=unrepaired)
 
 
-def _summary(cliques: Cliques, terms: _Terms, peaks: _Peaks) -> tuple[Tensor, Tensor]:
+def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> tuple[_Terms, _Peaks]:
+    """No repair is known for hard constraints, so a broken one pays as an edge that has none does."""
+    sums, support = counts.sums(rows), counts.support(multipliers)
+    slack, violation = support - multipliers * sums, counts.violation(sums) / jnp.maximum(jnp.abs(sums), 1)
+    gap, zero = jnp.abs(slack), jnp.zeros_like(sums)
+    terms = _Terms(gap, support, slack - gap, 2 * jnp.abs(support), zero, zero, violation**2)
+    return terms, _Peaks(jnp.abs(violation), jnp.abs(violation), zero, zero)
+
+
+def _summary(weight: PerClique, terms: _Terms, peaks: _Peaks) -> tuple[Tensor, Tensor]:
     # This sums in a tree. A matrix product would sum in a row, and err by more than the bounds allow for.
-    return (jnp.stack(terms) * cliques.weight).sum(1), largest(jnp.stack(peaks, 1))
+    return (jnp.stack(terms) * weight).sum(1), largest(jnp.stack(peaks, 1))
 
 
-def _share(shares: Tensor | None, cliques: Cliques, terms: _Terms) -> Tensor | None:
-    """Add each clique's gap and upper bound to its component's."""
-    if shares is None:
+def _by_component(
+    parts: Any, component: Tensor, weight: PerClique, terms: _Terms, peaks: _Peaks | None
+) -> Any:
+    """Add each clique's gap and upper bound to its component's, and note there what is unrepaired."""
+    if parts is None:
         return None
-    own = jnp.stack([terms.gap, terms.primal + epsilon(shares) * terms.size], 1) * cliques.weight[:, None]
-    return shares.at[cliques.component].add(own, mode="promise_in_bounds")
+    sums, unrepaired = parts
+    own = jnp.stack([terms.gap, terms.primal + epsilon(sums) * terms.size], 1) * weight[:, None]
+    if unrepaired is not None and peaks is not None:
+        unrepaired = unrepaired.at[component].max(peaks.unrepaired, **IN_BOUNDS)
+    return sums.at[component].add(own, **IN_BOUNDS), unrepaired
 
 
 def _bounds(
@@ -249,7 +283,9 @@ def _bounds(
     below += regulariser.conjugate(repaired, noise.moments) - regulariser.conjugate(repaired)
     # The gap and the bounds are found apart from each other. Where they disagree, the worse one stands.
     gap = jnp.maximum(gap, upper - lower - above - below)
-    shift = (weights[1] * (errors[1] - repaired[1])).sum()
+    shift = sum(
+        (w * (own - fixed)).sum() for w, own, fixed in list(zip(weights, errors, repaired, strict=True))[1:]
+    )
     return Certificate(
         primal=upper + above,
         dual=jnp.minimum(lower - below, upper + above - gap),

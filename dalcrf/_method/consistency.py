@@ -1,6 +1,6 @@
-"""A, which says how far each edge's table disagrees with its two nodes, and its adjoint.
+"""A, which says how far the table of each edge or factor disagrees with its nodes, and its adjoint.
 
-Whatever lives at the ends of edges, such as Aμ and ξ, is [2, K, edges]: first ends, then second ends.
+Whatever lives at their ends, such as Aμ and ξ, is [n, K, cliques]: first ends, then second ends, and so on.
 """
 
 from collections.abc import Callable
@@ -16,12 +16,13 @@ from dalcrf._method.problem import Cliques, Edges
 
 def consistency(edges: Edges, nodes: NodeRows, tables: EdgeTables) -> AtEnds:
     """Apply A: each edge's row sums and column sums, less its nodes' tables. Masked edges give 0."""
-    return jnp.where(edges.weight > 0, mismatch(edge_marginals(tables), at_ends(nodes, edges.ends)), 0)
+    marginals = edge_marginals(tables, nodes.shape[1])
+    return jnp.where(edges.weight > 0, mismatch(marginals, at_ends(nodes, edges.ends)), 0)
 
 
-def edge_marginals(tables: EdgeTables) -> AtEnds:
+def edge_marginals(tables: EdgeTables, labels: int | None = None) -> AtEnds:
     """Take the row sums and the column sums: the edges' half of A."""
-    return line_sums(tables)[0]
+    return line_sums(tables, labels=labels)[0]
 
 
 def mismatch(marginals: AtEnds, nodes: AtEnds, mirror: Callable[[AtEnds], AtEnds] = lambda x: x) -> AtEnds:
@@ -36,4 +37,6 @@ def send_to_nodes(edges: Edges, prices: AtEnds, received: NodeRows) -> NodeRows:
 
 def consistency_adjoint(cliques: Cliques, prices: Tables) -> Tables:
     """Apply Aᵀ, per unit of clique weight, to edges' own prices or to the sums that nodes have received."""
-    return spread(prices) if isinstance(cliques, Edges) else prices * divide(-1.0, cliques.weight)
+    if isinstance(cliques, Edges):
+        return spread(prices, cliques.features.table)
+    return prices * divide(-1.0, cliques.weight)

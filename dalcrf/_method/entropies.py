@@ -28,7 +28,7 @@ class Gini(Entropy):
         (1.125, [0.75, 0.25, 0.0])
     """
 
-    _polynomial = True
+    _polynomial = _any_clique = True
 
     def height(self, tables: Array, degrees: Array) -> Array:
         return self.strength * (1 - total(tables * tables))
@@ -100,7 +100,7 @@ class Shannon(Entropy):
 
     # A mismatch of logarithms can be large where no step moves any mass. Edges that stiffen too soon diverge.
     _penalty_growth = 30.0
-    _entropic = True
+    _entropic = _any_clique = True
 
     def height(self, tables: Array, degrees: Array) -> Array:
         return -self.strength * total(tables * _log(tables))
@@ -193,6 +193,8 @@ class Exact(WholeGraphEntropy):
         >>> round(float(jnp.exp(out.value)), 3)  # The ways to colour it.
         6.0
     """
+
+    _any_clique = True
 
 
 def _log(tables: Array) -> Array:

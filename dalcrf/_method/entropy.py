@@ -51,6 +51,7 @@ class Entropy(Pytree):
     _penalty_growth = float("inf")  # The factor by which an edge may raise its 1/ρ early in a solve.
     _by_clique = True  # Whether h is a sum of concave terms over the cliques.
     _entropic = False  # Whether the upper bound on the curvature is relative to the KL divergence.
+    _any_clique = False  # Whether h is defined on tables over any number of nodes.
     _polynomial = False  # Whether h is known to need no exp or log, which some devices round coarsely.
 
     def height(self, tables: Array, degrees: Array) -> Array:

@@ -1,5 +1,7 @@
 """The size of a problem, and how its cliques are cut into blocks."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
+from dalcrf._data.shapes import Tensor
 from dalcrf._kernels.blocks import Blocks
 from dalcrf._method.problem import State
 
@@ -19,26 +22,37 @@ class Sizes(NamedTuple):
     """What a solver needs to know to choose its blocks, and what decides the memory that a fit takes.
 
     Attributes:
-        weights: The number of node weights and of edge weights.
-        features: The number of values stored per node and per edge.
+        weights: The number of weights of the nodes, and of each group.
+        features: Likewise, the number of values stored per clique.
         itemsize: The bytes in a number.
         bucketed: Whether to pad up to one of a few sizes, so that graphs share compiled programs.
         shared: Whether to do so in smaller steps, for solves that take longer than compiling.
+        factors: For each group of factors, their number and the shape of their tables.
     """
 
     nodes: int
     edges: int
     labels: int
-    weights: tuple[int, int]
-    features: tuple[int, int]
+    weights: tuple[int, ...]
+    features: tuple[int, ...]
     itemsize: int
     bucketed: bool = False
     shared: bool = False
+    factors: tuple[tuple[int, tuple[int, ...]], ...] = ()
+
+    def whole(self) -> "Layout":
+        """Return the layout with one block of each kind."""
+        return Layout.whole(self.nodes, self.edges, *(count for count, _ in self.factors))
+
+    def factor_entries(self) -> int:
+        """Count the numbers in the factors' tables and at their ends."""
+        return sum(count * (math.prod(table) + 2 * len(table) * self.labels) for count, table in self.factors)
 
     def memory(self, copies: int, kept: int | None = None) -> int:
         """Estimate the peak bytes of a fit with this many copies of its state. With slots, `kept` is R."""
         edge = self.labels**2 + 4 * self.labels if kept is None else kept**2 + 8 * kept + 6 * self.labels
         state = self.edges * (edge + 2) + (5 if kept is None else 8) * self.nodes * self.labels
+        state += 2 * self.factor_entries()
         data = 3 * (self.nodes * (self.features[0] + 4) + self.edges * (self.features[1] + 8))
         return self.itemsize * (copies * state + data + 12 * sum(self.weights))
 
@@ -63,17 +77,31 @@ def require_room(edges: int, labels: int, dtype: DTypeLike, kept: int | None = N
     )
 
 
+def require_factor_room(sizes: Sizes) -> None:
+    """Refuse inference whose factors' tables do not fit in memory."""
+    purpose = f"Inference on factors with tables of {sizes.factor_entries():,} entries in all"
+    require_memory(
+        TABLE_COPIES * sizes.itemsize * sizes.factor_entries(), purpose, "Use fewer or smaller tables."
+    )
+
+
 @public()
 class Layout(NamedTuple):
-    """How the nodes and the edges are cut into blocks."""
+    """How the nodes, the edges and each group of factors are cut into blocks."""
 
     nodes: Blocks
     edges: Blocks
+    factors: tuple[Blocks, ...] = ()
 
     @classmethod
-    def whole(cls, nodes: int, edges: int) -> "Layout":
+    def whole(cls, nodes: int, edges: int, *factors: int) -> "Layout":
         """One block of each, in the graph's own order."""
-        return cls(Blocks.of(nodes), Blocks.of(edges))
+        return cls(Blocks.of(nodes), Blocks.of(edges), tuple(map(Blocks.of, factors)))
+
+    @property
+    def cliques(self) -> tuple[int, ...]:
+        """The number of nodes, and of the cliques in each group."""
+        return tuple(blocks.cliques for blocks in (self.nodes, self.edges, *self.factors))
 
     def partition(self, state: State) -> State:
         """Cut a state with the clique axis first into blocks. One that holds only weights stays as it is."""
@@ -81,16 +109,20 @@ class Layout(NamedTuple):
             return state
         return state.replace(
             nodes=self.nodes.partition(state.nodes, 1 / state.nodes.shape[1]),
-            edges=self.edges.partition(state.edges, 1 / state.edges.shape[1] ** 2),
-            multipliers=jax.tree.map(self.edges.partition, state.multipliers),
             kept=jax.tree.map(self.nodes.partition, state.kept),
+        ).with_groups(
+            (blocks.partition(tables, 1 / math.prod(tables.shape[1:])), jax.tree.map(blocks.partition, own))
+            for blocks, (tables, own) in self._beside(state)
         )
 
     def collect(self, state: State) -> State:
         """Undo `partition`."""
         nodes, kept = jax.tree.map(self.nodes.collect, (state.nodes, state.kept))
-        edges, multipliers = jax.tree.map(self.edges.collect, (state.edges, state.multipliers))
-        return state.replace(nodes=nodes, edges=edges, multipliers=multipliers, kept=kept)
+        groups = (jax.tree.map(blocks.collect, own) for blocks, own in self._beside(state))
+        return state.replace(nodes=nodes, kept=kept).with_groups(groups)
+
+    def _beside(self, state: State) -> Iterator[tuple[Blocks, tuple[Tensor, Tensor]]]:
+        return zip((self.edges, *self.factors), state.groups, strict=False)
 
 
 Snapshot = tuple[State, Layout]

@@ -4,9 +4,10 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from dalcrf._data.arrays import as_floats
+from dalcrf._data.arrays import as_array, as_floats
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
+from dalcrf._data.shapes import Weights
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 
@@ -19,6 +20,7 @@ class Model(Pytree):
         node_weights: [node types, d, K].
         edge_weights: [edge types, f, K, K]. Rows are the labels of an edge's first node.
         entropy: The one it was learned with.
+        factor_weights: [f, K, …, K] for each of a graph's groups of `Learned` factors.
 
     Example:
         >>> Model([[[1.0, -1.0]]], [[[[1.0, 0.0], [0.0, 1.0]]]])
@@ -28,8 +30,11 @@ class Model(Pytree):
     node_weights: Float[Array, "node_types features labels"]
     edge_weights: Float[Array, "edge_types edge_features labels labels"]
     entropy: Entropy
+    factor_weights: tuple[Array, ...] = ()
 
-    def __init__(self, node_weights: Any, edge_weights: Any, entropy: Entropy = Gini(1.0)) -> None:
+    def __init__(
+        self, node_weights: Any, edge_weights: Any, entropy: Entropy = Gini(1.0), *, factor_weights: Any = ()
+    ) -> None:
         nodes, edges = as_floats(node_weights, "node_weights"), as_floats(edge_weights, "edge_weights")
         if nodes.ndim != 3 or edges.ndim != 4 or edges.shape[2:] != (nodes.shape[2],) * 2:
             raise ValueError(
@@ -38,7 +43,18 @@ class Model(Pytree):
             )
         if not isinstance(entropy, Entropy):
             raise TypeError(f"entropy must be an instance such as dalcrf.Gini(1.0), not {entropy!r}.")
-        vars(self).update(node_weights=nodes, edge_weights=edges, entropy=entropy)
+        factors = tuple(as_floats(own, "factor_weights") for own in factor_weights)
+        if any(set(own.shape[1:]) != {nodes.shape[2]} for own in factors):
+            raise ValueError(
+                f"factor_weights must list one [f, K, …, K] for each group, with K = {nodes.shape[2]}, but "
+                f"has shapes {[list(own.shape) for own in factors]}."
+            )
+        vars(self).update(node_weights=nodes, edge_weights=edges, entropy=entropy, factor_weights=factors)
+
+    def _weights(self) -> Weights:
+        """Return all weights as solvers hold them, where factors too have an axis of types."""
+        factors = (as_array(own)[None] for own in self.factor_weights)
+        return as_array(self.node_weights), as_array(self.edge_weights), *factors
 
     @property
     def num_labels(self) -> int:

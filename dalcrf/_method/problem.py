@@ -5,7 +5,8 @@ features and no labels: the offsets are then the whole scores.
 """
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import jax
@@ -19,18 +20,20 @@ from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.slots import SlotFeatures
+from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.regulariser import Regulariser
+from dalcrf._method.ties import tie
 
 Sums = TypeVar("Sums")
 
 
 class Cliques(Pytree):
-    """The nodes, or the edges, of a problem. The methods work on one block, which `sweeps.take` gives.
+    """The nodes of a problem, or one of its groups. The methods work on one block, which `sweeps.take` gives.
 
     Attributes:
         weight: Each clique's factor in the objective. 0 is a mask.
-        degrees: The number of live edges at each node, or at both ends of each edge.
+        degrees: The number of live edges at each node, or at the ends of each edge.
         features: x.
         labels: The index of the true entry in each flattened table, or -1.
         component: In inference, the number of each clique's connected component.
@@ -51,7 +54,7 @@ class Cliques(Pytree):
     def truth(self) -> Tables:
         """Return y, the one-hot tables of the true labels."""
         table = self.features.table
-        entries = jnp.arange(table[0] ** len(table), dtype=self.labels.dtype).reshape(*table, 1)
+        entries = jnp.arange(math.prod(table), dtype=self.labels.dtype).reshape(*table, 1)
         return (entries == self.labels).astype(self.weight.dtype)
 
 
@@ -65,10 +68,11 @@ class Nodes(Cliques):
 
 
 class Edges(Cliques):
-    """The edge cliques. `ends` holds the position of their nodes among `node_rows`."""
+    """A group of cliques over n nodes: the edges, or factors. `ends` places those among `node_rows`."""
 
     offsets: PairScores | None
-    ends: Int[Array, "blocks 2 edges"]
+    ends: Int[Array, "blocks ends cliques"]
+    forbids: bool = static(default=False)
 
     def fixed_scores(self) -> Tables | None:
         return None if self.offsets is None else self.offsets.tables()
@@ -104,8 +108,10 @@ class Problem(Pytree, Shared):
         regulariser: r.
         gram: The diagonal of M = Σ a x xᵀ per type, shaped to broadcast against the weights.
         raw_gram: Likewise, for the size of the user's own features that went into each rotated one.
-        remote: A pair that scores this far below its table's best counts as forbidden in the repair.
+        forbidden: An entry that scores below this, where its table's best is 0, counts as -inf in the repair.
         axis: The mesh axis along which examples are sharded, if any.
+        factors: The groups after the edges.
+        counts: Hard constraints, whose nodes are places among `node_rows`. They are not cut into blocks.
     """
 
     nodes: Nodes
@@ -114,8 +120,19 @@ class Problem(Pytree, Shared):
     regulariser: Regulariser
     gram: Weights
     raw_gram: Weights
-    remote: Scalar
+    forbidden: Scalar
     axis: str | None = static(default=None)
+    factors: tuple[Edges, ...] = ()
+    counts: Counts | None = None
+
+    @property
+    def groups(self) -> tuple[Edges, ...]:
+        """The edges, and then the factors."""
+        return self.edges, *self.factors
+
+    def tied(self, weights: Weights) -> Weights:
+        """Project weights onto the subspace that the ties allow."""
+        return weights[0], tie(weights[1], self.edges.ties), *weights[2:]
 
 
 @public("dalcrf.ops")
@@ -129,6 +146,8 @@ class State(Pytree):
         weights: w.
         memory: Any pytree that the solver wants to keep between steps.
         kept: With slots, each node's labels, its true one first. Edge tables then hold only those.
+        factors: μ and ξ of each group of factors.
+        counts: ξ of the hard constraints.
     """
 
     nodes: Tensor
@@ -137,6 +156,18 @@ class State(Pytree):
     weights: Tensor
     memory: PyTree = None
     kept: Tensor | None = dataclasses.field(default=None, kw_only=True)
+    factors: tuple[tuple[Tensor, Tensor], ...] = dataclasses.field(default=(), kw_only=True)
+    counts: Tensor | None = dataclasses.field(default=None, kw_only=True)
+
+    @property
+    def groups(self) -> tuple[tuple[Tensor, Tensor], ...]:
+        """μ and ξ of the edges, and then of the factors."""
+        return (self.edges, self.multipliers), *self.factors
+
+    def with_groups(self, groups: Iterable[tuple[Tensor, Tensor]]) -> "State":
+        """Replace the `groups`."""
+        (edges, multipliers), *factors = groups
+        return self.replace(edges=edges, multipliers=multipliers, factors=tuple(factors))
 
     def map_tables(self, function: Callable[[Tensor], Tensor]) -> "State":
         """Apply a function to every array that has an entry for each node or each edge."""

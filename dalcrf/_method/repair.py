@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tables, Tensor
-from dalcrf._kernels.edge_tables import outer, scale_columns, scale_rows
+from dalcrf._data.shapes import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tensor
+from dalcrf._kernels.edge_tables import axis_sums, outer, scale_axis
 from dalcrf._kernels.ends import at_ends, node_rows
 from dalcrf._kernels.sweeps import map_blocks
-from dalcrf._kernels.tables import divide, scaled, sums, total
+from dalcrf._kernels.tables import divide, scaled, total
 from dalcrf._method.consistency import edge_marginals, mismatch
 from dalcrf._method.problem import Edges, Problem, State
 from dalcrf._method.restriction import confine, on_all_labels
@@ -44,35 +44,40 @@ def refilled(tables: EdgeTables, nodes: AtEnds) -> EdgeTables:
 def repair(tables: EdgeTables, marginals: AtEnds, nodes: AtEnds) -> EdgeTables:
     """Change edge tables a little, so that their `marginals` become exactly those of their `nodes`.
 
-    This is the rounding of Altschuler, Weed and Rigollet (2017): scale down the rows, then the columns,
-    that hold too much, and add the outer product of what rows and columns still lack.
+    This is the rounding of Altschuler, Weed and Rigollet (2017): along each axis in turn, scale down the
+    labels that hold too much, and then add the outer product of what the axes still lack.
     """
-    tables = scale_rows(tables, jnp.minimum(divide(nodes[0], marginals[0]), 1))
-    (columns,) = sums((tables,), 0)
-    tables = scale_columns(tables, jnp.minimum(divide(nodes[1], columns), 1))
-    row_lack = jnp.maximum(nodes[0] - sums((tables,), 1)[0], 0)
-    column_lack = jnp.maximum(nodes[1] - columns, 0)
-    return tables + outer(row_lack, divide(column_lack, total(column_lack)))
+    wanted, held = [own[:length] for own, length in zip(nodes, tables.shape, strict=False)], marginals[0]
+    for axis, own in enumerate(wanted):
+        held = axis_sums((tables,), axis)[0] if axis else held[: len(own)]
+        tables = scale_axis(tables, jnp.minimum(divide(own, held), 1), axis)
+    helds = [*(axis_sums((tables,), axis)[0] for axis in range(len(wanted) - 1)), held]
+    first, *others = (jnp.maximum(own - held, 0) for own, held in zip(wanted, helds, strict=True))
+    return tables + outer(first, *(divide(lack, total(lack)) for lack in others))
 
 
-def repair_block(edges: Edges, tables: EdgeTables, rows: NodeRows, remote: Scalar) -> Repair:
-    """Repair tables that are not negative. A pair that scores below `-remote` must not gain any mass."""
-    marginals, nodes, offsets = edge_marginals(tables), at_ends(rows, edges.ends), edges.fixed_scores()
+def repair_block(edges: Edges, tables: EdgeTables, rows: NodeRows, forbidden: Scalar) -> Repair:
+    """Repair tables that are not negative. An entry that scores below `forbidden` must not gain any mass."""
+    marginals, nodes = edge_marginals(tables, rows.shape[1]), at_ends(rows, edges.ends)
     repaired, skipped = repair(tables, marginals, nodes), jnp.zeros((), bool)
-    if offsets is not None:
-        skipped = total(jnp.where(offsets < -remote, repaired, 0)) > 0
+    if edges.forbids:
+        skipped = total(jnp.where(edges.fixed_scores() < forbidden, repaired, 0)) > 0
         repaired = jnp.where(skipped, scaled(tables, 1 / total(marginals[0])), repaired)
     return Repair(repaired, skipped, mismatch(marginals, nodes) * (edges.weight > 0))
 
 
-def feasible_tables(problem: Problem, state: State) -> tuple[Tables, Tables]:
-    """Return the node and edge tables at which the certificate takes the dual."""
-    labels, kept = state.nodes.shape[1], state.kept
-    problem, state = confine(problem, state)
-    nodes = in_simplex(state.nodes)
+def feasible_point(problem: Problem, state: State) -> State:
+    """Return the state with the tables at which the certificate takes the dual."""
+    confined, own = confine(problem, state)
+    nodes = in_simplex(own.nodes)
     rows = node_rows(nodes)
 
     def block(edges: Edges, tables: EdgeTables) -> EdgeTables:
-        return repair_block(edges, jnp.maximum(tables, 0), rows, problem.remote).tables
+        return repair_block(edges, jnp.maximum(tables, 0), rows, problem.forbidden).tables
 
-    return on_all_labels(nodes, kept, labels), map_blocks(block, problem.edges, state.edges)
+    return state.replace(
+        nodes=on_all_labels(nodes, state.kept, state.nodes.shape[1]), memory=None
+    ).with_groups(
+        (map_blocks(block, group, tables), multipliers)
+        for group, (tables, multipliers) in zip(confined.groups, state.groups, strict=True)
+    )

@@ -76,7 +76,7 @@ def end_labels(slots: Edges) -> Kept:
 
 def lowest_offset(problem: Problem) -> Scalar:
     """Return what stands for lower pair scores in slots, which may hold no other pair for a while."""
-    return -2 * problem.remote
+    return 2 * problem.forbidden
 
 
 def pair_scores(edges: Edges, weights: Tensor) -> PairScores:

@@ -73,7 +73,7 @@ def weight_noise(raw_gram: Weights, weights: Weights, heaviest: Scalar) -> Weigh
         (v * (w * w).max(_table(w), initial=0)).sum() for v, w in zip(variances, weights, strict=True)
     )
     every = sum((v * per_feature(w * w)).sum() for v, w in zip(variances, weights, strict=True))
-    return WeightNoise(worst, every, ((heaviest * variances[0]) ** 0.5, (heaviest * variances[1]) ** 0.5))
+    return WeightNoise(worst, every, tuple((heaviest * own) ** 0.5 for own in variances))
 
 
 def widened(square: PerClique, error: PerClique) -> PerClique:

@@ -9,19 +9,16 @@ from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import (
     EdgeList,
-    EndRows,
     Labels,
     Mask,
     NodeRows,
     PerClique,
-    Scalar,
     Tensor,
 )
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import finite
 from dalcrf._kernels.tables import cliques_first, cliques_last
-from dalcrf._method.roundoff import epsilon
 from dalcrf._method.task import Task
 
 
@@ -43,10 +40,7 @@ class Scores(Pytree):
     @classmethod
     def of(cls, task: Task) -> "Scores":
         """Take the scores of an inference task."""
-        assert task.edge_offsets is not None
-        return cls(
-            task.graph.node_offsets, task.edge_offsets, task.graph.edges.clip(0), task.edge_weight() > 0
-        )
+        return cls(task.graph.node_offsets, task.offsets[0], task.graph.edges.clip(0), task.edge_weight() > 0)
 
     def padded(self, nodes: int, edges: int) -> "Scores":
         """Add nodes that score 0, and edges that do not count."""
@@ -68,27 +62,14 @@ class Scores(Pytree):
         on_edges = xp.where(self.live, self.pairs.at(xp.asarray(labels).take(self.ends).T), 0)
         return xp.take_along_axis(self.nodes, labels[:, None], 1)[:, 0], on_edges
 
-    def total(self, labels: Labels) -> Scalar:
-        """Return a labelling's score."""
-        on_nodes, on_edges = self.terms(labels)
-        return on_nodes.sum() + on_edges.sum()
-
     def shares(self, labels: Labels) -> PerClique:
         """Return a labelling's score, with each edge's term on its first node, and none of them -inf."""
-        return self._on_nodes(*map(finite, self.terms(labels)))
+        on_nodes, on_edges = map(finite, self.terms(labels))
+        return on_nodes + sum_by(self.ends[:, 0], on_edges, len(on_nodes))
 
-    def bound(self, multipliers: EndRows) -> tuple[PerClique, PerClique]:
-        """Return Σ max(θ - Aᵀξ), which no labelling exceeds, and its rounding, shared out as in `shares`."""
-        prices = jnp.where(self.live[:, None, None], multipliers, 0)
-        on_nodes = finite(self.nodes.at[self.ends].add(prices).max(1))
-        on_edges = finite(jnp.where(self.live, self.pairs.best(cliques_last(prices)), 0))
-        size = self._on_nodes(jnp.abs(on_nodes), jnp.abs(on_edges) + jnp.abs(prices).max(2).sum(1))
-        return self._on_nodes(on_nodes, on_edges), 2 * epsilon(size) * size
-
-    def given(self, labels: Labels, settled: Mask, prices: EndRows | float = 0.0) -> NodeRows:
-        """Score each node's labels against its settled neighbours. Other edges add their `prices`."""
+    def given(self, labels: Labels) -> NodeRows:
+        """Score each node's labels against its neighbours'."""
         seen = cliques_first(self.pairs.given(labels[self.ends].T))
-        seen = jnp.where(settled[self.ends[:, ::-1], None], seen, prices)
         return self.nodes.at[self.ends].add(jnp.where(self.live[:, None, None], seen, 0))
 
     def leaders(self, wanting: Array, turn: Array) -> Array:
@@ -96,6 +77,3 @@ class Scores(Pytree):
         rank = scramble(jnp.arange(len(wanting), dtype=jnp.uint32) ^ scramble(turn))[self.ends]
         beaten = (self.live & wanting[self.ends].all(1))[:, None] & (rank < rank[:, ::-1])
         return wanting & (jnp.zeros(len(wanting), jnp.int32).at[self.ends].add(beaten) == 0)
-
-    def _on_nodes(self, on_nodes: PerClique, on_edges: PerClique) -> PerClique:
-        return on_nodes + sum_by(self.ends[:, 0], on_edges, len(on_nodes))

@@ -1,18 +1,25 @@
 """A problem as users pose it, and the way from there to blocks."""
 
+import functools
 import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from dalcrf._data.arrays import namespace
-from dalcrf._data.graph import Graph, at_nodes, edge_weight
+from dalcrf._data.arrays import namespace, surely
+from dalcrf._data.factors import Learned
+from dalcrf._data.graph import Graph, at_nodes, edge_weight, links
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import components, multiply_stacks, sum_by, sum_rows_by
-from dalcrf._data.shapes import EdgeList, Labels, NodeRows, PerClique, Tensor
+from dalcrf._data.shapes import Labels, NodeRows, PerClique, Scalar, Scopes, Tensor
 from dalcrf._data.sparse import Overflow, Rows, SparseRows, stored_values
+from dalcrf._kernels.blocks import Blocks
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import finite, worst
+from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.layout import Layout, Sizes
 from dalcrf._method.problem import Edges, Nodes, Problem
@@ -20,18 +27,35 @@ from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.roundoff import forbidden_below
 
 
+class Group(NamedTuple):
+    """The edges of a task, or one of its groups of factors.
+
+    Attributes:
+        shape: That of its weights.
+    """
+
+    nodes: Scopes
+    weight: PerClique
+    features: Rows
+    types: Tensor
+    shape: tuple[int, ...]
+    ties: tuple[str, ...]
+
+
 class Task(Pytree):
     """A problem as users see it, with the clique axis first.
 
     Attributes:
-        graph: Features, edges and node offsets. Masked cliques hold finite values.
+        graph: Features, edges, factors and node offsets. Masked cliques hold finite values.
         labels: Each node's label, or -1.
         weight: Each node's weight, 0 if it is masked.
         entropy: h.
         regulariser: r.
         num_labels: K.
         ties: Those of the edge weights.
-        edge_offsets: Fixed pair scores, if any.
+        offsets: In inference, the scores of the edges and of each group of factors.
+        counts: In inference, any hard constraints.
+        forbids: Whether a group's offsets may forbid an entry. If not, no program provides for that.
         components: Each node's connected component, where no weights join them: each is then judged alone.
         bases: For nodes and edges, the rotation that the features have been through, if any.
     """
@@ -43,96 +67,168 @@ class Task(Pytree):
     regulariser: Regulariser
     num_labels: int = static()
     ties: tuple[str, ...] = static(default=("full",))
-    edge_offsets: PairScores | None = None
+    offsets: tuple[PairScores, ...] = ()
+    counts: Counts | None = None
+    forbids: bool = static(default=False)
     components: Labels | None = None
     bases: tuple[Tensor | None, Tensor | None] = (None, None)
+
+    @property
+    def is_pairwise(self) -> bool:
+        """Whether it has only nodes and edges."""
+        return not self.graph.factors and self.counts is None
 
     def edge_weight(self) -> PerClique:
         """Give each edge the mean weight of its ends, or 0 if either is masked."""
         return edge_weight(self.graph.edges, self.weight)
 
+    def groups(self) -> list[Group]:
+        """Return the edges, and then each group of factors."""
+        graph, shapes = self.graph, self.weight_shapes()[1:]
+        parts = [(graph.edges, graph.edge_features, graph.edge_types, self.ties)] + [
+            (own.nodes, own.features, np.zeros(len(own.nodes), np.int32), ("full",)) for own in graph.factors
+        ]
+        return [
+            Group(nodes, edge_weight(nodes, self.weight), features, types, shape, ties)
+            for (nodes, features, types, ties), shape in zip(parts, shapes, strict=True)
+        ]
+
     def by_component(self) -> "Task":
         """Find the connected components, so that each is judged alone. Only a task with no weights may."""
-        return self.replace(
-            components=components(self.graph.edges, self.edge_weight() > 0, self.graph.num_nodes)
+        groups = self.groups()
+        pairs, live = (
+            links(*(own.nodes for own in groups)),
+            [own.weight > 0 for own in groups for _ in own.shape[3:]],
         )
+        if (counts := self.counts) is not None:
+            xp = namespace(pairs, counts)
+            pairs = xp.concatenate([pairs, xp.stack([counts.nodes, at_nodes(counts.owners, counts.rows)], 1)])
+            live.append(counts.weights != 0)
+        return self.replace(components=components(pairs, namespace(live).concatenate(live), len(self.weight)))
 
     def floors(self, count: int) -> Tensor:
         """Return for each component of a max-normalised task a value below that of any feasible point."""
-        assert self.edge_offsets is not None and self.graph.node_offsets is not None
-        return (
-            1.01 * self.per_component(worst(self.graph.node_offsets.T), self.edge_offsets.worst(), count) - 1
-        )
+        assert self.graph.node_offsets is not None
+        if not self.forbids and self.counts is None:
+            return np.array(-np.inf, self.weight.dtype)
+        worsts = worst(self.graph.node_offsets.T), *(scores.worst() for scores in self.offsets)
+        return 1.01 * self.per_component(worsts, count) - 1
 
-    def edge_components(self) -> Labels | None:
-        """Give each edge its first node's component."""
-        return None if self.components is None else at_nodes(self.components, self.graph.edges[:, 0].clip(0))
+    def per_component(self, values: Iterable[PerClique | int], count: int) -> Tensor:
+        """Sum a value per node, and per clique of each group, over each of `count` components, weighted."""
+        owners = [(self.components, self.weight)]
+        owners += [(at_nodes(self.components, own.nodes[:, 0].clip(0)), own.weight) for own in self.groups()]
+        return sum(sum_by(at, weight * own, count) for (at, weight), own in zip(owners, values, strict=False))
 
-    def per_component(self, on_nodes: PerClique, on_edges: PerClique, count: int) -> Tensor:
-        """Sum a value per node and a value per edge over each of `count` components, weighted."""
-        return sum_by(self.components, self.weight * on_nodes, count) + sum_by(
-            self.edge_components(), self.edge_weight() * on_edges, count
-        )
+    def score(self, labels: Labels) -> Scalar:
+        """Return what a labelling scores in an inference task, weighted. It is -inf if it is forbidden."""
+        xp = namespace(self, labels)
+        terms = [(self.weight, xp.take_along_axis(self.graph.node_offsets, labels[:, None], 1)[:, 0])]
+        for own, scores in zip(self.groups(), self.offsets, strict=True):
+            at = xp.minimum(at_nodes(labels, own.nodes.clip(0)), np.array(own.shape[2:], np.int32) - 1)
+            terms.append((own.weight, xp.where(own.weight > 0, scores.at(at.T), 0)))
+        # A score of -inf must not meet a weight's derivative.
+        total = sum((weight * xp.where(own > -np.inf, own, 0)).sum() for weight, own in terms)
+        forbidden = [(own == -np.inf).any() for _, own in terms]
+        forbidden += [] if self.counts is None else [self.counts.broken(labels).any()]
+        return total + xp.where(xp.stack(forbidden).any(), -np.inf, 0).astype(self.weight.dtype)
 
-    def weight_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Return the shapes of W and V."""
+    def part(self, kept: np.ndarray) -> "Task":
+        """Cut whole components out of a concrete inference task, given a mask of their live nodes."""
+        place, groups, counts = np.cumsum(kept, dtype=np.int32) - 1, [], self.counts
+        for nodes, scores in zip(self.graph.scopes, self.offsets, strict=True):
+            rows = np.flatnonzero(np.append(kept, False)[nodes].all(1))
+            groups.append(
+                (place[nodes[rows]], scores.map_edges(functools.partial(np.take, indices=rows, axis=-1)))
+            )
+        assert self.graph.node_offsets is not None
+        counts = counts and counts.part(kept, place)
+        return inference_task(self.graph.node_offsets[kept], groups, self.weight[kept], self.entropy, counts)
+
+    def weight_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes of W, of V, and of each group of factors' weights."""
         graph, labels = self.graph, self.num_labels
+        tables = [scores.tables().shape[:-1] for scores in self.offsets[1:]]
+        tables = tables or [(labels,) * own.nodes.shape[1] for own in graph.factors]
         return (
             (graph.num_node_types, graph.node_features.shape[1], labels),
             (graph.num_edge_types, graph.edge_features.shape[1], labels, labels),
+            *((1, own.features.shape[1], *table) for own, table in zip(graph.factors, tables, strict=True)),
         )
 
     def sizes(self) -> Sizes:
         """Measure the task."""
-        graph, (node_shape, edge_shape) = self.graph, self.weight_shapes()
-        weights = math.prod(node_shape), math.prod(edge_shape)
-        features = stored_values(graph.node_features).shape[1], stored_values(graph.edge_features).shape[1]
+        graph, shapes = self.graph, self.weight_shapes()
+        rows = graph.node_features, graph.edge_features, *(own.features for own in graph.factors)
         return Sizes(
-            graph.num_nodes, graph.num_edges, self.num_labels, weights, features, self.weight.dtype.itemsize
+            graph.num_nodes,
+            graph.num_edges,
+            self.num_labels,
+            tuple(map(math.prod, shapes)),
+            tuple(stored_values(own).shape[1] for own in rows),
+            self.weight.dtype.itemsize,
+            factors=tuple((len(own), shape[2:]) for own, shape in zip(rows[2:], shapes[2:], strict=True)),
         )
 
     def problem(self, layout: Layout | None = None) -> Problem:
         """Cut the task into blocks. The default is one block, in the graph's own order."""
-        graph, xp = self.graph, namespace(self.graph, self.labels, self.weight)
-        on_nodes, on_edges = layout or Layout.whole(graph.num_nodes, graph.num_edges)
-        ends, weight, shapes = xp.maximum(graph.edges, 0), self.edge_weight(), self.weight_shapes()
-        degrees = sum_by(
-            ends, xp.broadcast_to(weight[:, None] > 0, ends.shape).astype(weight.dtype), graph.num_nodes
+        layout = layout or self.sizes().whole()
+        return self.with_offsets(self.skeleton(layout), layout)
+
+    def with_offsets(self, skeleton: Problem, layout: Layout) -> Problem:
+        """Add the fixed scores to a `skeleton`."""
+        nodes = jax.tree.map(lambda own: layout.nodes.partition(finite(own)), self.graph.node_offsets)
+        groups, blocks = list(skeleton.groups), (layout.edges, *layout.factors)
+        for place, scores in enumerate(self.offsets):
+            groups[place] = groups[place].replace(offsets=scores.finite().in_blocks(blocks[place]))
+        return skeleton.replace(
+            nodes=skeleton.nodes.replace(offsets=nodes), edges=groups[0], factors=tuple(groups[1:])
         )
-        first, second = at_nodes(self.labels, ends).T
+
+    def skeleton(self, layout: Layout) -> Problem:
+        """Return the `problem` without its fixed scores, which may be traced where the rest is not."""
+        graph, groups = self.graph, self.groups()
+        on_nodes, shape, weight = layout.nodes, self.weight_shapes()[0], groups[0].weight
+        live = namespace(weight).broadcast_to(weight[:, None] > 0, graph.edges.shape)
+        degrees = sum_by(graph.edges.clip(0), live.astype(weight.dtype), graph.num_nodes)
+
+        def in_blocks(group: Group, blocks: Blocks) -> Edges:
+            ends = group.nodes.clip(0)
+            labels = list(at_nodes(self.labels, ends).T)
+            entry = functools.reduce(lambda high, low: high * self.num_labels + low, labels)
+            xp = namespace(entry)
+            return Edges(
+                weight=blocks.partition(group.weight),
+                degrees=blocks.partition(at_nodes(degrees, ends)),
+                features=Features.partitioned(group.features, group.types, group.shape, blocks.partition),
+                labels=blocks.partition(xp.where(functools.reduce(xp.minimum, labels) < 0, -1, entry), -1),
+                component=jax.tree.map(lambda c: blocks.partition(at_nodes(c, ends[:, 0])), self.components),
+                ties=group.ties,
+                offsets=None,
+                forbids=self.forbids,
+                ends=blocks.partition(on_nodes.position(ends)),
+            )
 
         nodes = Nodes(
             weight=on_nodes.partition(self.weight),
             degrees=on_nodes.partition(degrees),
-            features=Features.partitioned(
-                graph.node_features, graph.node_types, shapes[0], on_nodes.partition
-            ),
+            features=Features.partitioned(graph.node_features, graph.node_types, shape, on_nodes.partition),
             labels=on_nodes.partition(self.labels, -1),
-            component=None if self.components is None else on_nodes.partition(self.components),
+            component=jax.tree.map(on_nodes.partition, self.components),
             ties=("full",),
-            offsets=None if graph.node_offsets is None else on_nodes.partition(finite(graph.node_offsets)),
+            offsets=None,
         )
-        edges = Edges(
-            weight=on_edges.partition(weight),
-            degrees=on_edges.partition(at_nodes(degrees, ends)),
-            features=Features.partitioned(
-                graph.edge_features, graph.edge_types, shapes[1], on_edges.partition
-            ),
-            labels=on_edges.partition(
-                xp.where((first < 0) | (second < 0), -1, first * self.num_labels + second), -1
-            ),
-            component=None if self.components is None else on_edges.partition(self.edge_components()),
-            ties=self.ties,
-            offsets=self.edge_offsets and self.edge_offsets.finite().in_blocks(on_edges),
-            ends=on_edges.partition(on_nodes.position(ends)),
-        )
+        edges, *factors = map(in_blocks, groups, (layout.edges, *layout.factors))
         gram = (
-            gram_diagonal(graph.node_features, graph.node_types, self.weight, shapes[0]),
-            gram_diagonal(graph.edge_features, graph.edge_types, weight, shapes[1]),
+            gram_diagonal(graph.node_features, graph.node_types, self.weight, shape),
+            *(gram_diagonal(own.features, own.types, own.weight, own.shape) for own in groups),
         )
-        raw = raw_gram(gram[0], self.bases[0]), raw_gram(gram[1], self.bases[1])
-        remote = -forbidden_below(self.entropy.strength)
-        return Problem(nodes, edges, self.entropy, self.regulariser, gram, raw, remote)
+        counts = self.counts and self.counts.replace(
+            nodes=on_nodes.position(self.counts.nodes), owners=on_nodes.position(self.counts.owners)
+        )
+        raw, lowest = (*map(raw_gram, gram, self.bases), *gram[2:]), forbidden_below(self.entropy.strength)
+        settings = self.entropy, self.regulariser
+        return Problem(nodes, edges, *settings, gram, raw, lowest, factors=tuple(factors), counts=counts)
 
 
 def gram_diagonal(rows: Rows, types: Tensor, weight: PerClique, shape: tuple[int, ...]) -> Tensor:
@@ -159,14 +255,25 @@ def raw_gram(gram: Tensor, basis: Tensor | None) -> Tensor:
 
 
 def inference_task(
-    nodes: NodeRows, pairs: PairScores, edges: EdgeList, weight: PerClique, entropy: Entropy
+    nodes: NodeRows,
+    groups: Sequence[tuple[Scopes, PairScores]],
+    weight: PerClique,
+    entropy: Entropy,
+    counts: Counts | None = None,
 ) -> Task:
-    """Pose inference as learning with no features and no labels. The parts must have been checked."""
+    """Pose inference as learning with no features and no labels. The edges are the first of the `groups`."""
+    (edges, *factors), offsets = zip(*groups, strict=True)
     graph = Graph(np.zeros((len(nodes), 0), nodes.dtype), []).replace(
         edges=edges,
         edge_features=np.zeros((len(edges), 0), nodes.dtype),
         edge_types=np.zeros(len(edges), np.int32),
         node_offsets=nodes,
+        factors=tuple(
+            Learned._assemble(nodes=f, features=np.zeros((len(f), 0), nodes.dtype)) for f in factors
+        ),
     )
     labels, one = np.full(len(nodes), -1, np.int32), np.ones((), nodes.dtype)
-    return Task(graph, labels, weight, entropy, Regulariser(one), nodes.shape[1], edge_offsets=pairs)
+    lowest = [own.worst() for own in offsets] + jax.tree.leaves(offsets)
+    forbids = not all(surely(own.min(initial=0) > forbidden_below(1.0)) for own in lowest)
+    fixed: dict[str, Any] = {"offsets": offsets, "counts": counts, "forbids": forbids}
+    return Task(graph, labels, weight, entropy, Regulariser(one), nodes.shape[1], **fixed)

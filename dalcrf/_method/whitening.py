@@ -4,6 +4,7 @@ A rotation changes neither the objective nor ‖w‖. It only lets a diagonal st
 costs speed and never correctness. On the host it is found in float64.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -34,11 +35,10 @@ def whiten(task: Task, add_up: Callable[[Tensor], Tensor] = lambda partial: part
 
 def rotate_weights(task: Task, weights: Weights, *, back: bool = False) -> Weights:
     """Express weights in the basis of a whitened task, or bring them back from it."""
-    nodes, edges = (
+    return tuple(
         own if basis is None else multiply_stacks(basis if back else basis.swapaxes(1, 2), own)
-        for own, basis in zip(map(as_array, weights), task.bases, strict=True)
+        for own, basis in itertools.zip_longest(map(as_array, weights), task.bases)
     )
-    return nodes, edges
 
 
 def _eigenbasis(matrices: Tensor, ties: tuple[str, ...]) -> Tensor:

@@ -55,6 +55,10 @@ class Host:
         """Run a loop of small steps, compiled. It uses up `state`, whose memory its results take."""
         return compiled(function, blockwise=True, donate=(0,))(state, *arguments)
 
+    def in_numpy(self, function: Callable[..., Tree], state: Tree, *arguments: object) -> Tree:
+        """Run a function that only NumPy can, and that returns a new `state`. A trace calls back for it."""
+        return function(state, *arguments)
+
     def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, state: Any) -> driver.Run:
         """Run the driver, which uses up `state`."""
         return driver.solve_on_host(problem, solver, goal, seed, state)[0]
@@ -104,6 +108,12 @@ class Trace:
 
     def update(self, function: Callable[..., Tree], state: object, *arguments: object) -> Tree:
         return self.call(function, state, *arguments)
+
+    def in_numpy(self, function: Callable[..., Tree], state: Tree, *arguments: object) -> Tree:
+        def called(*arguments: object) -> Tree:
+            return function(*jax.tree.map(np.asarray, arguments))
+
+        return jax.pure_callback(called, state, state, *arguments, vmap_method="sequential")
 
     def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, state: Any) -> driver.Run:
         return driver.solve_in_trace(problem, solver, goal, seed, state)[0]

@@ -1,6 +1,7 @@
 """Checkpoints of a fit: its tables, multipliers and weights, from which a later fit can start."""
 
 import hashlib
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from dalcrf._runtime.archive import damage_reported, read_archive, remove_partia
 from dalcrf._runtime.stored_states import in_graph_order, stored_position
 
 _TABLES = ("nodes", "edges", "multipliers")
+_OF_FACTORS = ("factor_weights", "factor_tables", "factor_multipliers")
 
 
 class Checkpoint:
@@ -32,9 +34,10 @@ class Checkpoint:
         remove_partial_writes(self.path)
         # Any state of the right shape is a valid start. The digest only protects another fit's file.
         digest = hashlib.sha256(repr((task.num_labels, task.weight_shapes())).encode())
-        for array in (task.graph.edges, task.labels):
+        for array in (task.graph.edges, task.labels, *(group.nodes for group in task.graph.factors)):
             digest.update(np.ascontiguousarray(array, "<i4").data)
         self.header = {"kind": "checkpoint", "data": digest.hexdigest()}
+        self.factors = task.sizes().whole().factors
         self.seconds, self.written = seconds, time.monotonic()
 
     def due(self) -> bool:
@@ -52,22 +55,28 @@ class Checkpoint:
                 "Delete it, or choose another path."
             )
         with damage_reported(f"{self.path} is damaged"):
-            weights = arrays["node_weights"], arrays["edge_weights"]
+            own = [[arrays.get(f"{name}_{at}") for name in _OF_FACTORS] for at in range(len(self.factors))]
+            weights = arrays["node_weights"], arrays["edge_weights"], *(group[0] for group in own)
             tables = {name: arrays[name] if "nodes" in arrays else None for name in _TABLES}
-            state = State(**tables, weights=weights, kept=arrays.get("kept"))
-            return in_graph_order(
-                (state, Layout(*(Blocks(*blocks) for blocks in header["layout"]))), stored_position
-            )
+            factors = tuple((group[1], group[2]) for group in own if "nodes" in arrays)
+            state = State(**tables, weights=weights, kept=arrays.get("kept"), factors=factors)
+            nodes, edges = (Blocks(*blocks) for blocks in header["layout"])
+            return in_graph_order((state, Layout(nodes, edges, self.factors)), stored_position)
 
     def write(self, snapshot: Callable[[], Snapshot]) -> None:
         """Replace the file, atomically. A failure warns, and leaves the fit to go on."""
         try:
             state, layout = in_graph_order(snapshot())
-            arrays = {
-                name: array for name in (*_TABLES, "kept") if (array := getattr(state, name)) is not None
-            }
-            weights = {"node_weights": state.weights[0], "edge_weights": state.weights[1]}
-            write_archive(self.path, self.header | {"layout": layout}, arrays | weights)
+            arrays = {name: getattr(state, name) for name in (*_TABLES, "kept")}
+            arrays |= {"node_weights": state.weights[0], "edge_weights": state.weights[1]}
+            for at, (weights, own) in enumerate(
+                itertools.zip_longest(state.weights[2:], state.factors, fillvalue=())
+            ):
+                arrays |= {
+                    f"{name}_{at}": array for name, array in zip(_OF_FACTORS, (weights, *own), strict=False)
+                }
+            arrays = {name: array for name, array in arrays.items() if array is not None}
+            write_archive(self.path, self.header | {"layout": layout[:2]}, arrays)
         except (OSError, MemoryError) as error:
             warn(f"The checkpoint {self.path} could not be written ({error}). The fit goes on without it.")
         self.written = time.monotonic()

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from dalcrf._data.arrays import namespace
-from dalcrf._data.shapes import Count, Flag, Scalar, Tensor
+from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Tensor
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.compiling import compiled
 from dalcrf._kernels.tables import divide
@@ -58,6 +58,7 @@ class Run(NamedTuple):
 
     `best_gap` and `best_step` note the last time that the gap fell by each of `_FALLS`. `ahead` is how
     many steps to take before the next certificate, and `saturated` whether the solver needs more slots.
+    `infeasible` marks the components whose bound has fallen below their floor. The others are still solved.
     """
 
     state: Any
@@ -67,7 +68,12 @@ class Run(NamedTuple):
     best_gap: Tensor
     best_step: Tensor
     ahead: Count
+    infeasible: Mask
     saturated: Flag = np.False_
+
+    def at_nodes(self, components: Labels) -> Mask:
+        """Mark the nodes of the `infeasible` components."""
+        return self.infeasible[components] if self.infeasible.ndim else np.zeros(len(components), bool)
 
 
 History = dict[str, Tensor]
@@ -78,7 +84,8 @@ def begin(state: Any, goal: Goal) -> Run:
     unknown: Scalar = np.array(np.inf, goal.relative.dtype)
     certificate = Certificate(*[unknown] * len(Certificate._fields))
     zero = np.int32(0)
-    return Run(state, certificate, zero, np.int32(RUNNING), np.full(2, unknown), np.full(2, zero), zero)
+    best, infeasible = (np.full(2, unknown), np.full(2, zero)), np.zeros(goal.floor.shape, bool)
+    return Run(state, certificate, zero, np.int32(RUNNING), *best, zero, infeasible)
 
 
 def advance(
@@ -124,28 +131,30 @@ def _judge(goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
     # Where the precision leaves room for it, the bounds meet the tolerance after their own rounding too.
     rounding = certificate.primal - certificate.dual - gap
     allowed = allowed * (1 - xp.minimum(divide(rounding, allowed.sum()), 0.5))
-    met = (audit.gaps <= allowed).all() & (gap <= allowed.sum()) & (certificate.unrepaired <= goal.residual)
+    infeasible = run.infeasible | (audit.primals < goal.floor) if goal.floor.ndim else run.infeasible
+    gaps, unrepaired = (xp.where(infeasible, 0, own) for own in (audit.gaps, audit.unrepaired))
+    met = (gaps <= allowed).all() & (unrepaired.max() <= goal.residual)
 
     # Components that have met their goal must not hide one that is still on its way.
-    unmet = xp.where(audit.gaps > allowed, audit.gaps, 0).sum()
-    unmet = xp.where(unmet > 0, unmet, gap + certificate.unrepaired)
+    unmet = xp.where(gaps > allowed, gaps, 0).sum()
+    unmet = xp.where(unmet > 0, unmet, xp.where(infeasible.any(), 0, gap) + unrepaired.max())
     improved = unmet < _FALLS.astype(gap.dtype) * run.best_gap
     best_gap, best_step = xp.where(improved, unmet, run.best_gap), xp.where(improved, steps, run.best_step)
     stuck, spent = steps - best_step > xp.maximum(_PATIENCE, best_step), steps >= goal.max_steps
     verdicts = [
         (goal.verdict != RUNNING, goal.verdict),
         (~xp.isfinite(gap + certificate.primal), Status.NON_FINITE),
-        ((audit.primals < goal.floor).any(), Status.INFEASIBLE),
-        (met, Status.CONVERGED),
+        (infeasible.any() & (met | stuck[0] | spent), Status.INFEASIBLE),
+        (met & (gap <= allowed.sum()), Status.CONVERGED),
         (stuck[0] | (stuck[1] & spent), Status.STALLED),
         (spent, Status.OUT_OF_EPOCHS),
     ]
     status = xp.int32(RUNNING)
     for holds, verdict in reversed(verdicts):
         status = xp.where(holds, xp.int32(verdict), status)
-    excess = xp.where(audit.gaps > 0, audit.gaps / allowed, 0).max()
+    excess = xp.where(gaps > 0, gaps / allowed, 0).max()
     ahead = steps_ahead(steps, count, run.certificate.gap / gap, excess)
-    return Run(run.state, certificate, steps, status, best_gap, best_step, ahead)
+    return Run(run.state, certificate, steps, status, best_gap, best_step, ahead, infeasible)
 
 
 def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Array:

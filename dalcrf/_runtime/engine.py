@@ -41,13 +41,21 @@ class Start(NamedTuple):
     advance: Callable[..., Run]
 
 
+class Multipliers(NamedTuple):
+    """ξ of the edges, of each group of factors, and of any counts. An engine may give the first alone."""
+
+    edges: EndRows
+    factors: tuple[Tensor, ...] = ()
+    counts: Tensor | None = None
+
+
 class Request(NamedTuple):
     """The options of `infer` or `decode`, checked. `multipliers` are those to start from, if any."""
 
     tolerance: Scalar
     max_epochs: Count
     seed: Seed
-    multipliers: EndRows | None = None
+    multipliers: Multipliers | None = None
 
 
 class Maximum(NamedTuple):
@@ -58,11 +66,12 @@ class Maximum(NamedTuple):
         unrepaired: As in a `Certificate`.
         components: A number below the count of nodes for each node, which no live edge changes.
         infeasible: Marks a node or more of each component that allows nothing. The others are solved.
+        factors: The tables of each group of factors, if tables are wanted.
     """
 
     nodes: NodeRows | None
     edges: EdgeRows | SlotTables | None
-    multipliers: EndRows
+    multipliers: Multipliers
     value: Scalar
     is_bound: Flag
     gap: Scalar
@@ -72,6 +81,7 @@ class Maximum(NamedTuple):
     status: Count
     components: Labels
     infeasible: Mask
+    factors: tuple[Tensor, ...] = ()
 
 
 class Engine(Pytree):

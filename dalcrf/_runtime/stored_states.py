@@ -17,7 +17,7 @@ Position = Callable[[Blocks, np.ndarray], np.ndarray]
 def in_graph_order(snapshot: Snapshot, position: Position = Blocks.position) -> Snapshot:
     """Undo the partition into blocks. The state of a batch has its axes in front."""
     (state, layout), batch = snapshot, snapshot[0].weights[0].ndim - 3
-    whole = Layout.whole(layout.nodes.cliques, layout.edges.cliques)
+    whole = Layout.whole(*layout.cliques)
     if layout == whole or state.nodes is None:
         return state, whole
 
@@ -27,8 +27,11 @@ def in_graph_order(snapshot: Snapshot, position: Position = Blocks.position) -> 
         block, slot = np.divmod(position(blocks, np.arange(max(blocks.cliques, 1))), blocks.size)
         return np.expand_dims(np.moveaxis(np.asarray(array), batch, -2)[..., block, slot], batch)
 
-    sides = {"nodes": layout.nodes, "kept": layout.nodes, "edges": layout.edges, "multipliers": layout.edges}
-    return state.replace(**{name: ordered(getattr(state, name), own) for name, own in sides.items()}), whole
+    groups = zip((layout.edges, *layout.factors), state.groups, strict=True)
+    state = state.replace(nodes=ordered(state.nodes, layout.nodes), kept=ordered(state.kept, layout.nodes))
+    return state.with_groups(
+        (ordered(own[0], blocks), ordered(own[1], blocks)) for blocks, own in groups
+    ), whole
 
 
 def stored_position(blocks: Blocks, clique: np.ndarray) -> np.ndarray:

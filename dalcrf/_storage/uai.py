@@ -9,14 +9,18 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from jaxtyping import Float, Int
 
+from dalcrf._data.factors import Table
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._storage.text import format_suffix, read_lines
 
+Path = str | os.PathLike[str]
+Evidence = Path | Mapping[int, int] | None
+
 
 @public("dalcrf.io")
 def read_uai(
-    path: str | os.PathLike[str], *, evidence: str | os.PathLike[str] | Mapping[int, int] | None = None
+    path: Path, *, evidence: Evidence = None
 ) -> tuple[
     Float[np.ndarray, "nodes labels"], Float[np.ndarray, "edges labels labels"], Int[np.ndarray, "edges 2"]
 ]:
@@ -45,29 +49,73 @@ def read_uai(
         >>> node_scores.tolist(), edge_scores.tolist(), edges.tolist()
         ([[0.0, 0.0], [0.0, -inf]], [[[0.0, -inf], [0.0, 0.0]]], [[0, 1]])
     """
-    words = _Words(path)
-    sizes, scopes = _read_preamble(words)
-    positions: dict[tuple[int, ...], int] = {}
-    for scope in scopes:
-        if len(scope) == 2 and scope[::-1] not in positions:
-            positions.setdefault(scope, len(positions))
-    labels = max(sizes)
+    node_scores, factors = _read(path, evidence, pairwise=True)
+    pairs: dict[tuple[int, ...], np.ndarray] = {}
+    for scope, table in factors:
+        scope, table = (scope[::-1], table.T) if scope[::-1] in pairs else (scope, table)
+        pairs[scope] = pairs.get(scope, 0) + table
+    count, labels = node_scores.shape
     require_memory(
-        8 * labels * (len(sizes) + len(positions) * labels),
-        f"Reading {path}, with {len(sizes):,} variables, {len(positions):,} edges and {labels:,} labels,",
-        "Every table is padded to the variable with the most labels.",
+        8 * labels * (count + len(pairs) * labels),
+        f"Reading {path}, with {count:,} variables, {len(pairs):,} edges and {labels:,} labels,",
+        "Every table is padded to the variable with the most labels. dalcrf.io.read_factors pads none.",
         on_host=True,
     )
-    edges = np.array(list(positions), np.int32).reshape(-1, 2)
-    node_scores = np.where(np.arange(labels) < np.array(sizes)[:, None], 0.0, -np.inf)
-    edge_scores = node_scores[edges[:, 0], :, None] + node_scores[edges[:, 1], None, :]
+    edge_scores = np.full((len(pairs), labels, labels), -np.inf)
+    for padded, table in zip(edge_scores, pairs.values(), strict=True):
+        padded[: table.shape[0], : table.shape[1]] = table
+    return node_scores, edge_scores, np.array(list(pairs), np.int32).reshape(-1, 2)
 
+
+@public("dalcrf.io")
+def read_factors(
+    path: Path, evidence: Evidence = None
+) -> tuple[Float[np.ndarray, "nodes labels"], list[Table]]:
+    """Read any MARKOV or BAYES network, as node scores and `factors` for `dalcrf.infer` and `dalcrf.decode`.
+
+    The arguments and the scores are those of `read_uai`. Factors over two or more variables are grouped by
+    the shape of their tables, which are not padded. Each lists its variables by their number of labels.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "triple.uai")
+        ...     _ = path.write_text("MARKOV  3  2 2 2  1  3 0 1 2  8  1 2 2 1 2 1 1 2")
+        ...     node_scores, factors = read_factors(path)
+        >>> factors[0].nodes.tolist(), factors[0].shape
+        ([[0, 1, 2]], (2, 2, 2))
+    """
+    node_scores, factors = _read(path, evidence, pairwise=False)
+    groups: dict[tuple[int, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
+    for scope, table in factors:
+        axes = np.argsort(table.shape, kind="stable")
+        groups.setdefault(tuple(sorted(table.shape)), []).append(
+            (np.take(scope, axes), table.transpose(axes))
+        )
+    parts = (map(np.stack, zip(*group, strict=True)) for group in groups.values())
+    # The constructor would round the scores to JAX's float type.
+    return node_scores, [
+        Table._assemble(nodes=nodes.astype(np.int32), scores=scores) for nodes, scores in parts
+    ]
+
+
+def _read(
+    path: Path, evidence: Evidence, *, pairwise: bool
+) -> tuple[np.ndarray, list[tuple[tuple[int, ...], np.ndarray]]]:
+    """Return the node scores, and the variables and scores of each factor over two or more."""
+    words = _Words(path)
+    sizes, scopes = _read_preamble(words, pairwise)
+    labels, factors = max(sizes), []
+    purpose = f"Reading {path}, with {len(sizes):,} variables and {labels:,} labels,"
+    require_memory(
+        16 * labels * len(sizes), purpose, "Every variable is padded to the most labels.", on_host=True
+    )
+    node_scores = np.where(np.arange(labels) < np.array(sizes)[:, None], 0.0, -np.inf)
     as_score = _score if format_suffix(path) == ".lg" else _log
     for factor, scope in enumerate(scopes):
         table = _read_table(words, factor, [sizes[variable] for variable in scope], as_score)
-        if len(scope) == 2:
-            scope, table = (scope, table) if scope in positions else (scope[::-1], table.T)
-            edge_scores[positions[scope], : table.shape[0], : table.shape[1]] += table
+        if len(scope) > 1:
+            factors.append((scope, table))
         else:
             variable = scope[0] if scope else 0
             node_scores[variable, : sizes[variable]] += table
@@ -82,13 +130,13 @@ def read_uai(
         if value not in range(size := sizes[int(variable)]):
             raise ValueError(f"The evidence sets variable {variable} to {value!r}, outside 0 to {size - 1}.")
         node_scores[int(variable), np.arange(labels) != value] = -np.inf
-    return node_scores, edge_scores, edges
+    return node_scores, factors
 
 
 class _Words:
     """A file's words, taken in order. Errors name the file and the line."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Path) -> None:
         self.path, self.position = path, 0
         lines = [line.partition("#")[0].lstrip() for line in read_lines(path)]
         self.lines = [[] if line.startswith("c") else line.split() for line in lines]
@@ -117,7 +165,7 @@ class _Words:
         return ValueError(f"{self.path}, line {line}: {message}")
 
 
-def _read_preamble(words: _Words) -> tuple[list[int], list[tuple[int, ...]]]:
+def _read_preamble(words: _Words, pairwise: bool) -> tuple[list[int], list[tuple[int, ...]]]:
     """Return each variable's number of labels, and each factor's variables."""
     [kind] = words.take(1, "the header")
     if kind.upper() not in ("MARKOV", "BAYES"):
@@ -127,9 +175,9 @@ def _read_preamble(words: _Words) -> tuple[list[int], list[tuple[int, ...]]]:
     scopes = []
     for factor in range(words.integer("the number of factors")):
         order = words.integer(f"the variable count of factor {factor}")
-        if order > 2:
+        if pairwise and order > 2:
             raise words.error(
-                f"factor {factor} joins {order} variables; only pairwise networks are supported."
+                f"factor {factor} joins {order} variables, and read_uai takes pairs. Use read_factors."
             )
         scope = tuple(words.integer(f"a variable of factor {factor}") for _ in range(order))
         if len(set(scope)) < order or max(scope, default=0) >= variables:
@@ -177,7 +225,7 @@ def _log(word: str) -> float:
     return float(exact.ln(decimal.Context(prec=20)))
 
 
-def _read_evidence(path: str | os.PathLike[str]) -> dict[int, int]:
+def _read_evidence(path: Path) -> dict[int, int]:
     """Read `count variable value ...`, which older files put after a count of samples."""
     words = _Words(path)
     header, *rows = [line for line in words.lines if line] or [[]]

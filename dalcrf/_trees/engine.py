@@ -6,14 +6,14 @@ import numpy as np
 from dalcrf._data.arrays import as_array, constant, pad_rows
 from dalcrf._data.pytree import static
 from dalcrf._data.shapes import Count, Scalar, Tensor, Weights
-from dalcrf._kernels.tables import FORBIDDEN, cliques_first
-from dalcrf._method.layout import Layout, Snapshot, require_room
+from dalcrf._kernels.tables import cliques_first
+from dalcrf._method.layout import Snapshot, require_room
 from dalcrf._method.problem import State
 from dalcrf._method.scores import Scores
 from dalcrf._method.task import Task
 from dalcrf._runtime import driver
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Maximum, Request, Start
+from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start
 from dalcrf._runtime.placement import Placement
 from dalcrf._runtime.threads import one_blas_thread
 from dalcrf._trees.fit_derivative import at_optimum
@@ -60,7 +60,7 @@ class TreeEngine(Engine):
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
         assert self.packing is not None
         solver, weights, devices = TreeSDCA(self.proximal), placement.warm_weights(warm), placement.devices
-        problem, layout = tree_problem(placement.alike(task), self.packing), Layout.whole(*task.sizes()[:2])
+        problem, layout = tree_problem(placement.alike(task), self.packing), task.sizes().whole()
 
         def snapshot(state: Iterate) -> Snapshot:
             return State(None, None, None, placement.fetch(state.weights)), layout
@@ -126,9 +126,9 @@ class TreeEngine(Engine):
             constant(strength * (weight * part).sum()) for part in (solved.rounding, solved.gaps)
         )
         value = strength * backend.differentiable(bound)(field, weight, solution) + allowance
-        infeasible = solved.beliefs.bounds[:size] < FORBIDDEN / 2
         report = gap + 2 * allowance, solved.residual, solved.unrepaired, solved.epochs, solved.status
-        return Maximum(nodes, edges, multipliers, value, allowance > 0, *report, plan.root[:size], infeasible)
+        marks = plan.root[:size], solved.infeasible[:size]
+        return Maximum(nodes, edges, Multipliers(multipliers), value, allowance > 0, *report, *marks)
 
 
 def _sooner_in_numpy(packing: Packing, labels: int) -> bool:

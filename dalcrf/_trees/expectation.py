@@ -159,7 +159,7 @@ def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals
     else:
         search, beliefs = _improved(field, search)
         # A gap that counts every repair is true, and learning forbids no pair.
-        point = feasible_point(field, beliefs, remote=np.inf)
+        point = feasible_point(field, beliefs, forbids=False)
         tables, gaps, residual = point.tables, point.gaps, point.residual.max()
 
     if not shared:

@@ -81,7 +81,7 @@ def _walk(
     """
     beliefs, masses = np.empty((len(terms), 2, *terms.shape[1:])), np.ones(cuts.shape)
     entering = np.ones_like(beliefs[0])
-    factors, any_cut = np.stack([factors.T, factors]), cuts.any((1, 2, 3)).tolist()
+    factors, any_cut = np.stack([factors.T, factors]), np.any(cuts, (1, 2, 3))
     for walk in range(terms.shape[-1]):
         before = entering
         for step, belief in enumerate(beliefs):

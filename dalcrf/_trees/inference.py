@@ -8,7 +8,7 @@ import numpy as np
 
 from dalcrf._data.arrays import as_array, namespace, pad_rows
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Count, EdgeTables, NodeRows, PerClique, Scalar, Seed, Tables
+from dalcrf._data.shapes import Count, EdgeTables, Mask, NodeRows, PerClique, Scalar, Seed, Tables
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.certificate import Audit, Certificate
@@ -47,6 +47,7 @@ class Solved(NamedTuple):
     unrepaired: Scalar
     epochs: Count
     status: Count
+    infeasible: Mask
 
 
 def maximise(backend: Backend, task: Task, field: Field, request: Request, verdict: Count) -> Solved:
@@ -54,33 +55,35 @@ def maximise(backend: Backend, task: Task, field: Field, request: Request, verdi
     plan, xp, zero = field.schedule, backend.xp, np.zeros((), field.nodes.dtype)
     if plan.forest:
         beliefs = pass_messages(backend, _on_forest, plan, field.nodes, field.pairs, passes=4)
-        empty = (beliefs.bounds < FORBIDDEN / 2).any()
-        status = xp.where(empty, np.int32(Status.INFEASIBLE), np.int32(Status.CONVERGED))
-        none = np.zeros(len(field.nodes), zero.dtype)
-        status = xp.where(verdict == RUNNING, status, verdict)
-        return Solved(beliefs, None, None, none, none, zero, zero, np.int32(0), status)
+        none, empty = np.zeros(len(field.nodes), zero.dtype), beliefs.bounds < FORBIDDEN / 2
+        status = xp.where(verdict == RUNNING, np.int32(Status.CONVERGED), verdict)
+        return Solved(beliefs, None, None, none, none, zero, zero, np.int32(0), status, empty)
 
     count, (tolerance, max_epochs, seed, warm) = len(field.nodes), request
     live = (task.weight > 0).astype(zero.dtype)
     task = task.replace(weight=live, components=plan.root[: len(live)])
-    allowed, floors = tolerance * task.per_component(1, 1, count), task.floors(count) / task.entropy.strength
+    allowed, floors = (
+        tolerance * task.per_component((1, 1), count),
+        task.floors(count) / task.entropy.strength,
+    )
     goal = Goal(
         zero,
         backend.put(allowed),
         tolerance,
-        backend.put(xp.maximum(floors, FORBIDDEN / 2)),
+        backend.put(xp.maximum(floors, FORBIDDEN / 2) if task.forbids else floors),
         max_epochs,
         verdict,
     )
     messages = xp.zeros((field.nodes.shape[1], len(plan.edge)), zero.dtype)
     if warm is not None:
-        given = pad_rows(warm[:, 0], len(plan.slot))[plan.edge].T
+        given = pad_rows(warm.edges[:, 0], len(plan.slot))[plan.edge].T
         messages = xp.where((xp.abs(given) < _WIDEST_START) & plan.live, given, 0)
 
     field = backend.put(field)
     run = backend.solve(field, _Descend(), goal, seed, backend.call(_start, field, messages))
     found = jax.tree.map(as_array, backend.call(_examine, field, run.state.messages))
-    return found._replace(epochs=run.steps, status=run.status)
+    marks = {"unrepaired": run.certificate.unrepaired, "infeasible": run.at_nodes(plan.root)}
+    return found._replace(epochs=run.steps, status=run.status, **marks)
 
 
 def _on_forest(plan: Schedule, nodes: NodeRows, pairs: PairScores) -> Beliefs:
@@ -95,8 +98,8 @@ def _examine(field: Field, messages: Tables) -> Solved:
     beliefs = sum_product(field, messages)
     point, zero = feasible_point(field, beliefs), jnp.int32(0)
     rounding = jnp.where(field.schedule.in_trees(), 0, bound_rounding(field, beliefs, messages))
-    residuals = point.residual.max(), (point.residual * point.unrepaired).max()
-    return Solved(beliefs, messages, point.tables, point.gaps, rounding, *residuals, zero, zero)
+    residuals = point.residual.max(), point.residual * point.unrepaired
+    return Solved(beliefs, messages, point.tables, point.gaps, rounding, *residuals, zero, zero, np.False_)
 
 
 def bound_rounding(field: Field, beliefs: Beliefs, messages: Tables | None) -> PerClique:
@@ -119,6 +122,7 @@ class _Descend(Solver[Field, Descent]):
         )
         primal, gap = primals.sum(), gaps.sum()
         certificate = Certificate(
-            primal, primal - gap, gap, found.residual, found.residual**2, gap, found.unrepaired
+            primal, primal - gap, gap, found.residual, found.residual**2, gap, found.unrepaired.max()
         )
-        return Audit(certificate, None, None, gaps, primals)
+        unrepaired = jnp.zeros_like(gaps).at[root[field.schedule.later]].max(found.unrepaired)
+        return Audit(certificate, None, None, gaps, primals, unrepaired)

@@ -7,25 +7,25 @@ import numpy as np
 from jax import lax
 
 from dalcrf._data.arrays import namespace
-from dalcrf._data.shapes import Count, Labels, NodeRows, Seed, Tensor
+from dalcrf._data.shapes import Count, Labels, NodeRows, Tensor
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._trees.passes import assign, labels_of, sweep
 from dalcrf._trees.schedule import Schedule
 
 
-def draw(plan: Schedule, scores: NodeRows, pairs: PairScores, seed: Seed, samples: Tensor) -> Tensor:
-    """Return a labelling for each number in `samples`. Nodes added at the end change no other's label."""
-    pairs, key = plan.arrange(pairs), jax.random.wrap_key_data(seed, impl="threefry2x32")
+def draw(plan: Schedule, scores: NodeRows, pairs: PairScores, noise: Tensor) -> Tensor:
+    """Return a labelling for each [nodes, K] of Gumbel noise, under which the best label is a draw."""
+    pairs = plan.arrange(pairs)
     beliefs = scores + sweep(plan, scores, pairs, upward=True, temperature=1.0).received
     beliefs -= beliefs.max(1, keepdims=True)
 
-    def one(sample: Count) -> Labels:
-        # The best label under Gumbel noise is a draw from the softmax.
-        noise = jax.random.gumbel(jax.random.fold_in(key, sample), beliefs.shape, beliefs.dtype)
+    def one(noise: NodeRows) -> Labels:
         return labels_of(assign(plan, beliefs + noise, pairs))
 
-    return jax.vmap(one)(samples)
+    if namespace(plan, beliefs, noise) is np:
+        return np.array([*map(one, noise)], np.int32).reshape(noise.shape[:2])
+    return jax.vmap(one)(noise)
 
 
 class _Candidates(NamedTuple):

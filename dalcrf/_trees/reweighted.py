@@ -19,11 +19,11 @@ from dalcrf._kernels.products import log_sum_exp, top
 from dalcrf._kernels.tables import largest, total
 from dalcrf._method.consistency import edge_marginals
 from dalcrf._method.repair import repair
+from dalcrf._method.roundoff import forbidden_below
 from dalcrf._trees.passes import sweep
 from dalcrf._trees.schedule import Schedule
 
 _LOWEST = -1e20  # No logarithm is lower, so that dividing it by ρ cannot overflow.
-_REMOTE = 5e3  # A pair whose logarithm is this low counts as forbidden in the repair.
 
 
 class Field(Pytree):
@@ -135,7 +135,7 @@ def edge_terms(field: Field, beliefs: Beliefs) -> PerClique:
     return jnp.where(plan.live, log_sum_exp(totals, temperature), 0)
 
 
-def feasible_point(field: Field, beliefs: Beliefs, remote: float = _REMOTE) -> Point:
+def feasible_point(field: Field, beliefs: Beliefs, forbids: bool = True) -> Point:
     """Repair the edges' tables. Each then falls short of the bound by ρ times its divergence from its own."""
     plan, logarithms = field.schedule, edge_logarithms(field, beliefs)
     ends = jnp.stack([plan.earlier, plan.later])
@@ -146,7 +146,7 @@ def feasible_point(field: Field, beliefs: Beliefs, remote: float = _REMOTE) -> P
 
     # On a tree, what a repair would move is rounding.
     looped = plan.live & ~plan.in_trees()[plan.later]
-    forbidden = logarithms * field.temperature() < -remote
+    forbidden = forbids and logarithms * field.temperature() < forbidden_below(1.0)
     unrepaired = looped & (total(jnp.where(forbidden, repaired, 0)) > 0)
     repaired = jnp.where(looped & ~unrepaired, repaired, tables)
     mismatch = jnp.abs(marginals - wanted) * looped

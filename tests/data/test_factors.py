@@ -4,15 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from dalcrf._api.checked_factors import checked_factors, with_counts
-from dalcrf._api.checks import Checks
+import dalcrf
 from dalcrf.factors import AllDifferent, Count, Learned, Table
-
-MASK = np.array([True, True, True, False])
-
-
-def checked(*groups, checks=None):
-    return checked_factors(checks or Checks(), groups, MASK, 3, np.float32)
 
 
 @pytest.mark.parametrize(
@@ -37,27 +30,14 @@ def checked(*groups, checks=None):
 )
 def test_a_bad_group_is_named(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        checked(AllDifferent([[0, 1]]), build())
-
-
-def test_a_masked_node_takes_its_tables_and_leaves_its_counts():
-    nodes = [[0, 1, 2], [1, 2, 3]]
-    table, count, different = checked(
-        Table(nodes, np.ones((2, 2, 2, 2))), Count(nodes, 2), AllDifferent(nodes)
-    )
-    assert table.nodes.tolist() == [[0, 1, 2], [-1, -1, -1]] and table.scores.sum() == 8
-    assert count.nodes.tolist() == [[0, 1, 2], [1, 2, -1]] and count.weights.tolist() == [
-        [1, 1, 1],
-        [1, 1, 0],
-    ]
-    assert with_counts(different, 3, np.float32).label[:, 0].tolist() == [0, 1, 2, 0, 1, 2]
+        dalcrf.infer(np.zeros((4, 3)), factors=[AllDifferent([[0, 1]]), build()])
 
 
 def test_a_bad_traced_group_is_invalid():
     @jax.jit
-    def valid(nodes, lower):
-        checked(Count(nodes, 0, lower), checks=(checks := Checks()))
-        return checks.valid
+    def status(nodes, lower):
+        return dalcrf.decode(np.zeros((4, 3)), factors=[Count(nodes, 0, lower)]).status
 
-    cases = [([[0, 1]], 0.0), ([[1, 1]], 0.0), ([[0, 9]], 0.0), ([[0, 1]], 2.0)]
-    assert [bool(valid(np.array(nodes), lower)) for nodes, lower in cases] == [True, False, False, False]
+    assert status(np.array([[0, 1]]), 1.0) == dalcrf.Status.CONVERGED
+    for nodes, lower in (([[0, 0]], 1.0), ([[0, 9]], 1.0), ([[0, 1]], 2.0)):
+        assert status(np.array(nodes), lower) == dalcrf.Status.INVALID

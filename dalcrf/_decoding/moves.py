@@ -1,4 +1,4 @@
-"""From a point of the relaxation to a good labelling: round it, then search nearby.
+"""Local moves: of single nodes, and of the regions in which two labellings differ.
 
 Every round changes a set of nodes of which no two are neighbours, so they can all move at once.
 """
@@ -13,7 +13,6 @@ from dalcrf._data.shapes import (
     Count,
     Flag,
     Labels,
-    Mask,
     Tensor,
 )
 from dalcrf._kernels.blocks import scramble
@@ -49,22 +48,8 @@ def _spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
     return xp.where(gains[region] > 0, new, old)
 
 
-def round_labels(scores: Scores, multipliers: Array, preference: Array, seed: Array) -> Array:
-    """Label node after node, given the neighbours already set. The multipliers speak for the others."""
-
-    def settle(carry: tuple[Labels, Mask, Array]) -> tuple[Labels, Mask, Array]:
-        labels, settled, turn = carry
-        chosen = scores.leaders(~settled, turn)
-        best = (scores.given(labels, settled, multipliers) + preference).argmax(1).astype(jnp.int32)
-        return jnp.where(chosen, best, labels), settled | chosen, turn + 1
-
-    start = jnp.zeros(len(scores.nodes), jnp.int32), jnp.zeros(len(scores.nodes), bool), seed
-    return lax.while_loop(lambda carry: ~carry[1].all(), settle, start)[0]
-
-
-def search(scores: Scores, labels: Array, temperature: Tensor, rounds: Count, seed: Array) -> Array:
+def move_nodes(scores: Scores, labels: Array, temperature: Tensor, rounds: Count, seed: Array) -> Array:
     """Anneal for `rounds` rounds from `temperature` down to 0, then move nodes while any one gains."""
-    everyone = jnp.ones(len(labels), bool)
     entries = jnp.arange(scores.nodes.size, dtype=jnp.uint32).reshape(scores.nodes.shape)
 
     def move(carry: tuple[Labels, Count, Flag]) -> tuple[Labels, Count, Flag]:
@@ -72,7 +57,7 @@ def search(scores: Scores, labels: Array, temperature: Tensor, rounds: Count, se
         heat = temperature * jnp.maximum(rounds - turn, 0) / jnp.maximum(rounds, 1)
         salt = seed + turn.astype(jnp.uint32)
         uniform = ((scramble(entries ^ scramble(~salt)) >> 9).astype(scores.nodes.dtype) + 0.5) / 2**23
-        local = scores.given(labels, everyone) - heat * jnp.log(-jnp.log(uniform))
+        local = scores.given(labels) - heat * jnp.log(-jnp.log(uniform))
         wanting = local.max(1) > jnp.take_along_axis(local, labels[:, None], 1)[:, 0]
         moved = jnp.where(scores.leaders(wanting, salt), local.argmax(1).astype(jnp.int32), labels)
         return moved, turn + 1, (turn < rounds) | (wanting.any() & (turn < rounds + _MAX_POLISH))
