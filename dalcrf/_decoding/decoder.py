@@ -16,7 +16,7 @@ from dalcrf._data.graph import at_nodes
 from dalcrf._data.segments import components, sum_by
 from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar
 from dalcrf._decoding.annealing import anneal
-from dalcrf._decoding.incumbent import SMALL, Standings
+from dalcrf._decoding.incumbent import SMALL, Standings, Verdict
 from dalcrf._decoding.search import Incumbent, eliminate, search
 from dalcrf._decoding.sequential import Watch, pass_in_order
 from dalcrf._decoding.wavefront import Diagonals, diagonals
@@ -125,44 +125,48 @@ def find_best(
     if backend is HOST and (plan.diagonals is None or count <= SMALL):
         brief = _BRIEF + _PER_ENTRY * task.graph.num_edges * task.num_labels**2
         best = stage(eliminate, hard, min(brief, seconds) if task.is_pairwise else seconds, True)
-    close = proved = ~factored
-    if plan.looped is None or surely(best.solved.all()):
-        best = stage(eliminate, hard, seconds)
-        best = stage(search, hard, seconds, request.seed)
-    else:
+
+    def judged() -> Verdict:
+        if found is None:
+            return Verdict(~hard, ~hard, hard, hard)
+        own = [mask[:count] for mask in standings.judge(found, *(pad_rows(x, len(looped)) for x in best[:2]))]
+        return Verdict(own[0] & ~factored, own[1] & ~factored, own[2] | factored, own[3] | factored)
+
+    found = None
+    if plan.looped is not None and not surely(best.solved.all()):
         standings = Standings(backend, scores, plan.components, looped, request.tolerance)
         order, start = plan.diagonals or plan.schedule, standings.start(labels, scores.shares(labels))
         assert order is not None
         found = pass_in_order(standings, scores, order, start, request.max_epochs, watch)
-        # Messages may have given up what `init` had in the factors.
-        kept = best.labels if init is not None and not task.is_pairwise else found.labels[:count]
-        labels, epochs = xp.where(factored, kept, found.labels[:count]), found.epochs
+        # Messages might give up what `init` gains in the factors.
+        labels, epochs = (
+            xp.where(factored & (init is not None), best.labels, found.labels[:count]),
+            found.epochs,
+        )
         best = Incumbent(labels, xp.where(looped, found.bounds, bounds)[:count], ~hard)
-
-        def judged() -> tuple[Mask, Mask, Mask]:
-            padded = (pad_rows(own, len(looped)) for own in best[:2])
-            close, proved, worthwhile = (own[:count] for own in standings.judge(found, *padded))
-            return close & ~factored, proved & ~factored, worthwhile | factored
-
-        best = stage(eliminate, judged()[2], seconds)
-        wanted, labels = (
-            pad_rows(own, len(looped)) for own in (judged()[2] & ~best.solved & ~factored, best.labels)
-        )
-        labels = anneal(
-            backend, scores, plan.components, found.unit[plan.components], wanted, labels, request.seed
-        )
-        best = best._replace(labels=labels[:count])
-        best = stage(search, judged()[2], seconds, request.seed)
-        close, proved, _ = judged()
+    verdict = judged()
+    if not surely((best.solved | ~verdict.unsettled).all()):
+        best = stage(eliminate, verdict.unsettled, seconds)
+        if found is not None:
+            wanted, labels = (
+                pad_rows(x, len(looped)) for x in (verdict.open & ~best.solved & ~factored, best.labels)
+            )
+            units = found.unit[plan.components]
+            labels = anneal(backend, scores, plan.components, units, wanted, labels, request.seed)
+            best = best._replace(labels=labels[:count])
+        verdict = judged()
+        if in_numpy and not surely((best.solved | ~verdict.open).all()):
+            best = stage(search, verdict.open, seconds, request.seed)
+            verdict = judged()
 
     short = xp.where(
         (epochs >= request.max_epochs) & ~factored.any(), np.int32(Status.OUT_OF_EPOCHS), _STALLED
     )
     status, (bound, error) = (
-        xp.where((best.solved | close).all(), _CONVERGED, short),
+        xp.where((best.solved | verdict.close).all(), _CONVERGED, short),
         accurate_sum(best.bounds),
     )
-    marks = (~hard).all(), (best.solved | proved).all(), best.bounds < FORBIDDEN / 1e6
+    marks = (~hard).all(), (best.solved | verdict.proved).all(), best.bounds < FORBIDDEN / 1e6
     return Best(best.labels, bound + error, *marks, epochs, status)
 
 

@@ -43,6 +43,22 @@ class Found(NamedTuple):
     epochs: Count
 
 
+class Verdict(NamedTuple):
+    """What holds for each node's component.
+
+    Attributes:
+        close: Its gap meets the tolerance.
+        proved: Its gap is only rounding.
+        unsettled: It is worth an exact solve.
+        open: It is worth a search.
+    """
+
+    close: Mask
+    proved: Mask
+    unsettled: Mask
+    open: Mask
+
+
 class Standings:
     """Sums up and judges what was found. Arrays over components are as long as those over nodes.
 
@@ -96,22 +112,20 @@ class Standings:
 
     def proved(self, found: Found) -> Mask:
         """Mark the components whose gap is no more than the bound's rounding."""
-        rounding = -_ROUNDING * epsilon(found.unit) * self.total(found.bounds)
+        rounding = -_ROUNDING * epsilon(found.bounds) * self.total(found.bounds)
         return self.total(found.bounds - found.scores) <= self.backend.xp.minimum(
             rounding, _UNPAID * found.unit
         )
 
-    def judge(self, found: Found, labels: Labels, bounds: PerClique) -> tuple[Mask, Mask, Mask]:
-        """Mark the nodes whose component now meets the tolerance, is `proved`, and is worth more work."""
+    def judge(self, found: Found, labels: Labels, bounds: PerClique) -> Verdict:
+        """Judge other labels and bounds, in the units that messages found."""
         found = found._replace(labels=labels, scores=self.scores.shares(labels), bounds=bounds)
         found = self.refined(found, self.sizes > 0, found.scores)
-        gaps, proved, empty = self.gaps(found), self.proved(found), self.total(bounds) < FORBIDDEN / 1e6
+        gaps, proved, small = self.gaps(found), self.proved(found), self.sizes <= SMALL
+        close, left = (gaps <= self.sizes) | proved, ~proved & (self.total(bounds) > FORBIDDEN / 1e6)
         # A bound's own error grows with the size.
-        worthwhile = (
-            ~proved & ~empty & (gaps > self.backend.xp.where(self.sizes > SMALL, self.sizes, self.sizes**0.5))
-        )
-        close = (gaps <= self.sizes) | proved
-        return close[self.components], proved[self.components], worthwhile[self.components]
+        marks = close, proved, left & (small | ~close), left & (~close | (small & (gaps > self.sizes**0.5)))
+        return Verdict(*(own[self.components] for own in marks))
 
     def refined(self, found: Found, wanted: Mask, shares: PerClique) -> Found:
         """Change the units of the wanted components where these shares show them too coarse, or too fine."""
@@ -126,7 +140,7 @@ class Standings:
 
         start = wanted & (loss < _UNPAID * found.unit), found.unit
         unit = self.backend.repeat(lambda carry: carry[0].any(), refine, start)[1]
-        return found._replace(unit=xp.maximum(unit, wanted * _FINEST * epsilon(unit) * least))
+        return found._replace(unit=xp.maximum(unit, xp.where(wanted, _FINEST * epsilon(least) * least, 0)))
 
     def _typical_lead(self, below: Tensor) -> Tensor:
         usable = self.backend.xp.where(self.leads < below[self.owners], self.leads, np.inf)

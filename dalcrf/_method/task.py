@@ -120,13 +120,18 @@ class Task(Pytree):
         owners += [(at_nodes(self.components, own.nodes[:, 0].clip(0)), own.weight) for own in self.groups()]
         return sum(sum_by(at, weight * own, count) for (at, weight), own in zip(owners, values, strict=False))
 
-    def score(self, labels: Labels) -> Scalar:
-        """Return what a labelling scores in an inference task, weighted. It is -inf if it is forbidden."""
+    def terms(self, labels: Labels) -> list[tuple[PerClique, PerClique]]:
+        """Return the weights of an inference task's nodes and groups, each with its score for a labelling."""
         xp = namespace(self, labels)
         terms = [(self.weight, xp.take_along_axis(self.graph.node_offsets, labels[:, None], 1)[:, 0])]
         for own, scores in zip(self.groups(), self.offsets, strict=True):
             at = xp.minimum(at_nodes(labels, own.nodes.clip(0)), np.array(own.shape[2:], np.int32) - 1)
             terms.append((own.weight, xp.where(own.weight > 0, scores.at(at.T), 0)))
+        return terms
+
+    def score(self, labels: Labels) -> Scalar:
+        """Add up the `terms`. A labelling that is forbidden, or breaks a count, scores -inf."""
+        xp, terms = namespace(self, labels), self.terms(labels)
         # A score of -inf must not meet a weight's derivative.
         total = sum((weight * xp.where(own > -np.inf, own, 0)).sum() for weight, own in terms)
         forbidden = [(own == -np.inf).any() for _, own in terms]
