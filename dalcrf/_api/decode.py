@@ -155,9 +155,7 @@ def _answer(
     # Taken from the scores themselves, so that it has their derivative.
     score = task.score(best.labels) + posed.shift
     reached = constant(score)
-    bound = xp.where(
-        best.exact, reached, xp.maximum(constant(best.bound + posed.shift + posed.rounding), reached)
-    )
+    bound = constant(xp.where(best.exact, score, best.bound + posed.shift + posed.rounding))
     gap = xp.where(reached > -np.inf, bound, np.inf) - xp.where(reached > -np.inf, reached, 0)
     bound, gap = backend.diagnostic(
         (unless_failed(status, bound, -np.inf), unless_failed(status, gap, np.inf)), task

@@ -29,6 +29,8 @@ from dalcrf._trees.labellings import draw, k_best
 from dalcrf._trees.passing import pass_messages, prepare
 from dalcrf._trees.schedule import Schedule
 
+_UNSHARED = 10  # Each count would compile its own program, so NumPy takes this many times its usual work.
+
 
 @public()
 class TopK(Pytree):
@@ -153,7 +155,7 @@ def _sample(
     else:
         assert scores is not None
         arguments = finite(scores.nodes), scores.pairs.finite(), noise[:, : len(scores.nodes)]
-        found = pass_messages(backend, draw, plan, *arguments, passes=count + 1)[:, :size]
+        found = pass_messages(backend, draw, plan, *arguments, passes=2 + count // _UNSHARED)[:, :size]
     return _shown(posed, found, _totals(posed, found) > FORBIDDEN)
 
 
@@ -173,7 +175,9 @@ def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, co
         np.arange(scores.nodes.shape[1]) == 0
     )
     nodes, turns = xp.where(free, finite(scores.nodes), FORBIDDEN), xp.arange(count, dtype=np.int32)
-    found = pass_messages(backend, k_best, plan, nodes, scores.pairs.finite(), turns, passes=count + 1)
+    found = pass_messages(
+        backend, k_best, plan, nodes, scores.pairs.finite(), turns, passes=2 + count // _UNSHARED
+    )
     totals = _totals(posed, found[:, :size].clip(0))
     totals = xp.where((found[:, 0] >= 0) & (totals > FORBIDDEN) & (posed.verdict == RUNNING), totals, -np.inf)
     order = xp.argsort(-totals, stable=True)

@@ -16,6 +16,7 @@ _WORK, _ROUNDS = 4e7, 20_000  # Annealing reads at most this many scores, in thi
 _FEWEST, _MOST, _LENGTH = 8, 64, 250  # It spreads them over so many attempts, of this length if it can.
 _HEAT = 0.5  # Its first temperature, in units of what a typical node would lose by changing.
 _PENALTY = 100  # A loss of this many times the component's scale is a constraint, and sets no temperature.
+_BARRIERS = 10, 1000  # What a forbidden pair costs in that scale, in one attempt and in the next.
 
 
 def anneal(
@@ -57,13 +58,14 @@ def _attempts(
     seed: Seed,
 ) -> Labels:
     """Heat the labels several times, enough to shake a typical node loose. Keep what gains."""
-    local, count = scores.given(labels), len(labels)
+    local, count = scores.given(labels, _BARRIERS[0] * scale), len(labels)
     losses = local.max(1, keepdims=True) - local
     grip = losses.min(1, where=(losses > 0) & (losses < _PENALTY * scale[:, None]), initial=jnp.inf)
     heat = _HEAT * jnp.nan_to_num(median_by(components, grip, count), posinf=0)[components, None]
 
     def attempt(index: Count, best: Labels) -> Labels:
-        found = move_nodes(scores, best, heat, rounds, scramble(seed[1] + index.astype(np.uint32)))
+        penalty = jnp.where(index % 2, *_BARRIERS[::-1]) * scale
+        found = move_nodes(scores, best, heat, penalty, rounds, scramble(seed[1] + index.astype(np.uint32)))
         return spliced(scores, best, found)
 
     return lax.fori_loop(np.int32(0), attempts, attempt, labels)

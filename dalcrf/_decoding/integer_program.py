@@ -55,11 +55,11 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
         if found.solved and (score >= floor or bound == -np.inf):
             # Beside penalties that are not paid, the other costs may have been too small to tell apart.
             if -score > unit:
-                return Result(labels, bound, True)
+                return Result(labels, max(bound, score), True)
         elif not hopeful:
             break
         hopeful = False
-    return Result(labels, bound, score == 0)
+    return Result(labels, max(bound, score), score == 0)
 
 
 def _solve(task: Task, floor: float, seconds: float) -> tuple[Result, float]:

@@ -48,7 +48,9 @@ def _spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
     return xp.where(gains[region] > 0, new, old)
 
 
-def move_nodes(scores: Scores, labels: Array, temperature: Tensor, rounds: Count, seed: Array) -> Array:
+def move_nodes(
+    scores: Scores, labels: Array, temperature: Tensor, penalty: Tensor, rounds: Count, seed: Array
+) -> Array:
     """Anneal for `rounds` rounds from `temperature` down to 0, then move nodes while any one gains."""
     entries = jnp.arange(scores.nodes.size, dtype=jnp.uint32).reshape(scores.nodes.shape)
 
@@ -57,7 +59,7 @@ def move_nodes(scores: Scores, labels: Array, temperature: Tensor, rounds: Count
         heat = temperature * jnp.maximum(rounds - turn, 0) / jnp.maximum(rounds, 1)
         salt = seed + turn.astype(jnp.uint32)
         uniform = ((scramble(entries ^ scramble(~salt)) >> 9).astype(scores.nodes.dtype) + 0.5) / 2**23
-        local = scores.given(labels) - heat * jnp.log(-jnp.log(uniform))
+        local = scores.given(labels, penalty) - heat * jnp.log(-jnp.log(uniform))
         wanting = local.max(1) > jnp.take_along_axis(local, labels[:, None], 1)[:, 0]
         moved = jnp.where(scores.leaders(wanting, salt), local.argmax(1).astype(jnp.int32), labels)
         return moved, turn + 1, (turn < rounds) | (wanting.any() & (turn < rounds + _MAX_POLISH))

@@ -90,7 +90,7 @@ def _updated(
     found: Incumbent, nodes: np.ndarray, labels: Labels, bounds: PerClique, solved: bool
 ) -> Incumbent:
     found = Incumbent(*map(np.array, found))
-    # Rounding to a shorter float must not lower a bound.
-    bounds = np.maximum(bounds, FORBIDDEN) * (1 - np.finfo(found.bounds.dtype).eps)
+    # A bound must stay above a score that is summed in shorter floats.
+    bounds = np.maximum(bounds, FORBIDDEN) * (1 - 4 * np.finfo(found.bounds.dtype).eps)
     found.labels[nodes], found.bounds[nodes], found.solved[nodes] = labels, bounds, solved
     return found

@@ -54,8 +54,10 @@ class Likelihood:
     """
 
     def __init__(self, task: Task, engine: Engine, allowed: np.ndarray | None) -> None:
-        graph, groups, self.shapes = task.graph, task.groups(), task.weight_shapes()
         self.ties, self.dtype, self.strength = task.ties, task.weight.dtype, float(task.entropy.strength)
+        # The two terms nearly cancel, so both must give an edge the same mean of its ends' weights.
+        task = task.replace(weight=task.weight.astype(np.float64))
+        graph, groups, self.shapes = task.graph, task.groups(), task.weight_shapes()
         self.regulariser = jax.tree.map(float, task.regulariser)
         self.mass = float(task.weight.sum() + sum(own.weight.sum() for own in groups))
         rotate = task.regulariser.l1 is None  # Exact zeros are those of the user's own columns.

@@ -18,7 +18,7 @@ from dalcrf._data.shapes import (
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import finite
-from dalcrf._kernels.tables import cliques_first, cliques_last
+from dalcrf._kernels.tables import FORBIDDEN, cliques_first, cliques_last
 from dalcrf._method.task import Task
 
 
@@ -67,9 +67,10 @@ class Scores(Pytree):
         on_nodes, on_edges = map(finite, self.terms(labels))
         return on_nodes + sum_by(self.ends[:, 0], on_edges, len(on_nodes))
 
-    def given(self, labels: Labels) -> NodeRows:
-        """Score each node's labels against its neighbours'."""
+    def given(self, labels: Labels, penalty: PerClique) -> NodeRows:
+        """Score each node's labels against its neighbours'. A forbidden pair costs the node's `penalty`."""
         seen = cliques_first(self.pairs.given(labels[self.ends].T))
+        seen = jnp.where(seen > FORBIDDEN / 2, seen, -penalty[self.ends][..., None])
         return self.nodes.at[self.ends].add(jnp.where(self.live[:, None, None], seen, 0))
 
     def leaders(self, wanting: Array, turn: Array) -> Array:

@@ -221,7 +221,7 @@ def solve_in_trace(
     def chunk(carry: tuple[Run, History, Count]) -> tuple[Run, History, Count]:
         run, history, first = carry
         # The members of a batch share their counters, so they cannot each choose when to certify.
-        count = unless_batched(run.ahead, jnp.where(first < 0, 0, CHUNK))
+        count = unless_batched(run.ahead, jnp.where(first < 0, 0, np.int32(CHUNK)))
         first = jnp.maximum(first, 0)
         count = jnp.minimum(count, goal.max_steps - first).astype(np.int32)
         new, written = advance(problem, solver, goal, seed, run, first, count), history

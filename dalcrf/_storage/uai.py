@@ -54,13 +54,7 @@ def read_uai(
     for scope, table in factors:
         scope, table = (scope[::-1], table.T) if scope[::-1] in pairs else (scope, table)
         pairs[scope] = pairs.get(scope, 0) + table
-    count, labels = node_scores.shape
-    require_memory(
-        8 * labels * (count + len(pairs) * labels),
-        f"Reading {path}, with {count:,} variables, {len(pairs):,} edges and {labels:,} labels,",
-        "Every table is padded to the variable with the most labels. dalcrf.io.read_factors pads none.",
-        on_host=True,
-    )
+    labels = node_scores.shape[1]
     edge_scores = np.full((len(pairs), labels, labels), -np.inf)
     for padded, table in zip(edge_scores, pairs.values(), strict=True):
         padded[: table.shape[0], : table.shape[1]] = table
@@ -106,9 +100,13 @@ def _read(
     words = _Words(path)
     sizes, scopes = _read_preamble(words, pairwise)
     labels, factors = max(sizes), []
-    purpose = f"Reading {path}, with {len(sizes):,} variables and {labels:,} labels,"
+    edges = len({frozenset(scope) for scope in scopes if len(scope) == 2}) * pairwise
     require_memory(
-        16 * labels * len(sizes), purpose, "Every variable is padded to the most labels.", on_host=True
+        8 * labels * (2 * len(sizes) + edges * labels),
+        f"Reading {path}, with {len(sizes):,} variables and {labels:,} labels,",
+        "Every variable is padded to the most labels."
+        + " So is every table, but not by read_factors." * pairwise,
+        on_host=True,
     )
     node_scores = np.where(np.arange(labels) < np.array(sizes)[:, None], 0.0, -np.inf)
     as_score = _score if format_suffix(path) == ".lg" else _log

@@ -13,6 +13,8 @@ import scipy.io.arff
 import scipy.sparse
 from PIL import Image
 
+import dalcrf
+
 Split = Literal["train", "val", "test"]
 Examples = tuple[list[np.ndarray], list[np.ndarray]]
 Sentence = list[tuple[str, str]]
@@ -77,10 +79,20 @@ def snakes(folder: Path | str, split: Literal["train", "test"]) -> Examples:
 
 def conll2000(folder: Path | str, split: Literal["train", "test"]) -> tuple[list[Sentence], list[list[str]]]:
     """Return sentences of (word, part of speech), and their chunk tags."""
-    with gzip.open(locate(folder, f"conll2000/{split}.txt.gz"), "rt", encoding="utf-8") as file:
-        blocks = "\n".join(line.strip() for line in file).split("\n\n")
-    rows = [[line.split() for line in block.strip().splitlines()] for block in blocks if block.strip()]
-    return [[(word, part) for word, part, _ in row] for row in rows], [[t for *_, t in row] for row in rows]
+    rows = dalcrf.io.read_conll(locate(folder, f"conll2000/{split}.txt.gz"))
+    return [[token[:2] for token in row] for row in rows], [[token[2] for token in row] for row in rows]
+
+
+def wnut17(folder: Path | str, split: Literal["train", "test"]) -> tuple[list[list[str]], list[list[str]]]:
+    """Return sentences of words, and their entity tags."""
+    rows = dalcrf.io.read_conll(next(locate(folder, "wnut17").glob(f"*{split}*")))
+    return [[word for word, _ in row] for row in rows], [[tag for _, tag in row] for row in rows]
+
+
+def sudokus(folder: Path | str, name: Literal["newspapers", "clues17"]) -> tuple[np.ndarray, np.ndarray]:
+    """Return puzzles and their solutions, [puzzles, 81], with digits from 0 and -1 for a blank."""
+    rows = np.loadtxt(locate(folder, f"sudoku/{name}.csv.gz"), str, delimiter=",", skiprows=1)
+    return tuple(np.array([[int(digit) - 1 for digit in grid] for grid in column]) for column in rows.T)
 
 
 def cora(folder: Path | str) -> Citations:
@@ -121,9 +133,23 @@ def uai_networks(folder: Path | str) -> list[Path]:
     return sorted(locate(folder, "uai").glob("*.uai"))
 
 
+def network(folder: Path | str, name: str) -> tuple[np.ndarray, list[dalcrf.factors.Table]]:
+    """Read a network of `uai/` or `networks/` with its evidence."""
+    stem = network_stem(folder, name)
+    return dalcrf.io.read_factors(stem if stem.exists() else f"{stem}.gz", f"{stem}.evid")
+
+
+def network_stem(folder: Path | str, name: str) -> Path:
+    """Return the path that all of a network's files begin with."""
+    plain = Path(folder, "uai", f"{name}.uai")
+    return plain if plain.exists() else locate(folder, "networks") / f"{name}.uai"
+
+
 def uai_solution(network: Path) -> tuple[np.ndarray, float]:
     """Return the published marginals [nodes, labels], padded with zeros, and the natural log of Z."""
-    _, nodes, *rest = locate(network.parent, f"{network.name}.MAR").read_text().split()
+    plain = Path(f"{network}.MAR")
+    text = plain.read_bytes() if plain.exists() else gzip.decompress(Path(f"{plain}.gz").read_bytes())
+    _, nodes, *rest = text.split()
     tokens = iter(rest)
     rows = [[float(next(tokens)) for _ in range(int(next(tokens)))] for _ in range(int(nodes))]
     labels = max(map(len, rows))

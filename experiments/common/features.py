@@ -33,6 +33,24 @@ def chunking(sentence: Sentence) -> list[dict[str, str | float]]:
     ]
 
 
+def entities(words: list[str]) -> list[dict[str, str | float]]:
+    """Describe each token by its spelling and its ends, by its neighbours' words and case, and by a bias."""
+    padded = ["<s>", *words, "</s>"]
+    return [
+        {
+            "bias": 1.0,
+            **{f"word[{offset}]": padded[i + offset].lower() for offset in (-1, 0, 1)},
+            **{
+                f"case[{offset}]": f"{padded[i + offset].istitle()}{padded[i + offset].isupper()}"
+                for offset in (-1, 0, 1)
+            },
+            **{f"suffix{length}": padded[i][-length:] for length in (2, 3)},
+            "first": padded[i][0],
+        }
+        for i in range(1, len(padded) - 1)
+    ]
+
+
 def snake_graph(image: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return node features [nodes, 45], edges [edges, 2] and edge features [edges, 180].
 

@@ -26,6 +26,16 @@ class Trained(NamedTuple):
     iterations: list[Iteration]
     model: bytes
 
+    def tags(self, sentences: Sentences) -> list[list[str]]:
+        """Return each sentence's best tagging."""
+        with (tagger := pycrfsuite.Tagger()).open_inmemory(self.model):
+            return [tagger.tag(sentence) for sentence in sentences]
+
+    def weights(self) -> int:
+        """Count the weights that are not 0."""
+        with (tagger := pycrfsuite.Tagger()).open_inmemory(self.model):
+            return len((info := tagger.info()).state_features) + len(info.transitions)
+
     def answers(self, sentences: Sentences, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return all tokens' tags in the best labellings, and their marginals [tokens, classes]."""
         tagger, tags, marginals = pycrfsuite.Tagger(), [], []

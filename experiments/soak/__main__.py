@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import random
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -14,12 +15,20 @@ from tqdm import tqdm
 
 import dalcrf
 from experiments.common import cli
-from experiments.soak import inference, learning, oracle
+from experiments.soak import derivatives, factors, inference, large, learning, oracle
 from experiments.soak.draws import Form, Verdict
 
 _DTYPES, _ENTROPIES = ("float32", "float64"), ("Gini", "QuadraticTRW", "Shannon", "TreeReweighted")
-_TRIALS = {"fit": learning.trial, "infer": inference.infer_trial, "decode": inference.decode_trial}
-_SHARES = {"fit": 0.45, "infer": 0.3, "decode": 0.25}
+_TRIALS = {
+    "fit": learning.trial,
+    "infer": inference.infer_trial,
+    "decode": inference.decode_trial,
+    "factors": factors.trial,
+    "latent": factors.latent_trial,
+    "large": large.trial,
+    "derivative": derivatives.trial,
+}
+_SHARES = {"fit": 0.38, "infer": 0.27, "decode": 0.18, "factors": 0.1, "latent": 0.05, "large": 0.02}
 
 
 def forms() -> dict[str, list[Form]]:
@@ -29,6 +38,7 @@ def forms() -> dict[str, list[Form]]:
     fits += [(dtype, "Gini", runner, "slots") for dtype, runner in zip(_DTYPES * 2, runners, strict=True)]
     solves = [(*own, "") for own in itertools.product(_ENTROPIES, _DTYPES, ("host", "host", "jit"))]
     solves += [("Gini", _DTYPES[i % 2], ("host", "host", "jit")[i % 3], "slots") for i in range(len(pairs))]
+    solves += [("Exact", dtype, "host", "") for dtype in _DTYPES * 2]
     storage, ties = ("dense", "sparse"), ("mixed", "mixed", "full")
     return {
         "fit": [
@@ -44,6 +54,18 @@ def forms() -> dict[str, list[Form]]:
             Form("decode", dtype, "", runner, kind)
             for dtype, runner in (("float32", "host"), ("float64", "host"), ("float32", "jit"))
             for kind in pairs
+        ],
+        "factors": [
+            Form("factors", dtype, name, "host", kind)
+            for dtype, name, kind in itertools.product(
+                _DTYPES, ("Gini", "Shannon", "Exact", ""), ("tables", "counts")
+            )
+        ],
+        "derivative": derivatives.forms(),
+        "latent": [Form("latent", dtype, "Exact", "host", "dense") for dtype in _DTYPES],
+        "large": [
+            Form("large", "float32", *own)
+            for own in itertools.product(("TreeReweighted", "Gini", ""), ("host", "jit"), large.FAMILIES)
         ],
     }
 
@@ -67,14 +89,15 @@ def soak(trials: Iterable[tuple[int, Form]]) -> tuple[list[dict[str, Any]], list
     for seed, form in trials:
         rng, call = np.random.default_rng(seed), form.call
         name = f"seed {seed}, {' '.join(filter(None, form))}"
-        count = counts[call + ", ScalarIDAL" * (form.runner == "scalar") + ", slots=4" * bool(form.store)]
+        count = counts[
+            call + ", ScalarIDAL" * (form.runner == "scalar") + ", slots=4" * (form.store == "slots")
+        ]
         with (
             jax.enable_x64(form.dtype == "float64"),
             warnings.catch_warnings(),
             np.errstate(invalid="ignore"),
         ):
             warnings.simplefilter("ignore", dalcrf.ConvergenceWarning)
-            warnings.filterwarnings("ignore", "Every label is 1")
             try:
                 verdict = _TRIALS[call](rng, form, earlier[call])
             except oracle.Unsolved:
@@ -82,12 +105,14 @@ def soak(trials: Iterable[tuple[int, Form]]) -> tuple[list[dict[str, Any]], list
                 continue
             except Exception as error:
                 verdict = Verdict(False, False, [f"raised {error!r}"])
+        if call == "derivative":  # Each row has programs of its own, and a process can hold only so many.
+            jax.clear_caches()
         count.update(
             {"checked": 1, "false": int(bool(verdict.faults)), "well scaled": int(verdict.well_scaled)}
         )
         count["of those, converged"] += bool(verdict.well_scaled and verdict.converged)
         faults += [f"{name}: {fault}" for fault in verdict.faults]
-        missed = verdict.well_scaled and not verdict.converged and not form.store
+        missed = verdict.well_scaled and not verdict.converged
         for remark in verdict.faults + ["did not converge"] * missed:
             tqdm.write(f"{name}: {remark}", sys.stderr)
     return [{"call": name, **count} for name, count in sorted(counts.items())], faults
@@ -98,13 +123,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--problems", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--only", nargs="+", default=(), help="words of a form, such as: fit float32 Shannon")
+    parser.add_argument("--derivatives", type=int, default=40, help="rows of their table, of 720")
     options = parser.parse_args(arguments)
     jax.config.update("jax_num_cpu_devices", 2)
     seeds = range(options.first, options.first + options.problems)
-    rows, faults = soak(tqdm(plan(seeds, options.only), disable=None))
+    table = random.Random(options.first).sample(forms()["derivative"], options.derivatives)
+    trials = plan(seeds, options.only) + [own for own in enumerate(table) if set(options.only) <= set(own[1])]
+    rows, faults = soak(tqdm(trials, disable=None))
     cli.print_table(rows)
-    # Four slots cannot hold an optimum that uses all three labels, so only their bounds are judged.
-    rows = [row for row in rows if "slots" not in row["call"]]
     converged, drawn = (
         sum(row.get(key, 0) for row in rows) for key in ("of those, converged", "well scaled")
     )

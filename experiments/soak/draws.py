@@ -14,11 +14,12 @@ class Form(NamedTuple):
     """The options that each need a compiled program of their own. An empty one is not used.
 
     Attributes:
-        call: "fit", "infer" or "decode".
+        call: The name of a kind of trial, such as "fit".
         dtype: "float32" or "float64".
         entropy: The name of its class.
         runner: "host" or "jit", and for a fit also "blocks", "scalar" or "mesh".
-        storage: "dense" or "sparse" features; "tables", "shared", or a class of `dalcrf.pairs`.
+        storage: "dense" or "sparse" features; "tables", "shared", or a class of `dalcrf.pairs`; "counts"
+            for factors with constraints; the name of a large family.
         ties: "full", or "mixed" for one feature of each kind.
         store: "slots" to keep two of each node's three labels.
     """
@@ -34,6 +35,10 @@ class Form(NamedTuple):
     @property
     def slots(self) -> int | None:
         return 4 if self.store else None
+
+    def holds(self, marginals: np.ndarray) -> bool:
+        """Say whether the store has room for an optimum with these marginals."""
+        return not self.store or bool(marginals.size and (marginals.min(1) < 1e-7).all())
 
 
 class Verdict(NamedTuple):
@@ -66,9 +71,9 @@ def mask(rng: np.random.Generator) -> np.ndarray:
 
 
 def weights(rng: np.random.Generator, form: Form, edges: np.ndarray) -> np.ndarray:
-    """Draw ones or a weight per node, which `TreeReweighted` needs to be the same within a component."""
+    """Draw ones or a weight per node, which some entropies need to be the same within a component."""
     drawn = rng.uniform(0.3, 3, NODES) if rng.random() < 0.5 else np.ones(NODES)
-    return drawn[components(edges, NODES)] if form.entropy == "TreeReweighted" else drawn
+    return drawn[components(edges, NODES)] if form.entropy in ("TreeReweighted", "Exact") else drawn
 
 
 def scale(rng: np.random.Generator) -> tuple[float, bool]:

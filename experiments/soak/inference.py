@@ -55,7 +55,9 @@ def infer_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Ver
 
     best, value, strength = _maximum(scores, entropy, weight, mask), float(out.value), float(entropy.strength)
     # On trees the value is log Z itself, rounded to the nearest float and not outwards.
-    exact = form.entropy == "TreeReweighted" and any(tree for *_, tree in scores.parts(mask))
+    exact = form.entropy == "Exact" or (
+        form.entropy == "TreeReweighted" and any(tree for *_, tree in scores.parts(mask))
+    )
     slack = best.accuracy + exact * weight.max() * _rounding(scores, form, 3 * strength)
     claims = {"value": (best.value - slack, value)}
     if out.converged and best.value == -np.inf:
@@ -69,7 +71,9 @@ def infer_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Ver
     if np.ptp(np.nan_to_num(scores.tables, neginf=-1e30), axis=(1, 2)).max() < 5e3 and best.value > -np.inf:
         claims["gap"] = value - float(out.gap), best.value + slack
     solved = out.converged or (out.status == "infeasible" and best.value == -np.inf)
-    return Verdict(well_scaled and not short, solved, draws.faults(out.converged, **claims))
+    return Verdict(
+        well_scaled and not short and form.holds(best.nodes), solved, draws.faults(out.converged, **claims)
+    )
 
 
 def decode_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:
@@ -80,16 +84,14 @@ def decode_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Ve
     best = _call(dalcrf.decode, form)(*scores[:3], node_mask=mask)
 
     labels, rounding, claims = np.asarray(best.labels), _rounding(scores, form), {}
-    optimum = score = relaxed = 0.0
+    optimum = score = allowed = 0.0
     for own, part, tree in scores.parts(mask):
         highest, found = oracle.best_score(*part), oracle.scores_of(*part, labels[own])
         optimum, score = optimum + highest, score + found
         if tree:
             claims[f"tree of node {own.argmax()}"] = highest - rounding, found
-            relaxed += highest
-        elif best.converged:
-            relaxation = oracle.infer(*part)
-            relaxed += relaxation.value + relaxation.accuracy + 2e-3 * _spread(*part[:2])
+        else:
+            allowed += 2e-3 * _spread(*part[:2])
     # On a forest the bound is the score itself, rounded like it. The oracle's own sum is rounded too.
     forest = all(tree for *_, tree in scores.parts(mask))
     claims["bound"] = optimum - (rounding if forest else 1e-15 * abs(optimum)), float(best.bound)
@@ -98,8 +100,12 @@ def decode_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Ve
     claims["score"] = abs(float(best.score) - score), rounding
     claims["order"] = float(best.score), float(best.bound)
     if best.converged:
-        claims["relaxation"] = float(best.bound), relaxed + 4 * rounding
-    return Verdict(well_scaled, best.converged or optimum == -np.inf, draws.faults(best.converged, **claims))
+        claims["converged"] = float(best.gap), allowed + 4 * rounding
+    if best.optimal:
+        claims["optimal"] = optimum - 8 * rounding, score
+    # Under `jit` the bound is the relaxation's, which may be loose. The labelling must still be the best.
+    solved = best.converged or optimum == -np.inf or (form.runner == "jit" and score >= optimum - rounding)
+    return Verdict(well_scaled, solved, draws.faults(best.converged, **claims))
 
 
 def _call(function: Any, form: Form) -> Any:
@@ -108,11 +114,14 @@ def _call(function: Any, form: Form) -> Any:
 
 def _maximum(scores: _Scores, entropy: Any, weight: np.ndarray, mask: np.ndarray) -> oracle.Solution:
     """Ask cvxpy, or enumerate where the entropy is the model's own."""
-    if not isinstance(entropy, dalcrf.TreeReweighted):
+    if not isinstance(entropy, dalcrf.TreeReweighted | dalcrf.Exact):
         return oracle.infer(scores.nodes, scores.tables, scores.edges, entropy, weight * mask)
     totals, nodes = np.zeros(2), np.zeros((NODES, LABELS))
     for own, part, tree in scores.parts(mask):
-        found = oracle.log_partition(*part, float(entropy.strength)) if tree else oracle.infer(*part, entropy)
+        exact = tree or isinstance(entropy, dalcrf.Exact)
+        found = (
+            oracle.log_partition(*part, float(entropy.strength)) if exact else oracle.infer(*part, entropy)
+        )
         totals += float(weight[own][0]) * np.array(found[:2])
         nodes[own] = found.nodes if found.value > -np.inf else 0
     return oracle.Solution(*totals, nodes[mask], np.zeros(0))

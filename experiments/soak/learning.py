@@ -35,16 +35,19 @@ def trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:
         result = dalcrf.fit(graph, labels, **settings, **options, **short)
     if well_scaled:
         earlier.append(result)
-    return Verdict(well_scaled and not short, result.converged, _faults(result, graph, labels, options))
+    best, _ = oracle.learn(graph, labels, **options)
+    faults = _faults(result, best, graph, labels, options)
+    return Verdict(well_scaled and not short and form.holds(best.nodes), result.converged, faults)
 
 
 _fit_under_jit = jax.jit(dalcrf.fit, static_argnames=("pairwise", "slots"))
 
 
-def _faults(result: Any, graph: dalcrf.Graph, labels: np.ndarray, options: dict[str, Any]) -> list[str]:
+def _faults(
+    result: Any, best: oracle.Solution, graph: dalcrf.Graph, labels: np.ndarray, options: dict[str, Any]
+) -> list[str]:
     if result.status == "non-finite":
         return []
-    best, _ = oracle.learn(graph, labels, **options)
     own, _ = oracle.learn(graph, labels, at=(result.model.node_weights, result.model.edge_weights), **options)
     valid, excess = np.asarray(result.history["valid"]), own.value - own.accuracy - best.value - best.accuracy
     return draws.faults(

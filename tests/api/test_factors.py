@@ -8,7 +8,7 @@ from scipy.special import logsumexp, softmax
 
 import dalcrf
 from dalcrf.factors import AllDifferent, Count, Table
-from tests.factor_oracle import enumerate_scores, random_problem, relaxation
+from experiments.soak.factor_oracle import enumerate_scores, random_problem, relaxation
 
 
 @pytest.mark.parametrize("entropy", [dalcrf.Gini(), dalcrf.Shannon()], ids=["Gini", "Shannon"])

@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 import dalcrf
 from dalcrf.factors import Count, Learned, Table
-from tests.factor_oracle import enumerate_scores
+from experiments.soak.factor_oracle import enumerate_scores
 
 TRIPLES = np.arange(3)[:, None] + np.arange(3)
 

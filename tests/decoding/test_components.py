@@ -80,7 +80,7 @@ def test_a_bound_that_falls_below_the_score_would_show(monkeypatch):
 
     better = Standings.better
     monkeypatch.setattr(Standings, "better", lambda *a: better(*a[:-1], a[-1] - 1))
-    assert dalcrf.decode(*grid(0, 1.0)).gap < -1
+    assert dalcrf.decode(*grid(0, 1.0), time_limit=0).gap < -1
 
 
 def test_components_are_found_under_a_trace():

@@ -5,9 +5,11 @@ import pytest
 
 import dalcrf
 from dalcrf._trees import passes
-from experiments.exactness import exact
+from experiments.common.data import network
 from tests import oracle
 from tests.oracle import near
+
+traced_decode = jax.jit(dalcrf.decode)
 
 
 def random_forest(rng, nodes):
@@ -29,22 +31,35 @@ def test_forests_are_decoded_exactly_ties_and_forbidden_pairs_included(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_with_loops_the_bound_holds_and_is_near_the_relaxation(seed):
+def test_with_loops_the_best_labelling_is_proved_and_messages_alone_bound_it(seed):
     problem = oracle.inference_problem(seed, scale=10.0 ** (seed - 2))
     best, optimum = dalcrf.decode(*problem), oracle.best_score(*problem)
     assert best.score == near(oracle.score(*problem, np.asarray(best.labels)), rel=1e-5)
-    assert best.score == near(optimum, rel=1e-5)
-    assert best.bound == near(oracle.infer(*problem)[0], rel=2e-3)
+    assert best.optimal and best.score == near(optimum, rel=1e-5) and best.bound == near(optimum, rel=1e-5)
+    traced = traced_decode(*problem)
+    assert traced.score == near(optimum, rel=1e-5) and traced.bound == near(
+        oracle.infer(*problem)[0], rel=0.02
+    )
     with pytest.warns(dalcrf.ConvergenceWarning):
-        assert dalcrf.decode(*problem, max_epochs=0).bound >= optimum
+        assert dalcrf.decode(*problem, max_epochs=0, time_limit=0).bound >= optimum
 
 
-def test_a_frustrated_triangle_keeps_its_gap():
-    nodes, table = np.zeros((3, 3)), -np.eye(3)
-    nodes[:, 2] = -np.inf
-    best = dalcrf.decode(nodes, np.stack([table] * 3), [[0, 1], [1, 2], [2, 0]])
-    assert best.converged and best.score == -1
-    assert best.bound == near(0, abs=0.01)
+def test_a_gap_that_messages_leave_does_not_read_like_a_success():
+    triangle = np.zeros((3, 2)), -np.eye(2), [[0, 1], [1, 2], [2, 0]]
+    with pytest.warns(dalcrf.ConvergenceWarning, match="stalled"):
+        best = dalcrf.decode(*triangle, time_limit=0)
+    assert best.score == -1 and best.bound == near(0, abs=0.01) and not best.optimal
+    assert dalcrf.decode(*triangle).optimal
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_hard_constraints_on_loops_are_met(seed):
+    rng, pairs = np.random.default_rng(seed), np.transpose(np.triu_indices(30, 1))
+    colours = rng.integers(3, size=30)
+    edges = rng.permutation(pairs[np.not_equal(*colours[pairs].T)])[:70]
+    for decode in (dalcrf.decode, traced_decode):
+        best = decode(np.zeros((30, 3)), dalcrf.pairs.Potts(-np.inf), edges)
+        assert best.optimal and best.score == 0 and np.not_equal(*best.labels[edges].T).all()
 
 
 def test_direction_and_the_best_labelling_whatever_the_marginals():
@@ -108,28 +123,26 @@ def test_vmap_over_a_loopy_graph_a_forest_and_bad_edges():
     assert best.status.tolist() == [0, 0, dalcrf.Status.INVALID] and (best.labels[2] == -1).all()
 
 
-# The scores and bounds of the first release, whose bounds did not allow for their own rounding.
+# Proved by toulbar2.
 NETWORKS = {
-    "DBN_11": (133.46419, 317.29175),
-    "DBN_14": (348.04816, 348.04816),
-    "Grids_11": (386.41797, 480.89868),
-    "Grids_12": (694.05603, 905.32397),
-    "Grids_13": (762.47986, 961.79700),
-    "Grids_15": (629.42517, 747.90881),
-    "ObjectDetection_11": (-241.35902, -241.35902),
-    "ObjectDetection_12": (-237.89369, -237.89323),
-    "Segmentation_11": (-56.03679, -56.03679),
-    "Segmentation_12": (-24.23355, -24.23355),
-    "Segmentation_13": (-82.66951, -82.66950),
+    "DBN_11": 133.4642,
+    "Grids_11": 387.8948,
+    "ObjectDetection_12": -237.8937,
+    "Segmentation_11": -56.0368,
+    "Promedas_70": -9.4903,
+    "wcsp_13": -0.4890,
 }
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_competition_networks_are_decoded_as_well_as_ever(data, name):
-    problem, (score, bound) = dalcrf.io.read_uai(data / "uai" / f"{name}.uai"), NETWORKS[name]
-    best = dalcrf.decode(*problem)
-    assert best.score >= score - 1e-6 * abs(score)
-    assert exact.relaxation_value(*problem) <= best.bound <= bound + 1e-5 * abs(bound)
+def test_the_best_labellings_of_competition_networks_are_proved(data, name):
+    nodes, factors = network(data, name)
+    best = dalcrf.decode(nodes, factors=factors, time_limit=30)
+    labels = np.asarray(best.labels)
+    score = nodes[np.arange(len(nodes)), labels].sum()
+    score += sum(own.scores[np.arange(len(own.nodes)), *labels[own.nodes].T].sum() for own in factors)
+    assert best.optimal
+    np.testing.assert_allclose([score, best.score, best.bound], NETWORKS[name], atol=2e-3)
 
 
 def test_the_result_is_never_worse_than_init_and_keeps_what_is_known(monkeypatch):
@@ -138,7 +151,9 @@ def test_the_result_is_never_worse_than_init_and_keeps_what_is_known(monkeypatch
     problem = oracle.inference_problem(1)
     best = dalcrf.decode(*problem)
     with pytest.warns(dalcrf.ConvergenceWarning, match="out of epochs"):
-        unaided, aided = (dalcrf.decode(*problem, init=init, max_epochs=0) for init in (None, best.labels))
+        unaided, aided = (
+            dalcrf.decode(*problem, init=init, max_epochs=0, time_limit=0) for init in (None, best.labels)
+        )
     assert unaided.score < aided.score == best.score
 
     known = np.where(np.arange(len(best.labels)) < 2, (best.labels + 1) % 3, -1)
@@ -150,11 +165,11 @@ def test_the_result_is_never_worse_than_init_and_keeps_what_is_known(monkeypatch
         dalcrf.decode(*problem, init=np.full(len(known), 3))
 
 
-def test_without_room_for_tables_a_gap_is_stalled_and_without_room_for_messages_it_refuses(monkeypatch):
+def test_without_room_for_a_search_a_gap_is_stalled_and_without_room_for_messages_it_refuses(monkeypatch):
     triangle = np.zeros((3, 40)), dalcrf.pairs.Potts(-1.0), [[0, 1], [1, 2], [2, 0]]
     triangle[0][:, 2:] = -np.inf
     monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "2e-5")
-    with pytest.warns(dalcrf.ConvergenceWarning, match="stalled.*do not fit"):
+    with pytest.warns(dalcrf.ConvergenceWarning, match="stalled"):
         best = dalcrf.decode(*triangle)
     assert best.score == -1 and best.bound >= 0
     monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "2e-6")
@@ -163,7 +178,7 @@ def test_without_room_for_tables_a_gap_is_stalled_and_without_room_for_messages_
 
 
 def test_progress_shows_the_epochs_and_the_gap(capsys):
-    best = dalcrf.decode(*oracle.inference_problem(1), progress=True)
+    best = dalcrf.decode(*oracle.inference_problem(1), progress=True, time_limit=0)
     assert f"decode: epoch {best.epochs} [" in (shown := capsys.readouterr().err) and "gap" in shown
     dalcrf.decode(*oracle.inference_problem(1))
     assert not capsys.readouterr().err

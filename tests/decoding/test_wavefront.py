@@ -28,8 +28,7 @@ def pairs_and_tables(kind, rng, edges):
     ("kind", "shape", "connectivity"),
     [("potts", (16, 19), 4), ("linear", (19, 16), 4), ("scaled", (16, 17), 8), ("tables", (17, 16), 8)],
 )
-def test_messages_alone_reach_the_best_labelling_of_an_image(kind, shape, connectivity, monkeypatch):
-    monkeypatch.setattr("dalcrf._decoding.decoder.relax", lambda standings, task, scores, found, *_: found)
+def test_messages_alone_reach_the_best_labelling_of_an_image(kind, shape, connectivity):
     rng = np.random.default_rng(0)
     edges = rng.permutation(dalcrf.grid_edges(*shape, connectivity=connectivity))[:-20]
     nodes = connectivity / 2 * rng.normal(size=(np.prod(shape), LABELS))
@@ -37,18 +36,20 @@ def test_messages_alone_reach_the_best_labelling_of_an_image(kind, shape, connec
     pairs, tables = pairs_and_tables(kind, rng, len(edges))
     assert diagonals(edges, len(nodes), LABELS) is not None
 
-    best, optimum = dalcrf.decode(nodes, pairs, edges), exact.best_labelling(nodes, tables, edges)[1]
+    best, optimum = (
+        dalcrf.decode(nodes, pairs, edges, time_limit=0),
+        exact.best_labelling(nodes, tables, edges)[1],
+    )
     assert best.score == pytest.approx(scores_of(nodes, tables, edges, np.asarray(best.labels)), rel=1e-5)
     assert best.score == pytest.approx(optimum, rel=1e-5) and optimum <= best.bound <= optimum + 0.2
     with pytest.warns(dalcrf.ConvergenceWarning):
         assert all(
-            dalcrf.decode(nodes, pairs, edges, max_epochs=n, tolerance=1e-9).bound >= optimum for n in (1, 2)
+            dalcrf.decode(nodes, pairs, edges, max_epochs=n, tolerance=1e-9, time_limit=0).bound >= optimum
+            for n in (1, 2)
         )
 
 
-def test_a_mask_may_leave_trees_in_an_image_on_the_host_and_under_jit(monkeypatch):
-    # This leaves out the relaxation, which compiles slowly.
-    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "1e-4")
+def test_a_mask_may_leave_trees_in_an_image_on_the_host_and_under_jit():
     rng, edges, mask = np.random.default_rng(1), dalcrf.grid_edges(16, 19), np.ones((16, 19), bool)
     mask[1], mask[5, 5] = False, False
     nodes, mask = 2 * rng.normal(size=(mask.size, LABELS)), mask.ravel()

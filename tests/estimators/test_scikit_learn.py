@@ -25,6 +25,7 @@ CANNOT_APPLY = {
         classifiers_classes classifiers_regression_target decision_proba_consistency""",
     "It wants a column for each of two classes, where there is one for each label.": """classifiers_train
         estimator_sparse_array estimator_sparse_matrix""",
+    "It wants each label to be its likeliest, which only method='marginal' gives.": "classifier_multioutput",
     "It wants two fits to agree to 1e-7, and each stops at a gap of 1e-3.": """
         sample_weight_equivalence_on_dense_data sample_weight_equivalence_on_sparse_data""",
 }
@@ -68,6 +69,10 @@ def test_scikit_learns_own_checks(estimator, check):
 )
 def test_the_checks_that_pass_no_table_hold_for_the_classifier(name):
     getattr(estimator_checks, f"check_{name}")("CRFClassifier", CRFClassifier())
+
+
+def test_the_marginal_method_predicts_the_rounded_probabilities():
+    estimator_checks.check_classifier_multioutput("MultiLabelCRF", MultiLabelCRF(**QUICK, method="marginal"))
 
 
 def test_a_weight_of_two_repeats_a_row():

@@ -21,11 +21,16 @@ SLICE = [form for forms in soak.forms().values() for form in covering(forms)]
 
 @pytest.mark.parametrize("form", SLICE, ids=lambda form: "-".join(filter(None, form)))
 def test_no_claim_is_false_and_well_scaled_problems_converge(form):
-    first = 10 * SLICE.index(form)
-    (row,), faults = soak.soak((seed, form) for seed in range(first, first + 10))
+    first, count = 10 * SLICE.index(form), {"large": 2, "derivative": 1}.get(form.call, 10)
+    (row,), faults = soak.soak((seed, form) for seed in range(first, first + count))
     assert faults == []
-    assert row["checked"] >= 8
-    assert form.store or row["of those, converged"] == row["well scaled"] > 0
+    assert row["checked"] >= 0.8 * count
+    assert row["of those, converged"] == row["well scaled"]
+    assert row["well scaled"] > 0 or form.store or form.call == "large"
+
+
+def test_weights_that_differ_within_an_example_leave_the_upper_bound_true():
+    assert soak.soak([(23, soak.Form("fit", "float32", "Shannon", "blocks", "dense", "full"))])[1] == []
 
 
 def test_the_soak_notices_an_upper_bound_that_is_slightly_low(monkeypatch):

@@ -14,7 +14,7 @@ def test_large_problems_take_few_shapes_at_little_padding():
     shapes, counts = set(), np.unique(np.geomspace(1025, 2**22, 3000).astype(int))
     for count in map(int, counts):
         sizes = Sizes(count, 2 * count, 11, (1100, 242), (100, 2), 4, shared=True)
-        layout = choose_layout(sizes, None)
+        layout = choose_layout(sizes, None)[:2]
         assert all(side.cliques <= side.number * side.size <= 1.15 * side.cliques for side in layout)
         shapes.add(tuple(side[1:] for side in layout))
     assert len(shapes) <= 12 * 12  # A dozen for each doubling.

@@ -14,6 +14,7 @@ from dalcrf._kernels.sweeps import take
 from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
 from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, multiplier_step
 from dalcrf._method.moments import moment_errors
+from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.repair import repair
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._method.steps import sdca_step
@@ -65,7 +66,7 @@ class TestSteps(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_recentring_minimises_the_proximal_objective(self):
         centre, errors, gram = np.random.default_rng(0).random((3, 5))
-        weights = self.variant(recentre)(2.0, centre, errors, 0.0, 0.3, gram).weights
+        weights = self.variant(recentre)(Regulariser(2.0), centre, errors, 0.0, 0.3, gram).weights
         # The slope of λ/2 ‖w‖² + ⟨w, Ψ(μ - y)⟩ + σ/2 ‖w - w̄‖² in the metric M.
         np.testing.assert_allclose(2 * weights + errors + 0.3 * gram * (weights - centre), 0, atol=1e-12)
 

@@ -219,7 +219,7 @@ def test_derivatives_are_those_of_the_optimum(kind, float64):
 
 def test_other_solvers_and_too_large_tables_are_refused():
     graph, labels = sentences(0)
-    with pytest.raises(ValueError, match="only solver=dalcrf.IDAL"):
+    with pytest.raises(ValueError, match="Use solver=dalcrf.IDAL"):
         fit(graph, labels, solver=dalcrf.ScalarIDAL())
     edges = dalcrf.chain_edges(100_000)
     chain = dalcrf.Graph(np.ones((100_000, 1)), edges, edge_types=np.arange(len(edges)) % 2)

@@ -1,5 +1,5 @@
 from experiments.common import workloads
-from experiments.exactness import certified, decoding
+from experiments.exactness import certified
 
 
 def test_ocr_reaches_the_known_optimum_within_100_epochs(data):
@@ -7,8 +7,3 @@ def test_ocr_reaches_the_known_optimum_within_100_epochs(data):
     dual, primal = (float(row[name].replace(",", "")) for name in ("dual", "primal"))
     assert dual <= 4234.72 and primal >= 4233.70 and primal - dual <= 1e-3 * primal
     assert row["epochs"] <= 100 and row["test accuracy"] >= 0.805
-
-
-def test_decoding_proves_a_segmentation_network(data):
-    (row,) = decoding.main([str(data), "--quick"])
-    assert row["score"] == row["optimum"] == row["bound"]
