@@ -30,7 +30,7 @@ def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, 
     """
     nodes = jnp.asarray(node_tables)
     _, cliques = _cliques(Graph(np.zeros((len(nodes), 0)), edges), nodes.shape[1])
-    return cliques_first(constraint.consistency(cliques, nodes, cliques_last(jnp.asarray(edge_tables))))
+    return cliques_first(constraint.consistency(cliques, nodes, _tables(edge_tables, cliques)))
 
 
 @public("dalcrf.ops")
@@ -51,9 +51,8 @@ def moments(
     graph: Graph, node_tables: Any, edge_tables: Any, *, pairwise: str | Sequence[str] = "full"
 ) -> Weights:
     """Apply Ψ: sum features ⊗ tables over the live cliques of each type, giving the shapes of the weights."""
-    nodes, edges = cliques_last(jnp.asarray(node_tables)), cliques_last(jnp.asarray(edge_tables))
-    on_nodes, on_edges = _cliques(graph, len(nodes), pairwise)
-    return psi.moments(on_nodes, nodes), psi.moments(on_edges, edges)
+    nodes, edges = _cliques(graph, jnp.asarray(node_tables).shape[-1], pairwise)
+    return psi.moments(nodes, _tables(node_tables, nodes)), psi.moments(edges, _tables(edge_tables, edges))
 
 
 @public("dalcrf.ops")
@@ -65,6 +64,15 @@ def moments_adjoint(
     on_nodes, on_edges = _cliques(graph, nodes.shape[-1], pairwise)
     scores = psi.moments_adjoint(on_nodes, nodes), psi.moments_adjoint(on_edges, tie(edges, on_edges.ties))
     return cliques_first(scores[0]), cliques_first(scores[1])
+
+
+def _tables(given: Any, cliques: Nodes | Edges) -> Array:
+    """Check that there is a table for each clique, and put the clique axis last."""
+    import chex  # It takes 0.1 s to load, which a program that only solves need not spend.
+
+    tables = jnp.asarray(given)
+    chex.assert_shape(tables, (len(cliques.weight), *cliques.features.table), exception_type=ValueError)
+    return cliques_last(tables)
 
 
 def _cliques(graph: Graph, labels: int, pairwise: str | Sequence[str] = "full") -> tuple[Nodes, Edges]:

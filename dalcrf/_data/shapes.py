@@ -43,10 +43,3 @@ Degrees: TypeAlias = Float[Tensor, "*ends cliques"]
 
 Weights: TypeAlias = tuple[Tensor, ...]
 """The node weights W, the edge weights V and those of each group of factors, or anything of their shapes."""
-
-
-def assert_shape(arrays: Tensor | list[Tensor], shape: tuple[int | None, ...]) -> None:
-    """Check a kernel's arguments. None is any size."""
-    import chex  # It takes 0.1 s to load, which a program that only tags need not spend.
-
-    chex.assert_shape(arrays, shape)

@@ -1,5 +1,6 @@
 """Elimination orders of one connected graph. The search counts its work, so it always finds the same one."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -14,6 +15,7 @@ from scipy.sparse.csgraph import breadth_first_order
 HOPELESS = 44  # The bits of a count of entries that no machine holds.
 _PATCH = 4000  # A larger graph is first tried on so many nodes, which shows at once that an image is wide.
 _SEARCH_SHARE, _LONGEST_SEARCH = 0.2, 2.0  # Of the time that the best order so far would take; seconds.
+_REMEMBERED = 20_000  # The most ends of edges in a graph whose order is kept.
 _PER_NEIGHBOUR = 3e-6  # The seconds that trying an order takes, for each node of each clique.
 
 
@@ -48,7 +50,21 @@ def find_order(
         patch = breadth_first_order(adjacency, np.diff(adjacency.indptr).argmax())[0][:_PATCH]
         if (part := find_order(adjacency[patch][:, patch], sizes[patch], 0, 0)).bits > HOPELESS:
             return part
-    neighbours = [row.tolist() for row in np.split(adjacency.indices, adjacency.indptr[1:-1])]
+    graph = (tuple(own.tolist()) for own in (adjacency.indices, adjacency.indptr, sizes))
+    return (_remembered if adjacency.nnz <= _REMEMBERED else _search)(*graph, per_entry, seconds)
+
+
+def _search(
+    indices: tuple[int, ...],
+    starts: tuple[int, ...],
+    sizes: tuple[int, ...],
+    per_entry: float,
+    seconds: float,
+) -> Order:
+    adjacency = scipy.sparse.csr_array(
+        (np.ones(len(indices)), np.array(indices, np.int32), np.array(starts, np.int32)), (len(sizes),) * 2
+    )
+    neighbours = [list(indices[start:end]) for start, end in itertools.pairwise(starts)]
     bits, best, effort = np.log2(sizes).tolist(), None, 0.0
     for tries, nodes in enumerate(_candidates(adjacency, neighbours, bits), 1):
         order = _measure(nodes, neighbours, bits)
@@ -63,6 +79,10 @@ def find_order(
             break
     assert best is not None
     return best._replace(effort=effort)
+
+
+# A training loop solves the same graphs again and again.
+_remembered = functools.lru_cache(64)(_search)
 
 
 def _candidates(

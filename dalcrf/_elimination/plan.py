@@ -121,7 +121,9 @@ def _all_trees(
     allowed: np.ndarray, groups: list[Group], passes: float, seconds: float
 ) -> list[tuple[_Alike, Tree]] | None:
     found = []
-    for alike, tree in _trees(allowed.sum(1).clip(1), groups, passes, seconds, _BRIEF_SEARCH):
+    for alike, tree in _trees(
+        allowed.sum(1).clip(1), groups, passes, seconds, min(seconds / 10, _BRIEF_SEARCH)
+    ):
         if tree is None:
             return None
         found.append((alike, tree))

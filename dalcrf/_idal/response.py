@@ -6,12 +6,12 @@ bear. So the iteration never forms ξ. It keeps the move of the tables, and meas
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Tables, Tensor
@@ -23,6 +23,7 @@ from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.moments import moments
 from dalcrf._method.problem import Edges, Problem
 from dalcrf._method.roundoff import epsilon
+from dalcrf._runtime.krylov import self_adjoint
 
 _TOLERANCE = 16  # The residual to reach, in units of ε times the size of the answer.
 _FLOOR = 2  # Or in units of ε times the size of the first guess, whose rounding stays in the answer.
@@ -179,24 +180,19 @@ def respond(system: Linearisation, direct: Change) -> Change:
         system: The problem at its optimum.
         direct: The change of z + ∇h and of λw + Ψ(p - y), with p, w and ξ held.
     """
-    # With the cliques' weights in, the map is symmetric, so the same solve serves reverse mode. That wants
-    # one vector, all of which depends on the tangent. The matrix matters only to higher derivatives.
+    # With the cliques' weights in, the map is symmetric.
     forces = tuple(c.weight * scores for c, scores in zip(system.block, direct.tables, strict=True))
-    vector, unravel = ravel_pytree(direct._replace(tables=forces))
-
-    def solve(_: object, vector: Array) -> Array:
-        return ravel_pytree(_solve(system, unravel(vector)))[0]
-
-    return unravel(lax.custom_linear_solve(lambda same: same, vector, solve, symmetric=True))
+    return self_adjoint(partial(_solve, system), direct._replace(tables=forces))
 
 
 class _Iterate(NamedTuple):
-    """The state of the iteration. `square` is the residual's, preconditioned."""
+    """The state of the iteration. `square` is the residual's, preconditioned, and `floor` its least goal."""
 
     moved: Change
     residual: Point
     direction: Point
     square: Tensor
+    floor: Tensor
     going: Mask
     count: Count
 
@@ -224,14 +220,6 @@ def _solve(system: Linearisation, forces: Change) -> Change:
         )
         return system.summed(squares, tuple(regularization * w * w for w in moved.weights))
 
-    def measure(moved: Change) -> tuple[Point, Point, Tensor]:
-        residual = system.residual(moved, direct)
-        scaled = jax.tree.map(jnp.divide, residual, diagonal)
-        return residual, scaled, dot(residual, scaled)
-
-    def unsolved(moved: Change, square: Tensor) -> Mask:
-        return square > epsilon(square) ** 2 * _TOLERANCE**2 * size(moved) + floor
-
     def iterate(now: _Iterate) -> _Iterate:
         scores = reparametrised_tables(system.problem, now.direction)
         step = Change(system.response(scores), now.direction.weights)
@@ -240,17 +228,20 @@ def _solve(system: Linearisation, forces: Change) -> Change:
         length = jnp.where(now.going, divide(dot(now.residual, now.direction), curvature), 0)
         moved = jax.tree.map(jnp.add, now.moved, system.times(length, step))
 
-        residual, scaled, square = measure(moved)
-        going = now.going & unsolved(moved, square)
+        residual = system.residual(moved, direct)
+        scaled = jax.tree.map(jnp.divide, residual, diagonal)
+        square, reached, eps = dot(residual, scaled), size(moved), epsilon(unit)
+        floor = jnp.where(now.count == 0, (_FLOOR * eps) ** 2 * (reached + square), now.floor)
+        going = now.going & (square > (_TOLERANCE * eps) ** 2 * reached + floor)
         keep = jnp.where(going, divide(square, now.square), 0)
         _, *groups, on_counts = system.on_cliques(keep)
         keeps = Point((keep[0],) * len(direct), tuple(groups), None if scaled.counts is None else on_counts)
         direction = jax.tree.map(lambda new, own, old: new + own * old, scaled, keeps, now.direction)
-        return _Iterate(moved, residual, direction, square, going, now.count + 1)
+        return _Iterate(moved, residual, direction, square, floor, going, now.count + 1)
 
-    residual, scaled, square = measure(start)
-    floor = (_FLOOR * epsilon(square)) ** 2 * (size(start) + square)
     limit = min(_LEAST_ITERATIONS + _PER_CLIQUE * sum(len(c.weight) for c in block), _MOST_ITERATIONS)
-    first = _Iterate(start, residual, scaled, square, unsolved(start, square), jnp.int32(0))
+    # With no direction the first turn only measures, which then need not be compiled twice.
+    none, zero = jax.tree.map(jnp.zeros_like, diagonal._replace(weights=direct)), jnp.zeros_like(unit)
+    first = _Iterate(start, none, none, zero, zero, zero == 0, jnp.int32(0))
     last = lax.while_loop(lambda now: now.going.any() & (now.count < limit), iterate, first)
     return system.times(jnp.where(last.going | ~jnp.isfinite(last.square), jnp.nan, unit), last.moved)

@@ -67,13 +67,13 @@ class SlotIDAL(BlockIDAL):
 
     def saturated(self, problem: Problem, state: State, audit: Audit, steps: Count) -> Flag:
         """Say whether most of the gap is on nodes that would give mass to a label which they do not keep."""
-        assert audit.pricing is not None
+        assert audit.found is not None
 
         def shut_out(nodes: Nodes, tables: Tables, kept: Kept, scores: Tables, gaps: PerClique) -> PerClique:
             outside = place(jnp.full(kept.shape, -jnp.inf, scores.dtype), kept, scores)
             return jnp.where(largest(outside) > _level(problem.entropy, nodes, tables, scores), gaps, 0)
 
-        gaps = map_blocks(shut_out, problem.nodes, state.nodes, state.kept, *audit.pricing[1:])
+        gaps = map_blocks(shut_out, problem.nodes, state.nodes, state.kept, *audit.found[1:])
         return (
             (steps >= 2 * CHUNK)
             & (steps % CHUNK == 0)
@@ -81,8 +81,8 @@ class SlotIDAL(BlockIDAL):
         )
 
     def review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
-        assert audit.pricing is not None
-        multipliers, scores, _ = audit.pricing
+        assert audit.found is not None
+        multipliers, scores, _ = audit.found
         kept = map_blocks(partial(_exchange, steps), problem.nodes, state.nodes, state.kept, scores)
         return super().review(problem, state.replace(kept=kept, multipliers=multipliers), audit, steps)
 

@@ -110,6 +110,7 @@ class BlockIDAL(CliqueSolver):
     def init(self, problem: Problem, state: State) -> State:
         """Give a starting state its memory."""
         sides, least, given = (problem.nodes, *problem.groups), self._least(problem), self.settings.proximal
+        given = given if problem.has_weights else jnp.ones((), least[0].dtype)
         proximal = tuple(penalties.first_proximal(problem, c) if given is None else given for c in sides)
         curvature = tuple(
             (w.size > 0) / (sigma * len(c.weight))
@@ -174,7 +175,11 @@ class BlockIDAL(CliqueSolver):
     def review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
         memory = state.memory
         due = (steps > 0) & (steps % CHUNK == 0)  # So that the path does not depend on the tolerance.
-        lowered = penalties.next_proximal(problem, audit, memory.proximal)
+        lowered = (
+            penalties.next_proximal(problem, audit, memory.proximal)
+            if problem.has_weights
+            else memory.proximal
+        )
         return state.replace(
             weights=audit.weights,
             memory=memory._replace(

@@ -41,7 +41,12 @@ def start_learning(problem: Problem, solver: CliqueSolver, warm: State | None) -
 
 
 def start_inference(problem: Problem, solver: CliqueSolver, warm: Multipliers | None) -> State:
-    """Start each clique at its own maximiser, given earlier multipliers if there are any."""
+    """Start each clique at its own maximiser, given earlier multipliers if there are any.
+
+    Without those, projected steps get there as soon from uniform tables, which take less compiling.
+    """
+    if warm is None and solver.active is None and not problem.entropy._entropic:
+        return solver.init(problem, _at_the_truth(problem, None))
     state = _zeros(problem)
     if warm is not None:
         warm = jax.tree.map(lambda own: jnp.where(jnp.isfinite(own), own, 0), warm)
@@ -92,7 +97,9 @@ def _keep(problem: Problem, merits: Tensor, count: int | None) -> Tensor | None:
 def _at_the_truth(problem: Problem, count: int | None) -> State:
     def cold(cliques: Cliques) -> Tables:
         truth = cliques.truth()
-        return problem.entropy._start(truth + (cliques.labels < 0) / truth[..., 0].size, _allowed(cliques))
+        allowed = jnp.broadcast_to(_allowed(cliques), truth.shape)
+        uniform = (cliques.labels < 0) * allowed / jnp.maximum(total(allowed.astype(truth.dtype)), 1)
+        return problem.entropy._start(truth + uniform, allowed)
 
     state, (labels,) = _zeros(problem), problem.nodes.features.table
     kept = _keep(problem, jnp.zeros((1, labels, 1), problem.nodes.weight.dtype), count)

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from dalcrf._data.shapes import AtEnds, Ends, NodeRows, Tables, Tensor, assert_shape
+from dalcrf._data.shapes import AtEnds, Ends, NodeRows, Tables, Tensor
 from dalcrf._kernels.fusion import unfused
 
 
@@ -16,13 +16,11 @@ IN_BOUNDS: _Indexing = {"mode": "promise_in_bounds", "wrap_negative_indices": Fa
 
 def at_ends(rows: NodeRows, ends: Ends) -> AtEnds:
     """Look up the nodes at the ends of each edge or factor."""
-    assert_shape([rows, ends], (None, None))
     return unfused(rows.at[ends].get(**IN_BOUNDS).swapaxes(1, 2))
 
 
 def add_at_ends(rows: NodeRows, ends: Ends, values: AtEnds) -> NodeRows:
     """Add each end's values to its node."""
-    assert_shape(values, (len(ends), rows.shape[1], ends.shape[1]))
     return rows.at[ends].add(unfused(values).swapaxes(1, 2), **IN_BOUNDS)
 
 

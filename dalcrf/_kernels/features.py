@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from dalcrf._data.arrays import is_traced, namespace, take_rows
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import Tensor, assert_shape
+from dalcrf._data.shapes import Tensor
 from dalcrf._data.sparse import Rows, SparseRows, overflow_of, stored_values
 from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.fusion import materialised
@@ -69,7 +69,6 @@ class Features(Pytree):
 
     def times(self, weights: Array) -> Array:
         """Multiply each clique's features by its type's weights, giving a table per clique."""
-        assert_shape(weights, self.shape)
         types, width, *table = self.shape
         cliques, size = len(self.types), math.prod(table)
         matrix = weights.reshape(types * width, size)
@@ -95,7 +94,6 @@ class Features(Pytree):
 
     def outer_sum(self, tables: Array, factors: Array) -> Array:
         """Sum factor · features ⊗ table per type. The factors go on the smaller of the two."""
-        assert_shape(tables, (*self.shape[2:], len(self.types)))
         if self.pieces is not None or len(self.values) > math.prod(self.shape[2:]):
             return self._outer_sum(tables * factors)
         return self.replace(values=self.values * factors)._outer_sum(tables)

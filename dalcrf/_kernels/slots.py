@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import Kept, Tables, Tensor, assert_shape
+from dalcrf._data.shapes import Kept, Tables, Tensor
 from dalcrf._kernels.ends import IN_BOUNDS
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.fusion import unfused
@@ -31,7 +31,6 @@ def pick(values: Tables, kept: Kept) -> Tables:
 
 def place(values: Tables, kept: Kept, into: Tables) -> Tables:
     """Undo `pick`: write the kept labels' entries into [..., K, cliques]."""
-    assert_shape(values, kept.shape)
     return into.ravel().at[_flat(kept, into.shape[-2])].set(unfused(values), **IN_BOUNDS).reshape(into.shape)
 
 

@@ -54,8 +54,9 @@ def largest(tables: Array) -> Array:
 
 
 def _with_few_axes(tables: Array) -> Array:
-    """Each axis costs a kernel."""
-    return tables if tables.ndim <= 3 else tables.reshape(math.prod(tables.shape[:-1]), tables.shape[-1])
+    """Each axis costs a kernel. On two long ones, that is still quicker than one kernel for both."""
+    entries = math.prod(tables.shape[:-1])
+    return tables if tables.ndim <= 3 and entries > 16 else tables.reshape(entries, tables.shape[-1])
 
 
 def largest_along(array: Array, axis: int) -> Array:

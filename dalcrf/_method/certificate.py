@@ -81,7 +81,7 @@ class Audit(NamedTuple):
         gaps: The gap of each connected component, or the one gap if they share weights.
         primals: Likewise, the upper bounds.
         unrepaired: Likewise, the certificate's `unrepaired`.
-        pricing: With slots, what was found about all the labels.
+        found: What else the solver's `review` needs. With slots, that is a `Pricing`.
     """
 
     certificate: Certificate
@@ -90,7 +90,7 @@ class Audit(NamedTuple):
     gaps: Tensor
     primals: Tensor
     unrepaired: Tensor | float = 0.0
-    pricing: Pricing | None = None
+    found: Any = None
 
 
 class _Terms(NamedTuple):
@@ -272,26 +272,27 @@ def _bounds(
 ) -> Certificate:
     """Add the terms in the weights, and allow for rounding. `repaired` is Ψ(μ - y) after the repair."""
     regulariser, unit = problem.regulariser, epsilon(sums.gap)
-    noise = weight_noise(problem.raw_gram, weights, peaks.weight)
-    penalty = regulariser.value(weights)
-    upper, lower = sums.primal + penalty, dual(sums.dual, repaired, regulariser)
-    gap = widened(sums.gap, noise.all_scores * peaks.softness / 2)
-    gap += regulariser.gap(weights, repaired, noise.moments)
-    rounding = unit * sums.size + jnp.sqrt(sums.inexact) * jnp.sqrt(noise.worst_scores)
-    above = rounding + 2 * unit * (jnp.abs(upper) + penalty)
-    below = rounding + 2 * unit * (jnp.abs(lower) + jnp.abs(sums.dual))
-    below += regulariser.conjugate(repaired, noise.moments) - regulariser.conjugate(repaired)
+    upper, lower, gap, inner_gap = sums.primal, sums.dual, sums.gap, sums.inner_gap
+    above = below = unit * sums.size
+    if problem.has_weights:
+        noise, penalty = weight_noise(problem.raw_gram, weights, peaks.weight), regulariser.value(weights)
+        upper, lower = upper + penalty, dual(lower, repaired, regulariser)
+        gap = widened(gap, noise.all_scores * peaks.softness / 2)
+        gap += regulariser.gap(weights, repaired, noise.moments)
+        rounding = above + jnp.sqrt(sums.inexact) * jnp.sqrt(noise.worst_scores)
+        above = rounding + 2 * unit * penalty
+        below = rounding + regulariser.conjugate(repaired, noise.moments) - regulariser.conjugate(repaired)
+        groups = zip(weights[1:], errors[1:], repaired[1:], strict=True)
+        inner_gap += regulariser.gap(weights, errors) - sum((w * (own - new)).sum() for w, own, new in groups)
+    above, below = above + 2 * unit * jnp.abs(upper), below + 2 * unit * (jnp.abs(lower) + jnp.abs(sums.dual))
     # The gap and the bounds are found apart from each other. Where they disagree, the worse one stands.
     gap = jnp.maximum(gap, upper - lower - above - below)
-    shift = sum(
-        (w * (own - fixed)).sum() for w, own, fixed in list(zip(weights, errors, repaired, strict=True))[1:]
-    )
     return Certificate(
         primal=upper + above,
         dual=jnp.minimum(lower - below, upper + above - gap),
         gap=gap,
         residual=peaks.residual,
         violation=sums.violation,
-        inner_gap=sums.inner_gap - shift + regulariser.gap(weights, errors),
+        inner_gap=inner_gap,
         unrepaired=peaks.unrepaired,
     )

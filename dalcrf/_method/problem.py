@@ -130,6 +130,11 @@ class Problem(Pytree, Shared):
         """The edges, and then the factors."""
         return self.edges, *self.factors
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether there is anything to learn, as in inference there is not."""
+        return any(gram.size for gram in self.gram)
+
     def tied(self, weights: Weights) -> Weights:
         """Project weights onto the subspace that the ties allow."""
         return weights[0], tie(weights[1], self.edges.ties), *weights[2:]

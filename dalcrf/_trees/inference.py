@@ -81,7 +81,7 @@ def maximise(backend: Backend, task: Task, field: Field, request: Request, verdi
 
     field = backend.put(field)
     run = backend.solve(field, _Descend(), goal, seed, backend.call(_start, field, messages))
-    found = jax.tree.map(as_array, backend.call(_examine, field, run.state.messages))
+    found = jax.tree.map(as_array, run.state[1])
     marks = {"unrepaired": run.certificate.unrepaired, "infeasible": run.at_nodes(plan.root)}
     return found._replace(epochs=run.steps, status=run.status, **marks)
 
@@ -90,10 +90,12 @@ def _on_forest(plan: Schedule, nodes: NodeRows, pairs: PairScores) -> Beliefs:
     return sum_product(Field(plan, nodes, pairs), None)
 
 
-def _start(field: Field, messages: Tables) -> Descent:
-    return Descent.at(messages + 0, jnp.ones_like(field.nodes[:, 0]))
+def _start(field: Field, messages: Tables) -> tuple[Descent, Solved]:
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(_examine, field, messages))
+    return Descent.at(messages + 0, jnp.ones_like(field.nodes[:, 0])), nothing
 
 
+@jax.jit  # So that it is traced once.
 def _examine(field: Field, messages: Tables) -> Solved:
     beliefs = sum_product(field, messages)
     point, zero = feasible_point(field, beliefs), jnp.int32(0)
@@ -109,14 +111,19 @@ def bound_rounding(field: Field, beliefs: Beliefs, messages: Tables | None) -> P
     return epsilon(sizes) * (1 + plan.roundings() * xp.abs(beliefs.bounds) + (beliefs.nodes.T * sizes).sum(1))
 
 
-class _Descend(Solver[Field, Descent]):
-    """Lets the driver run `descend`."""
+class _Descend(Solver[Field, tuple[Descent, Solved]]):
+    """Lets the driver run `descend`. The state also holds what the last certificate found."""
 
-    def step(self, field: Field, state: Descent, seed: Seed) -> Descent:
-        return descend(field, state)[0]
+    def step(self, field: Field, state: tuple[Descent, Solved], seed: Seed) -> tuple[Descent, Solved]:
+        return descend(field, state[0])[0], state[1]
 
-    def certify(self, field: Field, state: Descent) -> Audit:
-        found, root = _examine(field, state.messages), field.schedule.root
+    def review(
+        self, field: Field, state: tuple[Descent, Solved], audit: Audit, steps: Count
+    ) -> tuple[Descent, Solved]:
+        return state[0], audit.found
+
+    def certify(self, field: Field, state: tuple[Descent, Solved]) -> Audit:
+        found, root = _examine(field, state[0].messages), field.schedule.root
         gaps, primals = (
             sum_by(root, part, len(root)) for part in (found.gaps, found.beliefs.bounds + found.rounding)
         )
@@ -125,4 +132,4 @@ class _Descend(Solver[Field, Descent]):
             primal, primal - gap, gap, found.residual, found.residual**2, gap, found.unrepaired.max()
         )
         unrepaired = jnp.zeros_like(gaps).at[root[field.schedule.later]].max(found.unrepaired)
-        return Audit(certificate, None, None, gaps, primals, unrepaired)
+        return Audit(certificate, None, None, gaps, primals, unrepaired, found)
