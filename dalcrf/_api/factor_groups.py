@@ -114,12 +114,12 @@ def as_counts(groups: Sequence[Count | AllDifferent], labels: int, dtype: np.dty
 
 
 def _as_count(group: Count | AllDifferent, labels: int, dtype: np.dtype) -> Count:
-    """`AllDifferent` is "at most one" for each label."""
+    """`AllDifferent` is "at most one" for each label. With K nodes it is "exactly one", which is quicker."""
     if isinstance(group, Count):
         return group
     nodes = group.nodes.repeat(labels, 0)
     label = np.broadcast_to(np.arange(len(nodes), dtype=np.int32)[:, None] % labels, nodes.shape)
-    lower, upper = np.zeros(len(nodes), dtype), np.ones(len(nodes), dtype)
+    lower, upper = ((nodes >= 0).sum(1) >= labels).astype(dtype), np.ones(len(nodes), dtype)
     return Count._assemble(
         nodes=nodes, label=label, lower=lower, upper=upper, weights=(nodes >= 0).astype(dtype)
     )

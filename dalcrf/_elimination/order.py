@@ -50,8 +50,8 @@ def find_order(
         patch = breadth_first_order(adjacency, np.diff(adjacency.indptr).argmax())[0][:_PATCH]
         if (part := find_order(adjacency[patch][:, patch], sizes[patch], 0, 0)).bits > HOPELESS:
             return part
-    graph = (tuple(own.tolist()) for own in (adjacency.indices, adjacency.indptr, sizes))
-    return (_remembered if adjacency.nnz <= _REMEMBERED else _search)(*graph, per_entry, seconds)
+    indices, starts, labels = (tuple(own.tolist()) for own in (adjacency.indices, adjacency.indptr, sizes))
+    return (_remembered if adjacency.nnz <= _REMEMBERED else _search)(indices, starts, labels, per_entry, seconds)
 
 
 def _search(

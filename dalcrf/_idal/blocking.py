@@ -13,7 +13,7 @@ from dalcrf._method.layout import Layout, Sizes
 # largest blocks whose temporaries are still small beside its memory.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 100_000, 30_000_000
 _SMALL, _MOST_PADDED = 1024, 1.15
-_LARGE_TABLE = 10_000  # A few tables with more entries are not padded.
+_LARGE_TABLE = 2_000  # A few tables with more entries are not padded.
 
 
 def choose_layout(sizes: Sizes, blocks: int | None, kept: int | None = None) -> Layout:
@@ -28,8 +28,8 @@ def choose_layout(sizes: Sizes, blocks: int | None, kept: int | None = None) -> 
 
 
 def _padded(cliques: int, cut: Callable[[int], Blocks], sizes: Sizes, table: int) -> Blocks:
-    if table > _LARGE_TABLE and cliques < bucket(1):
-        return cut(cliques)
+    if cliques == 0 or (table > _LARGE_TABLE and cliques < bucket(1)):
+        return cut(max(cliques, 1))._replace(cliques=cliques)
     # Small problems take longer to compile than to solve, so they are always padded to share programs.
     if sizes.bucketed or cliques <= _SMALL:
         return cut(bucket(cliques))._replace(cliques=cliques)

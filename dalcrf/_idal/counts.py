@@ -6,8 +6,10 @@ while the same labels have mass, and a line search over each component guards th
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from dalcrf._data.segments import sum_by
@@ -15,23 +17,27 @@ from dalcrf._data.shapes import NodeRows, Tables, Tensor
 from dalcrf._idal.penalties import Limits, next_penalty_weight
 from dalcrf._kernels.ends import node_rows
 from dalcrf._kernels.tables import divide
-from dalcrf._method.counts import PerRow
+from dalcrf._method.counts import Counts, PerRow
 from dalcrf._method.problem import Problem, State
 
 _LEAST_GAIN = 0.5
 
 
 class CountMemory(NamedTuple):
-    """What each row keeps between epochs: its gain, and a slow estimate of its `_mobility`."""
+    """What each row keeps between epochs: its sum, its gain, and a slow estimate of its mobility.
 
+    The mobility is how far the sum moves per unit of the row's multiplier.
+    """
+
+    sums: PerRow
     gain: PerRow
     mobility: PerRow
 
 
 def count_memory(problem: Problem, nodes: Tensor) -> CountMemory:
     """Start every row at the least gain."""
-    mobility = _mobility(problem, node_rows(nodes))
-    return CountMemory(jnp.full_like(mobility, _LEAST_GAIN), mobility)
+    sums, _, mobility = _measure(problem, rows := node_rows(nodes), rows)
+    return CountMemory(sums, jnp.full_like(mobility, _LEAST_GAIN), mobility)
 
 
 def step_under_counts(
@@ -43,41 +49,48 @@ def step_under_counts(
     node_steps: Callable[[NodeRows], Tables],
 ) -> tuple[Tables, PerRow, CountMemory]:
     """Step on all nodes, given what they have `received` from the groups, and then on the multipliers."""
-    counts, entropy, rows = problem.counts, problem.entropy, node_rows(state.nodes)
+    counts, mirror, rows = problem.counts, problem.entropy._mirror, node_rows(state.nodes)
     assert counts is not None and problem.nodes.component is not None
     weight, component = problem.nodes.weight.ravel(), problem.nodes.component.ravel()
-    penalty_weight, sums = memory.gain / memory.mobility, counts.sums(rows)
-    gains = counts.replace(weights=jnp.sign(jnp.abs(counts.weights))).adjoint(memory.gain, rows.shape)
+    penalty_weight, owner = memory.gain / memory.mobility, component[counts.owners]
+    pushed, gains = _together(
+        partial(Counts.adjoint, shape=rows.shape),
+        counts,
+        (counts.weights, counts.multiplier_step(state.counts, memory.sums, penalty_weight)),
+        (counts.weights != 0, memory.gain),
+    )
     curvature = weight * _modulus(problem) * gains.max(1)
-    pushed = counts.adjoint(counts.multiplier_step(state.counts, sums, penalty_weight), rows.shape)
     nodes = node_steps(received + jnp.column_stack([-pushed, curvature]))
 
-    new = node_rows(nodes)
-    distance = ((new - rows) * (entropy._mirror(new) - entropy._mirror(rows))).sum(1)
-    shift, owner = counts.sums(new - rows), component[counts.owners]
-    met = sum_by(owner, penalty_weight * shift**2, len(rows))
-    length = jnp.minimum(divide(sum_by(component, curvature * distance, len(rows)), met, 1), 1)
+    distances = ((new := node_rows(nodes)) - rows) * (mirror(new) - mirror(rows))
+    sums, moved, mobility = _measure(problem, new, distances * weight[:, None])
+    met = sum_by(owner, penalty_weight * (sums - memory.sums) ** 2, len(rows))
+    length = jnp.minimum(divide(sum_by(component, curvature * distances.sum(1), len(rows)), met, 1), 1)
     nodes = state.nodes + length[problem.nodes.component][:, None] * (nodes - state.nodes)
-    multipliers = counts.multiplier_step(state.counts, sums + length[owner] * shift, penalty_weight)
+    sums -= (1 - length[owner]) * (sums - memory.sums)
+    multipliers = counts.multiplier_step(state.counts, sums, penalty_weight)
 
     # In these units, the squared violation and the squared move of the row's entries can be compared.
     lag = ((multipliers - state.counts) / penalty_weight) ** 2 / memory.mobility
-    moves = counts.replace(weights=jnp.sign(jnp.abs(counts.weights)))
-    moved = moves.sums((new - rows) * (entropy._mirror(new) - entropy._mirror(rows)) * weight[:, None])
     gain = next_penalty_weight(memory.gain, _LEAST_GAIN, lag, _modulus(problem) * moved, 1, limits)
-    change = jnp.clip(_mobility(problem, new) / memory.mobility, limits.pace**-2, limits.pace**2)
-    return nodes, multipliers, CountMemory(gain, memory.mobility * change)
+    change = jnp.clip(mobility / memory.mobility, limits.pace**-2, limits.pace**2)
+    return nodes, multipliers, CountMemory(sums, gain, memory.mobility * change)
 
 
-def _mobility(problem: Problem, rows: NodeRows) -> PerRow:
-    """Estimate how far each row's sum moves per unit of its multiplier: at least as far as one entry."""
+def _measure(problem: Problem, rows: NodeRows, distances: NodeRows) -> tuple[PerRow, PerRow, PerRow]:
+    """Return each row's sum, its entries' total distance, and its mobility: at least that of one entry."""
     counts, weight = problem.counts, problem.nodes.weight.ravel()
     assert counts is not None
-    squares = counts.replace(weights=counts.weights**2)
-    moving = squares.sums(
-        problem.entropy._mobility(rows, problem.nodes.degrees.reshape(-1, 1)) * divide(1.0, weight)[:, None]
-    )
-    return jnp.maximum(moving, divide(1.0, _modulus(problem) * weight[counts.owners], 1))
+    entries = problem.entropy._mobility(rows, problem.nodes.degrees.reshape(-1, 1)) * divide(1.0, weight)[:, None]
+    parts = (counts.weights, rows), (counts.weights != 0, distances), (counts.weights**2, entries)
+    sums, moved, moving = _together(Counts.sums, counts, *parts)
+    return sums, moved, jnp.maximum(moving, divide(1.0, _modulus(problem) * weight[counts.owners], 1))
+
+
+def _together(apply: Callable[..., Tensor], counts: Counts, *parts: tuple[Tensor, Tensor]) -> Tensor:
+    """Apply B or Bᵀ with other weights to several arrays, in one pass over the entries."""
+    stacked = (jnp.stack(own, -1) for own in zip(*parts, strict=True))
+    return jax.vmap(lambda weights, own: apply(counts.replace(weights=weights), own), -1)(*stacked)
 
 
 def _modulus(problem: Problem) -> Tensor:

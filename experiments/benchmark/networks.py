@@ -100,8 +100,8 @@ def toulbar2(folder: Path, name: str) -> Job:
             model.AddFunction(scope.tolist(), (-table).clip(max=2e6).ravel().tolist())
 
     def job() -> str:
-        found = model.Solve(timeLimit=_SECONDS)
-        return f"{-found[1]:.4f}, {'proved' if model.Limit is None else 'not proved'}" if found else "none"
+        found, spent = timed(lambda: model.Solve(timeLimit=_SECONDS))
+        return f"{-found[1]:.4f}, {'proved' if spent.cpu < 0.99 * _SECONDS else 'not proved'}" if found else "none"
 
     return job
 

@@ -92,7 +92,7 @@ def wnut17(folder: Path | str, split: Literal["train", "test"]) -> tuple[list[li
 def sudokus(folder: Path | str, name: Literal["newspapers", "clues17"]) -> tuple[np.ndarray, np.ndarray]:
     """Return puzzles and their solutions, [puzzles, 81], with digits from 0 and -1 for a blank."""
     rows = np.loadtxt(locate(folder, f"sudoku/{name}.csv.gz"), str, delimiter=",", skiprows=1)
-    return tuple(np.array([[int(digit) - 1 for digit in grid] for grid in column]) for column in rows.T)
+    return tuple(np.array([[int(digit) - 1 for digit in grid] for grid in column]) for column in rows.T[:2])
 
 
 def cora(folder: Path | str) -> Citations:
