@@ -73,6 +73,13 @@ class Regulariser(Pytree):
         """
         return jax.tree.map(lambda w, e, h: w - h * (self.strength * w + e), centre, errors, metric)
 
+    def force(self, weights: Tree, errors: Tree, metric: Tree) -> Tree:
+        """Return minus the next proximal step of w, over H. Without λ₁ that is the `imbalance`."""
+        if self.l1 is None:
+            return self.imbalance(weights, errors)
+        moved = self.shrink(self.smooth_prox(weights, errors, metric), metric)
+        return jax.tree.map(lambda w, new, h: (w - new) / h, weights, moved, metric)
+
     def shrink(self, values: Tree, metric: Tree | None = None) -> Tree:
         """Soft-threshold by λ₁, or by λ₁H: what lies within that of 0 becomes exactly 0."""
         if (l1 := self.l1) is None:

@@ -26,6 +26,7 @@ _PROXIMAL = 1.0  # The first σ, times γ and the number of blocks.
 _DAMPING = 0.7  # The share of the best step that is taken.
 _BALANCE = 0.12  # The first `balance`, times the square root of the number of blocks.
 _BALANCES = 0.015, 0.24  # Its limits. A low one is quicker, but can leave w wandering for ever.
+_UNDER_L1 = 1 / 3  # The share of it to start from, since weights are slower to find their zeros.
 _PACE, _RANGE = 0.15, (1 / 30, 4.0)  # σ changes by this power of the imbalance, within this range.
 _LOWEST, _HIGHEST = 1e-7, 1e3  # The limits of σγ.
 
@@ -91,8 +92,8 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
         weights, errors = regulariser.shrink(_moved(centre, metric, changes), metric), plus(errors, changes)
 
         # A high σ holds w back from the μ that it should follow, and a low one shortens the steps in μ.
-        imbalance = regulariser.imbalance(weights, errors)
-        motion = inner(imbalance, (metric[0] * imbalance[0], metric[1] * imbalance[1])) / 2
+        force = regulariser.force(weights, errors, metric)
+        motion = inner(force, (metric[0] * force[0], metric[1] * force[1])) / 2
         ratio = divide(balance * gaps, motion, 1.0)
         scaled = proximal * problem.strength * xp.clip(ratio, *_RANGE) ** _PACE
         proximal = (xp.clip(scaled, _LOWEST, _HIGHEST) / problem.strength).astype(proximal.dtype)
@@ -129,7 +130,8 @@ def start(problem: TreeProblem, solver: TreeSDCA, warm: Weights | None) -> Itera
     held, blocks = visit_blocks(problem, visit, None, xp.zeros((), zeros[0].dtype))
     proximal = _PROXIMAL / (blocks * problem.strength) if solver.proximal is None else solver.proximal
     # The first certificate fills in the errors.
-    numbers = proximal, xp.clip(_BALANCE / xp.sqrt(blocks), *_BALANCES), xp.inf
+    balance = xp.clip(_BALANCE / xp.sqrt(blocks), *_BALANCES)
+    numbers = proximal, balance if problem.regulariser.l1 is None else _UNDER_L1 * balance, xp.inf
     memory = _Memory(jax.tree.map(xp.zeros_like, zeros), *(xp.asarray(x, zeros[0].dtype) for x in numbers))
     return Iterate(held, weights, memory)
 
