@@ -124,7 +124,7 @@ def decode(
 def _require_room(nodes: NodeRows, pairs: PairScores, edges: int) -> None:
     """Refuse a problem whose scores and messages, with their working copies, do not fit in memory."""
     count, labels = nodes.shape
-    entries = max((count + edges) * labels, sum(array.size for array in jax.tree.leaves(pairs)))
+    entries = max((count + edges) * (labels + 6), sum(array.size for array in jax.tree.leaves(pairs)))
     require_memory(
         6 * entries * nodes.dtype.itemsize,
         f"Decoding {count:,} nodes and {edges:,} edges with {labels:,} labels",

@@ -22,6 +22,7 @@ from dalcrf._method.layout import TABLE_COPIES, require_room
 from dalcrf._runtime.derivatives import refused
 
 _FEW_ENTRIES = 1 << 20
+_PER_ENTRY = 160  # The bytes that a solve takes for each label of a node that a constraint counts.
 
 
 def is_edges(table: Table, labels: int) -> bool:
@@ -97,6 +98,10 @@ def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dty
 
 def as_counts(groups: Sequence[Count | AllDifferent], labels: int, dtype: np.dtype) -> tuple[Counts, Mask]:
     """Join constraints. Also mark the rows that no labelling can meet. A row with no live node is padding."""
+    entries = sum(own.nodes.size * (1 if isinstance(own, Count) else labels) for own in groups)
+    require_memory(
+        _PER_ENTRY * entries, f"Counting {entries:,} labels of nodes", "Pass fewer examples at a time."
+    )
     parts, first, xp = [], 0, namespace(groups)
     for group in groups:
         own = _as_count(group, labels, dtype)

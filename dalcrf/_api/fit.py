@@ -19,7 +19,7 @@ from dalcrf._data.arrays import as_array, namespace, refuse
 from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.graph import Graph
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Mask
+from dalcrf._data.shapes import Flag, Mask
 from dalcrf._idal.solver import IDAL
 from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
@@ -158,7 +158,10 @@ def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = N
     )
     steps = np.int32(math.floor(as_count(options.max_epochs, "max_epochs", 0) / engine.passes))
     zero = np.zeros((), dtype)
-    goal = Goal(tolerance, zero, zero + np.inf, zero - np.inf, steps, checks.verdict())
+    # Where no node has a choice the optimum is 0, of which no share is within reach.
+    goal = Goal(
+        tolerance, tolerance * _has_no_choice(task), zero + np.inf, zero - np.inf, steps, checks.verdict()
+    )
 
     file = None if options.checkpoint is None else Checkpoint(options.checkpoint, task, float(seconds))
     warm, placement = (file and file.read()) or warm, Placement(backend, mesh)
@@ -175,6 +178,12 @@ def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = N
         full = slots_advice(nodes[task.weight > 0], kept.shape[1])
     warn_unless_converged(result, "fit", _ADVICE, full)
     return result, last
+
+
+def _has_no_choice(task: Task) -> Flag:
+    offsets = task.graph.node_offsets
+    choices = task.num_labels if offsets is None else (offsets > -np.inf).sum(1)
+    return ((choices <= 1) | (task.weight == 0)).all()
 
 
 def _warm_start(init: Any, task: Task) -> Snapshot | None:

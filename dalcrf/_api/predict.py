@@ -20,13 +20,13 @@ from dalcrf._api.model_pairs import structured_pairs
 from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly, surely
 from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.factors import Fixed, Learned, Table
-from dalcrf._data.graph import Graph, bad_scopes, edge_weight
+from dalcrf._data.graph import Graph, bad_scopes, edge_weight, edges_are_alike
 from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import warn
 from dalcrf._data.public import public
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
-from dalcrf._data.sparse import Rows, SparseRows, overflow_of
+from dalcrf._data.sparse import Rows, SparseRows
 from dalcrf._kernels.scores import max_normalised_rows
 from dalcrf._method.entropies import Exact, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
@@ -237,7 +237,7 @@ def model_scores(
     counts = {"num_node_types": len(weights[0]), "num_edge_types": len(weights[1])}
     graph = checked_graph(checks, graph.replace(**counts), as_array(graph.node_mask), dtype, model.num_labels)
     live = edge_weight(graph.edges, graph.node_mask.astype(dtype)) > 0
-    shared = not plain and _edges_are_alike(graph, live)
+    shared = not plain and surely(live.any()) and edges_are_alike(graph, np.flatnonzero(live))
     pairs = None if plain else structured_pairs(weights[1].astype(dtype), graph, alike=shared)
     shared = shared or pairs is not None
     require_room(1 if shared else graph.num_edges, model.num_labels, dtype)
@@ -312,13 +312,6 @@ def _check_shapes(model: Model, graph: Graph) -> None:
                 f"{kind.capitalize()} {used.argmax()} has type {used.max()}, but the model has {types} "
                 f"{kind} types, 0 to {types - 1}."
             )
-
-
-def _edges_are_alike(graph: Graph, live: Mask) -> bool:
-    if not surely(live.any()) or overflow_of(graph.edge_features):
-        return False
-    arrays = jax.tree.leaves((graph.edge_features, graph.edge_types))
-    return all(surely((array[live] == array[live.argmax()]).all()) for array in arrays)
 
 
 def _times(features: Rows, types: Tensor, weights: np.ndarray) -> Tensor:

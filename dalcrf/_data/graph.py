@@ -394,6 +394,14 @@ def edge_weight(edges: Scopes, node_weight: Tensor) -> Tensor:
     return xp.where(live, functools.reduce(xp.add, ends) / len(ends), 0)
 
 
+def edges_are_alike(graph: Graph, edges: np.ndarray) -> bool:
+    """Say whether the edges at these positions are known to have the same features and type."""
+    arrays = jax.tree.leaves((graph.edge_features, graph.edge_types))
+    return not overflow_of(graph.edge_features) and all(
+        surely((own[edges] == own[edges[:1]]).all()) for own in arrays
+    )
+
+
 def links(*groups: Scopes) -> EdgeList:
     """Return edges that join each factor's nodes to its first."""
     pairs = [nodes[:, np.array([0, end])] for nodes in groups for end in range(1, nodes.shape[1])]

@@ -51,7 +51,9 @@ def find_order(
         if (part := find_order(adjacency[patch][:, patch], sizes[patch], 0, 0)).bits > HOPELESS:
             return part
     indices, starts, labels = (tuple(own.tolist()) for own in (adjacency.indices, adjacency.indptr, sizes))
-    return (_remembered if adjacency.nnz <= _REMEMBERED else _search)(indices, starts, labels, per_entry, seconds)
+    return (_remembered if adjacency.nnz <= _REMEMBERED else _search)(
+        indices, starts, labels, per_entry, seconds
+    )
 
 
 def _search(

@@ -81,7 +81,9 @@ def _measure(problem: Problem, rows: NodeRows, distances: NodeRows) -> tuple[Per
     """Return each row's sum, its entries' total distance, and its mobility: at least that of one entry."""
     counts, weight = problem.counts, problem.nodes.weight.ravel()
     assert counts is not None
-    entries = problem.entropy._mobility(rows, problem.nodes.degrees.reshape(-1, 1)) * divide(1.0, weight)[:, None]
+    entries = (
+        problem.entropy._mobility(rows, problem.nodes.degrees.reshape(-1, 1)) * divide(1.0, weight)[:, None]
+    )
     parts = (counts.weights, rows), (counts.weights != 0, distances), (counts.weights**2, entries)
     sums, moved, moving = _together(Counts.sums, counts, *parts)
     return sums, moved, jnp.maximum(moving, divide(1.0, _modulus(problem) * weight[counts.owners], 1))

@@ -39,20 +39,26 @@ def given_store(solver: CliqueSolver, entropy: Entropy, slots: int, labels: int)
 
 
 def best_store(
-    solver: CliqueSolver, entropy: Entropy, sizes: Sizes, copies: int, warm: State | None = None
+    solver: CliqueSolver,
+    entropy: Entropy,
+    sizes: Sizes,
+    copies: int,
+    warm: State | None = None,
+    seen: float = math.inf,
 ) -> CliqueSolver:
     """Use slots where they save time or must save memory. They may grow, as far as whole tables.
 
     Args:
         copies: Of the state, that a solve holds.
         warm: The state to start from, in blocks. Its store is kept where that can be.
+        seen: How many labels occur in training. The others are alike, so a node gives mass to all or none.
     """
     labels, limit = sizes.labels, memory_limit()
     if not _has_slots(solver, entropy) or labels < _FEWEST_LABELS:
         return solver
     kept = math.ceil(min(2 * math.sqrt(labels), 0.3 * labels))
     lookups = _LOOKUP_COST * sizes.features[1] * kept**2
-    quicker = sizes.edges * labels**2 >= _FEWEST_ENTRIES and lookups <= labels**2
+    quicker = sizes.edges * labels**2 >= _FEWEST_ENTRIES and lookups <= labels**2 and seen > kept
     if warm is not None and warm.kept is not None:
         kept = max(kept, warm.kept.shape[1])
     elif warm is not None and warm.nodes is not None:

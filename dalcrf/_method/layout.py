@@ -50,7 +50,7 @@ class Sizes(NamedTuple):
 
     def memory(self, copies: int, kept: int | None = None) -> int:
         """Estimate the peak bytes of a fit with this many copies of its state. With slots, `kept` is R."""
-        edge = self.labels**2 + 4 * self.labels if kept is None else kept**2 + 8 * kept + 6 * self.labels
+        edge = self.labels**2 + 4 * self.labels if kept is None else kept**2 + 8 * kept + 12 * self.labels
         state = self.edges * (edge + 2) + (5 if kept is None else 8) * self.nodes * self.labels
         state += 2 * self.factor_entries()
         data = 3 * (self.nodes * (self.features[0] + 4) + self.edges * (self.features[1] + 8))
@@ -64,7 +64,7 @@ class Sizes(NamedTuple):
 
 def table_bytes(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> int:
     """Estimate the memory of a table on each edge, with its working copies. With slots, `kept` is R."""
-    entries = labels**2 if kept is None else kept**2 + 2 * labels
+    entries = (kept or labels) ** 2 + 2 * labels + 6
     return TABLE_COPIES * edges * entries * np.dtype(dtype).itemsize
 
 

@@ -26,6 +26,7 @@ CHUNK = 10
 # half of the solve. One that runs out of epochs is also called stalled if its gap has not halved in as long.
 _PATIENCE = 300
 _FALLS = np.array([0.99, 0.5])
+_IDLE = 100  # A solver that may be enlarged is, if its gap has not halved for so many steps.
 
 _FIRST_RATE = 0.5  # The guess, before any step, at how much each step lowers the logarithm of the gap.
 _CAUTION = 1.3  # Gaps fall ever more slowly, so the steps that a trend predicts are stretched by this.
@@ -209,8 +210,10 @@ def solve_on_host(
         rows[int(_row_number(run.steps))] = _row(run)
         if watch(run) or run.status != RUNNING:
             return run, jax.tree.map(lambda *column: np.stack(column), *rows.values())
-        if run.saturated and (larger := solver.enlarged(problem)):
-            solver, run = larger, run._replace(state=call(_adopt, problem, larger, run.state))
+        idle = run.steps - run.best_step[1] >= _IDLE
+        if (run.saturated or idle) and (larger := solver.enlarged(problem)):
+            state, since = call(_adopt, problem, larger, run.state), np.full(2, run.steps)
+            solver, run = larger, run._replace(state=state, best_step=since)
 
 
 def solve_in_trace(

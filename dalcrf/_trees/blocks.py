@@ -1,17 +1,21 @@
-"""Loops over a `TreeProblem`'s blocks: in Python for a list of them, and compiled for a stack."""
+"""Loops over a `TreeProblem`'s blocks and features: in Python for NumPy, and otherwise compiled."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from dalcrf._data.shapes import Seed
+from dalcrf._data.arrays import namespace
+from dalcrf._data.shapes import Seed, Tensor, Weights
 from dalcrf._kernels.sweeps import scan_blocks, sweep, take
 from dalcrf._trees.problem import Examples, TreeProblem
 
 Held = TypeVar("Held")
 Made = TypeVar("Made")
 Carry = TypeVar("Carry")
+
+_PIECE = 1 << 16
 
 
 def visit_blocks(
@@ -46,3 +50,24 @@ def update_blocks(
     for index in np.random.default_rng(seed.tolist()).permutation(len(blocks)):
         held[index], carry = update(blocks[index], held[index], carry)  # type: ignore[index]
     return held, carry
+
+
+def by_features(
+    function: Callable[..., tuple[Tensor, Sequence[Weights]]], *arrays: Weights
+) -> tuple[Tensor, Sequence[Weights]]:
+    """Apply a function that treats each feature alone, and returns a sum and new values for the first arrays.
+
+    NumPy takes a few features at a time, so that its temporaries stay small, and overwrites those arrays.
+    """
+    if namespace(arrays) is not np:
+        return function(*arrays)
+    types, width, labels = arrays[0][0].shape
+    stride, total = max(_PIECE // (types * labels), 1), 0
+    for first in range(0, max(width, 1), stride):
+        cuts = slice(first, first + stride), slice(0 if first else None)  # The edges go with the first.
+        views = [tuple(part[:, cut] for part, cut in zip(own, cuts, strict=True)) for own in arrays]
+        found, new = function(*views)
+        total += found
+        for view, values in zip(itertools.chain(*views), itertools.chain(*new), strict=False):
+            view[...] = values
+    return total, arrays[: len(new)]

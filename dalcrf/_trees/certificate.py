@@ -16,7 +16,7 @@ from dalcrf._kernels.tables import divide
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._method.roundoff import epsilon, per_feature, weight_noise, widened
 from dalcrf._method.ties import tie
-from dalcrf._trees.blocks import visit_blocks
+from dalcrf._trees.blocks import by_features, visit_blocks
 from dalcrf._trees.expectation import Search, Share, expect
 from dalcrf._trees.problem import Examples, TreeProblem
 
@@ -92,13 +92,23 @@ def _bounds(problem: TreeProblem, weights: Weights, sums: _Sums) -> Certificate:
     # The edges' sums cancel against those of their true labels.
     cancelled = 2 * unit * xp.sqrt(per_feature(problem.raw_gram[1])) * xp.sqrt(problem.edge_weight)
 
-    imbalance = regulariser.imbalance(weights, sums.held)
-    change = plus(regulariser.imbalance(weights, sums.asked), imbalance, -1)
-    slope = regulariser.strength * (held_gap - asked_gap) - inner(imbalance, change)
-    mix = xp.clip(divide(slope, inner(change, change), slope > 0), 0, 1).astype(weights[0].dtype)
-    errors = plus(sums.held, plus(sums.asked, sums.held, -1), mix)
+    def products(weights: Weights, held: Weights, asked: Weights) -> tuple[Tensor, tuple[()]]:
+        imbalance = regulariser.imbalance(weights, held)
+        change = plus(regulariser.imbalance(weights, asked), imbalance, -1)
+        return xp.stack([inner(imbalance, change), inner(change, change)]), ()
+
+    def weights_gap(
+        weights: Weights, held: Weights, asked: Weights, noise: Weights
+    ) -> tuple[Scalar, tuple[()]]:
+        return regulariser.gap(weights, plus(held, plus(asked, held, -1), mix), noise), ()
+
+    overlap, square = by_features(products, weights, sums.held, sums.asked)[0]
+    slope = regulariser.strength * (held_gap - asked_gap) - overlap
+    mix = xp.clip(divide(slope, square, slope > 0), 0, 1).astype(weights[0].dtype)
     gap = widened(xp.abs((1 - mix) * held_gap + mix * asked_gap), noise.all_scores / (2 * problem.strength))
-    gap += regulariser.gap(weights, errors, (noise.moments[0], noise.moments[1] + cancelled))
+    gap += by_features(
+        weights_gap, weights, sums.held, sums.asked, (noise.moments[0], noise.moments[1] + cancelled)
+    )[0]
     upper = loss + regulariser.value(weights)
     rounding += xp.sqrt(off_truth + problem.edge_weight * (off_truth > 0)) * xp.sqrt(
         noise.worst_scores

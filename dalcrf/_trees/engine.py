@@ -93,7 +93,7 @@ class TreeEngine(Engine):
 
     def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> Engine:
         plan = backend.prepare(prepare, constant(task))[1]
-        edges = task.graph.num_edges if with_tables or not plan.forest else 0
+        edges = len(plan.edge) if with_tables or not plan.forest else 0
         require_room(edges, task.num_labels, task.weight.dtype)
         return self.replace(schedule=plan)
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import namespace, possibly, surely
-from dalcrf._data.graph import edge_weight
+from dalcrf._data.arrays import namespace, possibly
+from dalcrf._data.graph import edge_weight, edges_are_alike
 from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import components
@@ -64,7 +64,7 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packi
             np.arange(len(ends))[None],
             ends[None],
             None,
-            _alike(task, np.arange(graph.num_edges)),
+            edges_are_alike(graph, np.arange(graph.num_edges)),
         )
     present = possibly(task.weight > 0)
     nodes, edges = (
@@ -77,7 +77,7 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packi
     work = sizes + np.bincount(component[ends[:, 0]], minlength=len(sizes))
     forest = len(edges) == len(nodes) - len(sizes)
     chains = forest and len(edges) > 0 and bool((ends[:, 1] == ends[:, 0] + 1).all())
-    alike = _alike(task, edges)
+    alike = edges_are_alike(graph, edges)
     forest, chains, alike = (agree(np.array([not forest, not chains, not alike], np.int32)) == 0).tolist()
 
     most = int(work.sum() // work.max(initial=1)) // devices
@@ -111,11 +111,6 @@ def _enough_blocks(task: Task, nodes: int, edges: int) -> int:
     labels, sizes = task.num_labels, task.sizes()
     wanted = max(min(_BLOCKS, math.isqrt(nodes) // 2), nodes * labels // _CACHED_SCORES)
     return min(wanted, max(edges * labels**2, 1 << 20) // max(sizes.weights[1], 1))
-
-
-def _alike(task: Task, edges: np.ndarray) -> bool:
-    arrays = jax.tree.leaves((task.graph.edge_features, task.graph.edge_types))
-    return all(surely((array[edges] == array[edges[:1]]).all()) for array in arrays)
 
 
 def _balance(sizes: np.ndarray, count: int) -> np.ndarray:

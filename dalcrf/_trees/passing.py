@@ -17,11 +17,20 @@ Tree = TypeVar("Tree")
 
 # NumPy passes messages sooner than XLA compiles them, up to this many scores. A chunk counts as so many.
 _NUMPY_SCORES, _SCORES_PER_CHUNK = 1e8, 2e4
+_MANY_LABELS = 100
+
+
+def _few_huge_tables(task: Task) -> bool:
+    """Padding these to share programs would take many times their own memory."""
+    return task.num_labels > _MANY_LABELS and task.graph.num_edges <= bucket(1)
 
 
 def padded_scores(backend: Backend, task: Task) -> Scores:
     """Return a max-normalised task's scores, with at least one node and one edge."""
-    sizes = (bucket(size) if backend.bucketed else max(size, 1) for size in task.sizes()[:2])
+    sizes = (
+        bucket(size) if backend.bucketed and not _few_huge_tables(task) else max(size, 1)
+        for size in task.sizes()[:2]
+    )
     return Scores.of(task).padded(*sizes)
 
 
@@ -30,7 +39,8 @@ def prepare(backend: Backend, task: Task) -> tuple[Scores, Schedule]:
     scores = padded_scores(backend, task)
     edges = pad_rows(task.graph.edges, len(scores.ends), -1)
     live = edges[:, 0] >= 0 if surely(task.weight.all()) else scores.live
-    return scores, schedule(edges, live, len(scores.nodes), shared=backend.bucketed)
+    width = 2 if _few_huge_tables(task) else None
+    return scores, schedule(edges, live, len(scores.nodes), shared=backend.bucketed, width=width)
 
 
 def pass_messages(

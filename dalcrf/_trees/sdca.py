@@ -16,7 +16,7 @@ from dalcrf._kernels.tables import divide
 from dalcrf._method.certificate import Audit
 from dalcrf._method.ties import tie
 from dalcrf._runtime.solver import Solver
-from dalcrf._trees.blocks import update_blocks, visit_blocks
+from dalcrf._trees.blocks import by_features, update_blocks, visit_blocks
 from dalcrf._trees.certificate import certify, errors_of, inner, plus
 from dalcrf._trees.expectation import Search, Share, expect, first_search
 from dalcrf._trees.problem import Examples, TreeProblem
@@ -69,7 +69,21 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
         errors, proximal, balance, _ = state.memory
         regulariser, xp = problem.regulariser, namespace(state.weights)
         metric = regulariser.metric(proximal, problem.gram)
-        centre = regulariser.smooth_prox(state.weights, errors, metric)
+
+        def recentre(weights: Weights, errors: Weights, metric: Weights) -> tuple[Scalar, list[Weights]]:
+            return 0 * proximal, [regulariser.smooth_prox(weights, errors, metric)]
+
+        def close(
+            centre: Weights, errors: Weights, changes: Weights, metric: Weights
+        ) -> tuple[Scalar, list[Weights]]:
+            weights, errors = (
+                regulariser.shrink(_moved(centre, metric, changes), metric),
+                plus(errors, changes),
+            )
+            force = regulariser.force(weights, errors, metric)
+            return inner(force, (metric[0] * force[0], metric[1] * force[1])) / 2, [weights, errors]
+
+        (centre,) = by_features(recentre, state.weights, errors, metric)[1]
 
         def block_step(
             examples: Examples, held: tuple[Share, Search], carry: tuple[Weights, Scalar]
@@ -89,11 +103,9 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
 
         start = jax.tree.map(xp.zeros_like, centre), xp.zeros_like(proximal)
         held, (changes, gaps) = update_blocks(problem, block_step, state.blocks, start, seed)
-        weights, errors = regulariser.shrink(_moved(centre, metric, changes), metric), plus(errors, changes)
+        motion, (weights, errors) = by_features(close, centre, errors, changes, metric)
 
         # A high σ holds w back from the μ that it should follow, and a low one shortens the steps in μ.
-        force = regulariser.force(weights, errors, metric)
-        motion = inner(force, (metric[0] * force[0], metric[1] * force[1])) / 2
         ratio = divide(balance * gaps, motion, 1.0)
         scaled = proximal * problem.strength * xp.clip(ratio, *_RANGE) ** _PACE
         proximal = (xp.clip(scaled, _LOWEST, _HIGHEST) / problem.strength).astype(proximal.dtype)

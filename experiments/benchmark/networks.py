@@ -101,7 +101,11 @@ def toulbar2(folder: Path, name: str) -> Job:
 
     def job() -> str:
         found, spent = timed(lambda: model.Solve(timeLimit=_SECONDS))
-        return f"{-found[1]:.4f}, {'proved' if spent.cpu < 0.99 * _SECONDS else 'not proved'}" if found else "none"
+        return (
+            f"{-found[1]:.4f}, {'proved' if spent.cpu < 0.99 * _SECONDS else 'not proved'}"
+            if found
+            else "none"
+        )
 
     return job
 

@@ -225,3 +225,29 @@ def test_other_solvers_and_too_large_tables_are_refused():
     chain = dalcrf.Graph(np.ones((100_000, 1)), edges, edge_types=np.arange(len(edges)) % 2)
     with pytest.raises(MemoryError, match="2,000 labels"):
         fit(chain, np.zeros(100_000, int), num_labels=2000)
+
+
+def test_one_long_sparse_row_among_the_edges_fits_like_a_dense_one():
+    rows = np.zeros((2000, 201), np.float32)
+    rows[:, 0] = rows[5] = 1
+    edges, labels = dalcrf.chain_edges(4000)[::2], np.arange(4000) % 3
+    sparse, dense = (
+        fit(dalcrf.Graph(np.ones((4000, 1)), edges, own), labels)
+        for own in (scipy.sparse.csr_array(rows), rows)
+    )
+    assert sparse.converged and max(sparse.dual, dense.dual) <= min(sparse.primal, dense.primal)
+
+
+@pytest.mark.parametrize("entropy", [dalcrf.TreeReweighted(), dalcrf.Shannon()], ids=repr)
+def test_a_fit_in_which_no_node_has_a_choice_converges(entropy):
+    features, edges = np.linspace(-1, 1, 50)[:, None], dalcrf.chain_edges(50)
+    held = dalcrf.Graph(features, edges, node_offsets=np.tile([0, -np.inf], (50, 1)))
+    for graph in (dalcrf.Graph(features, edges), held):
+        result = dalcrf.fit(graph, np.zeros(50, int), entropy=entropy)
+        assert result.converged and result.dual <= 0 <= result.primal < 1e-3
+
+
+def test_one_long_sentence_among_short_ones_stays_in_numpy(monkeypatch):
+    monkeypatch.setattr("dalcrf._runtime.placement.Placement.advance", None)
+    graph = dalcrf.batch(dalcrf.chain(np.ones((length, 1))) for length in [20] * 300 + [400])
+    assert fit(graph, np.arange(graph.num_nodes) % 3, tolerance=0.1).converged
