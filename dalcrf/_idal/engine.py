@@ -48,7 +48,7 @@ class CliqueEngine(Engine):
                 "Use solver=dalcrf.IDAL(), or leave out mesh."
             )
         if self.may_use_slots and placement.backend is HOST and placement.processes == 1:
-            seen = np.count_nonzero(np.bincount(task.labels[task.labels >= 0]))
+            seen = int(np.count_nonzero(np.bincount(task.labels[task.labels >= 0])))
             solver = best_store(solver, task.entropy, sizes, copies, warm and warm[0], seen)
         sizes.require(
             sizes.memory(copies, solver.active),

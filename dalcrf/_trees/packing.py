@@ -17,6 +17,7 @@ from dalcrf._method.task import Task
 from dalcrf._trees.schedule import Schedule, in_lanes, schedule
 
 _BLOCKS = 64  # More would save epochs, but cost more time than that.
+_FEWEST_BLOCKS, _WORTH_A_STEP = 8, 400  # On forests, a step on fewer nodes is mostly NumPy's overhead.
 _CACHED_SCORES = 120_000  # More blocks are cut so that each has at most this many node scores.
 _TABLES = 6  # The copies of its tables that a step on a block may hold.
 
@@ -81,7 +82,7 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packi
     forest, chains, alike = (agree(np.array([not forest, not chains, not alike], np.int32)) == 0).tolist()
 
     most = int(work.sum() // work.max(initial=1)) // devices
-    number = min(most, blocks or _enough_blocks(task, len(nodes) // devices, len(edges) // devices))
+    number = min(most, blocks or _enough_blocks(task, len(nodes) // devices, len(edges) // devices, forest))
     number = devices * int(agree(np.array([max(number, 1)], np.int32))[0])
     lanes = 1
     if chains:
@@ -106,10 +107,11 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packi
     return Packing(in_blocks, joining, local, scheduled, alike)
 
 
-def _enough_blocks(task: Task, nodes: int, edges: int) -> int:
+def _enough_blocks(task: Task, nodes: int, edges: int, forest: bool) -> int:
     """Choose the number of blocks. Each keeps sums in the shape of the edge weights, and updates them all."""
     labels, sizes = task.num_labels, task.sizes()
-    wanted = max(min(_BLOCKS, math.isqrt(nodes) // 2), nodes * labels // _CACHED_SCORES)
+    most = np.clip(nodes // _WORTH_A_STEP, _FEWEST_BLOCKS, _BLOCKS).item() if forest else _BLOCKS
+    wanted = max(min(most, math.isqrt(nodes) // 2), nodes * labels // _CACHED_SCORES)
     return min(wanted, max(edges * labels**2, 1 << 20) // max(sizes.weights[1], 1))
 
 

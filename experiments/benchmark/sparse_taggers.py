@@ -48,7 +48,16 @@ def usual_recipe(options: argparse.Namespace) -> Iterator[Row]:
     for limit in (2000, None):
         train = chunked(options, "train", limit)
         peer, theirs = repeated(partial(CRF(c1=0.1, c2=0.1, max_iterations=100).fit, *train), options.runs)
-        for tolerance in (1e-3, 0.1):
+        if limit:  # The loosest tolerance that is as accurate on 500 sentences that neither has seen.
+            held, tags = (own[-500:] for own in chunked(options, "train", None))
+            loose = next(
+                own
+                for own in (0.5, 0.3, 0.1, 0.03, 1e-3)
+                if own == 1e-3
+                or span_f1(tags, dalcrf.CRFClassifier(**_OURS, tolerance=own).fit(*train).predict(held))
+                >= span_f1(tags, peer.predict(held))
+            )
+        for tolerance in (1e-3, loose):
             crf, ours = repeated(
                 partial(dalcrf.CRFClassifier(**_OURS, tolerance=tolerance).fit, *train), options.runs
             )
@@ -76,7 +85,9 @@ def usual_recipe(options: argparse.Namespace) -> Iterator[Row]:
 
     makers = (
         lambda c: dalcrf.CRFClassifier(l1=c, regularization=2 * c, fit_intercept=False),
-        lambda c: CRF(c1=c, c2=c, max_iterations=100),
+        lambda c: CRF(
+            c1=c, c2=c, max_iterations=100, all_possible_states=True, all_possible_transitions=True
+        ),
     )
     (own, ours), (other, theirs) = (repeated(partial(search, make), options.runs) for make in makers)
     note = f"mean span F1 {np.mean(own):.3f} and {np.mean(other):.3f}"

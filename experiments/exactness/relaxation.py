@@ -1,17 +1,17 @@
-"""Measure what the relaxation costs: on OCR chains against exact likelihood, and on the UAI networks."""
+"""Measure what the relaxation costs: in learning on chains and narrow grids, and on the UAI networks."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 from scipy.optimize import minimize_scalar
 
 import dalcrf
 from experiments.common import cli, data, features, records
-from experiments.exactness import chain_likelihood, references
-from experiments.exactness.chain_likelihood import Chain
+from experiments.exactness import references
 
 ENTROPIES = {"Gini": dalcrf.Gini, "Quadratic TRW": dalcrf.QuadraticTRW, "Shannon": dalcrf.Shannon}
 LETTERS = 26
@@ -45,31 +45,22 @@ class Predictions(NamedTuple):
         }
 
 
-def exact_predictions(chain: Chain, words: data.Examples) -> Predictions:
-    """Predict by the forward-backward and Viterbi algorithms."""
-    labellings = [chain_likelihood.viterbi(chain, word) for word in words[0]]
-    return Predictions(
-        *map(np.concatenate, (chain_likelihood.marginals(chain, words[0]), labellings, words[1]))
-    )
-
-
-def relaxed_predictions(model: dalcrf.Model, words: data.Examples) -> Predictions:
+def predictions(model: dalcrf.Model, words: data.Examples) -> Predictions:
     """Predict under the model's own entropy."""
     graph = dalcrf.batch([dalcrf.chain(word) for word in words[0]])
     marginals = np.asarray(dalcrf.marginals(model, graph, tolerance=1e-4), float)
     return Predictions(marginals, np.asarray(dalcrf.predict(model, graph)), np.concatenate(words[1]))
 
 
-def rescaled(model: dalcrf.Model, words: data.Examples) -> Chain:
-    """Read the weights as an ordinary chain CRF, times the factor that makes these words most likely."""
-    weights = np.asarray(model.node_weights[0], float), np.asarray(model.edge_weights[0, 0], float)
+def rescaled(model: dalcrf.Model, words: data.Examples) -> dalcrf.Model:
+    """Read the weights as an ordinary CRF, at the temperature that makes these words most likely."""
+    graph, labels = dalcrf.batch([dalcrf.chain(word) for word in words[0]]), np.concatenate(words[1])
+    scores = dalcrf.scores(model, graph)
 
-    def chain(factor: float) -> Chain:
-        return Chain(*(factor * part for part in weights))
+    def log_loss(factor: float) -> float:
+        return factor * float(dalcrf.loss(*scores, graph.edges, labels, entropy=dalcrf.Exact(1 / factor)))
 
-    return chain(
-        minimize_scalar(lambda x: chain_likelihood.log_losses(chain(x), *words).sum(), bounds=(0, 20)).x
-    )
+    return model.replace(entropy=dalcrf.Exact(1 / minimize_scalar(log_loss, bounds=(0.01, 20)).x))
 
 
 def descend(grid: Sequence[float], attempt: Callable[[float], tuple[float, Any]]) -> tuple[float, Any]:
@@ -92,26 +83,48 @@ def chains(folder: Path, limit: int | None, grid: Sequence[float]) -> dict[str, 
     )
     graph = dalcrf.batch([dalcrf.chain(word) for word in train[0]])
 
-    def exact(strength: float) -> tuple[float, Chain]:
-        chain, _ = chain_likelihood.fit(*train, LETTERS, regularization=strength)
-        return exact_predictions(chain, val).brier(), chain
-
-    strength, chain = descend(grid, exact)
-    results = {"Exact likelihood": ({"λ": strength}, exact_predictions(chain, test))}
-    for name, family in ENTROPIES.items():
+    results = {}
+    for name, family in {"Exact likelihood": dalcrf.Exact, **ENTROPIES}.items():
         # The quadratic TRW entropy of an edge is about K² times Gini's.
         entropy = family(LETTERS**-2.0 if family is dalcrf.QuadraticTRW else 1.0)
 
-        def relaxed(strength: float, entropy: dalcrf.Entropy = entropy) -> tuple[float, dalcrf.FitResult]:
+        def fitted(strength: float, entropy: dalcrf.Entropy = entropy) -> tuple[float, dalcrf.FitResult]:
             options = {"num_labels": LETTERS, "regularization": strength, "entropy": entropy}
             result = dalcrf.fit(graph, np.concatenate(train[1]), max_epochs=200, **options)
-            return relaxed_predictions(result.model, val).brier(), result
+            return predictions(result.model, val).brier(), result
 
-        strength, result = descend([3 * x for x in grid] if family is not dalcrf.Shannon else grid, relaxed)
+        strength, result = descend(
+            grid if family in (dalcrf.Exact, dalcrf.Shannon) else [3 * x for x in grid], fitted
+        )
         cells = {"λ": strength, "epochs": int(result.epochs), "gap": f"{result.gap / result.primal:.0e}"}
-        results[name] = cells, relaxed_predictions(result.model, test)
-        results[f"{name}, rescaled"] = {}, exact_predictions(rescaled(result.model, val), test)
+        results[name] = cells, predictions(result.model, test)
+        if name in ENTROPIES:
+            results[f"{name}, rescaled"] = {}, predictions(rescaled(result.model, val), test)
     return results
+
+
+def grids(count: int, strengths: Sequence[float]) -> list[dict[str, Any]]:
+    """Learn from 6×6 grids that are drawn from a Potts CRF with 3 labels, whose loops `Exact` can sum over."""
+    rng, edges = np.random.default_rng(0), dalcrf.grid_edges(6, 6)
+    splits = []
+    for seed, size in enumerate((count, 2 * count, 10 * count)):
+        graph = dalcrf.batch(dalcrf.Graph(own, edges) for own in rng.normal(size=(size, 36, 3)))
+        labels = dalcrf.sample(graph.node_features, 0.8 * np.eye(3), graph.edges, key=jax.random.key(seed))
+        splits.append((graph, np.asarray(labels[0])))
+
+    def judged(model: dalcrf.Model, graph: dalcrf.Graph, labels: np.ndarray) -> Predictions:
+        marginals = np.asarray(dalcrf.marginals(model, graph, tolerance=1e-4), float)
+        return Predictions(marginals, marginals.argmax(1), labels)
+
+    truth = dalcrf.Model(np.eye(3)[None], 0.8 * np.eye(3)[None, None], dalcrf.Exact())
+    rows = [{"model": "the true CRF"} | judged(truth, *splits[2]).row()]
+    for name, family in {"Exact": dalcrf.Exact, "TreeReweighted": dalcrf.TreeReweighted, **ENTROPIES}.items():
+        models = {
+            own: dalcrf.fit(*splits[0], entropy=family(), regularization=own).model for own in strengths
+        }
+        best = min(strengths, key=lambda own, models=models: judged(models[own], *splits[1]).brier())
+        rows.append({"model": name, "λ": best} | judged(models[best], *splits[2]).row())
+    return rows
 
 
 def network_errors(
@@ -196,6 +209,12 @@ def main(argv: list[str] | None = None) -> None:
         arguments, "networks", lambda: {path.stem: network_errors(path, strengths, sweeps) for path in paths}
     )
     cli.print_table({"model": name} | own.row() | cells for name, (cells, own) in results.items())
+    print("\nLearning on grids:\n")
+    cli.print_table(
+        records.measured(
+            arguments, "grids", lambda: grids(*((1, (1,)) if arguments.quick else (20, (10, 1, 0.1))))
+        )
+    )
     print("\nMean total variation of the marginals / error of log Z per node:\n")
     cli.print_table(network_rows(errors))
     cli.save_figure(plot(results, errors), arguments.out, "relaxation")

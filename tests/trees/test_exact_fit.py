@@ -244,7 +244,7 @@ def test_a_fit_in_which_no_node_has_a_choice_converges(entropy):
     held = dalcrf.Graph(features, edges, node_offsets=np.tile([0, -np.inf], (50, 1)))
     for graph in (dalcrf.Graph(features, edges), held):
         result = dalcrf.fit(graph, np.zeros(50, int), entropy=entropy)
-        assert result.converged and result.dual <= 0 <= result.primal < 1e-3
+        assert result.converged and result.dual <= 0 <= result.primal and result.gap <= 1e-3
 
 
 def test_one_long_sentence_among_short_ones_stays_in_numpy(monkeypatch):
