@@ -69,8 +69,8 @@ def augmented_dual(
     An edge's weight multiplies its terms in Aμ too.
     """
     problem, state, valid = _as_block(graph, labels, node_tables, edge_tables, multipliers, **objective)
-    nodes, edges, prices = _rows(state)
-    value = Objective(problem).augmented_dual(nodes, edges, prices, penalty)
+    nodes, edges, multipliers = _rows(state)
+    value = Objective(problem).augmented_dual(nodes, edges, multipliers, penalty)
     return jnp.where(valid, value, jnp.nan)
 
 

@@ -77,8 +77,8 @@ def decode(
         init: [nodes] integers, a labelling that the result is at least as good as. Known labels replace
             its own, and a negative entry stands for the node's best label.
         tolerance: The gap to allow, per clique of each component, in
-            units of the median lead of a table's best score over its next. Unpaid penalties do not count,
-            and a lead too small for the precision counts as 30,000 rounding errors of a clique's score.
+            units of the median margin between a table's top two scores. Unpaid penalties do not count,
+            and a margin too small for the precision counts as 30,000 rounding errors of a clique's score.
             A component with `factors` has to be solved exactly.
         max_epochs: The most rounds of messages, there and back.
         time_limit: About the most seconds for elimination, and again for the search. Each component that

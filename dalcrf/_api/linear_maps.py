@@ -36,13 +36,13 @@ def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, 
 @public("dalcrf.ops")
 def consistency_adjoint(multipliers: Any, edges: Any, num_nodes: int) -> tuple[Array, Array]:
     """Apply Aᵀ to multipliers [edges, 2, K], giving node tables and edge tables."""
-    prices = cliques_last(jnp.asarray(multipliers))
-    nodes, cliques = _cliques(Graph(np.zeros((num_nodes, 0)), edges), prices.shape[1])
-    prices = jnp.where(cliques.weight > 0, prices, 0)
+    multipliers = cliques_last(jnp.asarray(multipliers))
+    nodes, cliques = _cliques(Graph(np.zeros((num_nodes, 0)), edges), multipliers.shape[1])
+    multipliers = jnp.where(cliques.weight > 0, multipliers, 0)
     received = constraint.send_to_nodes(
-        cliques, prices, jnp.zeros((num_nodes, prices.shape[1]), prices.dtype)
+        cliques, multipliers, jnp.zeros((num_nodes, multipliers.shape[1]), multipliers.dtype)
     )
-    on_nodes, on_edges = map(constraint.consistency_adjoint, (nodes, cliques), (received.T, prices))
+    on_nodes, on_edges = map(constraint.consistency_adjoint, (nodes, cliques), (received.T, multipliers))
     return cliques_first(on_nodes), cliques_first(on_edges)
 
 
@@ -79,10 +79,10 @@ def _cliques(graph: Graph, labels: int, pairwise: str | Sequence[str] = "full") 
     """View a graph as one block, with weights of 0 and 1, and only the fields that A and Ψ read."""
 
     def features(rows: Rows, types: Array, live: Array, count: int, *table: int) -> Features:
-        dealt = Features.partitioned(
+        blocked = Features.partitioned(
             rows, types, (count, rows.shape[1], *table), lambda x: cliques_last(x)[None]
         )
-        own = jax.tree.map(lambda x: jnp.asarray(x)[0], dealt)
+        own = jax.tree.map(lambda x: jnp.asarray(x)[0], blocked)
         if own.pieces is not None:
             own = own.replace(
                 pieces=own.pieces.replace(

@@ -16,8 +16,8 @@ from dalcrf._data.graph import at_nodes
 from dalcrf._data.segments import components, sum_by
 from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar
 from dalcrf._decoding.annealing import anneal
-from dalcrf._decoding.incumbent import SMALL, Standings, Verdict
-from dalcrf._decoding.search import Incumbent, eliminate, search
+from dalcrf._decoding.incumbent import SMALL, StoppingRule, Verdict
+from dalcrf._decoding.search import Solutions, eliminate, search
 from dalcrf._decoding.sequential import Watch, pass_in_order
 from dalcrf._decoding.wavefront import Diagonals, diagonals
 from dalcrf._kernels.tables import FORBIDDEN
@@ -110,14 +110,14 @@ def find_best(
     looped = xp.zeros(len(scores.nodes), bool) if plan.looped is None else plan.looped
     factored = _with_factors(task)
     hard, labels = looped[:count] | factored, _on_trees(backend, scores, plan.schedule, looped)
-    bounds = xp.where(looped, 0, scores.shares(labels))
+    bounds = xp.where(looped, 0, scores.by_node(labels))
     if init is not None:
         init = pad_rows(xp.where(hard, init, -1), len(labels), -1)
         labels = xp.where(init >= 0, init, labels)
-    best, epochs = Incumbent(labels[:count], bounds[:count], ~hard), np.int32(0)
+    best, epochs = Solutions(labels[:count], bounds[:count], ~hard), np.int32(0)
     in_numpy = (backend is HOST or not task.is_pairwise) and not surely(seconds == 0) and count > 0
 
-    def stage(function: Callable[..., Incumbent], wanted: Mask, *arguments: object) -> Incumbent:
+    def stage(function: Callable[..., Solutions], wanted: Mask, *arguments: object) -> Solutions:
         wanted = wanted & live & ~best.solved & (seconds > 0)
         skip = not in_numpy or surely(~wanted.any())
         return best if skip else backend.in_numpy(function, best, task, wanted, *arguments)
@@ -129,21 +129,21 @@ def find_best(
     def judged() -> Verdict:
         if found is None:
             return Verdict(~hard, ~hard, hard, hard)
-        own = [mask[:count] for mask in standings.judge(found, *(pad_rows(x, len(looped)) for x in best[:2]))]
+        own = [mask[:count] for mask in rule.judge(found, *(pad_rows(x, len(looped)) for x in best[:2]))]
         return Verdict(own[0] & ~factored, own[1] & ~factored, own[2] | factored, own[3] | factored)
 
     found = None
     if plan.looped is not None and not surely(best.solved.all()):
-        standings = Standings(backend, scores, plan.components, looped, request.tolerance)
-        order, start = plan.diagonals or plan.schedule, standings.start(labels, scores.shares(labels))
+        rule = StoppingRule(backend, scores, plan.components, looped, request.tolerance)
+        order, start = plan.diagonals or plan.schedule, rule.start(labels, scores.by_node(labels))
         assert order is not None
-        found = pass_in_order(standings, scores, order, start, request.max_epochs, watch)
+        found = pass_in_order(rule, scores, order, start, request.max_epochs, watch)
         # Messages might give up what `init` gains in the factors.
         labels, epochs = (
             xp.where(factored & (init is not None), best.labels, found.labels[:count]),
             found.epochs,
         )
-        best = Incumbent(labels, xp.where(looped, found.bounds, bounds)[:count], ~hard)
+        best = Solutions(labels, xp.where(looped, found.bounds, bounds)[:count], ~hard)
     verdict = judged()
     if not surely((best.solved | ~verdict.unsettled).all()):
         best = stage(eliminate, verdict.unsettled, seconds)

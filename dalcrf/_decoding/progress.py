@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from dalcrf._decoding.incumbent import Found
+from dalcrf._decoding.incumbent import Incumbents
 from dalcrf._runtime.progress import is_shown
 
 _LONG = 5  # Seconds.
 
 
 @contextlib.contextmanager
-def decoding_bar(wanted: bool | None) -> Iterator[Callable[[Found], None]]:
+def decoding_bar(wanted: bool | None) -> Iterator[Callable[[Incumbents], None]]:
     """Give a function that shows a search. By default a bar appears as that of a fit does, but late."""
     if not is_shown(wanted):
         yield ignore
@@ -19,7 +19,7 @@ def decoding_bar(wanted: bool | None) -> Iterator[Callable[[Found], None]]:
 
     with tqdm(bar_format="decode: epoch {n} [{elapsed}{postfix}]", delay=0 if wanted else _LONG) as bar:
 
-        def show(found: Found) -> None:
+        def show(found: Incumbents) -> None:
             gap = (found.bounds - found.scores).sum(dtype=float)
             bar.set_postfix_str(f"gap {gap:.4g}", refresh=False)
             bar.update(int(found.epochs) - bar.n)
@@ -27,5 +27,5 @@ def decoding_bar(wanted: bool | None) -> Iterator[Callable[[Found], None]]:
         yield show
 
 
-def ignore(found: Found) -> None:
+def ignore(found: Incumbents) -> None:
     """Show nothing."""

@@ -23,7 +23,7 @@ _BYTES_PER_ENTRY = 400
 _LEAST_SHARE = 0.1  # Of the time limit, for each component that still breaks a constraint.
 
 
-class Incumbent(NamedTuple):
+class Solutions(NamedTuple):
     """What is known at each node.
 
     Attributes:
@@ -36,7 +36,7 @@ class Incumbent(NamedTuple):
     solved: Mask
 
 
-def eliminate(found: Incumbent, task: Task, wanted: Mask, seconds: Scalar, whole: bool = False) -> Incumbent:
+def eliminate(found: Solutions, task: Task, wanted: Mask, seconds: Scalar, whole: bool = False) -> Solutions:
     """Solve those of the wanted components that have no counts and are narrow, or if `whole` all or none."""
     assert task.components is not None
     counted = np.zeros(0, int) if task.counts is None else task.counts.nodes[task.counts.weights != 0]
@@ -54,7 +54,7 @@ def eliminate(found: Incumbent, task: Task, wanted: Mask, seconds: Scalar, whole
     return _updated(found, np.flatnonzero(usable)[done], labels[done], values[done], True)
 
 
-def search(found: Incumbent, task: Task, wanted: Mask, seconds: Scalar, seed: Seed) -> Incumbent:
+def search(found: Solutions, task: Task, wanted: Mask, seconds: Scalar, seed: Seed) -> Solutions:
     """Improve and bound the wanted components one by one, the smallest first."""
     end = time.monotonic() + float(seconds)
     owners, sizes = np.unique(np.asarray(task.components)[wanted & _fit(task, wanted)], return_counts=True)
@@ -87,9 +87,9 @@ def _fit(task: Task, wanted: Mask, *, together: bool = False) -> Mask:
 
 
 def _updated(
-    found: Incumbent, nodes: np.ndarray, labels: Labels, bounds: PerClique, solved: bool
-) -> Incumbent:
-    found = Incumbent(*map(np.array, found))
+    found: Solutions, nodes: np.ndarray, labels: Labels, bounds: PerClique, solved: bool
+) -> Solutions:
+    found = Solutions(*map(np.array, found))
     # A bound must stay above a score that is summed in shorter floats.
     bounds = np.maximum(bounds, FORBIDDEN) * (1 - 4 * np.finfo(found.bounds.dtype).eps)
     found.labels[nodes], found.bounds[nodes], found.solved[nodes] = labels, bounds, solved

@@ -7,13 +7,13 @@ import numpy as np
 
 from dalcrf._data.arrays import as_array
 from dalcrf._data.shapes import Count, Mask, Tensor
-from dalcrf._decoding.incumbent import SMALL, Found, Standings
-from dalcrf._decoding.trws import Chunked, Passes, Trail, advance
+from dalcrf._decoding.incumbent import SMALL, Incumbents, StoppingRule
+from dalcrf._decoding.trws import Chunked, MessageHistory, Passes, advance
 from dalcrf._decoding.wavefront import Diagonals, Wavefront
 from dalcrf._method.scores import Scores
 from dalcrf._trees.schedule import Schedule
 
-Watch = Callable[[Found], None]
+Watch = Callable[[Incumbents], None]
 
 # While the gap keeps falling, rounds go on beyond the tolerance: in a small component until its labelling is
 # proved best, and in a large one until the gap over the labelling's loss is this share of it.
@@ -31,63 +31,69 @@ class _Progress(NamedTuple):
 
     Attributes:
         pending: Whether it needs more rounds.
-        streak: The rounds since its bound last rose, which ends the momentum.
+        since_restart: The rounds since its bound last rose, which ends the momentum.
         mark: Its gap when that last fell.
         marked: The rounds that had been taken by then.
         far: Whether the end is far off.
     """
 
     pending: Mask
-    streak: Tensor
+    since_restart: Tensor
     mark: Tensor
     marked: Tensor
     far: Mask
 
 
 def pass_in_order(
-    standings: Standings,
+    rule: StoppingRule,
     scores: Scores,
     order: Schedule | Diagonals,
-    found: Found,
+    found: Incumbents,
     max_rounds: Count,
     watch: Watch,
-) -> Found:
+) -> Incumbents:
     """Improve the labellings and the bounds of the components with loops. A round counts as an epoch."""
-    backend, xp, sizes = standings.backend, standings.backend.xp, standings.sizes
-    passes, trail = backend.call(_lay_out, order, scores)
+    backend, xp, sizes = rule.backend, rule.backend.xp, rule.sizes
+    passes, history = backend.call(_lay_out, order, scores)
     size = len(scores.ends) * scores.nodes.shape[1]
     between = np.int32(np.clip(_SCORES_PER_LOOK // size, _FEWEST_ROUNDS, _MOST_ROUNDS))
     longer = min(2 * between, _MOST_ROUNDS) if scores.nodes.shape[1] <= _FEW_LABELS else between
 
-    def look(carry: tuple[_Progress, Found, Trail, Count]) -> tuple[_Progress, Found, Trail, Count]:
-        (pending, streak, mark, marked, far), found, trail, taken = carry
+    def look(
+        carry: tuple[_Progress, Incumbents, MessageHistory, Count],
+    ) -> tuple[_Progress, Incumbents, MessageHistory, Count]:
+        (pending, since_restart, mark, marked, far), found, history, taken = carry
         rounds = xp.minimum(xp.where(far.any(), longer, between), max_rounds - taken).astype(np.int32)
-        trail, bounds, labels = backend.update(advance, trail, passes, streak[standings.components], rounds)
+        history, bounds, labels = backend.update(
+            advance, history, passes, since_restart[rule.components], rounds
+        )
         bounds, labels, taken = as_array(bounds), as_array(labels), taken + rounds
-        streak = xp.where(standings.total(bounds - found.bounds) > 0, 0, streak + rounds.astype(sizes.dtype))
+        since_restart = xp.where(
+            rule.total(bounds - found.bounds) > 0, 0, since_restart + rounds.astype(sizes.dtype)
+        )
 
-        found = standings.better(pending, found, labels, bounds)
-        found = standings.refined(found._replace(epochs=taken), pending, found.scores)
+        found = rule.better(pending, found, labels, bounds)
+        found = rule.refined(found._replace(epochs=taken), pending, found.scores)
         watch(found)
-        gap = standings.total(found.bounds - found.scores)
-        gaps, fell = standings.in_tolerances(gap, found), gap < _FALL * mark
+        gap = rule.total(found.bounds - found.scores)
+        gaps, fell = rule.in_tolerances(gap, found), gap < _FALL * mark
         mark, marked = xp.where(fell, gap, mark), xp.where(fell, taken, marked)
         patience = xp.where(gaps > sizes, xp.maximum(marked, _PATIENCE), 3 * between)
-        loss = -standings.total(found.bounds) / found.unit
+        loss = -rule.total(found.bounds) / found.unit
         aim = xp.where(sizes > SMALL, xp.clip(_RELATIVE_AIM * loss, sizes**0.5, sizes), 0)
-        pending = pending & (gaps > aim) & ~standings.proved(found)
+        pending = pending & (gaps > aim) & ~rule.proved(found)
         pending = pending & (taken - marked < patience) & (taken < max_rounds)
-        new = _Progress(pending, streak, mark, marked, pending & (gaps > _FAR * aim)), found
-        return *backend.freeze(~carry[0].pending.any(), carry[:2], new), trail, taken
+        new = _Progress(pending, since_restart, mark, marked, pending & (gaps > _FAR * aim)), found
+        return *backend.freeze(~carry[0].pending.any(), carry[:2], new), history, taken
 
     zeros = xp.zeros_like(sizes)
     progress = _Progress(
         (sizes > 0) & (max_rounds > 0), zeros, zeros + np.inf, zeros.astype(np.int32), zeros > 0
     )
-    start = progress, found, trail, np.int32(0)
+    start = progress, found, history, np.int32(0)
     return backend.repeat(lambda carry: carry[0].pending.any(), look, start)[1]
 
 
-def _lay_out(order: Schedule | Diagonals, scores: Scores) -> tuple[Passes, Trail]:
+def _lay_out(order: Schedule | Diagonals, scores: Scores) -> tuple[Passes, MessageHistory]:
     passes = Wavefront.of(order, scores) if isinstance(order, Diagonals) else Chunked.of(order, scores)
     return passes, passes.start()

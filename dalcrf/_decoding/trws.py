@@ -29,11 +29,11 @@ from dalcrf._trees.schedule import Schedule
 
 _MOST_MOMENTUM = 0.9
 
-Trail = tuple[Tensor, ...]
+MessageHistory = tuple[Tensor, ...]
 """The messages of the last backward pass and of the one before, as one kind of `Passes` stores them."""
 
 
-class Shares(NamedTuple):
+class BeliefWeights(NamedTuple):
     """How each node divides its belief in the backward pass.
 
     Attributes:
@@ -45,7 +45,7 @@ class Shares(NamedTuple):
     kept: PerClique
 
     @classmethod
-    def of(cls, parents: PerClique, children: PerClique) -> "Shares":
+    def of(cls, parents: PerClique, children: PerClique) -> "BeliefWeights":
         """Take the number of each node's edges to earlier and to later nodes, as floats.
 
         Nothing in a belief is positive, so rounding changes it by a few ε of its size. Each share is lowered
@@ -59,7 +59,7 @@ class Shares(NamedTuple):
 class Passes(Pytree):
     """Lowered scores, laid out for passes along an order."""
 
-    def start(self) -> Trail:
+    def start(self) -> MessageHistory:
         """Return messages of 0."""
         raise NotImplementedError
 
@@ -71,27 +71,27 @@ class Passes(Pytree):
         """Undo `spread`."""
         raise NotImplementedError
 
-    def round(self, trail: Trail, momentum: Tensor) -> tuple[Trail, Tensor]:
+    def round(self, history: MessageHistory, momentum: Tensor) -> tuple[MessageHistory, Tensor]:
         """Pass messages forward and back. Also return each node's share of the bound, laid out."""
         raise NotImplementedError
 
-    def labels(self, trail: Trail) -> Labels:
+    def labels(self, history: MessageHistory) -> Labels:
         """Give each node in turn its best label, given the labels before it and the messages from after."""
         raise NotImplementedError
 
 
 def advance(
-    trail: Trail, passes: Passes, streak: PerClique, rounds: Count
-) -> tuple[Trail, PerClique, Labels]:
-    """Take some rounds, after `streak` of them with momentum. Return the bound's shares and labels too."""
-    streaks = passes.spread(streak)
+    history: MessageHistory, passes: Passes, since_restart: PerClique, rounds: Count
+) -> tuple[MessageHistory, PerClique, Labels]:
+    """Take some rounds, `since_restart` into a run of momentum. Return the bound's terms and labels too."""
+    restarted = passes.spread(since_restart)
 
-    def turn(index: Count, carry: tuple[Trail, PerClique]) -> tuple[Trail, PerClique]:
-        taken = streaks + index.astype(streak.dtype)
+    def turn(index: Count, carry: tuple[MessageHistory, PerClique]) -> tuple[MessageHistory, PerClique]:
+        taken = restarted + index.astype(since_restart.dtype)
         return passes.round(carry[0], jnp.minimum(taken / (taken + 3), _MOST_MOMENTUM))
 
-    trail, bounds = lax.fori_loop(np.int32(0), rounds, turn, (trail, jnp.zeros_like(streaks)))
-    return trail, finite(passes.collect(bounds)) * (1 - 4 * epsilon(bounds)), passes.labels(trail)
+    history, bounds = lax.fori_loop(np.int32(0), rounds, turn, (history, jnp.zeros_like(restarted)))
+    return history, finite(passes.collect(bounds)) * (1 - 4 * epsilon(bounds)), passes.labels(history)
 
 
 def moved_on(last: Tables, before: Tables, momentum: Tensor) -> Tables:
@@ -110,15 +110,15 @@ class Chunked(Passes):
     schedule: Schedule
     nodes: NodeRows
     pairs: PairScores
-    shares: Shares
+    shares: BeliefWeights
 
     @classmethod
     def of(cls, plan: Schedule, scores: Scores) -> "Chunked":
         """Lay out the scores on a schedule of their live edges."""
         counts = (count.astype(scores.nodes.dtype) for count in (plan.parents(), plan.children()))
-        return cls(plan, finite(scores.nodes), plan.arrange(scores.pairs.finite()), Shares.of(*counts))
+        return cls(plan, finite(scores.nodes), plan.arrange(scores.pairs.finite()), BeliefWeights.of(*counts))
 
-    def start(self) -> Trail:
+    def start(self) -> MessageHistory:
         slots = self.nodes.shape[1], len(self.schedule.edge)
         return tuple(jnp.zeros_like(self.nodes, shape=shape) for shape in 2 * (slots, self.nodes.shape))
 
@@ -128,17 +128,17 @@ class Chunked(Passes):
     def collect(self, values: Tensor) -> PerClique:
         return values
 
-    def round(self, trail: Trail, momentum: Tensor) -> tuple[Trail, PerClique]:
+    def round(self, history: MessageHistory, momentum: Tensor) -> tuple[MessageHistory, PerClique]:
         plan, factors = self.schedule, (momentum[self.schedule.earlier], momentum[:, None])
-        messages, received = map(moved_on, trail[:2], trail[2:], factors)
+        messages, received = map(moved_on, history[:2], history[2:], factors)
         received, (messages, _) = self._sweep(self.nodes + received, messages, upward=False)
         below = self.nodes + received
         received, (messages, peaks) = self._sweep(below, messages, upward=True)
         bounds = self.shares.kept * top((below + received).T) + sum_by(plan.later, peaks, len(below))
-        return (messages, received, *trail[:2]), bounds
+        return (messages, received, *history[:2]), bounds
 
-    def labels(self, trail: Trail) -> Labels:
-        return labels_of(assign(self.schedule, self.nodes + trail[1], self.pairs))
+    def labels(self, history: MessageHistory) -> Labels:
+        return labels_of(assign(self.schedule, self.nodes + history[1], self.pairs))
 
     def _sweep(self, scores: NodeRows, opposite: Tables, *, upward: bool) -> tuple[NodeRows, Kept]:
         plan, backward = self.schedule, self.schedule.backward(upward)

@@ -18,7 +18,7 @@ from jax import lax
 
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, PerClique, Tables, Tensor
-from dalcrf._decoding.trws import Passes, Shares, Trail, moved_on, outgoing
+from dalcrf._decoding.trws import BeliefWeights, MessageHistory, Passes, moved_on, outgoing
 from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.fusion import in_big_loop, materialised, out_of_place
 from dalcrf._kernels.pair_scores import PairScores
@@ -113,15 +113,15 @@ def diagonals(edges: EdgeList, num_nodes: int, entries: int) -> Diagonals | None
 class Wavefront(Passes):
     """The passes of images.
 
-    A trail is the step at which the last messages start, and a flat array for each direction. That holds two
-    sets of messages, one after the other, and a round writes over the older.
+    A history is the step at which the last messages start, and a flat array for each direction. That holds
+    two sets of messages, one after the other, and a round writes over the older.
     """
 
     diagonals: Diagonals
     nodes: Tensor
     pairs: tuple[PairScores, ...]
     live: tuple[Mask, ...]
-    shares: Shares
+    shares: BeliefWeights
 
     @classmethod
     def of(cls, plan: Diagonals, scores: Scores) -> "Wavefront":
@@ -141,10 +141,10 @@ class Wavefront(Passes):
             jnp.roll(own.ravel(), shift.steps * lanes + shift.lanes).astype(dtype)
             for own, shift in zip(live, plan.shifts, strict=True)
         )
-        shares = Shares.of(parents.reshape(-1, lanes), sum(own.astype(dtype) for own in live))
+        shares = BeliefWeights.of(parents.reshape(-1, lanes), sum(own.astype(dtype) for own in live))
         return cls(plan, placed(scores.nodes, plan.node), (*map(arranged, plan.edge),), (*live,), shares)
 
-    def start(self) -> Trail:
+    def start(self) -> MessageHistory:
         return jnp.int32(0), *(jnp.zeros_like(self.nodes, shape=2 * self.nodes.size) for _ in self.live)
 
     def spread(self, values: PerClique) -> Tensor:
@@ -153,14 +153,14 @@ class Wavefront(Passes):
     def collect(self, values: Tensor) -> PerClique:
         return values.ravel()[self.diagonals.place]
 
-    def round(self, trail: Trail, momentum: Tensor) -> tuple[Trail, Tensor]:
-        last, own = trail[0], len(self.nodes) - trail[0]
-        messages, bounds = self._backward(self._forward(trail[1:], last, own, momentum), own)
+    def round(self, history: MessageHistory, momentum: Tensor) -> tuple[MessageHistory, Tensor]:
+        last, own = history[0], len(self.nodes) - history[0]
+        messages, bounds = self._backward(self._forward(history[1:], last, own, momentum), own)
         return (own, *messages), bounds.reshape(momentum.shape)
 
-    def labels(self, trail: Trail) -> Labels:
+    def labels(self, history: MessageHistory) -> Labels:
         def choose(labels: Labels, step: Count) -> Labels:
-            totals = sum((self._get(own, trail[0] + step) for own in trail[1:]), _at(self.nodes, step))
+            totals = sum((self._get(own, history[0] + step) for own in history[1:]), _at(self.nodes, step))
             for pairs, live, shift in self._directions(step, incoming=True):
                 earlier = _at(labels, step, shift, self.nodes.shape[-1:])
                 totals += jnp.where(live, pairs.given(jnp.stack([earlier, earlier]))[1 - shift.flipped], 0)

@@ -94,18 +94,20 @@ def _candidates(
     count, chance = len(bits), random.Random(0)
     for turn in itertools.count():
         if adjacency.nnz < 2 * HOPELESS * count:  # Some node of a denser graph has that many neighbours.
-            price, noise = (chance.choice((1, 3, 10)), chance.choice((1, 4, 10))) if turn else (100, 0)
-            yield _greedy(neighbours, bits, price, [noise * chance.random() for _ in bits])
+            fill_cost, noise = (chance.choice((1, 3, 10)), chance.choice((1, 4, 10))) if turn else (100, 0)
+            yield _greedy(neighbours, bits, fill_cost, [noise * chance.random() for _ in bits])
         if turn % 8 == 0:
             far = breadth_first_order(adjacency, chance.randrange(count))[0][-1]
             yield breadth_first_order(adjacency, far)[0][::-1].tolist()
 
 
-def _greedy(neighbours: list[list[int]], bits: list[float], price: float, noise: list[float]) -> list[int]:
-    """Always take the node with the least `price` · fill + the bits of its message + its `noise`."""
+def _greedy(
+    neighbours: list[list[int]], bits: list[float], fill_cost: float, noise: list[float]
+) -> list[int]:
+    """Always take the node with the least `fill_cost` · fill + the bits of its message + its `noise`."""
     near = [set(row) for row in neighbours]
     keys = [
-        price * (len(own) * (len(own) - 1) - sum(len(own & near[other]) for other in own)) / 2
+        fill_cost * (len(own) * (len(own) - 1) - sum(len(own & near[other]) for other in own)) / 2
         + sum(bits[other] for other in own)
         + extra
         for own, extra in zip(near, noise, strict=True)
@@ -123,12 +125,12 @@ def _greedy(neighbours: list[list[int]], bits: list[float], price: float, noise:
             for second in own - near[first] - {first}:
                 changed |= (common := near[first] & near[second])
                 for other in common:
-                    keys[other] -= price
+                    keys[other] -= fill_cost
                 for end, other in ((first, second), (second, first)):
-                    keys[end] += price * (len(near[end]) - len(common)) + bits[other]
+                    keys[end] += fill_cost * (len(near[end]) - len(common)) + bits[other]
                     near[end].add(other)
         for other in own:
-            keys[other] -= price * (len(near[other]) - len(own)) + bits[node]
+            keys[other] -= fill_cost * (len(near[other]) - len(own)) + bits[node]
             near[other].remove(node)
         keys[node] = math.inf
         order.append(node)

@@ -82,7 +82,7 @@ class ScalarIDAL(Pytree):
         table: Array,
         scores: Array,
         degrees: Array,
-        crowding: Array,
+        curvature: Array,
         coupling: PerClique,
     ) -> Array:
         """Return what one step adds to a table, [K, 1] or [K, K, 1]. Override it to try another inner step.
@@ -92,10 +92,10 @@ class ScalarIDAL(Pytree):
             table: The clique's μ.
             scores: The gradient of D_ρ in this table, less that of h.
             degrees: As the entropy takes them.
-            crowding: ‖x‖²/λ, the curvature that the step meets through the weights.
+            curvature: ‖x‖²/λ, the curvature that the step meets through the weights.
             coupling: The most that ‖Ad‖²/‖d‖² can be: a node's degree, or 2K for an edge.
         """
-        return sdca_step(entropy, table, scores, crowding + coupling / self.penalty, degrees).change
+        return sdca_step(entropy, table, scores, curvature + coupling / self.penalty, degrees).change
 
     def ascend(self, objective: Objective, state: State, key: Array) -> State:
         """Run the inner loop alone: SDCA steps on D_ρ, with ξ fixed."""

@@ -1,7 +1,7 @@
 """`IDAL` on slots: it steps on the labels that each node keeps, and changes those at each certificate.
 
-A label is busy if its node gives it mass, and otherwise idle. The steps do not move the prices of labels
-that are not kept, so each chunk of steps closes by pricing all the idle ones afresh.
+A label is active if its node gives it mass. The steps do not move the multipliers of labels that are not
+kept, so each chunk of steps closes by setting those of all inactive labels afresh.
 """
 
 import math
@@ -99,7 +99,7 @@ def _level(entropy: Entropy, cliques: Cliques, tables: Tables, scores: Tables) -
 
 
 def _exchange(steps: Count, nodes: Nodes, tables: Tables, kept: Kept, scores: Tables) -> Kept:
-    """Give the places of idle labels to the best of all idle labels. The true label stays."""
+    """Give the places of inactive labels to the best of all inactive labels. The true label stays."""
     stays = (pick(tables, kept) > 0) | ((jnp.arange(len(kept)) == 0)[:, None] & (nodes.labels >= 0))
     # At w = 0 all scores tie, and the first labels must not be every node's choice.
     noise = scramble(jnp.arange(scores.size) + steps * 7919).reshape(scores.shape).astype(scores.dtype)
@@ -109,9 +109,9 @@ def _exchange(steps: Count, nodes: Nodes, tables: Tables, kept: Kept, scores: Ta
 
 
 def _close(problem: Problem, slots: Problem, held: State, before: State) -> State:
-    """Bring the steps' result back to all labels, with the idle ones' room shared between nodes and edges.
+    """Bring the steps' result back to all labels, and split inactive labels' slack between nodes and edges.
 
-    An idle label's price may be anywhere between what its edge needs and what its node can bear. One left
+    Such a label's multiplier may be anywhere between what its edge needs and what its node can bear. One left
     at the node's limit would seem about to gain mass, and one at the edge's would bar its neighbours' labels.
     """
     labels, entropy = before.nodes.shape[1], problem.entropy
@@ -120,35 +120,35 @@ def _close(problem: Problem, slots: Problem, held: State, before: State) -> Stat
     rows = node_rows(nodes)
 
     def clean(received: NodeRows, block: tuple[Edges, EdgeTables, AtEnds, AtEnds]) -> tuple[NodeRows, tuple]:
-        edges, tables, multipliers, prices = block
+        edges, tables, multipliers, whole = block
         ends = at_ends(rows, edges.ends)
         tables = refilled(jnp.where((ends[0] > 0)[:, None] & (ends[1] > 0), tables, 0), ends)
         level = _level(entropy, edges, tables, reparametrised_scores(edges, held.weights[1], multipliers))
-        prices = place(multipliers, end_labels(edges), prices)
-        counted = jnp.concatenate([prices, jnp.ones_like(prices[:, :1])], 1)
-        return send_to_nodes(edges, counted, received), (tables, prices, level)
+        whole = place(multipliers, end_labels(edges), whole)
+        counted = jnp.concatenate([whole, jnp.ones_like(whole[:, :1])], 1)
+        return send_to_nodes(edges, counted, received), (tables, whole, level)
 
     def room(cliques: Nodes, tables: Tables, kept: Kept, received: NodeRows) -> tuple[Tables, Tables]:
-        """Find how far each of a node's edges could raise the price of each idle label."""
+        """Find how far each of a node's edges could raise the multiplier of each inactive label."""
         received, tables = node_tables(received), widen(tables, kept, labels)
         scores = reparametrised_scores(cliques, held.weights[0], received[:-1])
         spare = jnp.minimum(_level(entropy, cliques, tables, scores) - scores, -problem.forbidden)
         return tables, jnp.where(tables > 0, 0, spare * divide(cliques.weight, received[-1]))
 
-    def share(edges: Edges, prices: AtEnds, level: PerClique) -> AtEnds:
-        """Price first ends halfway. The certificate then prices second ends against them."""
+    def share(edges: Edges, whole: AtEnds, level: PerClique) -> AtEnds:
+        """Set first ends halfway. The certificate then sets second ends against them."""
         more = at_ends(spare_rows, edges.ends)
-        prices = prices + more
+        whole = whole + more
         least = least_multiplier(
-            pair_scores(edges, held.weights[1]), prices[1], 0, level, lowest_offset(problem)
+            pair_scores(edges, held.weights[1]), whole[1], 0, level, lowest_offset(problem)
         )
-        return jnp.stack([jnp.where(more[0] == 0, prices[0], (prices[0] + least) / 2), prices[1]])
+        return jnp.stack([jnp.where(more[0] == 0, whole[0], (whole[0] + least) / 2), whole[1]])
 
     blocks = slots.edges, held.edges, held.multipliers, before.multipliers
-    received, (tables, prices, level) = scan_blocks(
+    received, (tables, whole, level) = scan_blocks(
         clean, jnp.zeros((len(rows), labels + 1), rows.dtype), blocks
     )
     nodes, spare = map_blocks(room, problem.nodes, nodes, before.kept, rows_by_block(received, len(nodes)))
     spare_rows = node_rows(spare)
-    prices = map_blocks(share, problem.edges, prices, level)
-    return held.replace(nodes=nodes, edges=tables, multipliers=prices, kept=before.kept)
+    whole = map_blocks(share, problem.edges, whole, level)
+    return held.replace(nodes=nodes, edges=tables, multipliers=whole, kept=before.kept)

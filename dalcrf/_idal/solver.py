@@ -205,7 +205,7 @@ def _edge_step(
     block: _EdgeBlock,
     carry: tuple[SharedWeights, NodeRows],
 ) -> tuple[_EdgeBlock, tuple[SharedWeights, NodeRows]]:
-    """Step on one block of a group, given with its lowest 1/ρ, and send their new prices to their nodes."""
+    """Step on one block of a group, given with its lowest 1/ρ, and send ξ + Aμ/ρ to their nodes."""
     (edges, least), mirror = take(group, index), problem.entropy._mirror
     (tables, multipliers, (marginals, penalty_weight, coupling)), (shared, received) = block, carry
 
@@ -233,9 +233,9 @@ def _edge_step(
     penalty_weight = penalties.next_penalty_weight(
         penalty_weight, least, lag, length**2 * distance, coupling, limits
     )
-    prices = multiplier_step(multipliers, mismatch(marginals, nodes, mirror), penalty_weight)
+    stepped = multiplier_step(multipliers, mismatch(marginals, nodes, mirror), penalty_weight)
     received = send_to_nodes(
-        edges, jnp.concatenate([prices, jnp.stack([penalty_weight] * len(nodes))[:, None]], 1), received
+        edges, jnp.concatenate([stepped, jnp.stack([penalty_weight] * len(nodes))[:, None]], 1), received
     )
     return (tables, multipliers, _EdgeMemory(marginals, penalty_weight, coupling)), (shared, received)
 
@@ -243,7 +243,7 @@ def _edge_step(
 def _node_step(
     problem: Problem, received: Tensor, index: Count, tables: Tables, shared: SharedWeights
 ) -> tuple[Tables, SharedWeights]:
-    """Step on one block of nodes. They have received ξ + Aμ/ρ, so their priced scores are ∇D_ρ."""
+    """Step on one block of nodes. They have received ξ + Aμ/ρ, so their reparametrised scores are ∇D_ρ."""
     nodes, received = take((problem.nodes, received), index)
     received = node_tables(received)
     gradient, penalty_weight = (

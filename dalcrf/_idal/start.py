@@ -124,8 +124,8 @@ def _maximisers(problem: Problem, count: int | None, state: State, *, cold: bool
             else reparametrised_scores(nodes, state.weights[0], node_tables(received))
         )
 
-    def maximiser(weights: Tensor, group: Edges, prices: AtEnds) -> EdgeTables:
-        own = scores(group, weights) if cold else reparametrised_scores(group, weights, prices)
+    def maximiser(weights: Tensor, group: Edges, multipliers: AtEnds) -> EdgeTables:
+        own = scores(group, weights) if cold else reparametrised_scores(group, weights, multipliers)
         return problem.entropy._maximiser(own, group.degrees)
 
     (labels,), weight = problem.nodes.features.table, problem.nodes.weight

@@ -1,4 +1,4 @@
-"""Dealing cliques into equal blocks, and collecting them again."""
+"""Partitioning cliques into equal blocks, and collecting them again."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from dalcrf._data.shapes import Tensor
 class Blocks(NamedTuple):
     """A fixed shuffle of `cliques` cliques into `number` blocks of `size` slots each.
 
-    Runs of `run` consecutive cliques are dealt like cards, each round starting at a pseudo-random block.
+    Runs of `run` consecutive cliques go to the blocks in turn, each round starting at a pseudo-random block.
     Every block is then a fair sample of the graph, whatever period its order has, while neighbours stay
     close in memory: looking up nodes at random costs more than the rest of an edge's step.
     """
@@ -43,7 +43,7 @@ class Blocks(NamedTuple):
         if self.number == 1:
             return xp.moveaxis(pad_rows(array, self.size, fill), 0, -1)[None]
         rounds = xp.arange(self.size // self.run, dtype=np.int32)
-        turns = (xp.arange(self.number, dtype=np.int32)[:, None] - self._lead(rounds)) % self.number
+        turns = (xp.arange(self.number, dtype=np.int32)[:, None] - self._first_block(rounds)) % self.number
         source = (rounds * self.number + turns)[..., None] * self.run + xp.arange(self.run, dtype=np.int32)
         source = source.reshape(self.number, self.size)
         return xp.moveaxis(take_rows(array, source, fill), 1, -1)
@@ -56,11 +56,11 @@ class Blocks(NamedTuple):
 
     def position(self, clique: Tensor) -> Tensor:
         """Return block · size + slot for each clique index."""
-        card, within = clique // self.run, clique % self.run
-        rounds = card // self.number
-        return (card + self._lead(rounds)) % self.number * self.size + rounds * self.run + within
+        piece, within = clique // self.run, clique % self.run
+        rounds = piece // self.number
+        return (piece + self._first_block(rounds)) % self.number * self.size + rounds * self.run + within
 
-    def _lead(self, rounds: Tensor) -> Tensor:
+    def _first_block(self, rounds: Tensor) -> Tensor:
         return (scramble(rounds) >> 8).astype(np.int32) % self.number
 
 

@@ -56,12 +56,12 @@ class Certificate(NamedTuple):
     unrepaired: Array
 
 
-class Pricing(NamedTuple):
-    """The prices of all K labels, in blocks.
+class AllLabels(NamedTuple):
+    """With slots, what the certificate finds about all K labels, in blocks.
 
     Attributes:
-        multipliers: ξ, with the labels that have no mass priced afresh.
-        scores: The nodes' z at those prices.
+        multipliers: ξ, set afresh for the labels that have no mass.
+        scores: The nodes' z under those.
         gaps: Each node's part of the gap.
     """
 
@@ -81,7 +81,7 @@ class Audit(NamedTuple):
         gaps: The gap of each connected component, or the one gap if they share weights.
         primals: Likewise, the upper bounds.
         unrepaired: Likewise, the certificate's `unrepaired`.
-        found: What else the solver's `review` needs. With slots, that is a `Pricing`.
+        found: What else the solver's `review` needs. With slots, that is a `AllLabels`.
     """
 
     certificate: Certificate
@@ -138,25 +138,25 @@ def certify(problem: Problem, state: State) -> Audit:
         slots = restrict(problem, state.kept).edges
 
     def edge_block(weights: Tensor, carry: tuple[Tensor, ...], block: _EdgeBlock) -> tuple[tuple, tuple]:
-        (received, parts, errors, repaired_errors), (edges, slots, tables, prices) = carry, block
-        tables, multipliers = jnp.maximum(tables, 0), prices
+        (received, parts, errors, repaired_errors), (edges, slots, tables, whole) = carry, block
+        tables, multipliers = jnp.maximum(tables, 0), whole
         if slots is not None:
-            prices = covering_multipliers(problem, edges, slots, weights, prices, rows)
-            edges, multipliers = slots, pick(prices, end_labels(slots))
+            whole = covering_multipliers(problem, edges, slots, weights, whole, rows)
+            edges, multipliers = slots, pick(whole, end_labels(slots))
         repaired, terms, peaks = _edge_terms(problem, edges, tables, multipliers, rows, weights)
         errors += moment_errors(edges, tables)
         repaired_errors += moment_errors(edges, repaired)
         parts = _by_component(parts, edges.component, edges.weight, terms, peaks)
-        carry = send_to_nodes(edges, prices, received), parts, errors, repaired_errors
-        return carry, (_summary(edges.weight, terms, peaks), slots and prices)
+        carry = send_to_nodes(edges, whole, received), parts, errors, repaired_errors
+        return carry, (_summary(edges.weight, terms, peaks), slots and whole)
 
     def node_block(carry: tuple[Tensor, ...], block: tuple[Nodes, Tables, NodeRows]) -> tuple[tuple, tuple]:
         (parts, errors), (cliques, tables, received) = carry, block
-        prices = node_tables(received)
-        price = divide(largest(jnp.abs(prices if slots is None else prices * (tables > 0))), cliques.weight)
-        terms, peaks = _clique_terms(problem.entropy, cliques, tables, weights[0], prices, price)
+        whole = node_tables(received)
+        peak = divide(largest(jnp.abs(whole if slots is None else whole * (tables > 0))), cliques.weight)
+        terms, peaks = _clique_terms(problem.entropy, cliques, tables, weights[0], whole, peak)
         parts = _by_component(parts, cliques.component, cliques.weight, terms, None)
-        found = slots and (reparametrised_scores(cliques, weights[0], prices), terms.gap * cliques.weight)
+        found = slots and (reparametrised_scores(cliques, weights[0], whole), terms.gap * cliques.weight)
         return (parts, errors + moment_errors(cliques, tables)), (
             _summary(cliques.weight, terms, peaks),
             found,
@@ -167,7 +167,7 @@ def certify(problem: Problem, state: State) -> Audit:
     parts = None if problem.nodes.component is None else none
     summaries, errors = [], []
     for group, own, w, zero in zip(problem.groups, state.groups, weights[1:], zeros[1:], strict=True):
-        (received, parts, *sums), (summary, prices) = scan_blocks(
+        (received, parts, *sums), (summary, whole) = scan_blocks(
             partial(edge_block, w), (received, parts, zero, zero), (group, slots, *own)
         )
         summaries.append(summary)
@@ -179,7 +179,7 @@ def certify(problem: Problem, state: State) -> Audit:
         parts = _by_component(parts, problem.nodes.component.ravel()[counts.owners], one, terms, peaks)  # type: ignore[union-attr]
         summaries.append(jax.tree.map(lambda part: part[None], _summary(one, terms, peaks)))
     node_blocks = problem.nodes, nodes, rows_by_block(received, len(nodes))
-    (parts, node_errors), (on_nodes, priced) = scan_blocks(node_block, (parts, zeros[0]), node_blocks)
+    (parts, node_errors), (on_nodes, on_labels) = scan_blocks(node_block, (parts, zeros[0]), node_blocks)
 
     sums, peaks = jax.tree.map(lambda *own: jnp.concatenate(own), on_nodes, *summaries)
     sums, node_errors, errors = problem.add_up((sums.sum(0), node_errors, errors))
@@ -189,17 +189,23 @@ def certify(problem: Problem, state: State) -> Audit:
     )
     gaps, primals = (certificate.gap, certificate.primal) if parts is None else parts[0].T
     unrepaired = parts[1] if parts and hard else certificate.unrepaired
-    return Audit(certificate, weights, own, gaps, primals, unrepaired, priced and Pricing(prices, *priced))
+    return Audit(
+        certificate, weights, own, gaps, primals, unrepaired, on_labels and AllLabels(whole, *on_labels)
+    )
 
 
 def _clique_terms(
-    entropy: Entropy, cliques: Cliques, tables: Tables, weights: Tensor, prices: Tables, price: PerClique
+    entropy: Entropy, cliques: Cliques, tables: Tables, weights: Tensor, multipliers: Tables, peak: PerClique
 ) -> tuple[_Terms, _Peaks]:
-    """Evaluate feasible tables. `price` is the largest that goes into any one of a clique's scores."""
-    scores, truth, unit = reparametrised_scores(cliques, weights, prices), cliques.truth(), epsilon(tables)
+    """Evaluate feasible tables. `peak` is the largest multiplier in any one of a clique's scores."""
+    scores, truth, unit = (
+        reparametrised_scores(cliques, weights, multipliers),
+        cliques.truth(),
+        epsilon(tables),
+    )
     low, high = entropy.curvature(tables, cliques.degrees)
-    # A one-hot table has no gap unless rounding could close its lead, so it is tried with that much less.
-    terms = entropy._fenchel_gap(tables, scores - scaled(tables, 2 * unit * price), cliques.degrees)
+    # A one-hot table has no gap unless rounding could close its margin, so it is tried with that much less.
+    terms = entropy._fenchel_gap(tables, scores - scaled(tables, 2 * unit * peak), cliques.degrees)
     gap = total(terms)  # One pass for all three sums would be too long for LLVM to vectorise.
     excess, level = totals(scores * (tables - truth), jnp.abs(scores) * (tables + truth))
     height = -clique_conjugate(entropy, cliques, tables)
@@ -207,7 +213,7 @@ def _clique_terms(
     mixed = (gap > 0) | (height != 0)
     inexact = mixed | (excess != 0) | (cliques.labels < 0)
     coarseness = 1 if entropy._polynomial else exp_log_error(height)
-    size = inexact * (level + 2 * price + mixed * coarseness * (high + jnp.abs(height)))
+    size = inexact * (level + 2 * peak + mixed * coarseness * (high + jnp.abs(height)))
     zero = jnp.zeros_like(gap)
     return _Terms(
         gap=widened(gap, mixed * jnp.minimum(unit * size, _VAST) ** 2 / low),
@@ -225,8 +231,8 @@ def _edge_terms(
 ) -> tuple[EdgeTables, _Terms, _Peaks]:
     """Repair and evaluate a block. An edge that cannot be repaired pays ⟨ξ, Aμ⟩ in place of that."""
     repaired, skipped, violation = repair_block(edges, tables, rows, problem.forbidden)
-    price = len(multipliers) * largest(jnp.abs(multipliers))
-    terms, peaks = _clique_terms(problem.entropy, edges, repaired, weights, multipliers, price)
+    peak = len(multipliers) * largest(jnp.abs(multipliers))
+    terms, peaks = _clique_terms(problem.entropy, edges, repaired, weights, multipliers, peak)
     square, cost = totals(violation * violation, multipliers * violation)
     residual, unpaid = largest(jnp.abs(violation)), skipped * cost
     unrepaired_value = dual_terms(problem.entropy, edges, tables) - cost

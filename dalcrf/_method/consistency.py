@@ -30,13 +30,13 @@ def mismatch(marginals: AtEnds, nodes: AtEnds, mirror: Callable[[AtEnds], AtEnds
     return mirror(marginals) - mirror(nodes)
 
 
-def send_to_nodes(edges: Edges, prices: AtEnds, received: NodeRows) -> NodeRows:
-    """Add each end's prices, times its edge's weight, to what its node has `received`."""
-    return add_at_ends(received, edges.ends, prices * edges.weight)
+def send_to_nodes(edges: Edges, multipliers: AtEnds, received: NodeRows) -> NodeRows:
+    """Add each end's multipliers, times its edge's weight, to what its node has `received`."""
+    return add_at_ends(received, edges.ends, multipliers * edges.weight)
 
 
-def consistency_adjoint(cliques: Cliques, prices: Tables) -> Tables:
-    """Apply Aᵀ, per unit of clique weight, to edges' own prices or to the sums that nodes have received."""
+def consistency_adjoint(cliques: Cliques, multipliers: Tables) -> Tables:
+    """Apply Aᵀ, per unit of clique weight, to edges' own multipliers or to their sums at the nodes."""
     if isinstance(cliques, Edges):
-        return spread(prices, cliques.features.table)
-    return prices * divide(-1.0, cliques.weight)
+        return spread(multipliers, cliques.features.table)
+    return multipliers * divide(-1.0, cliques.weight)

@@ -22,9 +22,9 @@ def scores(cliques: Cliques, weights: Tensor) -> Tables:
     return learned if offsets is None else learned + offsets
 
 
-def reparametrised_scores(cliques: Cliques, weights: Tensor, prices: Tables) -> Tables:
-    """Return z = θ - Aᵀξ, for prices ξ as `consistency_adjoint` takes them."""
-    return scores(cliques, weights) - consistency_adjoint(cliques, prices)
+def reparametrised_scores(cliques: Cliques, weights: Tensor, multipliers: Tables) -> Tables:
+    """Return z = θ - Aᵀξ, for multipliers ξ as `consistency_adjoint` takes them."""
+    return scores(cliques, weights) - consistency_adjoint(cliques, multipliers)
 
 
 def clique_conjugate(entropy: Entropy, cliques: Cliques, tables: Tables) -> PerClique:
@@ -62,7 +62,7 @@ def augmented_dual(
 
 
 def multiplier_step(multipliers: Tables, violation: Tables, penalty_weight: PerClique) -> Tables:
-    """Return ξ + Aμ/ρ: the next multipliers, and also the prices that D_ρ puts on Aμ now."""
+    """Return ξ + Aμ/ρ: the next multipliers, which are also the slope of D_ρ in -Aμ."""
     return multipliers + penalty_weight * violation
 
 

@@ -1,9 +1,9 @@
-"""The problem on the labels that each node keeps, and the prices that make its bounds hold for all labels.
+"""The problem on the labels that each node keeps, and multipliers that make its bounds hold for all labels.
 
-An entry of an edge's table whose priced score is below the table's level gets no mass. So if the labels
-that have no mass are priced high enough at every edge, f_c over all K² entries equals f_c over the slots.
-The nodes receive those prices and are judged on all K labels, which is where a label that should have been
-kept shows.
+An entry of an edge's table whose reparametrised score is below the table's level gets no mass. So if the
+labels that have no mass have high enough multipliers at every edge, f_c over all K² entries equals f_c over
+the slots. The nodes receive those multipliers and are judged on all K labels, which is where a label that
+should have been kept shows.
 """
 
 from functools import partial
@@ -91,41 +91,41 @@ def level(entropy: Entropy, scores: Tables, degrees: Tensor) -> PerClique:
     return largest(scores) - 2 * entropy.strength * largest(best)
 
 
-def edge_level(entropy: Entropy, slots: Edges, weights: Tensor, multipliers: AtEnds, busy: Mask) -> PerClique:
-    """Return the `level` of the entries whose two labels are `busy`, which means that they have mass."""
+def edge_level(
+    entropy: Entropy, slots: Edges, weights: Tensor, multipliers: AtEnds, active: Mask
+) -> PerClique:
+    """Return the `level` of the entries whose two labels are `active`, which means that they have mass."""
     scores: EdgeTables = reparametrised_scores(slots, weights, multipliers)
-    return level(entropy, jnp.where(busy[0][:, None] & busy[1], scores, FORBIDDEN), slots.degrees)
+    return level(entropy, jnp.where(active[0][:, None] & active[1], scores, FORBIDDEN), slots.degrees)
 
 
-def least_multiplier(
-    scores: PairScores, prices: Tables, end: int, level: PerClique, lowest: Scalar
-) -> Tables:
-    """Price the labels of one `end` so that their entries just reach `level`, given the other's `prices`."""
-    prices = materialised(prices)
-    peak = top(-prices)
-    best = scores.message(jnp.maximum(-prices - peak, FORBIDDEN), end == 0) + peak
+def least_multiplier(scores: PairScores, whole: Tables, end: int, level: PerClique, lowest: Scalar) -> Tables:
+    """Return the multipliers at one `end` whose entries just reach `level`, given the other end's."""
+    whole = materialised(whole)
+    peak = top(-whole)
+    best = scores.message(jnp.maximum(-whole - peak, FORBIDDEN), end == 0) + peak
     return jnp.maximum(best - level, lowest)
 
 
 def covering_multipliers(
-    problem: Problem, edges: Edges, slots: Edges, weights: Tensor, prices: AtEnds, nodes: NodeRows
+    problem: Problem, edges: Edges, slots: Edges, weights: Tensor, whole: AtEnds, nodes: NodeRows
 ) -> AtEnds:
-    """Keep the prices of labels with mass, and price the others so that no entry of theirs would get any.
+    """Keep the multipliers of labels with mass, and raise the others until no entry of theirs gets any.
 
     `slots` is the block of `edges`, restricted, and `nodes` holds the tables on the kept labels.
     """
     kept, scores = end_labels(slots), pair_scores(edges, weights)
-    busy, multipliers = at_ends(nodes, edges.ends) > 0, pick(prices, kept)
-    level = edge_level(problem.entropy, slots, weights, multipliers, busy)
-    size = jnp.abs(level) + largest(jnp.where(busy, jnp.abs(multipliers), 0))
-    fixed = widen(busy.astype(prices.dtype), kept, prices.shape[1]) > 0
+    active, multipliers = at_ends(nodes, edges.ends) > 0, pick(whole, kept)
+    level = edge_level(problem.entropy, slots, weights, multipliers, active)
+    size = jnp.abs(level) + largest(jnp.where(active, jnp.abs(multipliers), 0))
+    fixed = widen(active.astype(whole.dtype), kept, whole.shape[1]) > 0
 
-    def price(end: int, others: Tables) -> Tables:
+    def covering(end: int, others: Tables) -> Tables:
         least = least_multiplier(scores, others, end, level, lowest_offset(problem) - size)
-        return jnp.where(fixed[end], prices[end], least + 4 * epsilon(least) * (size + jnp.abs(least)))
+        return jnp.where(fixed[end], whole[end], least + 4 * epsilon(least) * (size + jnp.abs(least)))
 
-    second = price(1, prices[0])
-    return jnp.stack([price(0, second), second])
+    second = covering(1, whole[0])
+    return jnp.stack([covering(0, second), second])
 
 
 def misplaced(problem: Problem, edges: Edges, tables: EdgeTables) -> Mask:

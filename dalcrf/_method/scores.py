@@ -62,7 +62,7 @@ class Scores(Pytree):
         on_edges = xp.where(self.live, self.pairs.at(xp.asarray(labels).take(self.ends).T), 0)
         return xp.take_along_axis(self.nodes, labels[:, None], 1)[:, 0], on_edges
 
-    def shares(self, labels: Labels) -> PerClique:
+    def by_node(self, labels: Labels) -> PerClique:
         """Return a labelling's score, with each edge's term on its first node, and none of them -inf."""
         on_nodes, on_edges = map(finite, self.terms(labels))
         return on_nodes + sum_by(self.ends[:, 0], on_edges, len(on_nodes))

@@ -17,7 +17,7 @@ from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._method.roundoff import epsilon, per_feature, weight_noise, widened
 from dalcrf._method.ties import tie
 from dalcrf._trees.blocks import by_features, visit_blocks
-from dalcrf._trees.expectation import Search, Share, expect
+from dalcrf._trees.expectation import DualBlock, Search, expect
 from dalcrf._trees.problem import Examples, TreeProblem
 
 
@@ -37,14 +37,14 @@ class _Sums(NamedTuple):
     peaks: Tensor
 
 
-def errors_of(examples: Examples, share: Share) -> Weights:
-    """Return a share's Ψ(μ - y), in the block's `own` weights."""
-    return examples.nodes.outer_sum(share.nodes.T, examples.weight), share.edges
+def errors_of(examples: Examples, dual: DualBlock) -> Weights:
+    """Return a block's Ψ(μ - y), in its `own` weights."""
+    return examples.nodes.outer_sum(dual.nodes.T, examples.weight), dual.edges
 
 
-def add_errors(examples: Examples, total: Weights, share: Share) -> Weights:
-    """Add a share's Ψ(μ - y) to `total`, which may be overwritten."""
-    return examples.with_own(total, plus(examples.own(total), errors_of(examples, share)))
+def add_errors(examples: Examples, total: Weights, dual: DualBlock) -> Weights:
+    """Add a block's Ψ(μ - y) to `total`, which may be overwritten."""
+    return examples.with_own(total, plus(examples.own(total), errors_of(examples, dual)))
 
 
 def plus(first: Weights, second: Weights, factor: Scalar | int | None = None) -> Weights:
@@ -64,15 +64,15 @@ def certify(problem: TreeProblem, blocks: Any, weights: Weights) -> Audit:
     weights = problem.agreed((weights[0], tie(weights[1], problem.ties)))
     xp = namespace(weights)
 
-    def visit(examples: Examples, held: tuple[Share, Search], sums: _Sums) -> tuple[None, _Sums]:
+    def visit(examples: Examples, held: tuple[DualBlock, Search], sums: _Sums) -> tuple[None, _Sums]:
         found = expect(problem, examples, examples.own(weights), held[1])
-        gap = found.loss + found.rounding - found.worth(held[0])
-        off_truth = 2 * (examples.weight * xp.einsum("nk->n", xp.abs(found.share.nodes))).sum()
+        gap = found.loss + found.rounding - found.dual_value(held[0])
+        off_truth = 2 * (examples.weight * xp.einsum("nk->n", xp.abs(found.dual.nodes))).sum()
         # Rounding moves the gap of exact marginals to second order only.
         asked = found.gap + divide(4 * found.rounding**2, problem.strength * examples.weight.sum())
         return None, _Sums(
             add_errors(examples, sums.held, held[0]),
-            add_errors(examples, sums.asked, found.share),
+            add_errors(examples, sums.asked, found.dual),
             sums.terms + xp.stack([found.loss, found.rounding, gap, asked, off_truth]),
             xp.maximum(sums.peaks, xp.stack([found.residual, examples.weight.max()])),
         )

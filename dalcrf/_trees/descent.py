@@ -26,7 +26,7 @@ class Descent(NamedTuple):
         move: What led to them.
         direction: The change that a plain pass asked of the messages before them.
         step: The share of that change to take.
-        streak: The moves since momentum was last dropped.
+        since_restart: The moves since momentum was last dropped.
         bound: That of the messages before.
     """
 
@@ -34,7 +34,7 @@ class Descent(NamedTuple):
     move: Tables
     direction: Tables
     step: PerClique
-    streak: PerClique
+    since_restart: PerClique
     bound: PerClique
 
     @classmethod
@@ -59,18 +59,20 @@ def descend(field: Field, state: Descent) -> tuple[Descent, Beliefs]:
     )
     rose = bound > state.bound + 3 * epsilon(size) * size
     lengths = dot(direction, direction) * dot(state.direction, state.direction)
-    overshot = (rose & (state.streak < 2)) | (dot(direction, state.direction) < -jnp.sqrt(lengths) / 2)
+    overshot = (rose & (state.since_restart < 2)) | (dot(direction, state.direction) < -jnp.sqrt(lengths) / 2)
     step = jnp.clip(state.step * jnp.where(overshot, _SHRINK, _GROW), _LEAST_STEP, 1)
-    streak = jnp.where(rose | (dot(direction, state.move) < 0), 0, state.streak + 1)
+    since_restart = jnp.where(rose | (dot(direction, state.move) < 0), 0, state.since_restart + 1)
 
     back, own_step = rose[component], step[component]
     direction = jnp.where(back, state.direction, direction)
-    momentum = (streak / (streak + 3))[component] * (state.move + own_step * (direction - state.direction))
+    momentum = (since_restart / (since_restart + 3))[component] * (
+        state.move + own_step * (direction - state.direction)
+    )
     move = own_step * direction + momentum
     messages = jnp.where(forbidden, FORBIDDEN, state.messages - back * state.move + move)
     # After taking a move back, the bound is measured afresh, so that rounding cannot refuse every move.
     bound = jnp.where(rose, jnp.where(step > _LEAST_STEP, state.bound, jnp.inf), bound)
-    return Descent(messages, move, direction, step, streak, bound), beliefs
+    return Descent(messages, move, direction, step, since_restart, bound), beliefs
 
 
 def centred(change: Tables, chances: Tables) -> Tables:

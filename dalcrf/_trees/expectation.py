@@ -21,8 +21,8 @@ from dalcrf._trees.reweighted import Beliefs, Field, edge_tables, feasible_point
 _PASSES = 3  # With loops, each visit to a block takes this many passes each way.
 
 
-class Share(NamedTuple):
-    """All that learning keeps of a block's μ. Each field is linear or concave in μ, so shares can be mixed.
+class DualBlock(NamedTuple):
+    """All that learning keeps of a block's μ. Each field is linear or concave in μ, so two can be mixed.
 
     Attributes:
         nodes: [nodes, K], μ - y.
@@ -43,15 +43,15 @@ class Expectation(NamedTuple):
     """What one look at a block finds.
 
     Attributes:
-        share: That of μ*.
-        slopes: The derivatives of ⟨w, Ψ(μ - y)⟩ in a share's `nodes` and `edges`.
+        dual: That of μ*.
+        slopes: The derivatives of ⟨w, Ψ(μ - y)⟩ in a block's `nodes` and `edges`.
         loss: An upper bound on the block's loss, but for `rounding`.
         gap: How far μ* falls short of that. It is 0 on a forest.
         residual: max |Aμ*| before its repair.
         search: Where to go on from.
     """
 
-    share: Share
+    dual: DualBlock
     slopes: tuple[NodeRows, Tensor]
     loss: Scalar
     rounding: Scalar
@@ -59,9 +59,9 @@ class Expectation(NamedTuple):
     residual: Scalar
     search: Search
 
-    def worth(self, share: Share) -> Scalar:
-        """Return ⟨θ, μ - y⟩ + h(μ) at a share's μ, from below."""
-        return share.value + _learned(self.slopes, share.nodes, share.edges)
+    def dual_value(self, dual: DualBlock) -> Scalar:
+        """Return ⟨θ, μ - y⟩ + h(μ) at a block's μ, from below."""
+        return dual.value + _learned(self.slopes, dual.nodes, dual.edges)
 
 
 class _Marginals(NamedTuple):
@@ -118,8 +118,8 @@ def expect(problem: TreeProblem, examples: Examples, weights: Weights, search: S
     slopes, loss, gap = (learned * weight[:, None], weights[1]), strength * found.loss, strength * found.gap
     size = xp.vdot(xp.abs(slopes[0]), xp.abs(nodes)) + xp.abs(weights[1] * edges).sum()
     rounding = strength * found.rounding + 2 * epsilon(weight) * size
-    share = Share(nodes, edges, loss - gap - _learned(slopes, nodes, edges) - rounding)
-    return Expectation(share, slopes, loss, rounding, gap, found.residual, found.search)
+    dual = DualBlock(nodes, edges, loss - gap - _learned(slopes, nodes, edges) - rounding)
+    return Expectation(dual, slopes, loss, rounding, gap, found.residual, found.search)
 
 
 def first_search(examples: Examples, labels: int) -> Search:

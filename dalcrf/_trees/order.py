@@ -40,9 +40,9 @@ def breadth_first(edges: EdgeList, live: Mask, num_nodes: int) -> Order:
     else:
         root, depth = _search_in_trace(jnp.asarray(edges), jnp.asarray(live), num_nodes)
     first, second = edges.T
-    lead = depth[first] - depth[second]
-    flipped = live & ((lead > 0) | ((lead == 0) & (first > second)))
-    if xp is np and lead[live].all():
+    descent = depth[first] - depth[second]
+    flipped = live & ((descent > 0) | ((descent == 0) & (first > second)))
+    if xp is np and descent[live].all():
         return Order(root, depth, flipped)
 
     earlier, later = xp.where(flipped, second, first), xp.where(flipped, first, second)

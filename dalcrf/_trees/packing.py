@@ -1,4 +1,4 @@
-"""Dealing whole connected components into blocks of one size."""
+"""Partitioning whole connected components into blocks of one size."""
 
 import heapq
 import math

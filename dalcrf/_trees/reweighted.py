@@ -44,14 +44,14 @@ class Field(Pytree):
         """Take scores in the edges' order, and γ."""
         return cls(plan, scale(nodes, 1 / strength), plan.arrange(pairs.scaled(1 / strength)))
 
-    def shares(self) -> PerClique | None:
-        """Return each slot's ρ, or None if all are known to be 1."""
+    def appearances(self) -> PerClique | None:
+        """Return each slot's edge appearance probability ρ_e, or None if all are known to be 1."""
         plan = self.schedule
         return None if plan.forest else 1 / plan.parents().clip(1)[plan.later].astype(self.nodes.dtype)
 
     def temperature(self) -> PerClique | float:
         """Return ρ, for all slots or for each."""
-        return 1.0 if self.schedule.forest else self.shares()
+        return 1.0 if self.schedule.forest else self.appearances()
 
 
 class Beliefs(NamedTuple):
@@ -91,7 +91,7 @@ class Point(NamedTuple):
 def sum_product(field: Field, messages: Tables | None) -> Beliefs:
     """Pass messages up and then down, given those of an earlier downward pass, or None on a forest."""
     plan, xp = field.schedule, namespace(field, messages)
-    settings = {"share": field.shares(), "temperature": field.temperature()}
+    settings = {"share": field.appearances(), "temperature": field.temperature()}
     above = field.nodes if messages is None else field.nodes + plan.onto_later(messages)
     up = sweep(plan, above, field.pairs, upward=True, opposite=messages, **settings)
     below = field.nodes + up.received

@@ -18,7 +18,7 @@ from dalcrf._method.ties import tie
 from dalcrf._runtime.solver import Solver
 from dalcrf._trees.blocks import by_features, update_blocks, visit_blocks
 from dalcrf._trees.certificate import certify, errors_of, inner, plus
-from dalcrf._trees.expectation import Search, Share, expect, first_search
+from dalcrf._trees.expectation import DualBlock, Search, expect, first_search
 from dalcrf._trees.problem import Examples, TreeProblem
 
 # These change the speed, and never the optimum.
@@ -48,7 +48,7 @@ class _Memory(NamedTuple):
 
 
 class Iterate(NamedTuple):
-    """Where the solver stands. `blocks` holds each block's `Share` and `Search`."""
+    """Where the solver stands. `blocks` holds each block's `DualBlock` and `Search`."""
 
     blocks: Any
     weights: Weights
@@ -86,20 +86,20 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
         (centre,) = by_features(recentre, state.weights, errors, metric)[1]
 
         def block_step(
-            examples: Examples, held: tuple[Share, Search], carry: tuple[Weights, Scalar]
+            examples: Examples, held: tuple[DualBlock, Search], carry: tuple[Weights, Scalar]
         ) -> tuple:
-            (share, search), (changes, gaps), own_metric = held, carry, examples.own(metric)
+            (dual, search), (changes, gaps), own_metric = held, carry, examples.own(metric)
             own_changes = examples.own(changes)
             weights = regulariser.shrink(_moved(examples.own(centre), own_metric, own_changes), own_metric)
             found = expect(problem, examples, weights, search)
-            move = Share(*(new - old for new, old in zip(found.share, share, strict=True)))
-            change, slope = problem.add_up((errors_of(examples, move), found.worth(move)))
+            move = DualBlock(*(new - old for new, old in zip(found.dual, dual, strict=True)))
+            change, slope = problem.add_up((errors_of(examples, move), found.dual_value(move)))
             on_nodes, on_edges = change
             curvature = xp.vdot(on_nodes, own_metric[0] * on_nodes) + (own_metric[1] * on_edges**2).sum()
             length = xp.clip(_DAMPING * divide(slope, curvature, slope > 0), 0, 1).astype(proximal.dtype)
-            share = Share(*(old + length * part for old, part in zip(share, move, strict=True)))
+            dual = DualBlock(*(old + length * part for old, part in zip(dual, move, strict=True)))
             changes = examples.with_own(changes, plus(own_changes, change, length))
-            return (share, found.search), (changes, gaps + xp.maximum(slope, 0))
+            return (dual, found.search), (changes, gaps + xp.maximum(slope, 0))
 
         start = jax.tree.map(xp.zeros_like, centre), xp.zeros_like(proximal)
         held, (changes, gaps) = update_blocks(problem, block_step, state.blocks, start, seed)
@@ -131,13 +131,13 @@ def start(problem: TreeProblem, solver: TreeSDCA, warm: Weights | None) -> Itera
     zeros = jax.tree.map(lambda gram: xp.zeros(gram.shape, gram.dtype), problem.gram)
     weights = zeros if warm is None else (warm[0] + 0, tie(warm[1] + 0, problem.ties))
 
-    def visit(examples: Examples, _: None, count: Scalar) -> tuple[tuple[Share, Search], Scalar]:
+    def visit(examples: Examples, _: None, count: Scalar) -> tuple[tuple[DualBlock, Search], Scalar]:
         search = first_search(examples, labels)
         if warm is None:
             nodes = xp.zeros((len(examples.weight), labels), zeros[0].dtype)
-            return (Share(nodes, zeros[1], nodes.sum()), search), count + 1
+            return (DualBlock(nodes, zeros[1], nodes.sum()), search), count + 1
         found = expect(problem, examples, examples.own(weights), search)
-        return (found.share, found.search), count + 1
+        return (found.dual, found.search), count + 1
 
     held, blocks = visit_blocks(problem, visit, None, xp.zeros((), zeros[0].dtype))
     proximal = _PROXIMAL / (blocks * problem.strength) if solver.proximal is None else solver.proximal

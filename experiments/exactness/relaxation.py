@@ -104,7 +104,7 @@ def chains(folder: Path, limit: int | None, grid: Sequence[float]) -> dict[str, 
 
 
 def grids(count: int, strengths: Sequence[float]) -> list[dict[str, Any]]:
-    """Learn from 6×6 grids that are drawn from a Potts CRF with 3 labels, whose loops `Exact` can sum over."""
+    """Learn from 6×6 grids drawn from a Potts CRF with 3 labels, whose loops `Exact` can sum over."""
     rng, edges = np.random.default_rng(0), dalcrf.grid_edges(6, 6)
     splits = []
     for seed, size in enumerate((count, 2 * count, 10 * count)):

@@ -32,7 +32,7 @@ class GDMM(ScalarIDAL):
     """
 
     def change(
-        self, entropy: Entropy, table: Array, scores: Array, degrees: Array, crowding: Array, coupling: Any
+        self, entropy: Entropy, table: Array, scores: Array, degrees: Array, curvature: Array, coupling: Any
     ) -> Array:
         gradient = scores + entropy.gradient(table, degrees)
         entries = jnp.arange(table.size).reshape(table.shape)
@@ -47,7 +47,7 @@ class GDMM(ScalarIDAL):
                 moved = coupling * square
             else:
                 moved = (direction.sum(0) ** 2).sum() + (direction.sum(1) ** 2).sum()
-            bend = (crowding + entropy.curvature(table, degrees)[1]) * square + moved / self.penalty
+            bend = (curvature + entropy.curvature(table, degrees)[1]) * square + moved / self.penalty
             slope = ((gradient - gradient.max()) * direction).sum()
             length = jnp.where(bend > 0, slope / bend, 0).clip(0, 1)
             return length * direction, length * (slope - length * bend / 2)

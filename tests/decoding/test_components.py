@@ -76,10 +76,10 @@ def test_a_large_penalty_decodes_as_well_as_minus_infinity(seed, penalty):
 
 
 def test_a_bound_that_falls_below_the_score_would_show(monkeypatch):
-    from dalcrf._decoding.incumbent import Standings
+    from dalcrf._decoding.incumbent import StoppingRule
 
-    better = Standings.better
-    monkeypatch.setattr(Standings, "better", lambda *a: better(*a[:-1], a[-1] - 1))
+    better = StoppingRule.better
+    monkeypatch.setattr(StoppingRule, "better", lambda *a: better(*a[:-1], a[-1] - 1))
     assert dalcrf.decode(*grid(0, 1.0), time_limit=0).gap < -1
 
 
