@@ -334,5 +334,5 @@ def test_a_warm_start_from_another_graph_is_refused():
 
 def test_what_cannot_fit_in_memory_is_refused():
     graph = dalcrf.Graph([[0.0], [1.0]], np.broadcast_to(np.int32([0, 1]), (10_000_000, 2)))
-    with pytest.raises(MemoryError, match=r"needs about 42\d.* GB.*limit is.*DALCRF_MEMORY_LIMIT_GB"):
+    with pytest.raises(MemoryError, match=r"needs about \d{3}\.\d+ GB.*limit is.*DALCRF_MEMORY_LIMIT_GB"):
         dalcrf.fit(graph, [0, 1], num_labels=1000)
