@@ -51,6 +51,11 @@ assert all(run.score <= best.bound and best.score <= run.bound for run in stoppe
 assert stopped[-1].gap < stopped[0].gap / 10
 assert min(accuracy["refine"], accuracy["refine_dense"]) > accuracy["Classifier"] + 0.2, accuracy
 """,
+    "07": """
+assert right["Through the matching"] > max(right["Softmax"] + 0.3, right["Softmax, then decode"] - 0.1), right
+np.testing.assert_allclose([soft.sum(0), soft.sum(1)], 1, atol=1e-3)
+assert np.mean(soft == 0) > 0.5
+""",
 }
 
 

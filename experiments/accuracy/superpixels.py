@@ -12,7 +12,11 @@ from experiments.accuracy import region_features
 from experiments.accuracy.region_features import Regions
 from experiments.common import cli, records, workloads
 
-OPTIONS = {"pairwise": ("symmetric", "symmetric", "antisymmetric"), "tolerance": 1e-2}
+OPTIONS = {
+    "entropy": dalcrf.Gini(),
+    "pairwise": ("symmetric", "symmetric", "antisymmetric"),
+    "tolerance": 1e-2,
+}
 
 
 def segment(

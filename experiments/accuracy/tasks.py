@@ -1,4 +1,4 @@
-"""Five public tasks, each with its settings chosen on held-out training data. See docs/reports/results.md."""
+"""Four public tasks, each with its settings chosen on held-out training data. See docs/reports/results.md."""
 
 import sys
 from pathlib import Path
@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 from sklearn.kernel_approximation import Nystroem
-from sklearn.model_selection import GridSearchCV, KFold, ParameterGrid, ShuffleSplit
+from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import normalize
 
 import dalcrf
 from dalcrf.metrics import span_f1_scorer
 from experiments.common import cli, data, features
 
 Row = dict[str, Any]
+GINI = dalcrf.Gini()
 
 
 def conll(folder: Path, quick: bool) -> Row:
     """Chunk sentences, from the feature dicts that CRFsuite takes."""
     (train, tags), (test, truth) = (_cut(data.conll2000(folder, split), quick) for split in ("train", "test"))
     train, test = ([features.chunking(sentence) for sentence in split] for split in (train, test))
-    crf = dalcrf.CRFClassifier(constraints="BIO", fit_intercept=False, tolerance=0.03)
+    crf = dalcrf.CRFClassifier(entropy=GINI, constraints="BIO", fit_intercept=False, tolerance=0.03)
     grid = {"regularization": [0.3, 1], "margin": [0, 2]}
     search = _search(crf, grid, quick, cv=_split(0.3, 0.3), scoring=span_f1_scorer).fit(train, tags)
     return _choice(search) | {"span F1": search.score(test, truth)}
@@ -32,9 +32,9 @@ def ocr(folder: Path, quick: bool) -> Row:
     (train, letters), (test, truth) = (_cut(split, quick) for split in data.ocr_split(folder, "large"))
     train, test = ([dalcrf.chain(word) for word in split] for split in (train, test))
     grid = {"regularization": [0.3, 1, 3]}
-    search = _search(dalcrf.CRFClassifier(tolerance=0.01), grid, quick, cv=_split(0.7, 0.3)).fit(
-        train, letters
-    )
+    search = _search(
+        dalcrf.CRFClassifier(entropy=GINI, tolerance=0.01), grid, quick, cv=_split(0.7, 0.3)
+    ).fit(train, letters)
     return _choice(search) | {"accuracy": search.score(test, truth)}
 
 
@@ -44,9 +44,9 @@ def snakes(folder: Path, quick: bool) -> Row:
     train, test = ([dalcrf.Graph(*features.snake_graph(image)) for image in split] for split in (train, test))
     masks, truth = ([mask.ravel() for mask in split] for split in (masks, truth))
     grid = {"regularization": [0.3, 0.1, 0.03]}
-    search = _search(dalcrf.CRFClassifier(tolerance=0.1), grid, quick, cv=_split(0.75, 0.25)).fit(
-        train, masks
-    )
+    search = _search(
+        dalcrf.CRFClassifier(entropy=GINI, tolerance=0.1), grid, quick, cv=_split(0.75, 0.25)
+    ).fit(train, masks)
     return _choice(search) | {"accuracy": search.score(test, truth)}
 
 
@@ -54,13 +54,15 @@ def yeast(folder: Path, quick: bool) -> Row:
     """Predict a gene's 14 functions jointly, from its features as given."""
     margins = [0, [[0, 0], [1, 0]], [[0, 0], [3, 0]]]  # The cost of missing a function that the gene has.
     grid = {"structure": ["complete", "tree"], "regularization": [0.1, 0.3, 1], "margin": margins}
-    return _yeast(folder, quick, dalcrf.MultiLabelCRF(tolerance=0.01), grid)
+    return _yeast(folder, quick, dalcrf.MultiLabelCRF(entropy=GINI, tolerance=0.01), grid)
 
 
 def yeast_rbf(folder: Path, quick: bool) -> Row:
     """Do the same on features that approximate a Gaussian kernel. Yeast's rows have length 1."""
     kernel = Nystroem(gamma=1.0, n_components=10 if quick else 500, random_state=0)
-    pipeline = Pipeline([("kernel", kernel), ("crf", dalcrf.MultiLabelCRF(structure="tree", tolerance=0.01))])
+    pipeline = Pipeline(
+        [("kernel", kernel), ("crf", dalcrf.MultiLabelCRF(entropy=GINI, structure="tree", tolerance=0.01))]
+    )
     grid = {"crf__regularization": [0.1, 0.3, 1], "crf__margin": [0, [[0, 0], [1, 0]]]}
     return _yeast(folder, quick, pipeline, grid)
 
@@ -79,26 +81,7 @@ def _yeast(folder: Path, quick: bool, estimator: Any, grid: dict[str, list[Any]]
     return _choice(search.fit(*train)) | measures(search, *test)
 
 
-def cora(folder: Path, quick: bool) -> Row:
-    """Find the topics of 2,708 papers from 140 labels, with the other papers as latent nodes."""
-    papers = data.cora(folder)
-    graph = [dalcrf.Graph(normalize(papers.features), papers.edges)]
-    known = [np.where(papers.train, papers.labels, -1)]
-    crf, trials = dalcrf.CRFClassifier(latent=True, pairwise="potts", fit_intercept=False, tolerance=0.01), []
-    for settings in ParameterGrid({"regularization": [1] if quick else [0.3, 1, 3]}):
-        right = crf.set_params(**settings).fit(graph, known).predict(graph, known=known)[0] == papers.labels
-        print(settings, right[papers.val].mean(), file=sys.stderr)
-        trials.append(
-            {
-                "settings": settings,
-                "held out": right[papers.val].mean(),
-                "accuracy": right[papers.test].mean(),
-            }
-        )
-    return max(trials, key=lambda trial: trial["held out"])
-
-
-TASKS = {task.__name__: task for task in (conll, ocr, snakes, yeast, yeast_rbf, cora)}
+TASKS = {task.__name__: task for task in (conll, ocr, snakes, yeast, yeast_rbf)}
 
 
 def main(arguments: list[str] | None = None) -> None:

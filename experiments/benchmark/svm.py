@@ -99,7 +99,8 @@ def _dalcrf(split: Split, strength: float) -> Iterator[Any]:
 def _fit(build: Callable[[], Split], choice: tuning.Choice) -> Job:
     split = build()
     estimator = dalcrf.CRFClassifier if isinstance(split.train[0], tuple) else dalcrf.MultiLabelCRF
-    crf = estimator(regularization=choice.strength, max_epochs=choice.passes, fit_intercept=False)
+    settings = {"regularization": choice.strength, "max_epochs": choice.passes}
+    crf = estimator(entropy=dalcrf.Gini(), fit_intercept=False, **settings)
     return lambda: crf.fit(_examples(split.train), split.labels)
 
 

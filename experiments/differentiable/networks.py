@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from dalcrf import Gini
 from dalcrf.nn import CRF
 from experiments.common import data
 
@@ -51,7 +52,7 @@ def ocr(folder: Path, *, limit: int | None = None) -> Task:
     splits = [
         (inputs[chosen][:limit], targets[chosen][:limit]) for chosen in (folds == 1, folds == 0, folds > 1)
     ]
-    return Task(*splits, network, lambda rngs: CRF(26, rngs=rngs), batch=16)
+    return Task(*splits, network, lambda rngs: CRF(26, entropy=Gini(), rngs=rngs), batch=16)
 
 
 def camvid(folder: Path, *, limit: int | None = None) -> Task:

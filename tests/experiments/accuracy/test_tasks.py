@@ -12,7 +12,6 @@ from experiments.accuracy import tasks
         ("ocr", "accuracy", 0.2),  # The commonest letter has about a tenth.
         ("snakes", "accuracy", 0.8),  # The background has 0.73.
         ("yeast_rbf", "accuracy", 0.6),
-        ("cora", "accuracy", 0.76),  # A quick run has all the data, so this is the task's own target.
     ],
 )
 def test_a_quick_run_learns_something(
