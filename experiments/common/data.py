@@ -133,7 +133,7 @@ def uai_networks(folder: Path | str) -> list[Path]:
     return sorted(locate(folder, "uai").glob("*.uai"))
 
 
-def network(folder: Path | str, name: str) -> tuple[np.ndarray, list[dalcrf.factors.Table]]:
+def network(folder: Path | str, name: str) -> tuple[np.ndarray, list]:
     """Read a network of `uai/` or `networks/` with its evidence."""
     stem = network_stem(folder, name)
     return dalcrf.io.read_factors(stem if stem.exists() else f"{stem}.gz", f"{stem}.evid")
