@@ -9,6 +9,7 @@ import numpy as np
 from dalcrf._api.results import FitResult, Interrupted
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import Count, Seed
+from dalcrf._kernels.platforms import on_its_platform, platforms_to_plan_for
 from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
@@ -81,16 +82,25 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     """Solve inside the caller's program, and attach the derivatives of the exact optimum."""
     task = whiten(job.task)
     (frozen, engine, goal, seed), warm = constant((job._replace(task=task), warm))
-    start = engine.start(
-        frozen, Placement(backend), None if warm is None else _rotated(frozen, (warm, layout))
+    rows, first, whole = (
+        -(-steps // driver.CHUNK) + 1,
+        None if warm is None else _rotated(frozen, (warm, layout)),
+        task.sizes().whole(),
     )
-    rows = -(-steps // driver.CHUNK) + 1
-    run, history = driver.solve_in_trace(start.problem, start.solver, goal, seed, start.state, rows=rows)
-    state, layout = start.snapshot(run.state)
+
+    def solve(accelerator: bool) -> tuple[driver.Run, driver.History, State]:
+        start = engine.start(frozen, Placement(backend, accelerator=accelerator), first)
+        run, history = driver.solve_in_trace(start.problem, start.solver, goal, seed, start.state, rows=rows)
+        state, own = start.snapshot(run.state)
+        state = state if own == whole else whole.partition(own.collect(state))
+        return run._replace(state=None) if engine.cuts_by_platform else run, history, state
+
+    platforms = platforms_to_plan_for(engine.cuts_by_platform * sum(whole.cliques))
+    run, history, state = on_its_platform(solve, platforms)
     # Nothing of an invalid fit may pass for an answer.
     invalid = run.status == int(Status.INVALID)
     weights, bounds = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), (state.weights, run.certificate))
-    solved, values = (state.replace(weights=weights), layout), jnp.stack([bounds.primal, bounds.dual])
+    solved, values = (state.replace(weights=weights), whole), jnp.stack([bounds.primal, bounds.dual])
     if task.regulariser.l1 is None:
         (primal, dual), weights = engine.optimum(task, run.state, solved, values)
     else:
@@ -98,7 +108,7 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     bounds, history = backend.diagnostic((bounds, history), task)
     run = run._replace(certificate=bounds._replace(primal=primal, dual=dual))
     state = state.replace(weights=weights)
-    return _result(task, engine, run, history, _rotated(task, (state, layout), back=True))
+    return _result(task, engine, run, history, _rotated(task, (state, whole), back=True))
 
 
 def _check_agreement(task: Task, placement: Placement) -> None:

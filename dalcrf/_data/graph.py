@@ -389,6 +389,8 @@ def _stack(parts: list[Rows], name: str) -> Rows:
 def edge_weight(edges: Scopes, node_weight: Tensor) -> Tensor:
     """Give each edge or factor the mean weight of its nodes, or 0 if it is padding or any is masked."""
     xp = namespace(edges, node_weight)
+    if xp is np and len(node_weight) and node_weight.min() == node_weight.max():
+        return (edges[:, 0] >= 0) * node_weight[0]
     ends = list(at_nodes(node_weight, xp.maximum(edges, 0)).T)
     live = (edges[:, 0] >= 0) & (functools.reduce(xp.minimum, ends) > 0)
     return xp.where(live, functools.reduce(xp.add, ends) / len(ends), 0)
@@ -410,4 +412,5 @@ def links(*groups: Scopes) -> EdgeList:
 
 def at_nodes(values: Tensor, ends: Tensor) -> Tensor:
     """Look up a value per node at the ends of edges. A graph with no nodes may still have padding."""
-    return namespace(values, ends).asarray(pad_rows(values, max(len(values), 1)))[ends]
+    xp, values = namespace(values, ends), pad_rows(values, max(len(values), 1))
+    return np.take(values, ends, axis=0) if xp is np else xp.asarray(values)[ends]

@@ -8,7 +8,7 @@ from dalcrf._data.arrays import as_array, pad_rows, surely
 from dalcrf._data.segments import median_by
 from dalcrf._data.shapes import Count, Labels, Mask, Seed
 from dalcrf._decoding.moves import move_nodes, spliced
-from dalcrf._kernels.blocks import bucket, scramble
+from dalcrf._kernels.blocks import buckets, scramble
 from dalcrf._method.scores import Scores
 from dalcrf._runtime.backends import Backend
 
@@ -34,7 +34,7 @@ def anneal(
     rounds = int(min(_WORK / max((len(nodes) + len(edges)) * scores.nodes.shape[1], 1), _ROUNDS))
     if rounds < 10 * _FEWEST or surely(~wanted.any()):
         return labels
-    sizes = [bucket(len(part)) if backend.bucketed else len(part) for part in (nodes, edges)]
+    sizes = buckets(len(nodes), len(edges)) if backend.bucketed else [len(nodes), len(edges)]
     # A component takes the number of one of its nodes.
     own = (
         pad_rows(x, sizes[0])

@@ -1,5 +1,7 @@
 """The engine for entropies that are sums over cliques."""
 
+from functools import partial
+
 import numpy as np
 
 from dalcrf._data.arrays import constant, pad_rows
@@ -15,6 +17,7 @@ from dalcrf._idal.plain import PlainSolver
 from dalcrf._idal.start import start_learning
 from dalcrf._idal.stores import best_store, inference_store
 from dalcrf._kernels.blocks import close_bucket
+from dalcrf._kernels.platforms import on_its_platform, platforms_to_plan_for
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.layout import Snapshot, require_factor_room, require_room
 from dalcrf._method.problem import State
@@ -29,12 +32,14 @@ class CliqueEngine(Engine):
 
     Attributes:
         may_use_slots: Whether the user left the choice between slots and whole tables open.
-        plan: That of an inference.
+        plans: Those of an inference, for the devices that it may be compiled for.
     """
 
     solver: CliqueSolver
     may_use_slots: bool = static()
-    plan: Plan | None = None
+    plans: tuple[Plan, ...] = ()
+
+    cuts_by_platform = True
 
     @property
     def passes(self) -> float:
@@ -80,14 +85,18 @@ class CliqueEngine(Engine):
         solver = inference_store(self.solver, task) if self.may_use_slots and backend is HOST else self.solver
         require_room(task.graph.num_edges, task.num_labels, task.weight.dtype, solver.active)
         require_factor_room(task.sizes())
-        return self.replace(solver=solver, plan=backend.prepare(make_plan, constant(task), solver))
+        platforms = platforms_to_plan_for((backend is not HOST) * sum(task.sizes().whole().cliques))
+        plans = (
+            backend.prepare(partial(make_plan, accelerator=own), constant(task), solver) for own in platforms
+        )
+        return self.replace(solver=solver, plans=tuple(plans))
 
     def maximum(
         self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
     ) -> Maximum:
-        assert self.plan is not None
-        task = task.replace(components=self.plan.components)
-        run, solved = maximise(backend, *constant((task, self.plan, self.solver, request)), verdict)
+        task = task.replace(components=self.plans[0].components)
+        solve = partial(maximise, backend, *constant((task, self.solver, request)), verdict)
+        run, solved = on_its_platform(solve, constant(self.plans))
         found, nodes, edges, factors = run.certificate, None, None, []
         value = backend.differentiable(optimal_value)(task, solved, found.primal)
         # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
@@ -97,14 +106,15 @@ class CliqueEngine(Engine):
                 edges = SlotTables(edges, at_nodes(solved.kept, task.graph.edges.clip(0)), task.num_labels)
         multipliers = Multipliers(solved.multipliers, tuple(own for _, own in solved.factors), solved.counts)
         report = found.primal - found.dual, found.residual, found.unrepaired, run.steps, run.status
-        marks = task.components, run.at_nodes(task.components)
+        marks = task.components, run.infeasible
         return Maximum(nodes, edges, multipliers, value, True, *report, *marks, tuple(factors))
 
 
 def _start_on_one_device(
     solver: CliqueSolver, task: Task, placement: Placement, warm: Snapshot | None
 ) -> Start:
-    layout = solver.layout(task.sizes()._replace(shared=placement.backend.bucketed))
+    sizes = task.sizes()._replace(bucketed=placement.backend.bucketed, accelerator=placement.accelerator)
+    layout = solver.layout(sizes)
     problem, state = placement.spread([task.problem(layout)]), None
     if warm is not None:
         state = warm[0] if warm[1] == layout else layout.partition(warm[1].collect(warm[0]))

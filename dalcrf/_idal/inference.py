@@ -31,17 +31,21 @@ class Plan(Pytree):
     layout: Layout = static()
 
 
-def make_plan(backend: Backend, task: Task, solver: CliqueSolver) -> Plan:
+def make_plan(backend: Backend, task: Task, solver: CliqueSolver, *, accelerator: bool) -> Plan:
     """Find the components, and cut the task into blocks."""
-    task, layout = task.by_component(), solver.layout(task.sizes()._replace(bucketed=backend.bucketed))
-    cliques = task.per_component(itertools.repeat(1), layout.nodes.number * layout.nodes.size)
-    return Plan(task.skeleton(layout), task.components, cliques, layout)
+    task, layout = (
+        task.by_component(),
+        solver.layout(task.sizes()._replace(bucketed=backend.bucketed, accelerator=accelerator)),
+    )
+    skeleton = task.skeleton(layout)
+    cliques = task.per_component(itertools.repeat(1), skeleton.nodes.weight.size)
+    return Plan(skeleton, task.components, cliques, layout)
 
 
 def maximise(
-    backend: Backend, task: Task, plan: Plan, solver: CliqueSolver, request: Request, verdict: Count
+    backend: Backend, task: Task, solver: CliqueSolver, request: Request, verdict: Count, plan: Plan
 ) -> tuple[Run, State]:
-    """Solve each component of a max-normalised task. Also return the certified state, in graph order."""
+    """Solve each component of a max-normalised task. The state and `infeasible` are in graph order."""
     (tolerance, max_epochs, seed, warm), layout = request, plan.layout
     problem, floors = backend.put((task.with_offsets(plan.skeleton, layout), task.floors(len(plan.cliques))))
     allowed = backend.put(tolerance * task.entropy.strength * plan.cliques)
@@ -54,4 +58,5 @@ def maximise(
     run = backend.solve(
         problem, solver, Goal(0 * tolerance, allowed, tolerance, floors, max_epochs, verdict), seed, state
     )
-    return run, layout.collect(jax.tree.map(as_array, backend.call(feasible_point, problem, run.state)))
+    solved = layout.collect(jax.tree.map(as_array, backend.call(feasible_point, problem, run.state)))
+    return run._replace(state=None, infeasible=run.at_nodes(plan.components)), solved

@@ -24,7 +24,8 @@ def start_on_mesh(solver: CliqueSolver, task: Task, placement: Placement, warm: 
     counts = placement.largest(np.array([[*map(len, own)] for own in members]).max(0)).tolist()
     sizes, labels = task.sizes(), task.num_labels
     factors = tuple((count, table) for count, (_, table) in zip(counts[2:], sizes.factors, strict=True))
-    layout = solver.layout(sizes._replace(nodes=counts[0], edges=counts[1], factors=factors, shared=True))
+    part_sizes = sizes._replace(nodes=counts[0], edges=counts[1], factors=factors)
+    layout = solver.layout(part_sizes._replace(bucketed=True, accelerator=placement.accelerator))
     problems = [_part(task, own, counts).problem(layout) for own in members]
     grams = jax.tree.map(lambda *parts: sum(parts), *((p.gram, p.raw_gram) for p in problems))
     gram, raw_gram = placement.add_up(grams)

@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 
 from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights
-from dalcrf._kernels.tables import divide
+from dalcrf._kernels.tables import divide, rough_power
 from dalcrf._method.certificate import Audit
 from dalcrf._method.problem import Cliques, Problem
 
-_PENALTY_WEIGHT = 1.2  # The least 1/ρ, in units of the entropy's curvature.
+_PENALTY_WEIGHT = 0.8  # The least 1/ρ, in units of the entropy's curvature.
 _PENALTY_RANGE = 1e4  # How far an edge may raise its 1/ρ above that. An entropy may allow less at first.
-_BALANCE = 0.6  # An edge holds its 1/ρ when its violation is this share of its squared move.
+_BALANCE = 0.67  # An edge holds its 1/ρ when its violation is this share of its squared move.
 _FULL_ROWS = 5  # The coupling above which a table's rows count as very full.
-_PACE, _SETTLING = 0.2, 100  # 1/ρ changes by this share an epoch at first, and half of it after so many.
-_PROXIMAL, _PROXIMAL_OVER_BLOCKS = 0.006, 0.075  # The first σ is the larger, over the entropy's curvature.
+_PACE, _SETTLING = 0.3, 100  # 1/ρ changes by this share an epoch at first, and half of it after so many.
+_PROXIMAL, _PROXIMAL_OVER_BLOCKS = 0.007, 0.09  # The first σ is the larger, over the entropy's curvature.
+_LAG = 0.075  # σ holds while the weights' lag is below this share of the rest of the inner gap.
 
 
 class Limits(NamedTuple):
@@ -59,11 +60,9 @@ def next_penalty_weight(
     faster than the table can follow.
     """
     moved *= jnp.maximum(coupling / 2, 1) * jnp.maximum(coupling / _FULL_ROWS, 1) ** 2
-    lag = (violation + 1e-12) / (_BALANCE * moved * jnp.sqrt(penalty_weight / least) + 1e-12)
-    eighth_root = jnp.sqrt(jnp.sqrt(jnp.sqrt(lag)))
-    return jnp.clip(
-        penalty_weight * jnp.clip(eighth_root, 1 / limits.pace, limits.pace), least, limits.ceiling * least
-    )
+    lag = (violation + 1e-12) / (_BALANCE * moved * rough_power(penalty_weight / least, 3 / 8) + 1e-12)
+    factor = jnp.clip(rough_power(jnp.maximum(lag, 0), 1 / 4), 1 / limits.pace, limits.pace)
+    return jnp.clip(penalty_weight * factor, least, limits.ceiling * least)
 
 
 def first_proximal(problem: Problem, cliques: Cliques) -> Scalar:
@@ -71,20 +70,20 @@ def first_proximal(problem: Problem, cliques: Cliques) -> Scalar:
     weighted, weight = problem.add_up(
         ((cliques.weight * _modulus(problem, cliques)).sum(), cliques.weight.sum())
     )
-    return max(_PROXIMAL, _PROXIMAL_OVER_BLOCKS / len(cliques.weight)) * divide(weight, weighted, 1)
+    return jnp.maximum(_PROXIMAL, _PROXIMAL_OVER_BLOCKS / cliques.blocks) * divide(weight, weighted, 1)
 
 
-def next_proximal(problem: Problem, audit: Audit, proximal: Weights) -> Weights:
-    """Lower σ while the weights lag the tables by over a tenth of the rest of the inner gap."""
+def next_proximal(problem: Problem, audit: Audit, errors: Weights, proximal: Weights) -> Weights:
+    """Lower σ while the weights lag the steps' `errors` by too much."""
     regularization, certificate = problem.regulariser.strength, audit.certificate
-    squares = tuple(part**2 / 2 for part in problem.regulariser.imbalance(audit.weights, audit.errors))
-    rest = certificate.inner_gap - sum(part.sum() for part in squares) / regularization
+    squares = tuple(part**2 / 2 for part in problem.regulariser.imbalance(audit.weights, errors))
+    rest = certificate.inner_gap - problem.regulariser.gap(audit.weights, audit.errors)
     rest = jnp.maximum(rest, 0) + 1e-5 * jnp.abs(certificate.primal)
 
     def lowered(squares: Tensor, sigma: Scalar, gram: Tensor) -> Scalar:
         # Along a huge feature that lag is the noise of single steps, which a lower σ would not cure.
         lag = (squares / (regularization + 1e-4 * sigma * gram)).sum()
-        return sigma * jnp.clip(divide(rest / 10, lag, 1) ** 0.25, 0.5, 1)
+        return sigma * jnp.clip(divide(_LAG * rest, lag, 1) ** 0.25, 0.5, 1)
 
     return jax.tree.map(lowered, squares, proximal, problem.gram)
 

@@ -25,6 +25,7 @@ from dalcrf._idal import penalties
 from dalcrf._idal.blocking import choose_layout
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._idal.counts import CountMemory, count_memory, step_under_counts
+from dalcrf._idal.drift import Drift
 from dalcrf._idal.line_search import SharedWeights, line_search, recentre
 from dalcrf._idal.start import resize
 from dalcrf._kernels.edge_tables import line_sums
@@ -39,7 +40,7 @@ from dalcrf._method.problem import Edges, Problem, State
 from dalcrf._method.steps import sdca_step
 from dalcrf._runtime.driver import CHUNK
 
-_OPTIMISM = 0.5  # The share of its last coupling that an edge's step allows for; the line search guards it.
+_OPTIMISM = 0.35  # The share of its last coupling that an edge's step allows for; the line search guards it.
 
 
 class _EdgeMemory(NamedTuple):
@@ -60,7 +61,7 @@ class _Memory(NamedTuple):
     """What `IDAL` keeps between epochs. The first three have the nodes' value, then each group's.
 
     Attributes:
-        errors: Ψ(μ - y), as a running sum.
+        errors: Ψ(μ - y) and the forecast of its `drift`, as a running sum.
         curvature: What a block's steps meet through the weights that they share.
         proximal: σ.
         age: The epochs since this solve began.
@@ -74,6 +75,7 @@ class _Memory(NamedTuple):
     least_penalty_weight: tuple[Tensor, ...]
     groups: tuple[_EdgeMemory, ...]
     counts: CountMemory | None
+    drift: Drift
 
 
 _EdgeBlock = tuple[EdgeTables, AtEnds, _EdgeMemory]
@@ -113,7 +115,7 @@ class BlockIDAL(CliqueSolver):
         given = given if problem.has_weights else jnp.ones((), least[0].dtype)
         proximal = tuple(penalties.first_proximal(problem, c) if given is None else given for c in sides)
         curvature = tuple(
-            (w.size > 0) / (sigma * len(c.weight))
+            (w.size > 0) / (sigma * c.blocks)
             for w, sigma, c in zip(state.weights, proximal, sides, strict=True)
         )
         groups = tuple(
@@ -122,7 +124,8 @@ class BlockIDAL(CliqueSolver):
         )
         errors, age = jax.tree.map(jnp.zeros_like, state.weights), jnp.zeros((), least[0].dtype)
         counts = None if problem.counts is None else count_memory(problem, state.nodes)
-        return state.replace(memory=_Memory(errors, curvature, proximal, age, least, groups, counts))
+        drift = Drift(jax.tree.map(jnp.zeros_like, errors[1:]), jnp.zeros_like(age))
+        return state.replace(memory=_Memory(errors, curvature, proximal, age, least, groups, counts, drift))
 
     def resume(self, state: State) -> State:
         pairs = zip(state.memory.groups, _marginals(state), strict=True)
@@ -141,13 +144,13 @@ class BlockIDAL(CliqueSolver):
         for place, (group, least, variables, own) in enumerate(sides, 1):
             edge_step = partial(_edge_step, problem, (group, least), rows, limits)
             blocks, (shared[place], received) = sweep(
-                edge_step, (*variables, own), (shared[place], received), seed[0]
+                edge_step, (*variables, own), (shared[place], received), seed[0], group.used
             )
             swept.append(blocks)
 
         def node_steps(received: NodeRows) -> Tables:
             node_step = partial(_node_step, problem, rows_by_block(received, len(state.nodes)))
-            nodes, shared[0] = sweep(node_step, state.nodes, shared[0], ~seed[1])
+            nodes, shared[0] = sweep(node_step, state.nodes, shared[0], ~seed[1], problem.nodes.used)
             return nodes
 
         if problem.counts is None:
@@ -175,20 +178,15 @@ class BlockIDAL(CliqueSolver):
     def review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
         memory = state.memory
         due = (steps > 0) & (steps % CHUNK == 0)  # So that the path does not depend on the tolerance.
-        lowered = (
-            penalties.next_proximal(problem, audit, memory.proximal)
-            if problem.has_weights
-            else memory.proximal
-        )
-        return state.replace(
-            weights=audit.weights,
-            memory=memory._replace(
-                errors=audit.errors,
-                proximal=jax.tree.map(partial(jnp.where, due), lowered, memory.proximal),
-                age=memory.age * (steps > 0),
-                least_penalty_weight=self._least(problem),
-            ),
-        )
+        if problem.has_weights:
+            lowered = penalties.next_proximal(
+                problem, audit, memory.drift.added(audit.errors), memory.proximal
+            )
+            drift = memory.drift.updated(audit, due)
+            proximal = jax.tree.map(partial(jnp.where, due), lowered, memory.proximal)
+            memory = memory._replace(errors=drift.added(audit.errors), proximal=proximal, drift=drift)
+        memory = memory._replace(age=memory.age * (steps > 0), least_penalty_weight=self._least(problem))
+        return state.replace(weights=audit.weights, memory=memory)
 
 
 def _marginals(state: State) -> list[Tensor]:

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Kept, NodeRows, Tables, Tensor
+from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Kept, NodeRows, Scalar, Tables, Tensor
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import leading_labels, pick, place
@@ -97,7 +97,9 @@ def _keep(problem: Problem, merits: Tensor, count: int | None) -> Tensor | None:
 def _at_the_truth(problem: Problem, count: int | None) -> State:
     def cold(cliques: Cliques) -> Tables:
         truth = cliques.truth()
-        allowed = jnp.broadcast_to(_allowed(cliques), truth.shape)
+        # In inference, steps would leave a trace of mass on the entries that count as forbidden.
+        lowest = FORBIDDEN if cliques.component is None else problem.forbidden
+        allowed = jnp.broadcast_to(_allowed(cliques, lowest), truth.shape)
         uniform = (cliques.labels < 0) * allowed / jnp.maximum(total(allowed.astype(truth.dtype)), 1)
         return problem.entropy._start(truth + uniform, allowed)
 
@@ -147,9 +149,9 @@ def _maximisers(problem: Problem, count: int | None, state: State, *, cold: bool
     )
 
 
-def _allowed(cliques: Cliques) -> Tables:
+def _allowed(cliques: Cliques, lowest: Scalar | float = FORBIDDEN) -> Tables:
     offsets = cliques.fixed_scores()
-    return cliques.truth() >= 0 if offsets is None else offsets > FORBIDDEN
+    return cliques.truth() >= 0 if offsets is None else offsets > lowest
 
 
 def _zeros(problem: Problem) -> State:

@@ -17,12 +17,15 @@ class Blocks(NamedTuple):
     Runs of `run` consecutive cliques go to the blocks in turn, each round starting at a pseudo-random block.
     Every block is then a fair sample of the graph, whatever period its order has, while neighbours stay
     close in memory: looking up nodes at random costs more than the rest of an edge's step.
+
+    After them come `spare` empty blocks, which give problems of many sizes one shape. Loops skip them.
     """
 
     cliques: int
     number: int
     size: int
     run: int
+    spare: int | None = None
 
     @classmethod
     def of(cls, cliques: int, number: int = 1) -> "Blocks":
@@ -37,22 +40,28 @@ class Blocks(NamedTuple):
 
     def partition(self, array: Tensor, fill: float = 0) -> Tensor:
         """Turn [cliques, ...] into [blocks, ..., slots], with `fill` in the spare slots."""
-        xp = namespace(array)
+        xp, blocks = namespace(array), self.number + (self.spare or 0)
         if self.cliques == 0:
-            return xp.full((self.number, *array.shape[1:], self.size), fill, array.dtype)
+            return xp.full((blocks, *array.shape[1:], self.size), fill, array.dtype)
         if self.number == 1:
-            return xp.moveaxis(pad_rows(array, self.size, fill), 0, -1)[None]
+            return xp.moveaxis(
+                pad_rows(array, blocks * self.size, fill).reshape(blocks, self.size, *array.shape[1:]), 1, -1
+            )
         rounds = xp.arange(self.size // self.run, dtype=np.int32)
         turns = (xp.arange(self.number, dtype=np.int32)[:, None] - self._first_block(rounds)) % self.number
         source = (rounds * self.number + turns)[..., None] * self.run + xp.arange(self.run, dtype=np.int32)
-        source = source.reshape(self.number, self.size)
+        source = pad_rows(source.reshape(self.number, self.size), blocks, self.cliques)
         return xp.moveaxis(take_rows(array, source, fill), 1, -1)
 
     def collect(self, array: Tensor) -> Tensor:
         """Undo `partition`."""
         xp = namespace(array)
-        rows = xp.moveaxis(array, -1, 1).reshape(self.number * self.size, *array.shape[1:-1])
+        rows = xp.moveaxis(array[: self.number], -1, 1).reshape(self.number * self.size, *array.shape[1:-1])
         return rows[: self.cliques] if self.number == 1 else rows[self.position(xp.arange(self.cliques))]
+
+    def used(self) -> np.ndarray | None:
+        """Return the number of blocks as data, unless it is the same for all problems of this shape."""
+        return None if self.spare is None else np.array([self.number], np.int32)
 
     def position(self, clique: Tensor) -> Tensor:
         """Return block · size + slot for each clique index."""
@@ -68,6 +77,13 @@ def bucket(size: int) -> int:
     """Round a size up to a power of 2 from 32, or above 4096 to one of four steps between two powers."""
     step = 1 << max((size - 1).bit_length() - (3 if size > 4096 else 0), 5)
     return max(-(-size // step), 1) * step
+
+
+def buckets(*sizes: int) -> list[int]:
+    """Round sizes up, by less than 2.5 times, so that as they grow they all double at the same moment."""
+    total = max(sum(sizes), 1)
+    scaled = (-(-(size << (total - 1).bit_length()) // total) for size in sizes)
+    return [-(-max(size, 1) // (step := 1 << max((size - 1).bit_length() - 3, 5))) * step for size in scaled]
 
 
 def close_bucket(size: int) -> int:

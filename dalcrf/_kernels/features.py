@@ -108,8 +108,8 @@ class Features(Pytree):
         elif width <= len(flat):
             summed = _contract("sc,fc->sf", flat, self._by_type(self.values)).T
         else:
-            summed = _contract("fc,sc->fs", self.values, self._by_type(flat))
-            summed = summed.reshape(width, types, len(flat)).swapaxes(0, 1)
+            summed = _contract("sc,fc->sf", self._by_type(flat), self.values)
+            summed = summed.reshape(types, len(flat), width).swapaxes(1, 2)
         return summed.reshape(self.shape)
 
     def add_outer(self, weights: Array, tables: Array) -> Array:

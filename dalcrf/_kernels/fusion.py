@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dalcrf._kernels.platforms import by_platform
+
 WORTH_A_FENCE = 1000  # In `unfused`, smaller arrays would gain less than the fence costs.
 
 
@@ -36,7 +38,7 @@ def unfused(array: Array) -> Array:
 
     if array.size < WORTH_A_FENCE:
         return array
-    return lax.platform_dependent(array, cpu=fence, default=lambda array: array)
+    return by_platform(lambda: fence(array), lambda: array)
 
 
 @unfused.defjvp
@@ -55,4 +57,4 @@ def in_big_loop(index: Array) -> Array:
     On CPU, JAX 0.12 would compile the whole loop as one serial kernel, which runs 4 times slower. It never
     does that to a loop with a sort.
     """
-    return lax.sort(jnp.stack([index, index + 1]))[0]
+    return by_platform(lambda: lax.sort(jnp.stack([index, index + 1]))[0], lambda: index)

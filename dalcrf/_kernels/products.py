@@ -11,6 +11,7 @@ from jax import lax
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import EdgeTables, PerClique, Tables, Tensor
 from dalcrf._kernels.fusion import WORTH_A_FENCE, materialised, out_of_place, unfused
+from dalcrf._kernels.platforms import by_platform
 from dalcrf._kernels.tables import FORBIDDEN, largest_along, sums, two_largest
 
 _NEGLIGIBLE = -800.0  # Its exponential is 0 in any precision.
@@ -47,7 +48,7 @@ def max_product(vectors: Tables, tables: EdgeTables) -> Tables:
 def log_sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique | float) -> Tables:
     """Return T log Σ_k exp((vectors[k] + tables[k, l]) / T).
 
-    With one table and one T for all edges that is a matrix product, unless a sum comes near underflow.
+    With one table and one T for all edges a CPU takes a matrix product, unless a sum comes near underflow.
     """
 
     def in_logarithms(vectors: Tables, tables: EdgeTables) -> Tables:
@@ -68,7 +69,8 @@ def log_sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique 
 
     if xp is np:
         return quick() if safe else in_logarithms(vectors, tables)
-    return lax.cond(safe, quick, lambda: jax.checkpoint(in_logarithms)(vectors, tables))
+    careful = functools.partial(jax.checkpoint(in_logarithms), vectors, tables)
+    return by_platform(lambda: lax.cond(safe, quick, careful), careful)
 
 
 def potts_product(

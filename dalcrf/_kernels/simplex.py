@@ -1,22 +1,33 @@
-"""Projection onto the probability simplex, without sorting."""
+"""Projection onto the probability simplex."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from dalcrf._kernels.fusion import out_of_place
+from dalcrf._kernels.platforms import by_platform
 from dalcrf._kernels.tables import largest, sums, totals
 
 
+@jax.jit
 def threshold(points: Array, guess: Array) -> Array:
     """Find for each table the τ at which max(points - τ, 0) sums to 1.
-
-    This is Michelot's iteration. Any non-empty set of entries gives a τ that is too low or exact, and the
-    entries above that τ give a better one.
 
     Args:
         points: Tables with the clique axis last.
         guess: The entries expected to stay positive, at least one per table. A right guess takes two passes.
     """
+    return by_platform(lambda: _michelot(points, guess), lambda: _by_sorting(points))
+
+
+def _by_sorting(points: Array) -> Array:
+    """The k highest entries give a τ that is too low or exact, for each k."""
+    highest = -jnp.sort(-points.reshape(-1, points.shape[-1]).T, stable=False)
+    return ((highest.cumsum(1) - 1) / jnp.arange(1, highest.shape[1] + 1, dtype=points.dtype)).max(1)
+
+
+def _michelot(points: Array, guess: Array) -> Array:
+    """Any non-empty set of entries gives a τ that is too low or exact, and those above it a better one."""
 
     def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
         level, _ = state

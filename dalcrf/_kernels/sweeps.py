@@ -1,13 +1,13 @@
 """Loops over blocks, written so that XLA neither copies all blocks nor runs a block's kernels slowly."""
 
-import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Int
 
 from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Count, Tensor
@@ -18,6 +18,9 @@ Block = TypeVar("Block")
 Carry = TypeVar("Carry")
 Output = TypeVar("Output")
 
+Used: TypeAlias = Int[Tensor, "1"] | None  # How many blocks come before the spare ones, if there may be any.
+
+_PRIMES = np.array([1000003, 1299709, 2750159, 4256233, 5800079, 7368787, 8960453, 15485863], np.uint32)
 _PIECE = 1 << 16  # So many entries stay in the cache.
 
 
@@ -42,11 +45,23 @@ def put(blocks: Block, index: Count, block: Block) -> Block:
 
 
 def scan_blocks(
-    visit: Callable[[Carry, Block], tuple[Carry, Output]], carry: Carry, blocks: Block
+    visit: Callable[[Carry, Block], tuple[Carry, Output]], carry: Carry, blocks: Block, used: Used = None
 ) -> tuple[Carry, Output]:
-    """Like `lax.scan`, but an array with one block serves every turn."""
-    indices = jnp.arange(max(map(len, jax.tree.leaves(blocks))))
-    return lax.scan(lambda carry, index: visit(carry, take(blocks, in_big_loop(index))), carry, indices)
+    """Like `lax.scan`, but an array with one block serves every turn. Spare blocks give zeros."""
+    count = max(map(len, jax.tree.leaves(blocks)))
+    if used is None:
+        return lax.scan(
+            lambda carry, index: visit(carry, take(blocks, in_big_loop(index))), carry, jnp.arange(count)
+        )
+
+    def turn(index: Count, state: tuple[Carry, Output]) -> tuple[Carry, Output]:
+        carry, output = once(state[0], take(blocks, in_big_loop(index)))
+        return carry, put(state[1], index, output)
+
+    once = jax.jit(visit)  # So that its shapes cost no second trace.
+    shapes = once.eval_shape(carry, take(blocks, np.int32(0)))[1]
+    outputs = jax.tree.map(lambda own: jnp.zeros((count, *own.shape), own.dtype), shapes)
+    return lax.fori_loop(np.int32(0), used[0], turn, (carry, outputs))
 
 
 def map_blocks(function: Callable[..., Output], *blocks: object) -> Output:
@@ -87,14 +102,17 @@ def in_pieces(function: Callable[[Block], Output], cliques: Block, entries: int)
 
 
 def sweep(
-    update: Callable[[Count, Block, Carry], tuple[Block, Carry]], blocks: Block, carry: Carry, seed: Array
+    update: Callable[[Count, Block, Carry], tuple[Block, Carry]],
+    blocks: Block,
+    carry: Carry,
+    seed: Array,
+    used: Used = None,
 ) -> tuple[Block, Carry]:
     """Replace each block once, in random order, by `update(index, block, carry)`."""
-    count = len(jax.tree.leaves(blocks)[0])
+    count = len(jax.tree.leaves(blocks)[0]) if used is None else used[0].astype(np.uint32)
     # A random first block, and a random stride that is prime to the count, compile faster than a shuffle.
-    strides = np.array([stride for stride in range(1, count + 1) if math.gcd(stride, count) == 1], np.uint32)
     seed = scramble(seed)
-    stride = jnp.asarray(strides)[(seed >> 16) % len(strides)]
+    stride = jnp.asarray(_PRIMES)[(seed >> 16) % len(_PRIMES)]
 
     def visit(_: Count, state: tuple[Block, Carry, Count, Block]) -> tuple[Block, Carry, Count, Block]:
         # Each turn reads the next block after its own write. The other order makes XLA copy all blocks.
@@ -104,4 +122,6 @@ def sweep(
         index = in_big_loop((index + stride) % count)
         return blocks, carry, index, take(blocks, index)
 
-    return lax.fori_loop(0, count, visit, (blocks, carry, seed % count, take(blocks, seed % count)))[:2]
+    return lax.fori_loop(0 * count, count, visit, (blocks, carry, seed % count, take(blocks, seed % count)))[
+        :2
+    ]

@@ -117,6 +117,14 @@ def positive(array: Array) -> Array:
     return jnp.where(array < 0, 0, array)
 
 
+def rough_power(array: Array, exponent: float) -> Array:
+    """Raise numbers from 0 up to a power below 1, to within 7%. On CPU, sqrt is not vectorised."""
+    one = 127 << 23  # The bits of a float, less those of 1, are nearly its logarithm.
+    bits = lax.bitcast_convert_type(array.astype(jnp.float32), jnp.int32) - one
+    power = (bits.astype(jnp.float32) * exponent).astype(jnp.int32) + one
+    return lax.bitcast_convert_type(power, jnp.float32).astype(array.dtype)
+
+
 def divide(numerator: Array | float, denominator: Array, otherwise: Array | float = 0.0) -> Array:
     """Divide where the denominator is positive, with no NaN elsewhere, in derivatives either."""
     xp, positive = namespace(numerator, denominator, otherwise), denominator > 0

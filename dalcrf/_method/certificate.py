@@ -81,7 +81,8 @@ class Audit(NamedTuple):
         gaps: The gap of each connected component, or the one gap if they share weights.
         primals: Likewise, the upper bounds.
         unrepaired: Likewise, the certificate's `unrepaired`.
-        found: What else the solver's `review` needs. With slots, that is a `AllLabels`.
+        found: What else the solver's `review` needs. With slots, that is an `AllLabels`.
+        repaired: Ψ(μ - y) after the repair, if there is one.
     """
 
     certificate: Certificate
@@ -91,6 +92,7 @@ class Audit(NamedTuple):
     primals: Tensor
     unrepaired: Tensor | float = 0.0
     found: Any = None
+    repaired: Any = None
 
 
 class _Terms(NamedTuple):
@@ -168,7 +170,7 @@ def certify(problem: Problem, state: State) -> Audit:
     summaries, errors = [], []
     for group, own, w, zero in zip(problem.groups, state.groups, weights[1:], zeros[1:], strict=True):
         (received, parts, *sums), (summary, whole) = scan_blocks(
-            partial(edge_block, w), (received, parts, zero, zero), (group, slots, *own)
+            partial(edge_block, w), (received, parts, zero, zero), (group, slots, *own), group.used
         )
         summaries.append(summary)
         errors.append(sums)
@@ -179,7 +181,9 @@ def certify(problem: Problem, state: State) -> Audit:
         parts = _by_component(parts, problem.nodes.component.ravel()[counts.owners], one, terms, peaks)  # type: ignore[union-attr]
         summaries.append(jax.tree.map(lambda part: part[None], _summary(one, terms, peaks)))
     node_blocks = problem.nodes, nodes, rows_by_block(received, len(nodes))
-    (parts, node_errors), (on_nodes, on_labels) = scan_blocks(node_block, (parts, zeros[0]), node_blocks)
+    (parts, node_errors), (on_nodes, on_labels) = scan_blocks(
+        node_block, (parts, zeros[0]), node_blocks, problem.nodes.used
+    )
 
     sums, peaks = jax.tree.map(lambda *own: jnp.concatenate(own), on_nodes, *summaries)
     sums, node_errors, errors = problem.add_up((sums.sum(0), node_errors, errors))
@@ -189,9 +193,8 @@ def certify(problem: Problem, state: State) -> Audit:
     )
     gaps, primals = (certificate.gap, certificate.primal) if parts is None else parts[0].T
     unrepaired = parts[1] if parts and hard else certificate.unrepaired
-    return Audit(
-        certificate, weights, own, gaps, primals, unrepaired, on_labels and AllLabels(whole, *on_labels)
-    )
+    found = on_labels and AllLabels(whole, *on_labels)
+    return Audit(certificate, weights, own, gaps, primals, unrepaired, found, repaired)
 
 
 def _clique_terms(

@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
         features: Likewise, the number of values stored per clique.
         itemsize: The bytes in a number.
         bucketed: Whether to pad up to one of a few sizes, so that graphs share compiled programs.
-        shared: Whether to do so in smaller steps, for solves that take longer than compiling.
+        accelerator: Whether the blocks are for a GPU or TPU.
         factors: For each group of factors, their number and the shape of their tables.
     """
 
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     features: tuple[int, ...]
     itemsize: int
     bucketed: bool = False
-    shared: bool = False
+    accelerator: bool = False
     factors: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
     def whole(self) -> "Layout":

@@ -20,6 +20,7 @@ from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.slots import SlotFeatures
+from dalcrf._kernels.sweeps import Used
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.regulariser import Regulariser
@@ -38,6 +39,7 @@ class Cliques(Pytree):
         labels: The index of the true entry in each flattened table, or -1.
         component: In inference, the number of each clique's connected component.
         ties: One of `TIES` for all features, or one for each.
+        used: The number of blocks that hold cliques, if spare ones may follow.
     """
 
     weight: Float[Array, "blocks cliques"]
@@ -46,6 +48,12 @@ class Cliques(Pytree):
     labels: Int[Array, "blocks cliques"]
     component: Int[Array, "blocks cliques"] | None
     ties: tuple[str, ...] = static()
+    used: Used
+
+    @property
+    def blocks(self) -> Scalar | int:
+        """The number of blocks that an epoch steps on."""
+        return len(self.weight) if self.used is None else self.used[0].astype(self.weight.dtype)
 
     def fixed_scores(self) -> Tables | None:
         """Return the offsets, if there are any."""

@@ -13,6 +13,8 @@ from dalcrf._method.consistency import edge_marginals, mismatch
 from dalcrf._method.problem import Edges, Problem, State
 from dalcrf._method.restriction import confine, on_all_labels
 
+_MOST_GROWTH = 1e3
+
 
 class Repair(NamedTuple):
     """One block of edges, repaired.
@@ -45,12 +47,13 @@ def repair(tables: EdgeTables, marginals: AtEnds, nodes: AtEnds) -> EdgeTables:
     """Change edge tables a little, so that their `marginals` become exactly those of their `nodes`.
 
     This is the rounding of Altschuler, Weed and Rigollet (2017): along each axis in turn, scale down the
-    labels that hold too much, and then add the outer product of what the axes still lack.
+    labels that hold too much, and then add the outer product of what the axes still lack. The first axis
+    is scaled up too, which leaves less for that product to put on entries that had no mass.
     """
     wanted, held = [own[:length] for own, length in zip(nodes, tables.shape, strict=False)], marginals[0]
     for axis, own in enumerate(wanted):
         held = axis_sums((tables,), axis)[0] if axis else held[: len(own)]
-        tables = scale_axis(tables, jnp.minimum(divide(own, held), 1), axis)
+        tables = scale_axis(tables, jnp.minimum(divide(own, held), 1 if axis else _MOST_GROWTH), axis)
     helds = [*(axis_sums((tables,), axis)[0] for axis in range(len(wanted) - 1)), held]
     first, *others = (jnp.maximum(own - held, 0) for own, held in zip(wanted, helds, strict=True))
     return tables + outer(first, *(divide(lack, total(lack)) for lack in others))

@@ -197,6 +197,8 @@ class Task(Pytree):
         live = namespace(weight).broadcast_to(weight[:, None] > 0, graph.edges.shape)
         degrees = sum_by(graph.edges.clip(0), live.astype(weight.dtype), graph.num_nodes)
 
+        places = on_nodes.position(namespace(graph.edges).arange(graph.num_nodes, dtype=np.int32))
+
         def in_blocks(group: Group, blocks: Blocks) -> Edges:
             ends = group.nodes.clip(0)
             labels = list(at_nodes(self.labels, ends).T)
@@ -209,9 +211,10 @@ class Task(Pytree):
                 labels=blocks.partition(xp.where(functools.reduce(xp.minimum, labels) < 0, -1, entry), -1),
                 component=jax.tree.map(lambda c: blocks.partition(at_nodes(c, ends[:, 0])), self.components),
                 ties=group.ties,
+                used=blocks.used(),
                 offsets=None,
                 forbids=self.forbids,
-                ends=blocks.partition(on_nodes.position(ends)),
+                ends=blocks.partition(at_nodes(places, ends)),
             )
 
         nodes = Nodes(
@@ -221,6 +224,7 @@ class Task(Pytree):
             labels=on_nodes.partition(self.labels, -1),
             component=jax.tree.map(on_nodes.partition, self.components),
             ties=("full",),
+            used=on_nodes.used(),
             offsets=None,
         )
         edges, *factors = map(in_blocks, groups, (layout.edges, *layout.factors))

@@ -23,6 +23,8 @@ from dalcrf._runtime.solver import AnySolver
 
 Tree = TypeVar("Tree")
 
+_FOLDED = 10_000  # XLA may fold the constants of a problem whose arrays have at most so many entries.
+
 
 class Host:
     """Prepares with NumPy, and calls compiled programs one after another. Nothing has a derivative.
@@ -101,7 +103,9 @@ class Trace:
         return as_on_one_device(functools.partial(function, self), *arguments)
 
     def put(self, tree: Tree) -> Tree:
-        return tree
+        # XLA would otherwise work out what follows from constant arrays, which can take minutes.
+        large = any(np.size(array) > _FOLDED for array in jax.tree.leaves(tree))
+        return jax.lax.optimization_barrier(tree) if large else tree
 
     def call(self, function: Callable[..., Tree], *arguments: object) -> Tree:
         return jax.jit(function)(*arguments)

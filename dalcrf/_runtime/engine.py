@@ -92,6 +92,7 @@ class Engine(Pytree):
     """
 
     whitens = True  # Whether a fit's dense features are rotated before it starts.
+    cuts_by_platform = False  # Whether its blocks depend on the device. Its `optimum` then gets no state.
 
     @property
     def passes(self) -> float:

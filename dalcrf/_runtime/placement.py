@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dalcrf._data.graph import in_even_rows
 from dalcrf._data.shapes import Count, Seed, Tensor, Weights
 from dalcrf._kernels.compiling import compiled
+from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.layout import Snapshot
 from dalcrf._method.task import Task
 from dalcrf._runtime import driver
@@ -30,12 +31,16 @@ class Placement:
     the weights too, of which all devices hold equal copies.
 
     Attributes:
+        accelerator: Whether to shape the fit for a GPU or TPU.
         axis: The name of the mesh's axis, or None on one device.
         devices: How many this process has.
         processes: How many take part.
     """
 
-    def __init__(self, backend: Backend, mesh: Mesh | None = None) -> None:
+    def __init__(
+        self, backend: Backend, mesh: Mesh | None = None, *, accelerator: bool | None = None
+    ) -> None:
+        self.accelerator = runs_on_accelerator() if accelerator is None else accelerator
         self.backend, self.mesh, self.axis, self.devices, self.processes = backend, mesh, None, 1, 1
         if mesh is None:
             return

@@ -6,6 +6,7 @@ import numpy as np
 from dalcrf._data.arrays import as_array, constant, pad_rows
 from dalcrf._data.pytree import static
 from dalcrf._data.shapes import Count, Scalar, Tensor, Weights
+from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._kernels.tables import cliques_first
 from dalcrf._method.layout import Snapshot, require_room
 from dalcrf._method.problem import State
@@ -55,7 +56,8 @@ class TreeEngine(Engine):
             sizes._replace(edges=0).memory(copies) + on_edges,
             "Use fewer labels or features, or several hosts with mesh=.",
         )
-        return self.replace(packing=pack(task, self.blocks, placement.devices, placement.largest))
+        shared = placement.backend.bucketed and placement.mesh is None
+        return self.replace(packing=pack(task, self.blocks, placement.devices, placement.largest, shared))
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
         assert self.packing is not None
@@ -134,7 +136,7 @@ class TreeEngine(Engine):
 def _sooner_in_numpy(packing: Packing, labels: int) -> bool:
     """Say whether NumPy would finish before XLA. On chains with one table it is the faster per node."""
     plan = packing.schedule
-    if plan is None or not plan.forest or jax.default_backend() != "cpu":
+    if plan is None or not plan.forest or runs_on_accelerator():
         return False
     if plan.lanes and packing.alike:
         return True

@@ -7,6 +7,7 @@ Each loop here writes a big array and then reads what its next turn needs. The o
 array every turn.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +16,9 @@ import scipy.sparse
 from jax import lax
 
 from dalcrf._data.arrays import namespace
+from dalcrf._data.segments import components
 from dalcrf._data.shapes import EdgeList, Labels, Mask, Tensor
+from dalcrf._kernels.platforms import by_platform
 
 
 class Order(NamedTuple):
@@ -33,12 +36,13 @@ class Order(NamedTuple):
 
 
 def breadth_first(edges: EdgeList, live: Mask, num_nodes: int) -> Order:
-    """Order the nodes along the `live` edges, in time linear in their number. There must be a node."""
+    """Order the nodes along the `live` edges, in linear time on a CPU. There must be a node."""
     xp = namespace(edges, live)
     if xp is np:
         root, depth = _search_on_host(edges[live], num_nodes)
     else:
-        root, depth = _search_in_trace(jnp.asarray(edges), jnp.asarray(live), num_nodes)
+        graph = jnp.asarray(edges), jnp.asarray(live), num_nodes
+        root, depth = by_platform(lambda: _search_in_trace(*graph), lambda: _search_at_once(*graph))
     first, second = edges.T
     descent = depth[first] - depth[second]
     flipped = live & ((descent > 0) | ((descent == 0) & (first > second)))
@@ -48,7 +52,11 @@ def breadth_first(edges: EdgeList, live: Mask, num_nodes: int) -> Order:
     earlier, later = xp.where(flipped, second, first), xp.where(flipped, first, second)
     turns = xp.lexsort((later, depth[later]))
     steps = xp.stack([earlier, xp.where(live, later, num_nodes)], 1)[turns]
-    level = (_levels_on_host if xp is np else _levels_in_trace)(steps, num_nodes + 1)
+    size = num_nodes + 1
+    if xp is np:
+        level = _levels_on_host(steps, size)
+    else:
+        level = by_platform(lambda: _levels_in_trace(steps, size), lambda: _levels_at_once(steps, size))
     return Order(root, level[:num_nodes], flipped)
 
 
@@ -139,3 +147,22 @@ def _levels_in_trace(steps: EdgeList, size: int) -> Labels:
 
     start = jnp.zeros(size, np.int32), jnp.zeros(2, np.int32)
     return lax.scan(turn, start, (steps, jnp.roll(steps, -1, 0)))[0][0]
+
+
+def _search_at_once(edges: EdgeList, live: Mask, num_nodes: int) -> tuple[Labels, Labels]:
+    """Reach a whole level of every component in each turn."""
+    root, ends = components(edges, live, num_nodes), jnp.where(live[:, None], edges, 0)
+    start = jnp.where(root == jnp.arange(num_nodes), 0, num_nodes).astype(np.int32)
+    return root, _fixed_point(lambda depth: depth.at[ends].min(depth[ends[:, ::-1]] + 1), start)
+
+
+def _levels_at_once(steps: EdgeList, size: int) -> Labels:
+    return _fixed_point(
+        lambda level: level.at[steps[:, 1]].max(level[steps[:, 0]] + 1), jnp.zeros(size, np.int32)
+    )
+
+
+def _fixed_point(update: Callable[[Labels], Labels], start: Labels) -> Labels:
+    return lax.while_loop(
+        lambda pair: (pair[0] != pair[1]).any(), lambda pair: (pair[1], update(pair[1])), (start - 1, start)
+    )[1]

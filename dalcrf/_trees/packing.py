@@ -7,18 +7,20 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import namespace, possibly
+from dalcrf._data.arrays import namespace, pad_rows, possibly
 from dalcrf._data.graph import edge_weight, edges_are_alike
 from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import components
 from dalcrf._data.shapes import Tensor
+from dalcrf._kernels.blocks import buckets
 from dalcrf._method.task import Task
 from dalcrf._trees.schedule import Schedule, in_lanes, schedule
 
 _BLOCKS = 64  # More would save epochs, but cost more time than that.
 _FEWEST_BLOCKS, _WORTH_A_STEP = 8, 400  # On forests, a step on fewer nodes is mostly NumPy's overhead.
 _CACHED_SCORES = 120_000  # More blocks are cut so that each has at most this many node scores.
+_FEW_SCORES = 1 << 19  # So few take far longer to compile than to learn from.
 _TABLES = 6  # The copies of its tables that a step on a block may hold.
 
 Agree = Callable[[np.ndarray], np.ndarray]
@@ -43,9 +45,18 @@ class Packing(Pytree):
     alike: bool = static()
 
 
-def pack(task: Task, blocks: int | None, devices: int = 1, agree: Agree = lambda numbers: numbers) -> Packing:
-    """Give each of this process's devices the same number of blocks, in turn. Traced edges make one block."""
-    packing, labels = _packed(task, blocks, devices, agree), task.num_labels
+def pack(
+    task: Task,
+    blocks: int | None,
+    devices: int = 1,
+    agree: Agree = lambda numbers: numbers,
+    shared: bool = False,
+) -> Packing:
+    """Give each of this process's devices the same number of blocks, in turn. Traced edges make one block.
+
+    If programs are `shared`, small graphs with loops are padded to a few shapes.
+    """
+    packing, labels = _packed(task, blocks, devices, agree, shared), task.num_labels
     plan, (count, edges) = packing.schedule, packing.edges.shape
     if plan is None or not (plan.forest and packing.alike):
         require_memory(
@@ -56,7 +67,7 @@ def pack(task: Task, blocks: int | None, devices: int = 1, agree: Agree = lambda
     return packing
 
 
-def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packing:
+def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: bool) -> Packing:
     graph, count = task.graph, task.graph.num_nodes
     if namespace(graph.edges) is not np:
         ends = namespace(graph.edges).concatenate([graph.edges, np.full((1, 2), -1, np.int32)])
@@ -83,6 +94,8 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packi
 
     most = int(work.sum() // work.max(initial=1)) // devices
     number = min(most, blocks or _enough_blocks(task, len(nodes) // devices, len(edges) // devices, forest))
+    shared = shared and not forest and work.sum() * task.num_labels**2 <= _FEW_SCORES
+    number = 1 << max(number.bit_length() - 1, 0) if shared and not blocks else number
     number = devices * int(agree(np.array([max(number, 1)], np.int32))[0])
     lanes = 1
     if chains:
@@ -100,10 +113,16 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree) -> Packi
         return Packing(in_blocks, joining, None, _stacked(plans), alike)
 
     joining, slots = _table(bins[ends[:, 0]], number, edges, graph.num_edges, 1, agree)
+    if shared:
+        widths = buckets(in_blocks.shape[1], joining.shape[1])
+        in_blocks, joining = (
+            pad_rows(in_blocks.T, widths[0], count).T,
+            pad_rows(joining.T, widths[1], graph.num_edges).T,
+        )
     local = np.full((*joining.shape, 2), -1, np.int32)
     local[bins[ends[:, 0]], slots] = places[ends]
     known = forest or namespace(task.weight) is np
-    scheduled = _schedules(local, in_blocks.shape[1], forest, agree) if known else None
+    scheduled = _schedules(local, in_blocks.shape[1], forest, agree, shared) if known else None
     return Packing(in_blocks, joining, local, scheduled, alike)
 
 
@@ -141,9 +160,9 @@ def _table(
     return table, places
 
 
-def _schedules(ends: np.ndarray, nodes: int, forest: bool, agree: Agree) -> Schedule:
+def _schedules(ends: np.ndarray, nodes: int, forest: bool, agree: Agree, shared: bool) -> Schedule:
     """Schedule each block, in one static form."""
-    plans = [schedule(own, own[:, 0] >= 0, nodes, lanes=False) for own in ends]
+    plans = [schedule(own, own[:, 0] >= 0, nodes, shared=shared, lanes=False) for own in ends]
     forms = np.array([(plan.width, plan.hubs) for plan in plans], np.int32)
     width, hubs = agree(forms.max(0)).tolist()
     width = min(width, 32) if hubs else width

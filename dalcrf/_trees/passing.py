@@ -7,7 +7,7 @@ import jax
 
 from dalcrf._data.arrays import as_array, pad_rows, surely
 from dalcrf._data.shapes import NodeRows
-from dalcrf._kernels.blocks import bucket
+from dalcrf._kernels.blocks import bucket, buckets
 from dalcrf._method.scores import Scores
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import Backend
@@ -17,7 +17,7 @@ Tree = TypeVar("Tree")
 
 # NumPy passes messages sooner than XLA compiles them, up to this many scores. A chunk counts as so many.
 _NUMPY_SCORES, _SCORES_PER_CHUNK = 1e8, 2e4
-_MANY_LABELS = 100
+_MANY_LABELS, _FEW_SCORES = 100, 1 << 19
 
 
 def _few_huge_tables(task: Task) -> bool:
@@ -27,10 +27,9 @@ def _few_huge_tables(task: Task) -> bool:
 
 def padded_scores(backend: Backend, task: Task) -> Scores:
     """Return a max-normalised task's scores, with at least one node and one edge."""
-    sizes = (
-        bucket(size) if backend.bucketed and not _few_huge_tables(task) else max(size, 1)
-        for size in task.sizes()[:2]
-    )
+    sizes = [max(size, 1) for size in task.sizes()[:2]]
+    if backend.bucketed and not _few_huge_tables(task):
+        sizes = buckets(*sizes) if sum(sizes) * task.num_labels**2 <= _FEW_SCORES else [*map(bucket, sizes)]
     return Scores.of(task).padded(*sizes)
 
 

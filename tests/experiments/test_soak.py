@@ -4,19 +4,10 @@ import numpy as np
 import pytest
 
 import dalcrf
+from experiments import device
 from experiments.soak import __main__ as soak
 
-
-def covering(forms):
-    """Choose few forms that have every option between them."""
-    missing = {word for form in forms for word in form}
-    while missing:
-        form = max(forms, key=lambda form: len(missing.intersection(form)))
-        missing.difference_update(form)
-        yield form
-
-
-SLICE = [form for forms in soak.forms().values() for form in covering(forms)]
+SLICE = [form for forms in soak.forms().values() for form in soak.covering(forms)]
 
 
 @pytest.mark.parametrize("form", SLICE, ids=lambda form: "-".join(filter(None, form)))
@@ -41,3 +32,9 @@ def test_the_soak_notices_an_upper_bound_that_is_slightly_low(monkeypatch):
     monkeypatch.setattr(dalcrf, "fit", fit)
     _, faults = soak.soak((seed, SLICE[0]) for seed in range(5))
     assert any("returned_weights" in fault for fault in faults)
+
+
+def test_the_check_of_a_device_soaks_and_times(capsys):
+    assert device.main(["--side", "6", "--only", "infer"]) == 0
+    printed = capsys.readouterr().out
+    assert "0 false claims" in printed and printed.count("| infer |") == 2

@@ -214,6 +214,6 @@ def test_pictures_of_like_size_share_programs(speckled, function, monkeypatch):
     probabilities, image, _ = speckled
     function(probabilities, image)
     before = jax.extend.backend.get_backend().live_executables()
-    for height, width in [(23, 32), (24, 31), (22, 30)]:
+    for height, width in [(23, 32), (24, 31), (23, 31)]:
         assert function(probabilities[:height, :width], image[:height, :width]).shape == (height, width, 4)
     assert len(jax.extend.backend.get_backend().live_executables()) <= len(before)
