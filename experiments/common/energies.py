@@ -55,9 +55,11 @@ def picture(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
     return image[..., :3], np.where(mask == 11, -1, mask.astype(np.int32))
 
 
-def pixel_classifier(folder: Path) -> Callable[[np.ndarray], np.ndarray]:
-    """Fit a logistic regression on colour and position to CamVid, and give its probabilities for an image."""
-    images, masks = data.camvid(folder, "train", limit=40)
+def pixel_classifier(
+    folder: Path, read: Callable[..., data.Examples] = data.camvid
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Fit a logistic regression on colour and position, and give its probabilities for an image."""
+    images, masks = read(folder, "train", limit=40)
     rows = np.concatenate(
         [features.pixels(image)[mask >= 0] for image, mask in zip(images, masks, strict=True)]
     )
@@ -66,7 +68,8 @@ def pixel_classifier(folder: Path) -> Callable[[np.ndarray], np.ndarray]:
 
     def probabilities(image: np.ndarray) -> np.ndarray:
         rows = features.pixels(image).reshape(-1, classifier.n_features_in_)
-        return classifier.predict_proba(rows).reshape(*image.shape[:2], -1).astype(np.float32)
+        seen = classifier.predict_proba(rows) @ np.eye(labels.max() + 1)[classifier.classes_]
+        return seen.reshape(*image.shape[:2], -1).astype(np.float32)
 
     return probabilities
 

@@ -6,7 +6,7 @@ import itertools
 import random
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -68,6 +68,15 @@ def forms() -> dict[str, list[Form]]:
             for own in itertools.product(("TreeReweighted", "Gini", ""), ("host", "jit"), large.FAMILIES)
         ],
     }
+
+
+def covering(forms: list[Form]) -> Iterator[Form]:
+    """Choose few forms that have every option between them."""
+    missing = {word for form in forms for word in form}
+    while missing:
+        form = max(forms, key=lambda form: len(missing.intersection(form)))
+        missing.difference_update(form)
+        yield form
 
 
 def plan(seeds: Iterable[int], words: Iterable[str] = ()) -> list[tuple[int, Form]]:
