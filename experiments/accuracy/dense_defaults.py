@@ -6,6 +6,9 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import scipy.ndimage
+import scipy.special
+from sklearn.ensemble import RandomForestClassifier
 
 import dalcrf
 from experiments.accuracy.pixel_network import SETS, Network
@@ -17,24 +20,31 @@ _START = {"strength": 3.0, "reach": 0.15, "colour": 0.2, "smoothness": 2.0}
 
 
 def cases(options: argparse.Namespace, split: str, limit: int) -> dict[str, Pictures]:
-    """Return each classifier's output for each set. The full-size picture gets the weak one alone."""
+    """Return each classifier's output for each set. The full-size picture gets the weak ones alone."""
     found = {}
 
     def add(title: str, classifier: Callable[[np.ndarray], np.ndarray], images: list, masks: list) -> None:
         found[title] = Pictures([*map(classifier, images)], images, masks)
 
     for name, read in SETS.items():
-        weak, examples = energies.pixel_classifier(options.data, read), read(options.data, split, limit=limit)
-        add(f"{name}, colour and position", weak, *examples)
+        examples = read(options.data, split, limit=limit)
         add(f"{name}, network", Network(options.data, name, options.out), *examples)
-        if name == "camvid":
-            add(
-                "camvid at 80×60, colour and position",
-                weak,
-                *read(options.data, split, downscale=2, limit=limit),
-            )
-            add("camvid at 480×360, colour and position", weak, *zip(energies.picture(options.data, split)))
+        forest = RandomForestClassifier(20, min_samples_leaf=3, random_state=0)
+        for kind, estimator in (("logistic", None), ("forest", forest)):
+            weak = energies.pixel_classifier(options.data, read, estimator)
+            add(f"{name}, {kind}", weak, *examples)
+            if name == "camvid":
+                add(f"camvid at 480×360, {kind}", weak, *zip(energies.picture(options.data, split)))
+    image, mask = energies.picture(options.data, split)
+    add("camvid at 480×360, blotches", lambda _: blotched(mask), [image], [mask])
     return found
+
+
+def blotched(mask: np.ndarray) -> np.ndarray:
+    """Stand in for a classifier whose errors have nothing to do with colour: the truth, and smooth noise."""
+    truth = np.eye(11, dtype=np.float32)[mask]
+    noise = scipy.ndimage.gaussian_filter(np.random.default_rng(0).normal(size=truth.shape), (4, 4, 0))
+    return scipy.special.softmax(2 * truth + 14 * noise.astype(np.float32), axis=-1)
 
 
 def accuracy(pictures: Pictures, function: Callable[..., np.ndarray], settings: Settings) -> float:

@@ -56,15 +56,16 @@ def picture(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pixel_classifier(
-    folder: Path, read: Callable[..., data.Examples] = data.camvid
+    folder: Path, read: Callable[..., data.Examples] = data.camvid, estimator: Any = None
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Fit a logistic regression on colour and position, and give its probabilities for an image."""
+    """Fit an estimator, by default a logistic regression, on colour and position, and give its probabilities for an image."""
     images, masks = read(folder, "train", limit=40)
     rows = np.concatenate(
         [features.pixels(image)[mask >= 0] for image, mask in zip(images, masks, strict=True)]
     )
     labels = np.concatenate([mask[mask >= 0] for mask in masks])
-    classifier = LogisticRegression(max_iter=500, tol=1e-3).fit(rows[::37], labels[::37])
+    classifier = LogisticRegression(max_iter=500, tol=1e-3) if estimator is None else estimator
+    classifier.fit(rows[::37], labels[::37])
 
     def probabilities(image: np.ndarray) -> np.ndarray:
         rows = features.pixels(image).reshape(-1, classifier.n_features_in_)

@@ -22,7 +22,7 @@ def test_it_follows_mean_field_on_all_pairs_of_pixels(shape, spacing):
     for _ in range(5):
         wanted = scipy.special.softmax(LOGITS.reshape(-1, 4) + 3 * weights @ wanted, axis=1)
     inputs = PROBABILITIES.reshape(*shape, 4), IMAGE.reshape(*shape, 3)
-    got = np.reshape(refine_dense(*inputs, smoothness=0, spacing=spacing), (-1, 4))
+    got = np.reshape(refine_dense(*inputs, reach=0.15, colour=0.2, smoothness=0, spacing=spacing), (-1, 4))
     # Landmarks only stand in for the filter.
     assert np.abs(got - wanted).mean() < np.abs(PROBABILITIES.reshape(-1, 4) - wanted).mean() / 10
 
@@ -30,7 +30,7 @@ def test_it_follows_mean_field_on_all_pairs_of_pixels(shape, spacing):
 @pytest.mark.parametrize(("shape", "spacing"), [((24, 32), (1, 1)), ((4, 6, 32), (2.5, 0.7, 1))])
 def test_smoothness_is_mean_field_with_a_filter_as_wide_as_the_finest_spacing(shape, spacing):
     logits, wanted = LOGITS.reshape(*shape, 4), PROBABILITIES.reshape(*shape, 4)
-    got = refine_dense(wanted, IMAGE.reshape(*shape, 3), strength=0, spacing=spacing)
+    got = refine_dense(wanted, IMAGE.reshape(*shape, 3), strength=0, smoothness=2, spacing=spacing)
     for _ in range(5):
         for axis, variance in [*enumerate((min(spacing) / np.array(spacing)) ** 2)]:
             half = [variance / 4, 1 - variance / 2, variance / 4]
