@@ -58,7 +58,7 @@ def picture(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
 def pixel_classifier(
     folder: Path, read: Callable[..., data.Examples] = data.camvid, estimator: Any = None
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Fit an estimator, by default a logistic regression, on colour and position, and give its probabilities for an image."""
+    """Fit a classifier of colour and position, by default logistic. Give its probabilities for an image."""
     images, masks = read(folder, "train", limit=40)
     rows = np.concatenate(
         [features.pixels(image)[mask >= 0] for image, mask in zip(images, masks, strict=True)]
