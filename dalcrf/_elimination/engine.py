@@ -15,6 +15,7 @@ from dalcrf._elimination.plan import MARGINALS, Group, Plan, is_affordable, make
 from dalcrf._kernels.pair_scores import scale
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 from dalcrf._method.layout import TABLE_COPIES
+from dalcrf._method.roundoff import accurate_sum
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request
@@ -56,7 +57,7 @@ class ExactEngine(Engine):
 
         weight = on_component(task.weight) / xp.maximum(on_component(live), 1)
         infeasible = on_component(values < FORBIDDEN / 2) > 0
-        value = task.entropy.strength * (weight * xp.where(infeasible, 0, values)).sum()
+        value = task.entropy.strength * accurate_sum(weight * xp.where(infeasible, 0, values))[0]
         # A traced mask may cut what was planned as one component into parts, which cannot be weighed apart.
         uneven = (live & ~xp.isclose(task.weight, weight, 1e-4, 0)).any()
         status = xp.where(uneven, np.int32(Status.INVALID), np.int32(Status.CONVERGED))

@@ -26,7 +26,7 @@ from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
 from dalcrf._method.repair import in_simplex, repair_block
 from dalcrf._method.restriction import covering_multipliers, end_labels, misplaced, on_all_labels, restrict
-from dalcrf._method.roundoff import epsilon, exp_log_error, weight_noise, widened
+from dalcrf._method.roundoff import accurate_sum, epsilon, exp_log_error, weight_noise, widened
 
 _VAST = 1e15  # A larger error comes only with mass on a forbidden label, whose own term in the gap dwarfs it.
 
@@ -186,7 +186,9 @@ def certify(problem: Problem, state: State) -> Audit:
     )
 
     sums, peaks = jax.tree.map(lambda *own: jnp.concatenate(own), on_nodes, *summaries)
-    sums, node_errors, errors = problem.add_up((sums.sum(0), node_errors, errors))
+    sums, node_errors, errors = problem.add_up(
+        (accurate_sum(sums.T)[0] if len(sums) > 2 else sums.sum(0), node_errors, errors)
+    )
     own, repaired = ((node_errors, *side) for side in zip(*errors, strict=True))
     certificate = _bounds(
         problem, _Terms(*sums), _Peaks(*problem.maximum(peaks.max(0))), weights, own, repaired
@@ -259,8 +261,8 @@ def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> tuple[_
 
 
 def _summary(weight: PerClique, terms: _Terms, peaks: _Peaks) -> tuple[Tensor, Tensor]:
-    # This sums in a tree. A matrix product would sum in a row, and err by more than the bounds allow for.
-    return (jnp.stack(terms) * weight).sum(1), largest(jnp.stack(peaks, 1))
+    # XLA adds in a few long rows, where equal terms would err by more than the bounds allow for.
+    return accurate_sum(jnp.stack(terms) * weight)[0], largest(jnp.stack(peaks, 1))
 
 
 def _by_component(

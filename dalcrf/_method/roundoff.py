@@ -55,15 +55,15 @@ def forbidden_below(strength: Scalar | float) -> Scalar:
 
 
 def accurate_sum(values: Tensor) -> tuple[Scalar, Scalar]:
-    """Add up a vector with one rounding error in all, in whatever order the device adds. Bound it too.
+    """Add up the last axis with one rounding error in all, in whatever order the device adds. Bound it too.
 
     The parts that are whole multiples of the total's spacing add up exactly, and the rest is tiny.
     """
     xp, fixed = namespace(values), constant(values)
-    size = 2 * abs(fixed).sum()
-    unit = xp.spacing(xp.maximum(size, _LEAST_TOTAL))
+    size = 2 * abs(fixed).sum(-1)
+    unit = xp.spacing(xp.maximum(size, _LEAST_TOTAL))[..., None]
     whole = xp.round(fixed / unit) * unit
-    return whole.sum() + (values - whole).sum(), epsilon(values) * size
+    return whole.sum(-1) + (values - whole).sum(-1), epsilon(values) * size
 
 
 def weight_noise(raw_gram: Weights, weights: Weights, heaviest: Scalar) -> WeightNoise:

@@ -11,7 +11,7 @@ from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.pair_scores import Tabled
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.roundoff import epsilon
+from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._method.ties import tie
 from dalcrf._trees.descent import Descent, descend
 from dalcrf._trees.forward_backward import FORGOTTEN, forward_backward
@@ -174,8 +174,8 @@ def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals
 
     true_pairs = plan.onto_later(field.pairs.at(examples.pairs))
     size = 1 + plan.roundings() * xp.abs(beliefs.bounds) - 2 * true_pairs
-    parts = beliefs.bounds - true_pairs, epsilon(size) * size, gaps
-    loss, rounding, gap = ((weight * part).sum() for part in parts)
+    loss = accurate_sum(weight * (beliefs.bounds - true_pairs))[0]
+    rounding, gap = ((weight * part).sum() for part in (epsilon(size) * size, gaps))
     nodes = beliefs.nodes.T - (examples.labels[:, None] == labels)
     return _Marginals(nodes, edges, loss, rounding, gap, residual, search)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Scalar, Tables
 from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.roundoff import epsilon
+from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._runtime import krylov
 from dalcrf._runtime.derivatives import first_order_only
 from dalcrf._trees.descent import centred
@@ -29,7 +29,7 @@ _MEMORY, _MOST_STEPS = 24, 2400  # The directions that the linear solve keeps, a
 @jax.custom_jvp
 def bound(field: Field, weight: PerClique, solution: Solution) -> Scalar:
     """Return the bound, with a weight for each node that is constant within a component."""
-    return (weight * solution[0].bounds).sum()
+    return accurate_sum(weight * solution[0].bounds)[0]
 
 
 @bound.defjvp

@@ -146,8 +146,8 @@ def feasible_point(field: Field, beliefs: Beliefs, forbids: bool = True) -> Poin
 
     # On a tree, what a repair would move is rounding.
     looped = plan.live & ~plan.in_trees()[plan.later]
-    forbidden = forbids and logarithms * field.temperature() < forbidden_below(1.0)
-    unrepaired = looped & (total(jnp.where(forbidden, repaired, 0)) > 0)
+    forbidden = logarithms * field.temperature() < forbidden_below(1.0)
+    unrepaired = looped & (forbids and total(jnp.where(forbidden, repaired, 0)) > 0)
     repaired = jnp.where(looped & ~unrepaired, repaired, tables)
     mismatch = jnp.abs(marginals - wanted) * looped
     divergence = total(jnp.abs(repaired * (jnp.log(repaired + 1e-37) - logarithms) + (tables - repaired)))

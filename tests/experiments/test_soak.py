@@ -38,3 +38,7 @@ def test_the_check_of_a_device_soaks_and_times(capsys):
     assert device.main(["--side", "6", "--only", "infer"]) == 0
     printed = capsys.readouterr().out
     assert "0 false claims" in printed and printed.count("| infer |") == 2
+
+
+def test_thousands_of_equal_terms_leave_the_upper_bound_true(optimised):
+    assert soak.soak([(2289, soak.Form("large", "float32", "Gini", "jit", "hub"))])[1] == []
