@@ -82,7 +82,7 @@ class LBFGS(Solver[Likelihood, Iterate]):
             change *= move != 0
         if (product := float(move @ change)) > 0:
             pairs = (*pairs, (move, change, product))[-memory(len(move)) :]
-        if problem.allowed is None and len(move) <= _FEW_WEIGHTS:
+        if problem.allowed is None and len(move) <= _FEW_WEIGHTS and point.gap < np.inf:
             planes = (*planes, _plane(problem, point))[-_PLANES:]
         return Iterate(new, pairs, accuracy, 0, planes)
 
@@ -91,7 +91,7 @@ class LBFGS(Solver[Likelihood, Iterate]):
         point, weights = state.point, model_weights(problem, state)
         model = point if np.array_equal(weights, point.weights) else problem.at(weights, state.accuracy)
         gap = _gap(problem, point)
-        gap = min(gap, _mixed_gap(problem, point, state.planes)) if state.planes else gap
+        gap = min(gap, _mixed_gap(problem, point, state.planes)) if state.planes and gap < np.inf else gap
         # No loss is negative.
         gap = min(max(gap + model.value - point.value, model.gap), max(model.value, 0))
         rounding = point.rounding + model.rounding

@@ -50,6 +50,8 @@ def _faults(
         return []
     own, _ = oracle.learn(graph, labels, at=(result.model.node_weights, result.model.edge_weights), **options)
     valid, excess = np.asarray(result.history["valid"]), own.value - own.accuracy - best.value - best.accuracy
+    if own.value + own.accuracy < best.value - best.accuracy:
+        raise oracle.Unsolved  # By cvxpy's own account, our weights beat its optimum.
     return draws.faults(
         result.converged,
         dual=(np.asarray(result.history["dual"], float)[valid].max(), best.value + best.accuracy),

@@ -42,3 +42,9 @@ def test_the_check_of_a_device_soaks_and_times(capsys):
 
 def test_thousands_of_equal_terms_leave_the_upper_bound_true(optimised):
     assert soak.soak([(2289, soak.Form("large", "float32", "Gini", "jit", "hub"))])[1] == []
+
+
+def test_a_warm_start_whose_scores_are_too_large_to_repair():
+    form = soak.Form("fit", "float64", "Shannon", "blocks", "dense", "mixed")
+    earlier = [(seed, form._replace(entropy="Gini", runner="host")) for seed in range(3)]
+    assert soak.soak([*earlier, (2404, form)])[1] == []
