@@ -45,7 +45,7 @@ def five_hundred_labels(options: argparse.Namespace) -> Iterator[Row]:
         partial(jobs.fit, partial(grids, count, labels, "potts"), tolerance=1e-2, max_epochs=100),
         options.runs,
     )
-    yield _alone(f"K = {labels}, Potts ties, gap 1e-2", ours)
+    yield alone(f"K = {labels}, Potts ties, gap 1e-2", ours, _reached(ours))
 
 
 def slow_tails(options: argparse.Namespace) -> Iterator[Row]:
