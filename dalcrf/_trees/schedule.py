@@ -89,7 +89,7 @@ class Schedule(Pytree):
     def roundings(self) -> Tensor:
         """Estimate by how many times its spacing the sum of each node's messages from later ones is off."""
         # Equal messages are all rounded the same way. Those of a hub are summed a chunk at a time.
-        terms = self.children().clip(max=_HUB_WIDTH if self.hubs else None).astype(np.float32)
+        terms = self.children().astype(np.float32).clip(max=_HUB_WIDTH if self.hubs else np.inf)
         return 2 + terms**0.5 + terms / 8
 
     def parents(self) -> Labels:

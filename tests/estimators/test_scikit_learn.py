@@ -4,6 +4,8 @@ import pickle
 
 import numpy as np
 import pytest
+import sklearn
+from packaging.version import Version
 from sklearn import metrics
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, cross_val_predict
@@ -96,6 +98,7 @@ def test_cross_val_predict_takes_examples_of_any_sizes(examples, labels):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.skipif(Version(sklearn.__version__) < Version("1.7"), reason="Its searches weigh no scorer.")
 def test_a_search_weighs_its_fits_and_each_of_our_scorers():
     sentences, weights = words(*TEXT, "is york", "in new"), np.arange(1.0, 7)
     tags = [*TAGS, ["O", "B-X"], ["B-X", "O"]]
