@@ -15,7 +15,8 @@ from dalcrf import chain_edges, grid_edges
 from dalcrf._data import memory
 from dalcrf.factors import AllDifferent, Learned, Table
 
-_COMPILER = 2.5e8  # What XLA takes while it compiles, whatever the problem.
+# What XLA takes while it compiles, whatever the problem. Its newer code generator takes twice as much.
+_COMPILER = 2.5e8 if jax.__version_info__ < (0, 11) else 5e8
 T, LOOP = dalcrf.TreeReweighted(), [[0, 1], [1, 2], [2, 0]]
 
 

@@ -163,7 +163,7 @@ def _row_length(lengths: np.ndarray) -> int:
     if len(lengths) * longest <= max(_MANY, _WASTE * int(lengths.sum())):
         return longest
     distinct, counts = np.unique(lengths, return_counts=True)
-    choices = np.unique(np.append(np.quantile(lengths, np.linspace(0, 1, 33), method="higher"), 4).clip(1))
+    choices = np.unique(np.append(np.quantile(lengths, np.linspace(0, 1, 33), method="higher"), [4]).clip(1))
     pieces = np.maximum(-(-distinct // choices[:, None]) - 1, 0) @ counts
     return int(choices[np.argmin(choices * (len(lengths) + _PIECE_COST * pieces.astype(float)))])
 

@@ -128,7 +128,7 @@ def class_weights(class_weight: Any, classes: np.ndarray, codes: np.ndarray) -> 
             raise ValueError(f"class_weight must be finite and 0 or more, not {class_weight}.")
     else:
         raise ValueError(f"class_weight must be None, 'balanced' or a dict by label, not {class_weight!r}.")
-    return np.append(weights, 1)[np.maximum(codes, VOID)]
+    return np.append(weights, [1])[np.maximum(codes, VOID)]
 
 
 def sample_weights(sample_weight: Any, examples: list[Example]) -> list[np.ndarray]:

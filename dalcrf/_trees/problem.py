@@ -119,7 +119,7 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     pairs = xp.stack([in_slots(labels, plan.earlier), in_slots(labels, plan.later)], 1)
     edges = in_slots(packing.edges, plan.edge)
     if packing.alike:
-        edges = xp.broadcast_to(xp.append(edge_weight, 0).argmax(), (len(weight), 1))
+        edges = xp.broadcast_to(pad_rows(edge_weight, len(edge_weight) + 1).argmax(), (len(weight), 1))
     blocks = Examples(
         schedule=plan,
         nodes=_features(graph.node_features, graph.node_types, packing.nodes, shapes[0]),
