@@ -15,7 +15,7 @@ from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.infer import Inference, infer, loss, loss_with_info
 from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs
-from dalcrf._data.arrays import as_array, constant
+from dalcrf._data.arrays import as_array, constant, is_traced
 from dalcrf._data.devices import on_inputs_device
 from dalcrf._layer import examples
 from dalcrf._layer.chains import Closing, weighted_losses, with_boundaries
@@ -162,6 +162,8 @@ class CRF(nnx.Module):
         self.connectivity, self.tolerance, self.max_epochs = connectivity, tolerance, max_epochs
         self.slots = None if slots is None else as_count(slots, "slots", 4)
         # Plain numbers stay out of the optimiser's reach, and let equal layers share programs.
+        if is_traced(entropy):
+            raise TypeError("A layer's own entropy cannot be traced. Pass entropy= to its method instead.")
         settings, kind = jax.tree.flatten(
             None if entropy is None else Checks().entropy(entropy, np.float64, num_labels)
         )

@@ -26,6 +26,7 @@ from dalcrf._method.roundoff import epsilon
 from dalcrf._runtime.krylov import self_adjoint
 
 _TOLERANCE = 16  # The residual to reach, in units of ε times the size of the answer.
+_FINEST = 1e-11  # Aiming lower in float64 gains nothing, and past its rounding the iteration drifts away.
 _FLOOR = 2  # Or in units of ε times the size of the first guess, whose rounding stays in the answer.
 _LEAST_ITERATIONS, _PER_CLIQUE, _MOST_ITERATIONS = 2000, 4, 200_000  # News crosses one clique an iteration.
 
@@ -232,7 +233,7 @@ def _solve(system: Linearisation, forces: Change) -> Change:
         scaled = jax.tree.map(jnp.divide, residual, diagonal)
         square, reached, eps = dot(residual, scaled), size(moved), epsilon(unit)
         floor = jnp.where(now.count == 0, (_FLOOR * eps) ** 2 * (reached + square), now.floor)
-        going = now.going & (square > (_TOLERANCE * eps) ** 2 * reached + floor)
+        going = now.going & (square > jnp.maximum(_TOLERANCE * eps, _FINEST) ** 2 * reached + floor)
         keep = jnp.where(going, divide(square, now.square), 0)
         _, *groups, on_counts = system.on_cliques(keep)
         keeps = Point((keep[0],) * len(direct), tuple(groups), None if scaled.counts is None else on_counts)

@@ -64,9 +64,11 @@ def _programs(form: Form) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def outputs(nodes: Any, pairs: Any, strength: Any) -> jax.Array:
         entropy = getattr(dalcrf, form.entropy)(strength)
         if form.storage == "layer":
-            layer = dalcrf.nn.CRF(3, entropy=entropy, param_dtype=float, rngs=nnx.Rngs(0))
+            layer = dalcrf.nn.CRF(3, param_dtype=float, rngs=nnx.Rngs(0))
             layer.kernel[...] = pairs[None, None]
-            loss, out = layer.loss_with_info(nodes[None], _LABELS[None], edges=edges, **_TIGHT)
+            loss, out = layer.loss_with_info(
+                nodes[None], _LABELS[None], edges=edges, entropy=entropy, **_TIGHT
+            )
         else:
             pairs = kinds.get(form.storage, lambda own: own)(pairs)
             loss, out = dalcrf.loss_with_info(nodes, pairs, edges, _LABELS, entropy=entropy, **_TIGHT)

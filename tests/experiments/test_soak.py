@@ -48,3 +48,8 @@ def test_a_warm_start_whose_scores_are_too_large_to_repair():
     form = soak.Form("fit", "float64", "Shannon", "blocks", "dense", "mixed")
     earlier = [(seed, form._replace(entropy="Gini", runner="host")) for seed in range(3)]
     assert soak.soak([*earlier, (2404, form)])[1] == []
+
+
+def test_a_derivative_stops_before_rounding_undoes_it():
+    form = soak.Form("derivative", "float64", "QuadraticTRW", "jit", "Potts", "loops", "strength")
+    assert soak.soak([(7, form)])[1] == []

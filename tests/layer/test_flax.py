@@ -7,6 +7,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
+from dalcrf import Exact
 from dalcrf.nn import CRF
 
 LOGITS = np.random.default_rng(0).normal(0, 2, (2, 4, 3)).astype(np.float32)
@@ -58,3 +59,13 @@ def test_a_checkpoint_restores_into_an_abstract_layer(tmp_path):
         restored = nnx.merge(definition, checkpointer.restore(tmp_path / "state", abstract))
     assert restored.loss(LOGITS, LABELS) == crf.loss(LOGITS, LABELS) != layer().loss(LOGITS, LABELS)
     np.testing.assert_array_equal(restored.constraints, crf.constraints)
+
+
+def test_a_traced_strength_goes_to_the_method_and_not_to_the_layer():
+    with pytest.raises(TypeError, match="Pass entropy= to its method"):
+        jax.grad(lambda strength: layer(entropy=Exact(strength)).loss(LOGITS, LABELS))(1.0)
+
+    def loss(strength):
+        return layer().loss(LOGITS, LABELS, entropy=Exact(strength))
+
+    assert float(jax.grad(loss)(1.0)) == pytest.approx(float(loss(1.05) - loss(0.95)) / 0.1, rel=0.01)
