@@ -82,11 +82,8 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     """Solve inside the caller's program, and attach the derivatives of the exact optimum."""
     task = whiten(job.task)
     (frozen, engine, goal, seed), warm = constant((job._replace(task=task), warm))
-    rows, first, whole = (
-        -(-steps // driver.CHUNK) + 1,
-        None if warm is None else _rotated(frozen, (warm, layout)),
-        task.sizes().whole(),
-    )
+    first = None if warm is None else _rotated(frozen, (warm, layout))
+    rows, whole = -(-steps // driver.CHUNK) + 1, task.sizes().whole()
 
     def solve(accelerator: bool) -> tuple[driver.Run, driver.History, State]:
         start = engine.start(frozen, Placement(backend, accelerator=accelerator), first)

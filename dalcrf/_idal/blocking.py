@@ -18,13 +18,12 @@ _LARGE_TABLE = 2_000  # A few tables with more entries are not padded.
 def choose_layout(sizes: Sizes, blocks: int | None, kept: int | None = None) -> Layout:
     """Cut the nodes and each group into `blocks` blocks each, or choose how many. `kept` is R, with slots."""
     labels = kept or sizes.labels
-    counts, shapes = zip(
-        (sizes.nodes, (labels,)), (sizes.edges, (labels, labels)), *sizes.factors, strict=True
-    )
-    tables, layout = [*map(math.prod, shapes)], []
+    counts = sizes.nodes, sizes.edges, *(count for count, _ in sizes.factors)
+    tables = labels, labels**2, *(math.prod(table) for _, table in sizes.factors)
     few = sum(n * (t + f) for n, t, f in zip(counts, tables, sizes.features, strict=True)) <= _FEW_NUMBERS
-    rooms, own = buckets(*counts) if few else map(close_bucket, counts), (sizes.features, sizes.weights)
-    for count, room, table, width, weights in zip(counts, rooms, tables, *own, strict=True):
+    rooms = buckets(*counts) if few else map(close_bucket, counts)
+    sides, layout = zip(counts, rooms, tables, sizes.features, sizes.weights, strict=True), []
+    for count, room, table, width, weights in sides:
         cut = partial(_cut, table, width, weights, blocks, sizes.accelerator)
         if count == 0 or (table > _LARGE_TABLE and count < bucket(1)):
             room = max(count, 1)

@@ -33,10 +33,8 @@ class Plan(Pytree):
 
 def make_plan(backend: Backend, task: Task, solver: CliqueSolver, *, accelerator: bool) -> Plan:
     """Find the components, and cut the task into blocks."""
-    task, layout = (
-        task.by_component(),
-        solver.layout(task.sizes()._replace(bucketed=backend.bucketed, accelerator=accelerator)),
-    )
+    task = task.by_component()
+    layout = solver.layout(task.sizes()._replace(bucketed=backend.bucketed, accelerator=accelerator))
     skeleton = task.skeleton(layout)
     cliques = task.per_component(itertools.repeat(1), skeleton.nodes.weight.size)
     return Plan(skeleton, task.components, cliques, layout)

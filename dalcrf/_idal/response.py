@@ -26,8 +26,8 @@ from dalcrf._method.roundoff import epsilon
 from dalcrf._runtime.krylov import self_adjoint
 
 _TOLERANCE = 16  # The residual to reach, in units of ε times the size of the answer.
-_FINEST = 1e-11  # Aiming lower in float64 gains nothing, and past its rounding the iteration drifts away.
 _FLOOR = 2  # Or in units of ε times the size of the first guess, whose rounding stays in the answer.
+_FINEST = 1e-11  # Aiming lower in float64 gains nothing, and past its rounding the iteration drifts away.
 _LEAST_ITERATIONS, _PER_CLIQUE, _MOST_ITERATIONS = 2000, 4, 200_000  # News crosses one clique an iteration.
 
 

@@ -75,15 +75,20 @@ class Blocks(NamedTuple):
 
 def bucket(size: int) -> int:
     """Round a size up to a power of 2 from 32, or above 4096 to one of four steps between two powers."""
-    step = 1 << max((size - 1).bit_length() - (3 if size > 4096 else 0), 5)
-    return max(-(-size // step), 1) * step
+    return _rounded_up(size, 3 if size > 4096 else 0)
 
 
 def buckets(*sizes: int) -> list[int]:
     """Round sizes up, by less than 2.5 times, so that as they grow they all double at the same moment."""
     total = max(sum(sizes), 1)
     scaled = (-(-(size << (total - 1).bit_length()) // total) for size in sizes)
-    return [-(-max(size, 1) // (step := 1 << max((size - 1).bit_length() - 3, 5))) * step for size in scaled]
+    return [_rounded_up(size, 3) for size in scaled]
+
+
+def _rounded_up(size: int, bits: int) -> int:
+    """Round up to a positive multiple of 32 that has at most so many significant bits, or is a power of 2."""
+    step = 1 << max((size - 1).bit_length() - bits, 5)
+    return max(-(-size // step), 1) * step
 
 
 def close_bucket(size: int) -> int:

@@ -122,6 +122,5 @@ def sweep(
         index = in_big_loop((index + stride) % count)
         return blocks, carry, index, take(blocks, index)
 
-    return lax.fori_loop(0 * count, count, visit, (blocks, carry, seed % count, take(blocks, seed % count)))[
-        :2
-    ]
+    first = seed % count
+    return lax.fori_loop(0 * count, count, visit, (blocks, carry, first, take(blocks, first)))[:2]

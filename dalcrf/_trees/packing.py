@@ -15,12 +15,12 @@ from dalcrf._data.segments import components
 from dalcrf._data.shapes import Tensor
 from dalcrf._kernels.blocks import buckets
 from dalcrf._method.task import Task
+from dalcrf._trees.passing import quicker_than_compiling
 from dalcrf._trees.schedule import Schedule, in_lanes, schedule
 
 _BLOCKS = 64  # More would save epochs, but cost more time than that.
 _FEWEST_BLOCKS, _WORTH_A_STEP = 8, 400  # On forests, a step on fewer nodes is mostly NumPy's overhead.
 _CACHED_SCORES = 120_000  # More blocks are cut so that each has at most this many node scores.
-_FEW_SCORES = 1 << 19  # So few take far longer to compile than to learn from.
 _TABLES = 6  # The copies of its tables that a step on a block may hold.
 
 Agree = Callable[[np.ndarray], np.ndarray]
@@ -94,7 +94,7 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: 
 
     most = int(work.sum() // work.max(initial=1)) // devices
     number = min(most, blocks or _enough_blocks(task, len(nodes) // devices, len(edges) // devices, forest))
-    shared = shared and not forest and work.sum() * task.num_labels**2 <= _FEW_SCORES
+    shared = shared and not forest and quicker_than_compiling(int(work.sum()), task.num_labels)
     number = 1 << max(number.bit_length() - 1, 0) if shared and not blocks else number
     number = devices * int(agree(np.array([max(number, 1)], np.int32))[0])
     lanes = 1

@@ -20,6 +20,11 @@ _NUMPY_SCORES, _SCORES_PER_CHUNK = 1e8, 2e4
 _MANY_LABELS, _FEW_SCORES = 100, 1 << 19
 
 
+def quicker_than_compiling(cliques: int, labels: int) -> bool:
+    """Say whether passing messages takes so little time that coarse padding, which shares programs, pays."""
+    return cliques * labels**2 <= _FEW_SCORES
+
+
 def _few_huge_tables(task: Task) -> bool:
     """Padding these to share programs would take many times their own memory."""
     return task.num_labels > _MANY_LABELS and task.graph.num_edges <= bucket(1)
@@ -29,7 +34,8 @@ def padded_scores(backend: Backend, task: Task) -> Scores:
     """Return a max-normalised task's scores, with at least one node and one edge."""
     sizes = [max(size, 1) for size in task.sizes()[:2]]
     if backend.bucketed and not _few_huge_tables(task):
-        sizes = buckets(*sizes) if sum(sizes) * task.num_labels**2 <= _FEW_SCORES else [*map(bucket, sizes)]
+        small = quicker_than_compiling(sum(sizes), task.num_labels)
+        sizes = buckets(*sizes) if small else [*map(bucket, sizes)]
     return Scores.of(task).padded(*sizes)
 
 
