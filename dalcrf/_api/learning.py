@@ -1,5 +1,6 @@
 """Running a checked fit, on the host or in a trace, and wrapping its result."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from dalcrf._api.results import FitResult, Interrupted
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import Count, Seed
-from dalcrf._kernels.platforms import on_its_platform, platforms_to_plan_for
+from dalcrf._kernels.platforms import on_its_platform
 from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
@@ -23,6 +24,7 @@ from dalcrf._runtime.engine import Engine
 from dalcrf._runtime.placement import Placement, outside_any_mesh
 from dalcrf._runtime.progress import deferred_interrupt, progress_bar
 from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._runtime.threads import one_blas_thread
 
 
 class Job(NamedTuple):
@@ -56,7 +58,9 @@ def learn_on_host(
 
     with outside_any_mesh():
         _check_agreement(task, placement)
-        task = whiten(task, placement.add_up) if engine.whitens else task
+        if engine.whitens:
+            with one_blas_thread() if _is_small(task) else contextlib.nullcontext():
+                task = whiten(task, placement.add_up)
         start = engine.start(task, placement, warm and _rotated(task, warm))
         with (
             progress_bar(progress, int(goal.max_steps * engine.passes), engine.passes) as show,
@@ -90,9 +94,9 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
         run, history = driver.solve_in_trace(start.problem, start.solver, goal, seed, start.state, rows=rows)
         state, own = start.snapshot(run.state)
         state = state if own == whole else whole.partition(own.collect(state))
-        return run._replace(state=None) if engine.cuts_by_platform else run, history, state
+        return run._replace(state=None) if len(platforms) > 1 else run, history, state
 
-    platforms = platforms_to_plan_for(engine.cuts_by_platform * sum(whole.cliques))
+    platforms = engine.platforms(task)
     run, history, state = on_its_platform(solve, platforms)
     # Nothing of an invalid fit may pass for an answer.
     invalid = run.status == int(Status.INVALID)
@@ -106,6 +110,11 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     run = run._replace(certificate=bounds._replace(primal=primal, dual=dual))
     state = state.replace(weights=weights)
     return _result(task, engine, run, history, _rotated(task, (state, whole), back=True))
+
+
+def _is_small(task: Task) -> bool:
+    """Say whether BLAS's threads would save less on whitening than they cost by spinning after it."""
+    return task.graph.num_nodes * task.graph.node_features.shape[1] ** 2 < 1e9
 
 
 def _check_agreement(task: Task, placement: Placement) -> None:

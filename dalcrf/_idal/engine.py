@@ -11,13 +11,13 @@ from dalcrf._data.shapes import Count, Tensor, Weights
 from dalcrf._data.sparse import SparseRows
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._idal.derivative import optimal_value, optimum
-from dalcrf._idal.inference import Plan, make_plan, maximise
+from dalcrf._idal.inference import Plan, make_plans, maximise
 from dalcrf._idal.mesh import start_on_mesh
 from dalcrf._idal.plain import PlainSolver
 from dalcrf._idal.start import start_learning
 from dalcrf._idal.stores import best_store, inference_store
 from dalcrf._kernels.blocks import close_bucket
-from dalcrf._kernels.platforms import on_its_platform, platforms_to_plan_for
+from dalcrf._kernels.platforms import on_its_platform, platforms_to_plan_for, runs_on_accelerator
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.layout import Snapshot, require_factor_room, require_room
 from dalcrf._method.problem import State
@@ -39,11 +39,12 @@ class CliqueEngine(Engine):
     may_use_slots: bool = static()
     plans: tuple[Plan, ...] = ()
 
-    cuts_by_platform = True
-
     @property
     def passes(self) -> float:
         return self.solver.passes
+
+    def platforms(self, task: Task) -> tuple[bool, ...]:
+        return platforms_to_plan_for(sum(task.sizes().whole().cliques))
 
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Engine:
         solver, sizes, devices = self.solver, task.sizes(), placement.devices * placement.processes
@@ -85,11 +86,9 @@ class CliqueEngine(Engine):
         solver = inference_store(self.solver, task) if self.may_use_slots and backend is HOST else self.solver
         require_room(task.graph.num_edges, task.num_labels, task.weight.dtype, solver.active)
         require_factor_room(task.sizes())
-        platforms = platforms_to_plan_for((backend is not HOST) * sum(task.sizes().whole().cliques))
-        plans = (
-            backend.prepare(partial(make_plan, accelerator=own), constant(task), solver) for own in platforms
-        )
-        return self.replace(solver=solver, plans=tuple(plans))
+        platforms = (runs_on_accelerator(),) if backend is HOST else self.platforms(task)
+        plans = backend.prepare(partial(make_plans, platforms=platforms), constant(task), solver)
+        return self.replace(solver=solver, plans=plans)
 
     def maximum(
         self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool

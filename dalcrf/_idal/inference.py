@@ -31,13 +31,17 @@ class Plan(Pytree):
     layout: Layout = static()
 
 
-def make_plan(backend: Backend, task: Task, solver: CliqueSolver, *, accelerator: bool) -> Plan:
-    """Find the components, and cut the task into blocks."""
-    task = task.by_component()
-    layout = solver.layout(task.sizes()._replace(bucketed=backend.bucketed, accelerator=accelerator))
-    skeleton = task.skeleton(layout)
-    cliques = task.per_component(itertools.repeat(1), skeleton.nodes.weight.size)
-    return Plan(skeleton, task.components, cliques, layout)
+def make_plans(
+    backend: Backend, task: Task, solver: CliqueSolver, *, platforms: tuple[bool, ...]
+) -> tuple[Plan, ...]:
+    """Find the components, and cut the task into blocks for each of the `platforms`."""
+    task, plans = task.by_component(), []
+    for accelerator in platforms:
+        layout = solver.layout(task.sizes()._replace(bucketed=backend.bucketed, accelerator=accelerator))
+        skeleton = task.skeleton(layout)
+        cliques = task.per_component(itertools.repeat(1), skeleton.nodes.weight.size)
+        plans.append(Plan(skeleton, task.components, cliques, layout))
+    return tuple(plans)
 
 
 def maximise(

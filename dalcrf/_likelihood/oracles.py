@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from dalcrf._data.arrays import as_array
-from dalcrf._data.devices import current_device
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Tensor
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import ExactEngine, marginals_plan, structure
 from dalcrf._kernels.pair_scores import Tabled
+from dalcrf._kernels.platforms import finest_float
 from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.tables import cliques_last
 from dalcrf._method.task import Task, inference_task
@@ -111,7 +111,7 @@ def _by_inference(engine: Engine, task: Task) -> Oracle:
 
     def oracle(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
         nonlocal planned, multipliers
-        dtype: Tensor = np.dtype(np.float32 if current_device().platform == "tpu" else np.float64)
+        dtype: Tensor = finest_float()
         weights = [own.astype(dtype) for own in (task.weight, *(group.weight for group in groups))]
         (nodes, *tables), bests = zip(*(max_normalise(cliques_last(own)) for own in scores), strict=True)
         entropy = jax.tree.map(lambda leaf: np.array(leaf, dtype), task.entropy.replace(strength=1))

@@ -262,7 +262,7 @@ def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> tuple[_
 
 def _summary(weight: PerClique, terms: _Terms, peaks: _Peaks) -> tuple[Tensor, Tensor]:
     # XLA adds in a few long rows, where equal terms would err by more than the bounds allow for.
-    return accurate_sum(jnp.stack(terms) * weight)[0], largest(jnp.stack(peaks, 1))
+    return accurate_sum(jnp.stack(terms) * weight)[0], jnp.stack(peaks).max(1)
 
 
 def _by_component(

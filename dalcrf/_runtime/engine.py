@@ -17,6 +17,7 @@ from dalcrf._data.shapes import (
     Tensor,
     Weights,
 )
+from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.layout import Snapshot
 from dalcrf._method.task import Task
@@ -92,12 +93,15 @@ class Engine(Pytree):
     """
 
     whitens = True  # Whether a fit's dense features are rotated before it starts.
-    cuts_by_platform = False  # Whether its blocks depend on the device. Its `optimum` then gets no state.
 
     @property
     def passes(self) -> float:
         """The epochs in one step of a fit."""
         return 1
+
+    def platforms(self, task: Task) -> tuple[bool, ...]:
+        """Say of each form that a traced solve takes whether it is for an accelerator."""
+        return (runs_on_accelerator(),)
 
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> "Engine":
         """Prepare a fit that holds so many `copies` of its state."""
@@ -108,7 +112,10 @@ class Engine(Pytree):
         raise NotImplementedError
 
     def optimum(self, task: Task, state: Any, snapshot: Snapshot, bounds: Tensor) -> tuple[Tensor, Weights]:
-        """Give a traced fit's bounds, and its snapshot's weights, the derivatives of the exact optimum."""
+        """Give a traced fit's bounds, and its snapshot's weights, the derivatives of the exact optimum.
+
+        With several `platforms`, whose states differ in shape, `state` is None.
+        """
         raise NotImplementedError
 
     def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> "Engine":
