@@ -20,6 +20,7 @@ from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Problem, State
 from dalcrf._method.restriction import confine, on_all_labels
 from dalcrf._method.task import Task
+from dalcrf._method.ties import movable
 from dalcrf._runtime.derivatives import first_order_only
 
 Solution = tuple[tuple[Tensor, ...], Weights]
@@ -95,6 +96,7 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
 
     system = Linearisation.at(problem, best, solved.counts)
     (nodes, *groups), weights = respond(system, jax.jvp(conditions, (task,), (tangent,))[1])
+    weights = tuple(movable(own, cliques.ties) for own, cliques in zip(weights, block, strict=True))
     nodes = layout.nodes.collect(on_all_labels(nodes[None], layout.partition(state).kept, task.num_labels))
     sides = zip((layout.edges, *layout.factors), groups, strict=True)
     return (nodes, *(blocks.collect(own[None]) for blocks, own in sides)), weights

@@ -17,7 +17,7 @@ from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Tables, Tensor
 from dalcrf._kernels.ends import at_ends
 from dalcrf._kernels.sweeps import take
-from dalcrf._kernels.tables import divide, largest, total
+from dalcrf._kernels.tables import divide, largest, scaled, total
 from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.moments import moments
@@ -27,7 +27,7 @@ from dalcrf._runtime.krylov import self_adjoint
 
 _TOLERANCE = 16  # The residual to reach, in units of ε times the size of the answer.
 _FLOOR = 2  # Or in units of ε times the size of the first guess, whose rounding stays in the answer.
-_FINEST = 1e-11  # Aiming lower in float64 gains nothing, and past its rounding the iteration drifts away.
+_FINEST = 1e-11  # Aiming lower in float64 gains nothing.
 _LEAST_ITERATIONS, _PER_CLIQUE, _MOST_ITERATIONS = 2000, 4, 200_000  # News crosses one clique an iteration.
 
 
@@ -228,16 +228,20 @@ def _solve(system: Linearisation, forces: Change) -> Change:
         curvature = system.summed(terms, tuple(regularization * w * w for w in step.weights))
         length = jnp.where(now.going, divide(dot(now.residual, now.direction), curvature), 0)
         moved = jax.tree.map(jnp.add, now.moved, system.times(length, step))
+        # No step could undo what rounding adds to a table's sum, and the search for one would diverge.
+        moved = moved._replace(
+            tables=tuple(t - scaled(p, total(t)) for t, p in zip(moved.tables, system.support, strict=True))
+        )
 
         residual = system.residual(moved, direct)
-        scaled = jax.tree.map(jnp.divide, residual, diagonal)
-        square, reached, eps = dot(residual, scaled), size(moved), epsilon(unit)
+        eased = jax.tree.map(jnp.divide, residual, diagonal)
+        square, reached, eps = dot(residual, eased), size(moved), epsilon(unit)
         floor = jnp.where(now.count == 0, (_FLOOR * eps) ** 2 * (reached + square), now.floor)
         going = now.going & (square > jnp.maximum(_TOLERANCE * eps, _FINEST) ** 2 * reached + floor)
         keep = jnp.where(going, divide(square, now.square), 0)
         _, *groups, on_counts = system.on_cliques(keep)
-        keeps = Point((keep[0],) * len(direct), tuple(groups), None if scaled.counts is None else on_counts)
-        direction = jax.tree.map(lambda new, own, old: new + own * old, scaled, keeps, now.direction)
+        keeps = Point((keep[0],) * len(direct), tuple(groups), None if eased.counts is None else on_counts)
+        direction = jax.tree.map(lambda new, own, old: new + own * old, eased, keeps, now.direction)
         return _Iterate(moved, residual, direction, square, floor, going, now.count + 1)
 
     limit = min(_LEAST_ITERATIONS + _PER_CLIQUE * sum(len(c.weight) for c in block), _MOST_ITERATIONS)

@@ -24,6 +24,16 @@ def tie(weights: Tensor, ties: tuple[str, ...]) -> Tensor:
     return tied
 
 
+def movable(change: Tensor, ties: tuple[str, ...] = ("full",)) -> Tensor:
+    """Project onto the changes that optimal weights can make: inside the ties, with no constant in a table.
+
+    Only λ resists a constant. In a derivative's solve one would dwarf the rest, and drown it in rounding.
+    """
+    tied, table = tie(change, ties), tuple(range(2, change.ndim))
+    holds_constants = np.array([name != "potts" for name in ties]).reshape(-1, *[1] * len(table))
+    return tied - holds_constants * tied.mean(table, keepdims=True)
+
+
 def as_ties(pairwise: Any, width: int) -> tuple[str, ...]:
     """Return one tie for all edge features, or one for each."""
     ties = (pairwise,) if isinstance(pairwise, str) or not np.iterable(pairwise) else tuple(pairwise)

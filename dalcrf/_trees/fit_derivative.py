@@ -18,7 +18,7 @@ from dalcrf._data.shapes import Scalar, Tables, Weights
 from dalcrf._kernels.pair_scores import Tabled, scale
 from dalcrf._method.roundoff import epsilon
 from dalcrf._method.task import Task
-from dalcrf._method.ties import tie
+from dalcrf._method.ties import movable
 from dalcrf._runtime import krylov
 from dalcrf._runtime.derivatives import first_order_only
 from dalcrf._trees.expectation import block_scores
@@ -86,7 +86,7 @@ def _value_tangent(task: Task, solved: _Solved, tangent: Task) -> Scalar:
 def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
     def gradient(problem: TreeProblem, weights: Weights) -> Weights:
         slopes = _over_blocks(jax.grad(_loss), problem, weights, solved.messages)
-        return _tied(problem.regulariser.imbalance(weights, slopes), problem)
+        return _movable(problem.regulariser.imbalance(weights, slopes), problem)
 
     problem = tree_problem(task, solved.packing)
     direct = jax.jvp(
@@ -101,11 +101,9 @@ def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
         return root * ravel_pytree(moved)[0]
 
     def respond(slopes: Weights) -> Weights:
-        target = root * ravel_pytree(_tied(slopes, problem))[0]
-        return unravel(
-            -root
-            * krylov.solve(hessian, target, memory=1, steps=_MOST_STEPS, aim=unit**0.75, limit=unit**0.3)
-        )
+        target = root * ravel_pytree(_movable(slopes, problem))[0]
+        found = krylov.solve(hessian, target, memory=1, steps=_MOST_STEPS, aim=unit**0.75, limit=unit**0.3)
+        return _movable(unravel(-root * found), problem)
 
     return krylov.self_adjoint(respond, direct[1])
 
@@ -124,5 +122,5 @@ def _loss(weights: Weights, strength: Scalar, examples: Examples, messages: Tabl
     return strength * (value - (examples.weight * plan.onto_later(field.pairs.at(examples.pairs))).sum())
 
 
-def _tied(weights: Weights, problem: TreeProblem) -> Weights:
-    return weights[0], tie(weights[1], problem.ties)
+def _movable(weights: Weights, problem: TreeProblem) -> Weights:
+    return movable(weights[0]), movable(weights[1], problem.ties)

@@ -125,3 +125,37 @@ def test_the_memory_of_a_gradient_does_not_grow_with_the_epochs():
         return sum(leaf.size for leaf in jax.tree.leaves(residuals))
 
     assert 0 < saved(10) == saved(100_000)
+
+
+def test_float32_derivatives_of_marginals_never_fail_at_their_own_rounding():
+    rng, edges = np.random.default_rng(0), dalcrf.grid_edges(3, 4)
+    nodes, tables, weights = (
+        10 ** rng.uniform(-1, 1.2, (200, *[1] * len(shape))) * rng.normal(size=(200, *shape))
+        for shape in ((12, 3), (17, 3, 3), (12, 3))
+    )
+
+    def summary(nodes, tables, weights):
+        return (dalcrf.infer(nodes, tables, edges, entropy=dalcrf.Shannon()).nodes * weights).sum()
+
+    gradients = jax.lax.map(lambda own: jax.grad(summary)(*own), (nodes, tables, weights))
+    assert np.isfinite(gradients).all()
+
+
+@pytest.mark.parametrize("kind", [dalcrf.Shannon, dalcrf.TreeReweighted])
+def test_a_constant_in_the_weights_costs_a_float32_gradient_nothing(kind):
+    rng = np.random.default_rng(0)
+    features, labels, wanted = (
+        30 * rng.normal(size=(60, 4)),
+        rng.integers(4, size=60),
+        rng.normal(size=(4, 4)),
+    )
+
+    @jax.jit
+    @jax.grad
+    def gradient(features, wanted):
+        options = {"num_labels": 4, "regularization": 0.02, "entropy": kind()}
+        return (dalcrf.fit(dalcrf.chain(features), labels, **options).model.node_weights * wanted).sum()
+
+    # Optimal weights sum to 0 over the labels, whatever the features.
+    expected = gradient(features, wanted - wanted.mean(1, keepdims=True))
+    assert np.abs(gradient(features, wanted + 1) - expected).max() < 1e-3 * np.abs(expected).max()
