@@ -119,10 +119,8 @@ def hold(node_scores: NodeRows, known: Labels) -> NodeRows:
 def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> Posed:
     """Check the values of converted scores, and make the task. Call it after all other checks."""
     (count, labels), dtype = scores.nodes.shape, scores.nodes.dtype
-    nodes, edges = (
-        checks.scores(scores.nodes, weight > 0, "node_scores", "node"),
-        checks.edges(scores.edges, count),
-    )
+    nodes = checks.scores(scores.nodes, weight > 0, "node_scores", "node")
+    edges = checks.edges(scores.edges, count)
     pairs = scores.pairs.only(edge_weight(edges, weight) > 0)
     checks.refuse(
         pairs.invalid(),
@@ -159,7 +157,7 @@ def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> 
         dead = dead | _marked(counts.owners, unmet, count)
     xp = namespace(shifts)
     shift = accurate_sum(xp.concatenate([w * xp.where(best > FORBIDDEN, best, 0) for w, best in shifts]))
-    task = inference_task(nodes.T, groups, weight, checks.entropy(entropy, dtype, count), counts)
+    task = inference_task(nodes.T, groups, weight, checks.entropy(entropy, dtype, labels), counts)
     return Posed(task, *shift, checks.verdict(), dead, tuple(named.values()))
 
 

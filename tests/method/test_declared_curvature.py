@@ -42,3 +42,16 @@ def test_traced_bounds_give_nan_unless_they_are_true():
     value = jax.jit(lambda low, high: Declared(1.0, low, high).conjugate(SCORES)[0])
     assert np.isnan(value(200.0, 200.0))
     np.testing.assert_allclose([value(2.0, 2.0), value(1.0, 3.0)], 1.125, rtol=1e-6)
+
+
+class ForThreeLabels(Declared):
+    """Its curvature is 6/K."""
+
+    def height(self, tables, degrees):
+        return 3 / len(tables) * super().height(tables, degrees)
+
+
+def test_inference_tries_the_tables_of_its_labels_however_many_nodes_it_has():
+    assert dalcrf.infer(np.zeros((5, 3)), entropy=ForThreeLabels()).converged
+    with pytest.raises(ValueError, match="bounds 2 and 2"):
+        dalcrf.infer(np.zeros((3, 5)), entropy=ForThreeLabels())
