@@ -97,11 +97,9 @@ def decode(
     checks = Checks()
     scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
     _require_room(scores.nodes, scores.pairs, len(scores.edges))
-    nodes, mask, labels = (
-        restrict(checks, scores.nodes, allowed, scores.mask),
-        scores.mask,
-        scores.nodes.shape[1],
-    )
+    nodes = restrict(checks, scores.nodes, allowed, scores.mask)
+    mask = scores.mask
+    labels = scores.nodes.shape[1]
     init = None if init is None else checks.labels(init, mask, labels, "init")
     if known is not None:
         known = checks.labels(known, mask, labels, "known")

@@ -266,10 +266,8 @@ def _answer(
 ) -> tuple[Scalar, Inference]:
     task, xp, excess = posed.task, backend.xp, None
     found = engine.maximum(backend, task, request, posed.verdict, with_tables)
-    infeasible, rounding = (
-        posed.infeasible(found.components, found.infeasible),
-        posed.rounding * found.is_bound,
-    )
+    infeasible = posed.infeasible(found.components, found.infeasible)
+    rounding = posed.rounding * found.is_bound
     status, gap = posed.status(found.status, infeasible), _gap(found, request) + 2 * rounding
     value = unless_failed(status, found.value + posed.shift + rounding, -np.inf)
     if truth is not None:

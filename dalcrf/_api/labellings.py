@@ -110,11 +110,9 @@ def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: 
         >>> best.labels.tolist(), best.scores.tolist()
         ([[0, 1], [1, 0]], [6.0, 3.0])
     """
-    count, checks, scores = (
-        as_count(k, "k", 1),
-        Checks(),
-        as_scores(node_scores, edge_scores, edges, node_mask),
-    )
+    count = as_count(k, "k", 1)
+    checks = Checks()
+    scores = as_scores(node_scores, edge_scores, edges, node_mask)
     posed = pose(checks, scores, scores.mask.astype(scores.nodes.dtype), Gini(1.0))
     _require_room(posed, count, 12, "k")
     backend = backend_for(posed)
@@ -145,10 +143,8 @@ def _sample(
 ) -> Tensor:
     size, labels = posed.task.graph.num_nodes, posed.task.num_labels
     # Counts that are alike share the program that makes their noise.
-    samples, like = (
-        np.arange(bucket(count) if backend.bucketed else count),
-        np.zeros((bucket(size), labels), posed.task.weight.dtype),
-    )
+    samples = np.arange(bucket(count) if backend.bucketed else count)
+    like = np.zeros((bucket(size), labels), posed.task.weight.dtype)
     noise = as_array(backend.call(_gumbel, seed, samples.astype(np.int32), like))[:count]
     if isinstance(plan, Plan):
         found = passes.draw(plan, scores_of(backend, posed.task), noise[:, :size])[1]

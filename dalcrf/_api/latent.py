@@ -1,5 +1,6 @@
 """Learning from partly labelled graphs, by the marginal likelihood."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from jax import Array
 from dalcrf._api.checked_graph import TrainingSet, training_set
 from dalcrf._api.checks import Checks
 from dalcrf._api.engines import choose_entropy
-from dalcrf._api.fit import Options, learn
+from dalcrf._api.fit import Options, fit, learn
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.learning_task import learning_task
 from dalcrf._api.results import FitResult
@@ -76,8 +77,8 @@ def fit_latent(
         raise TypeError(
             "fit_latent cannot be used under jit, vmap or grad. There, minimise loss with allowed=."
         )
-    if "max_rounds" in options:
-        raise TypeError("fit_latent takes no max_rounds. Limit it by max_epochs.")
+    if unknown := options.keys() - inspect.signature(fit).parameters.keys():
+        raise TypeError(f"fit_latent takes no {min(unknown)}. Its other options are those of fit.")
     if labels is None and allowed is None:
         raise TypeError("fit_latent needs labels, or else allowed.")
     checks, settings = Checks(), Options(**{n: options.pop(n) for n in Options._fields if n in options})

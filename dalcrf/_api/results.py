@@ -17,9 +17,8 @@ from dalcrf._runtime.stored_states import in_graph_order, stored_position
 class FitResult(Outcome):
     """A learned model and its certificate: dual ≤ the optimum ≤ the model's objective ≤ primal.
 
-    The bounds hold whether or not the fit converged, and allow for their own rounding.
-    A result keeps the solver's tables, so that it can be
-    passed as `init`; keep `result.model` alone to free them.
+    The bounds hold whether or not the fit converged, and allow for their own rounding. A result keeps the
+    solver's tables, so that it can be passed as `init`; keep `result.model` alone to free them.
 
     Attributes:
         model: The weights.

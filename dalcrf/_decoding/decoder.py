@@ -139,10 +139,8 @@ def find_best(
         assert order is not None
         found = pass_in_order(rule, scores, order, start, request.max_epochs, watch)
         # Messages might give up what `init` gains in the factors.
-        labels, epochs = (
-            xp.where(factored & (init is not None), best.labels, found.labels[:count]),
-            found.epochs,
-        )
+        labels = xp.where(factored & (init is not None), best.labels, found.labels[:count])
+        epochs = found.epochs
         best = Solutions(labels, xp.where(looped, found.bounds, bounds)[:count], ~hard)
     verdict = judged()
     if not surely((best.solved | ~verdict.unsettled).all()):
@@ -162,20 +160,16 @@ def find_best(
     short = xp.where(
         (epochs >= request.max_epochs) & ~factored.any(), np.int32(Status.OUT_OF_EPOCHS), _STALLED
     )
-    status, (bound, error) = (
-        xp.where((best.solved | verdict.close).all(), _CONVERGED, short),
-        accurate_sum(best.bounds),
-    )
+    status = xp.where((best.solved | verdict.close).all(), _CONVERGED, short)
+    bound, error = accurate_sum(best.bounds)
     marks = (~hard).all(), (best.solved | verdict.proved).all(), best.bounds < FORBIDDEN / 1e6
     return Best(best.labels, bound + error, *marks, epochs, status)
 
 
 def _with_factors(task: Task) -> Mask:
     """Mark the nodes of the components that have a live factor or constraint."""
-    count, marks = (
-        task.graph.num_nodes,
-        [(own.nodes[:, 0].clip(0), own.weight > 0) for own in task.groups()[1:]],
-    )
+    count = task.graph.num_nodes
+    marks = [(own.nodes[:, 0].clip(0), own.weight > 0) for own in task.groups()[1:]]
     marks += [] if task.counts is None else [(task.counts.nodes, task.counts.weights != 0)]
     if not marks or not count:
         return np.zeros(count, bool)

@@ -114,10 +114,8 @@ def _conflicts(variable: np.ndarray, scopes: np.ndarray, barred: np.ndarray) -> 
     entries, columns = (own[(columns >= 0).all(1)] for own in (entries, columns))
     first = np.diff(entries[:, :-1], axis=0, prepend=-1).any(1)
     rows, others = np.cumsum(first) - 1, scopes.shape[1] - 1
-    rows, columns = (
-        np.append(rows, rows[first].repeat(others)),
-        np.append(columns[:, -1], columns[first, :-1]),
-    )
+    rows = np.append(rows, rows[first].repeat(others))
+    columns = np.append(columns[:, -1], columns[first, :-1])
     return _Rows(np.ones(len(rows)), rows, columns, -np.inf, others)
 
 

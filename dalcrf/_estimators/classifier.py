@@ -279,11 +279,9 @@ class CRFClassifier(Estimator):
         refuse_signs(values := labels_in_use(labels, examples), self.ignore_label, "recode them as y > 0")
         refuse_doubtful(values, self.ignore_label, classes)
         truths, candidates = Targets.of(labels, self.classes_, self.ignore_label)
-        weights, familiar, totals = (
-            sample_weights(sample_weight, examples),
-            np.asarray(candidates.any(1)),
-            np.zeros(3),
-        )
+        weights = sample_weights(sample_weight, examples)
+        familiar = np.asarray(candidates.any(1))
+        totals = np.zeros(3)
         for example, *parts in zip(examples, truths, weights, self._codes(tagging), strict=True):
             if parts[0].ndim == 1:
                 truth, weight, guess = parts[0], node_means(example, parts[1]), parts[2]
@@ -334,10 +332,8 @@ class CRFClassifier(Estimator):
         }
 
     def _axes(self) -> Axes:
-        (node_types, width, _), (edge_types, edge_width, *_) = (
-            self.model_.node_weights.shape,
-            self.model_.edge_weights.shape,
-        )
+        node_types, width, _ = self.model_.node_weights.shape
+        edge_types, edge_width, *_ = self.model_.edge_weights.shape
         features = [*_feature_names(self.vocabulary_, self.n_features_in_), INTERCEPT][:width]
         return Axes(range(node_types), features, range(edge_types), range(edge_width), self.classes_.tolist())
 

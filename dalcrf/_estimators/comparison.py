@@ -56,10 +56,8 @@ def compare(truth: Any, predicted: Any, ignore_label: Any, classes: Any, sample_
     if -1 not in classes:
         refuse_signs(_in_use(values, true), ignore_label, "pass classes=[-1, 1]")
     valid = np.array([*map(counts, values)], bool)
-    kept, weight = (
-        valid[true],
-        _weights([sample_weight] if flat and sample_weight is not None else sample_weight, truth),
-    )
+    kept = valid[true]
+    weight = _weights([sample_weight] if flat and sample_weight is not None else sample_weight, truth)
     if not weight[kept].any():
         raise ValueError("There is nothing to score: no node has both a true label and a weight.")
     true, guessed = true[kept], np.where(valid[guessed], guessed, VOID)[kept]
@@ -79,10 +77,8 @@ def _choose_candidates(values: list[Any], true: np.ndarray, guessed: np.ndarray)
     for place in [place for place, label in enumerate(values) if isinstance(label, frozenset)]:
         names = members(values[place])
         values += set(names).difference(values)
-        own, at = (
-            [*map({label: place for place, label in enumerate(values)}.__getitem__, names)],
-            true == place,
-        )
+        own = [*map({label: place for place, label in enumerate(values)}.__getitem__, names)]
+        at = true == place
         true[at] = np.where(np.isin(guessed[at], own), guessed[at], own[0])
     return values
 

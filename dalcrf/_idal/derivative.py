@@ -75,10 +75,8 @@ def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
 @jax.jit
 def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
     layout, (problem, solved) = task.sizes().whole(), _in_one_block(task, state)
-    block, point = (
-        one_block(problem),
-        Point(state.weights, tuple(own[0] for _, own in solved.groups), solved.counts),
-    )
+    block = one_block(problem)
+    point = Point(state.weights, tuple(own[0] for _, own in solved.groups), solved.counts)
     # The maximisers stand for the solution, since the iterate keeps traces of entries that are leaving it.
     best = tuple(
         map(problem.entropy._maximiser, reparametrised_tables(problem, point), (c.degrees for c in block))

@@ -69,10 +69,8 @@ class CliqueEngine(Engine):
         elif placement.backend is HOST and isinstance(rows := task.graph.node_features, SparseRows):
             # Unused columns let vocabularies of nearly equal size share a compiled program.
             rows = rows.replace(width=close_bucket(width))
-            task, warm = (
-                task.replace(graph=task.graph.replace(node_features=rows)),
-                warm and _cut(warm, rows.width),
-            )
+            task = task.replace(graph=task.graph.replace(node_features=rows))
+            warm = warm and _cut(warm, rows.width)
         start = (_start_on_one_device if placement.mesh is None else start_on_mesh)(
             self.solver, task, placement, warm
         )

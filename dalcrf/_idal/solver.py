@@ -244,10 +244,8 @@ def _node_step(
     """Step on one block of nodes. They have received ξ + Aμ/ρ, so their reparametrised scores are ∇D_ρ."""
     nodes, received = take((problem.nodes, received), index)
     received = node_tables(received)
-    gradient, penalty_weight = (
-        reparametrised_scores(nodes, shared.shrunk(problem.regulariser), received[:-1]),
-        divide(received[-1], nodes.weight),
-    )
+    gradient = reparametrised_scores(nodes, shared.shrunk(problem.regulariser), received[:-1])
+    penalty_weight = divide(received[-1], nodes.weight)
     move = sdca_step(problem.entropy, tables, gradient, penalty_weight + shared.curvature, nodes.degrees)
     distance = total(move.distance)
     length, shared = line_search(problem, nodes, move, distance, penalty_weight * distance, shared)

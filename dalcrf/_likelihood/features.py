@@ -7,8 +7,8 @@ import scipy.sparse
 
 from dalcrf._data.shapes import Tensor
 from dalcrf._data.sparse import Rows, SparseRows
+from dalcrf._method.whitening import eigenbasis, worth_rotating
 
-_EIGEN_BUDGET = 4e9  # types · features³ beyond which the plain diagonal of M has to do.
 _SPARSE = 0.05  # Dense features with a smaller share of non-zeros are stored as sparse ones.
 
 
@@ -44,13 +44,13 @@ class Design:
             matrix, types, live = matrix[live[:1]], types[live[:1]], np.zeros(1, int)
         if not sparse and np.count_nonzero(matrix) < _SPARSE * matrix.size:
             matrix, sparse = scipy.sparse.csr_array(matrix), True
-        rotate = rotate and not sparse and shape[1] > 1 and shape[0] * shape[1] ** 3 <= _EIGEN_BUDGET
+        rotate = rotate and not sparse and worth_rotating(*shape[:2])
         self.count, self.parts = len(types), []
         by_type = live[np.argsort(types[live], kind="stable")]
         for kind, rows in enumerate(np.split(by_type, np.cumsum(np.bincount(types[live]))[:-1])):
             if len(rows):
                 own = matrix[rows].astype(np.float64)
-                basis = _eigenbasis(own, ties) if rotate else None
+                basis = eigenbasis((own.T @ own)[None], ties)[0] if rotate else None
                 squares = (own if basis is None else own @ basis) ** 2
                 self.parts.append(
                     (kind, slice(None) if len(rows) == self.count else rows, own, squares, basis)
@@ -82,12 +82,3 @@ class Design:
 
 def _alike(matrix: Tensor, types: np.ndarray) -> bool:
     return bool((types == types[0]).all() and not (matrix[1:] != matrix[:-1]).sum())
-
-
-def _eigenbasis(matrix: np.ndarray, ties: tuple[str, ...]) -> np.ndarray:
-    gram = matrix.T @ matrix
-    basis, names = np.zeros_like(gram), np.broadcast_to(ties, len(gram))
-    for name in set(ties):
-        block = np.ix_(names == name, names == name)
-        basis[block] = np.linalg.eigh(gram[block])[1]
-    return basis

@@ -92,10 +92,8 @@ def labelled(task: Task, counts: Sequence[int]) -> Oracle:
 
 def _by_elimination(task: Task) -> Oracle:
     weight, (allowed, groups) = task.weight.astype(np.float64), structure(task)
-    plan, shapes = (
-        marginals_plan(allowed, groups, EVALUATIONS),
-        [allowed.shape, *(own.shape for own in groups)],
-    )
+    plan = marginals_plan(allowed, groups, EVALUATIONS)
+    shapes = [allowed.shape, *(own.shape for own in groups)]
 
     def oracle(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
         values, tables = passes.marginals(plan, list(map(np.broadcast_to, scores, shapes)), weight)

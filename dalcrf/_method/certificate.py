@@ -203,11 +203,9 @@ def _clique_terms(
     entropy: Entropy, cliques: Cliques, tables: Tables, weights: Tensor, multipliers: Tables, peak: PerClique
 ) -> tuple[_Terms, _Peaks]:
     """Evaluate feasible tables. `peak` is the largest multiplier in any one of a clique's scores."""
-    scores, truth, unit = (
-        reparametrised_scores(cliques, weights, multipliers),
-        cliques.truth(),
-        epsilon(tables),
-    )
+    scores = reparametrised_scores(cliques, weights, multipliers)
+    truth = cliques.truth()
+    unit = epsilon(tables)
     low, high = entropy.curvature(tables, cliques.degrees)
     # A one-hot table has no gap unless rounding could close its margin, so it is tried with that much less.
     terms = entropy._fenchel_gap(tables, scores - scaled(tables, 2 * unit * peak), cliques.degrees)

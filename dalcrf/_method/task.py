@@ -96,10 +96,8 @@ class Task(Pytree):
     def by_component(self) -> "Task":
         """Find the connected components, so that each is judged alone. Only a task with no weights may."""
         groups = self.groups()
-        pairs, live = (
-            links(*(own.nodes for own in groups)),
-            [own.weight > 0 for own in groups for _ in own.shape[3:]],
-        )
+        pairs = links(*(own.nodes for own in groups))
+        live = [own.weight > 0 for own in groups for _ in own.shape[3:]]
         if (counts := self.counts) is not None:
             xp = namespace(pairs, counts)
             pairs = xp.concatenate([pairs, xp.stack([counts.nodes, at_nodes(counts.owners, counts.rows)], 1)])

@@ -26,8 +26,8 @@ def whiten(task: Task, add_up: Callable[[Tensor], Tensor] = lambda partial: part
     for kind, weight, ties in (("node", task.weight, ("full",)), ("edge", task.edge_weight(), task.ties)):
         features, types = getattr(graph, f"{kind}_features"), getattr(graph, f"{kind}_types")
         count, width, basis = getattr(graph, f"num_{kind}_types"), features.shape[1], None
-        if not isinstance(features, SparseRows) and width > 1 and count * width**3 <= _EIGEN_BUDGET:
-            basis = _eigenbasis(constant(add_up(gram_by(types, features, weight, count))), ties)
+        if not isinstance(features, SparseRows) and worth_rotating(count, width):
+            basis = eigenbasis(constant(add_up(gram_by(types, features, weight, count))), ties)
             graph = graph.replace(**{f"{kind}_features": multiply_by(types, features, basis)})
         bases.append(basis)
     return task.replace(graph=graph, bases=tuple(bases))
@@ -41,7 +41,12 @@ def rotate_weights(task: Task, weights: Weights, *, back: bool = False) -> Weigh
     )
 
 
-def _eigenbasis(matrices: Tensor, ties: tuple[str, ...]) -> Tensor:
+def worth_rotating(types: int, width: int) -> bool:
+    """Say whether dense features are several, yet few enough to find their eigenvectors."""
+    return width > 1 and types * width**3 <= _EIGEN_BUDGET
+
+
+def eigenbasis(matrices: Tensor, ties: tuple[str, ...]) -> Tensor:
     """Return a rotation per type, which mixes only features that are tied alike."""
     xp = namespace(matrices)
     if len(set(ties)) == 1:

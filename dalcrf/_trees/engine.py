@@ -105,10 +105,8 @@ class TreeEngine(Engine):
         plan, xp, strength = self.schedule, backend.xp, task.entropy.strength
         assert plan is not None
         size, count, labels = task.graph.num_nodes, task.graph.num_edges, task.num_labels
-        scores, weight = (
-            Scores.of(task).padded(len(plan.root), len(plan.slot)),
-            pad_rows(task.weight, len(plan.root)),
-        )
+        scores = Scores.of(task).padded(len(plan.root), len(plan.slot))
+        weight = pad_rows(task.weight, len(plan.root))
         field = Field.of(plan, scores.nodes, scores.pairs, strength)
         solved = maximise(backend, *constant((task, field, request)), verdict)
         solution = solved.beliefs, solved.messages

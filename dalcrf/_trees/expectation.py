@@ -110,10 +110,8 @@ def expect(problem: TreeProblem, examples: Examples, weights: Weights, search: S
         field = Field(examples.schedule, xp.maximum(scores / strength, FORBIDDEN), Tabled(tables / strength))
         found = _by_messages(examples, field, search)
 
-    nodes, factors = (
-        found.nodes.astype(weight.dtype),
-        xp.ones(1, weight.dtype) if shared else examples.edge_weight,
-    )
+    nodes = found.nodes.astype(weight.dtype)
+    factors = xp.ones(1, weight.dtype) if shared else examples.edge_weight
     edges = tie(examples.edges.outer_sum(found.edges, factors), problem.ties)
     slopes, loss, gap = (learned * weight[:, None], weights[1]), strength * found.loss, strength * found.gap
     size = xp.vdot(xp.abs(slopes[0]), xp.abs(nodes)) + xp.abs(weights[1] * edges).sum()

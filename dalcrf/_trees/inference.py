@@ -62,10 +62,8 @@ def maximise(backend: Backend, task: Task, field: Field, request: Request, verdi
     count, (tolerance, max_epochs, seed, warm) = len(field.nodes), request
     live = (task.weight > 0).astype(zero.dtype)
     task = task.replace(weight=live, components=plan.root[: len(live)])
-    allowed, floors = (
-        tolerance * task.per_component((1, 1), count),
-        task.floors(count) / task.entropy.strength,
-    )
+    allowed = tolerance * task.per_component((1, 1), count)
+    floors = task.floors(count) / task.entropy.strength
     goal = Goal(
         zero,
         backend.put(allowed),

@@ -79,10 +79,8 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: 
             edges_are_alike(graph, np.arange(graph.num_edges)),
         )
     present = possibly(task.weight > 0)
-    nodes, edges = (
-        np.flatnonzero(present),
-        np.flatnonzero(edge_weight(graph.edges, present.astype(np.float32))),
-    )
+    nodes = np.flatnonzero(present)
+    edges = np.flatnonzero(edge_weight(graph.edges, present.astype(np.float32)))
     ends = np.searchsorted(nodes, graph.edges[edges])
     component = components(ends, np.ones(len(ends), bool), len(nodes))
     sizes = np.bincount(component)
@@ -115,10 +113,8 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: 
     joining, slots = _table(bins[ends[:, 0]], number, edges, graph.num_edges, 1, agree)
     if shared:
         widths = buckets(in_blocks.shape[1], joining.shape[1])
-        in_blocks, joining = (
-            pad_rows(in_blocks.T, widths[0], count).T,
-            pad_rows(joining.T, widths[1], graph.num_edges).T,
-        )
+        in_blocks = pad_rows(in_blocks.T, widths[0], count).T
+        joining = pad_rows(joining.T, widths[1], graph.num_edges).T
     local = np.full((*joining.shape, 2), -1, np.int32)
     local[bins[ends[:, 0]], slots] = places[ends]
     known = forest or namespace(task.weight) is np

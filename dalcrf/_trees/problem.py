@@ -103,10 +103,8 @@ class TreeProblem(Pytree, Shared):
 def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     """Cut a task into the packing's blocks."""
     graph, xp, shapes = task.graph, namespace(task, packing), task.weight_shapes()
-    weight, labels = (
-        _partitioned(task.weight, packing.nodes),
-        _partitioned(task.labels.clip(0), packing.nodes),
-    )
+    weight = _partitioned(task.weight, packing.nodes)
+    labels = _partitioned(task.labels.clip(0), packing.nodes)
     plan, edge_weight = packing.schedule, task.edge_weight()
     live = _partitioned(edge_weight, packing.edges) > 0
     if plan is None:

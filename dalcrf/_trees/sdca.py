@@ -76,10 +76,8 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
         def close(
             centre: Weights, errors: Weights, changes: Weights, metric: Weights
         ) -> tuple[Scalar, list[Weights]]:
-            weights, errors = (
-                regulariser.shrink(_moved(centre, metric, changes), metric),
-                plus(errors, changes),
-            )
+            weights = regulariser.shrink(_moved(centre, metric, changes), metric)
+            errors = plus(errors, changes)
             force = regulariser.force(weights, errors, metric)
             return inner(force, (metric[0] * force[0], metric[1] * force[1])) / 2, [weights, errors]
 

@@ -73,10 +73,8 @@ def matchings(options: argparse.Namespace) -> Iterator[Row]:
     note = f"within {np.abs(ours.result - mu.value).max():.0e}"
     yield row("Clarabel", f"sparse marginals, {size}×{size}", ours, Timing(times), note)
 
-    rules, (weights, direction) = (
-        [dalcrf.factors.AllDifferent([np.arange(size)])],
-        rng.normal(size=(2, size, size)),
-    )
+    rules = [dalcrf.factors.AllDifferent([np.arange(size)])]
+    weights, direction = rng.normal(size=(2, size, size))
 
     def output(scores: jax.Array, **options: float) -> jax.Array:
         return (weights * dalcrf.infer(scores, factors=rules, **options).nodes).sum()

@@ -20,10 +20,8 @@ _SCALES, _MEANS = np.array([0.05, 2, 150, 0.5, 20, 300]), np.array([0, 60, 10132
 def sensors(count: int, steps: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Draw [count, steps, 6] readings in their own units, and five states that last about 200 steps each."""
     rng = np.random.default_rng(seed)
-    means, stays = (
-        rng.normal(0, 0.55, (5, 6)),
-        (60 + rng.exponential(140, (count, steps // 60 + 1))).astype(int),
-    )
+    means = rng.normal(0, 0.55, (5, 6))
+    stays = (60 + rng.exponential(140, (count, steps // 60 + 1))).astype(int)
     visited = rng.integers(1, 5, stays.shape).cumsum(1) % 5
     states = np.stack([np.repeat(own, times)[:steps] for own, times in zip(visited, stays, strict=True)])
     noise = scipy.signal.lfilter([0.91**0.5], [1, -0.3], rng.normal(size=(count, steps, 6)), axis=1)

@@ -36,10 +36,8 @@ class GDMM(ScalarIDAL):
     ) -> Array:
         gradient = scores + entropy.gradient(table, degrees)
         entries = jnp.arange(table.size).reshape(table.shape)
-        best, worst = (
-            entries == gradient.argmax(),
-            entries == jnp.where(table > 0, gradient, jnp.inf).argmin(),
-        )
+        best = entries == gradient.argmax()
+        worst = entries == jnp.where(table > 0, gradient, jnp.inf).argmin()
 
         def search(direction: Array) -> tuple[Array, Array]:
             square = (direction**2).sum()

@@ -68,10 +68,8 @@ def latent_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Ve
     free, held = (
         oracle.log_partition(own, table, edges, 1) for own in (nodes, np.where(allowed, nodes, -np.inf))
     )
-    objective, slack = (
-        free.value - held.value + ((on_nodes**2).sum() + (table**2).sum()) / 2,
-        10 * free.accuracy,
-    )
+    objective = free.value - held.value + ((on_nodes**2).sum() + (table**2).sum()) / 2
+    slack = 10 * free.accuracy
     # The gap bounds what a step of EM could gain, and so the gradient in the nodes' weights.
     slope = graph.node_features.T @ (free.nodes - held.nodes) + on_nodes
     curvature = 1 + NODES * np.square(graph.node_features, dtype=float).sum()

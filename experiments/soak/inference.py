@@ -40,10 +40,8 @@ def infer_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Ver
     (scale, well_scaled), stretched = draws.scale(rng), rng.choice(["scores", "all", "constant"])
     scores = _scores(rng, form, *((1, 1, scale) if stretched == "constant" else (scale, scale, 0)))
     entropy, mask = draws.entropy(rng, form, scale if stretched == "all" else 1), draws.mask(rng)
-    weight, labels = (
-        draws.weights(rng, form, scores.edges).astype(form.dtype),
-        rng.integers(LABELS, size=NODES),
-    )
+    weight = draws.weights(rng, form, scores.edges).astype(form.dtype)
+    labels = rng.integers(LABELS, size=NODES)
     options = {"entropy": entropy, "node_mask": mask, "sample_weight": weight, "slots": form.slots}
     short = form.runner != "jit" and rng.random() < 0.1
     if form.runner != "jit":

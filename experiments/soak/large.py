@@ -27,10 +27,8 @@ def trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:
     parents, labels = FAMILIES[form.storage]
     # Few different rows make the rounding errors of a long sum add up, where many would cancel.
     nodes = rng.normal(size=(rng.choice([2, len(parents)]), labels)).astype(np.float32)
-    nodes, table = (
-        nodes[rng.integers(len(nodes), size=len(parents))],
-        rng.normal(size=(labels, labels)).astype(np.float32),
-    )
+    nodes = nodes[rng.integers(len(nodes), size=len(parents))]
+    table = rng.normal(size=(labels, labels)).astype(np.float32)
     if form.entropy == "Gini":
         out = _solver(form)(nodes, table)
         with jax.enable_x64(True):

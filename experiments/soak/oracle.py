@@ -151,11 +151,9 @@ def learn(
     weight = (
         (labels >= 0) * graph.node_mask * np.asarray(1 if sample_weight is None else sample_weight, float)
     )
-    polytope, eye, regularization = (
-        Polytope(count, graph.edges, weight, entropy),
-        np.eye(count),
-        float(regularization),
-    )
+    polytope = Polytope(count, graph.edges, weight, entropy)
+    eye = np.eye(count)
+    regularization = float(regularization)
     first, second = labels[graph.edges].T
     truths = eye[labels], np.eye(count**2)[first * count + second]
     offsets = (margin if np.ndim(margin) else margin * (1 - eye))[labels].astype(float)
@@ -198,11 +196,9 @@ def learn(
 
 def scores_of(node_scores: Any, edge_scores: Any, edges: Any, labellings: Any) -> np.ndarray:
     """Score each row of `labellings`."""
-    nodes, edges, labellings = (
-        np.asarray(node_scores, float),
-        np.reshape(edges, (-1, 2)).astype(int),
-        np.asarray(labellings),
-    )
+    nodes = np.asarray(node_scores, float)
+    edges = np.reshape(edges, (-1, 2)).astype(int)
+    labellings = np.asarray(labellings)
     tables = np.broadcast_to(np.asarray(edge_scores, float), (len(edges), *nodes.shape[1:] * 2))
     on_edges = tables[np.arange(len(edges)), labellings[..., edges[:, 0]], labellings[..., edges[:, 1]]]
     return nodes[np.arange(len(nodes)), labellings].sum(-1) + on_edges.sum(-1)

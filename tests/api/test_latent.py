@@ -123,3 +123,8 @@ def test_errors_name_the_cause(options, message):
 def test_it_refuses_a_trace():
     with pytest.raises(TypeError, match="under jit"):
         jax.jit(lambda strength: dalcrf.fit_latent(GRAPH, LABELS, regularization=strength))(1.0)
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(TypeError, match="fit_latent takes no max_rounds"):
+        dalcrf.fit_latent(dalcrf.chain(np.eye(3)), [0, -1, 1], max_rounds=3)
