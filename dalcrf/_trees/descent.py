@@ -69,12 +69,14 @@ def descend(field: Field, state: Descent) -> tuple[Descent, Beliefs]:
         state.move + own_step * (direction - state.direction)
     )
     move = own_step * direction + momentum
-    messages = jnp.where(forbidden, FORBIDDEN, state.messages - back * state.move + move)
+    # Constants would pile up in the messages, and cost the bound its precision.
+    messages = centred(jnp.where(forbidden, 0, state.messages - back * state.move + move), chances)
+    messages = jnp.where(forbidden, FORBIDDEN, messages)
     # After taking a move back, the bound is measured afresh, so that rounding cannot refuse every move.
     bound = jnp.where(rose, jnp.where(step > _LEAST_STEP, state.bound, jnp.inf), bound)
     return Descent(messages, move, direction, step, since_restart, bound), beliefs
 
 
-def centred(change: Tables, chances: Tables) -> Tables:
-    """Take from each message's change its mean, since a constant changes nothing."""
-    return change - (chances * change).sum(0)
+def centred(messages: Tables, chances: Tables) -> Tables:
+    """Take from each message, or its change, its mean, since a constant changes nothing."""
+    return messages - (chances * messages).sum(0)

@@ -16,7 +16,15 @@ from dalcrf._method.ties import tie
 from dalcrf._trees.descent import Descent, descend
 from dalcrf._trees.forward_backward import FORGOTTEN, forward_backward
 from dalcrf._trees.problem import Examples, TreeProblem, pair_counts
-from dalcrf._trees.reweighted import Beliefs, Field, edge_tables, feasible_point, pair_slopes, sum_product
+from dalcrf._trees.reweighted import (
+    Beliefs,
+    Field,
+    bound_rounding,
+    edge_tables,
+    feasible_point,
+    pair_slopes,
+    sum_product,
+)
 
 _PASSES = 3  # With loops, each visit to a block takes this many passes each way.
 
@@ -152,10 +160,10 @@ def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals
     plan, xp, weight = field.schedule, namespace(field.nodes), examples.weight
     labels, shared = np.arange(field.nodes.shape[1]), field.pairs.tables().shape[-1] == 1
     if search is None:
-        beliefs, gaps, residual = sum_product(field, None), 0.0, 0.0
+        beliefs, messages, gaps, residual = sum_product(field, None), None, 0.0, 0.0
         tables = None if shared and xp is not np else edge_tables(field, beliefs)
     else:
-        search, beliefs = _improved(field, search)
+        search, beliefs, messages = _improved(field, search)
         # A gap that counts every repair is true, and learning forbids no pair.
         point = feasible_point(field, beliefs, forbids=False)
         tables, gaps, residual = point.tables, point.gaps, point.residual.max()
@@ -171,18 +179,20 @@ def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals
         edges -= pair_counts(examples, edges)[..., None]
 
     true_pairs = plan.onto_later(field.pairs.at(examples.pairs))
-    size = 1 + plan.roundings() * xp.abs(beliefs.bounds) - 2 * true_pairs
+    lost = bound_rounding(field, beliefs, messages) - 2 * epsilon(true_pairs) * true_pairs
     loss = accurate_sum(weight * (beliefs.bounds - true_pairs))[0]
-    rounding, gap = ((weight * part).sum() for part in (epsilon(size) * size, gaps))
+    rounding, gap = ((weight * part).sum() for part in (lost, gaps))
     nodes = beliefs.nodes.T - (examples.labels[:, None] == labels)
     return _Marginals(nodes, edges, loss, rounding, gap, residual, search)
 
 
-def _improved(field: Field, search: tuple[Tables, PerClique]) -> tuple[Search, Beliefs]:
-    def improve(_: Tensor, carry: tuple[Descent, Beliefs]) -> tuple[Descent, Beliefs]:
-        return descend(field, carry[0])
+def _improved(field: Field, search: tuple[Tables, PerClique]) -> tuple[Search, Beliefs, Tables]:
+    """Return where to go on from, the last beliefs, and the messages that gave them."""
+
+    def improve(_: Tensor, carry: tuple[Descent, Beliefs, Tables]) -> tuple[Descent, Beliefs, Tables]:
+        return *descend(field, carry[0]), carry[0].messages
 
     start = Descent.at(*search)
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(sum_product, field, start.messages))
-    state, beliefs = lax.fori_loop(0, _PASSES, improve, (start, nothing))
-    return (state.messages, state.step), beliefs
+    state, beliefs, messages = lax.fori_loop(0, _PASSES, improve, (start, nothing, start.messages))
+    return (state.messages, state.step), beliefs, messages

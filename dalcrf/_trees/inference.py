@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import as_array, namespace, pad_rows
+from dalcrf._data.arrays import as_array, pad_rows
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeTables, Mask, NodeRows, PerClique, Scalar, Seed, Tables
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.certificate import Audit, Certificate
-from dalcrf._method.roundoff import epsilon
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import Backend
 from dalcrf._runtime.driver import Goal
@@ -21,7 +20,7 @@ from dalcrf._runtime.solver import Solver
 from dalcrf._runtime.status import RUNNING, Status
 from dalcrf._trees.descent import Descent, descend
 from dalcrf._trees.passing import pass_messages
-from dalcrf._trees.reweighted import Beliefs, Field, feasible_point, sum_product
+from dalcrf._trees.reweighted import Beliefs, Field, bound_rounding, feasible_point, sum_product
 from dalcrf._trees.schedule import Schedule
 
 _WIDEST_START = 1e4  # A warm start drops larger messages, since what they forbade may be allowed now.
@@ -100,13 +99,6 @@ def _examine(field: Field, messages: Tables) -> Solved:
     rounding = jnp.where(field.schedule.in_trees(), 0, bound_rounding(field, beliefs, messages))
     residuals = point.residual.max(), point.residual * point.unrepaired
     return Solved(beliefs, messages, point.tables, point.gaps, rounding, *residuals, zero, zero, np.False_)
-
-
-def bound_rounding(field: Field, beliefs: Beliefs, messages: Tables | None) -> PerClique:
-    """Estimate each node's share of the bound's error, from the size of the numbers that carry weight."""
-    xp, plan = namespace(field, beliefs), field.schedule
-    sizes = xp.abs(field.nodes) + (0 if messages is None else 2 * plan.onto_later(xp.abs(messages)))
-    return epsilon(sizes) * (1 + plan.roundings() * xp.abs(beliefs.bounds) + (beliefs.nodes.T * sizes).sum(1))
 
 
 class _Descend(Solver[Field, tuple[Descent, Solved]]):

@@ -19,7 +19,7 @@ from dalcrf._kernels.products import log_sum_exp, top
 from dalcrf._kernels.tables import largest, total
 from dalcrf._method.consistency import edge_marginals
 from dalcrf._method.repair import repair
-from dalcrf._method.roundoff import forbidden_below
+from dalcrf._method.roundoff import epsilon, forbidden_below
 from dalcrf._trees.passes import sweep
 from dalcrf._trees.schedule import Schedule
 
@@ -103,6 +103,13 @@ def sum_product(field: Field, messages: Tables | None) -> Beliefs:
     mass = factors.sum(0) + 1e-30
     bounds = xp.where(plan.parents() == 0, peaks + xp.log(mass), plan.onto_later(up.offsets))
     return Beliefs(factors / mass, down.sent, up.sent, down.messages, bounds)
+
+
+def bound_rounding(field: Field, beliefs: Beliefs, messages: Tables | None) -> PerClique:
+    """Estimate each node's share of the bound's error, from the size of the numbers that carry weight."""
+    xp, plan = namespace(field, beliefs), field.schedule
+    sizes = xp.abs(field.nodes) + (0 if messages is None else 2 * plan.onto_later(xp.abs(messages)))
+    return epsilon(sizes) * (1 + plan.roundings() * xp.abs(beliefs.bounds) + (beliefs.nodes.T * sizes).sum(1))
 
 
 def edge_logarithms(field: Field, beliefs: Beliefs) -> EdgeTables:

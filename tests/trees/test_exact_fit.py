@@ -251,3 +251,16 @@ def test_one_long_sentence_among_short_ones_stays_in_numpy(monkeypatch):
     monkeypatch.setattr("dalcrf._runtime.placement.Placement.advance", None)
     graph = dalcrf.batch(dalcrf.chain(np.ones((length, 1))) for length in [20] * 300 + [400])
     assert fit(graph, np.arange(graph.num_nodes) % 3, tolerance=0.1).converged
+
+
+def test_bounds_on_loops_hold_after_a_start_whose_scores_are_in_the_thousands():
+    rng, labels = np.random.default_rng(0), [0, 1, 2]
+    graph = dalcrf.Graph(np.ones((3, 1)), [[0, 1], [1, 2], [0, 2]], 4000 * rng.normal(size=(3, 4)))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "examples")  # Which keeps such features from L-BFGS.
+    options = {"entropy": EXACT, "max_epochs": 600, "mesh": mesh}
+    starts = [dalcrf.Model(np.zeros((1, 1, 3)), 0.3 * rng.normal(size=(1, 4, 3, 3))) for _ in range(4)]
+    with pytest.warns(dalcrf.ConvergenceWarning):  # The optimum is too near 0 for float32.
+        fits = [dalcrf.fit(graph, labels, init=start, **options) for start in (None, *starts)]
+    primals, duals = (np.concatenate([own.history[name] for own in fits]) for name in ("primal", "dual"))
+    assert max(duals.max(), 0) <= primals.min()
+    assert max(own.primal for own in fits) < 2 * fits[0].primal
