@@ -20,6 +20,7 @@ from dalcrf._trees.reweighted import (
     Beliefs,
     Field,
     bound_rounding,
+    disagreement_cost,
     edge_tables,
     feasible_point,
     pair_slopes,
@@ -54,7 +55,7 @@ class Expectation(NamedTuple):
         dual: That of μ*.
         slopes: The derivatives of ⟨w, Ψ(μ - y)⟩ in a block's `nodes` and `edges`.
         loss: An upper bound on the block's loss, but for `rounding`.
-        gap: How far μ* falls short of that. It is 0 on a forest.
+        gap: How far μ* falls short of that. On a forest that is only rounding.
         residual: max |Aμ*| before its repair.
         search: Where to go on from.
     """
@@ -179,7 +180,9 @@ def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals
         edges -= pair_counts(examples, edges)[..., None]
 
     true_pairs = plan.onto_later(field.pairs.at(examples.pairs))
-    lost = bound_rounding(field, beliefs, messages) - 2 * epsilon(true_pairs) * true_pairs
+    lost = bound_rounding(field, beliefs, messages)
+    gaps += plan.onto_later(disagreement_cost(field, beliefs, lost))
+    lost -= 2 * epsilon(lost) * true_pairs
     loss = accurate_sum(weight * (beliefs.bounds - true_pairs))[0]
     rounding, gap = ((weight * part).sum() for part in (lost, gaps))
     nodes = beliefs.nodes.T - (examples.labels[:, None] == labels)

@@ -112,6 +112,18 @@ def bound_rounding(field: Field, beliefs: Beliefs, messages: Tables | None) -> P
     return epsilon(sizes) * (1 + plan.roundings() * xp.abs(beliefs.bounds) + (beliefs.nodes.T * sizes).sum(1))
 
 
+def disagreement_cost(field: Field, beliefs: Beliefs, lost: PerClique) -> PerClique:
+    """Estimate each slot's ⟨ξ, Aμ⟩, given what rounding may have `lost` at each node.
+
+    Rounding leaves a table and its nodes that far apart. So where large scores cancel, the value of the
+    marginals errs by ε times their square.
+    """
+    plan, ends = field.schedule, (beliefs.at_earlier, beliefs.at_later)
+    sides = zip((plan.earlier, plan.later), ends, strict=True)
+    size = sum((beliefs.nodes[:, nodes] * abs(own)).sum(0) for nodes, own in sides) * plan.live
+    return size * (lost[plan.earlier] + lost[plan.later] + epsilon(lost) * size)
+
+
 def edge_logarithms(field: Field, beliefs: Beliefs) -> EdgeTables:
     """Return the logarithm of each slot's table. Rows are the labels of its edge's first node."""
     xp, flipped = namespace(field, beliefs), field.schedule.flipped

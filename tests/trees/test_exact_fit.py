@@ -264,3 +264,13 @@ def test_bounds_on_loops_hold_after_a_start_whose_scores_are_in_the_thousands():
     primals, duals = (np.concatenate([own.history[name] for own in fits]) for name in ("primal", "dual"))
     assert max(duals.max(), 0) <= primals.min()
     assert max(own.primal for own in fits) < 2 * fits[0].primal
+
+
+def test_the_dual_holds_where_huge_scores_cancel():
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "examples")
+    for rng in map(np.random.default_rng, range(20)):
+        graph = dalcrf.chain(2e4 + rng.normal(size=(4, 2)), edge_features=2e4 + rng.normal(size=(3, 2)))
+        start = dalcrf.Model(30 * rng.normal(size=(1, 2, 3)), 30 * rng.normal(size=(1, 2, 3, 3)))
+        with pytest.warns(dalcrf.ConvergenceWarning):
+            result = dalcrf.fit(graph, [0, 1, 2, 1], entropy=EXACT, init=start, mesh=mesh)
+        assert result.history["dual"].max() <= 4 * np.log(3)  # The objective at w = 0.
