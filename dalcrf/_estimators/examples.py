@@ -93,7 +93,7 @@ def non_finite(graph: Graph) -> np.ndarray:
     """Mark the nodes with a feature that is not finite."""
     bad = ~np.isfinite(stored_values(graph.node_features)).all(axis=1)
     if (more := overflow_of(graph.node_features)) is not None:
-        bad[np.asarray(more.owners)[~np.isfinite(more.values).all(axis=1)]] = True
+        bad[np.asarray(more.owners)[~np.isfinite(np.asarray(more.values)).all(axis=1)]] = True
     return bad
 
 

@@ -99,7 +99,7 @@ def _members(task: Task, devices: int) -> list[list[np.ndarray]]:
     work = sum(
         size * np.bincount(own, minlength=len(component)) for size, own in zip(tables, owners, strict=True)
     )
-    device = (np.cumsum(work) - work / 2) * devices // max(np.sum(work), 1)
+    device = (np.cumsum(work) - work / 2) * devices // max(int(np.sum(work)), 1)
     return [
         [own[device[at] == index] for own, at in zip(rows, owners, strict=True)] for index in range(devices)
     ]

@@ -82,7 +82,7 @@ def read_factors(
     node_scores, factors = _read(path, evidence, pairwise=False)
     groups: dict[tuple[int, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
     for scope, table in factors:
-        axes = np.argsort(table.shape, kind="stable")
+        axes = np.argsort(table.shape, kind="stable").tolist()
         groups.setdefault(tuple(sorted(table.shape)), []).append(
             (np.take(scope, axes), table.transpose(axes))
         )
