@@ -14,6 +14,7 @@ from experiments.common import cli, records, workloads
 
 OPTIONS = {
     "entropy": dalcrf.Gini(),
+    "latent": False,
     "pairwise": ("symmetric", "symmetric", "antisymmetric"),
     "tolerance": 1e-2,
 }
