@@ -161,9 +161,9 @@ class CRF(nnx.Module):
         self.pairwise = as_ties(pairwise, self.num_edge_features)
         self.connectivity, self.tolerance, self.max_epochs = connectivity, tolerance, max_epochs
         self.slots = None if slots is None else as_count(slots, "slots", 4)
-        # Plain numbers stay out of the optimiser's reach, and let equal layers share programs.
         if is_traced(entropy):
             raise TypeError("A layer's own entropy cannot be traced. Pass entropy= to its method instead.")
+        # Plain numbers stay out of the optimiser's reach, and let equal layers share programs.
         settings, kind = jax.tree.flatten(
             None if entropy is None else Checks().entropy(entropy, np.float64, num_labels)
         )

@@ -112,9 +112,12 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     return _result(task, engine, run, history, _rotated(task, (state, whole), back=True))
 
 
+_THREADED_WHITENING = 1e9  # Multiplications in the features' Gram matrix.
+
+
 def _is_small(task: Task) -> bool:
     """Say whether BLAS's threads would save less on whitening than they cost by spinning after it."""
-    return task.graph.num_nodes * task.graph.node_features.shape[1] ** 2 < 1e9
+    return task.graph.num_nodes * task.graph.node_features.shape[1] ** 2 < _THREADED_WHITENING
 
 
 def _check_agreement(task: Task, placement: Placement) -> None:
