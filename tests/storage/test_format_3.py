@@ -4,8 +4,11 @@ import pickle
 import shutil
 from pathlib import Path
 
+import flax
 import numpy as np
 import pytest
+from flax import nnx
+from packaging.version import Version
 
 import dalcrf
 
@@ -49,3 +52,53 @@ def test_factors_and_their_results():
     np.testing.assert_allclose(out.factors[2], 1, atol=1e-4)
     assert best.optimal and best.labels.tolist() == [0, 1, 2]
     assert latent.converged and latent.labels.tolist() == [0, 0, 1, 1]
+
+
+ESTIMATORS = """wide_classifier latent_classifier narrow_classifier narrow_classifier_on_a_wide_graph
+    weighted_tagger balanced_classifier converted_tagger crfsuite_tagger chain_classifier factor_classifier
+    wide_multilabel tree_multilabel""".split()  # noqa: SIM905
+
+
+@pytest.mark.filterwarnings("ignore:.*too wide")
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_an_estimator_predicts_what_it_did_when_it_was_saved(name):
+    case = stored("estimators")[name]
+    for estimator in (case["estimator"], stored(name, "npz")):
+        for labels, before in zip(estimator.predict(case["X"]), case["labels"], strict=True):
+            assert labels.tolist() == before.tolist()
+        for marginals, before in zip(estimator.predict_proba(case["X"]), case["probabilities"], strict=True):
+            np.testing.assert_allclose(marginals, before, atol=0.01)  # Both solves stop at a tolerance.
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("kind", ["chain", "grid"])
+def test_a_layer_with_the_default_entropy(kind, whole):
+    if whole and Version(flax.__version__) < Version("0.12.8"):
+        pytest.skip("flax cannot read the pickles of a later flax.")
+    layer, logits, marginals, labels = stored("layers" if whole else "layer_states")[kind]
+    if not whole:
+        options = {
+            "chain": {"boundaries": True, "constraints": [[1, 1, 0], [1, 1, 1], [1, 1, 1]]},
+            "grid": {"pairwise": "symmetric"},
+        }
+        parameters, layer = layer, dalcrf.nn.CRF(3, **options[kind], rngs=nnx.Rngs(1))
+        nnx.update(layer, parameters)
+    np.testing.assert_allclose(layer.marginals(logits), marginals, atol=0.01)
+    assert layer.decode(logits).tolist() == labels.tolist()
+
+
+@pytest.mark.parametrize("name", ["Shannon", "TreeReweighted"])
+def test_results_on_loops_resume(name, tmp_path):
+    case, entropy = stored("results_on_loops")[name], getattr(dalcrf, name)()
+    path = shutil.copy(SAVED / f"format3_checkpoint_{name.lower()}.npz", tmp_path)
+    for start in ({"init": case["result"]}, {"checkpoint": path}):
+        resumed = dalcrf.fit(case["graph"], case["labels"], num_labels=3, entropy=entropy, **start)
+        assert resumed.epochs < case["result"].epochs
+        assert float(resumed.primal) == pytest.approx(float(case["result"].primal), rel=1e-3)
+    again = dalcrf.infer(case["scores"], np.eye(3), case["edges"], entropy=entropy, init=case["inference"])
+    np.testing.assert_allclose(again.nodes, case["inference"].nodes, atol=0.01)
+
+
+def test_scorers():
+    case, (accuracy, iou, _) = stored("estimators")["crfsuite_tagger"], stored("results_on_loops")["scorers"]
+    assert [scorer(case["estimator"], case["X"], case["labels"]) for scorer in (accuracy, iou)] == [1, 1]
