@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import DTypeLike
 
 from dalcrf._api.checks import Checks, zero_unless
 from dalcrf._data.arrays import as_array, namespace
@@ -26,7 +25,7 @@ def as_fixed(factors: Any) -> tuple[Fixed, ...]:
 
 
 def checked_group(checks: Checks, group: Fixed, name: str, weight: PerClique, labels: int) -> Fixed:
-    """Check a group's values, and give it floats of the weights' type.
+    """Check a group's values, and give its scores floats of the weights' type.
 
     A table with a masked node gets scores of 0, unless they are shared. In a constraint, a masked node
     becomes -1, and a `Count` gives -1 the label 0 and the weight 0.
@@ -37,7 +36,7 @@ def checked_group(checks: Checks, group: Fixed, name: str, weight: PerClique, la
     nodes = namespace(nodes, weight).where(at_nodes(weight, nodes.clip(0)) > 0, nodes, -1)
     if isinstance(group, AllDifferent):
         return group.replace(nodes=nodes)
-    return _count(checks, group.replace(nodes=nodes), name, labels, weight.dtype)
+    return _count(checks, group.replace(nodes=nodes), name, labels)
 
 
 def _table(checks: Checks, group: Table, name: str, weight: PerClique, labels: int) -> Table:
@@ -49,10 +48,10 @@ def _table(checks: Checks, group: Table, name: str, weight: PerClique, labels: i
     return group.replace(scores=checks.scores(scores, live, name, "row"))
 
 
-def _count(checks: Checks, group: Count, name: str, num_labels: int, dtype: DTypeLike) -> Count:
+def _count(checks: Checks, group: Count, name: str, num_labels: int) -> Count:
     live = (group.nodes >= 0).ravel()
     label, weights = (zero_unless(live, x.ravel()).reshape(x.shape) for x in (group.label, group.weights))
-    lower, upper, weights = (values.astype(dtype) for values in (group.lower, group.upper, weights))
+    lower, upper = group.lower, group.upper
     checks.refuse(
         (label < 0) | (label >= num_labels),
         lambda row: (
@@ -69,4 +68,4 @@ def _count(checks: Checks, group: Count, name: str, num_labels: int, dtype: DTyp
         ~namespace(weights).isfinite(weights),
         lambda row: f"Row {row} of {name} has a weight that is not finite.",
     )
-    return group.replace(label=label.clip(0, num_labels - 1), lower=lower, upper=upper, weights=weights)
+    return group.replace(label=label.clip(0, num_labels - 1), weights=weights, _rounding=group._rounding)

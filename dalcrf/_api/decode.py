@@ -9,7 +9,7 @@ from jax import Array
 from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._data.arrays import constant, namespace
+from dalcrf._data.arrays import constant, namespace, surely
 from dalcrf._data.devices import on_inputs_device
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
@@ -108,6 +108,7 @@ def decode(
     epochs = np.int32(as_count(max_epochs, "max_epochs", 0))
     request = Request(checks.number(tolerance, "tolerance", nodes.dtype), epochs, as_seed(key))
     seconds = checks.number(time_limit, "time_limit", nodes.dtype, zero=True)
+    seconds = None if surely(seconds == 0) else seconds  # So that a traced call holds no callback.
     posed = pose(checks, scores._replace(nodes=nodes), mask.astype(nodes.dtype), Gini(1.0))
 
     backend = backend_for(posed, init, request, seconds)
@@ -136,7 +137,7 @@ def _answer(
     plan: Plan,
     init: Labels | None,
     request: Request,
-    seconds: Scalar,
+    seconds: Scalar | None,
     *,
     watch: Watch,
 ) -> Decoding:
@@ -147,7 +148,8 @@ def _answer(
         else task.by_component()
     )
     request = request._replace(max_epochs=request.max_epochs * valid)
-    best = find_best(backend, *constant((task, plan, init, request, xp.where(valid, seconds, 0))), watch)
+    seconds = None if seconds is None else xp.where(valid, seconds, 0)
+    best = find_best(backend, *constant((task, plan, init, request, seconds)), watch)
     infeasible = posed.infeasible(task.components, best.infeasible)
     status = posed.status(best.status, infeasible)
     # Taken from the scores themselves, so that it has their derivative.

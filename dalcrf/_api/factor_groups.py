@@ -6,7 +6,9 @@ constraints together are one `Counts`, or for `Exact` they become tables.
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
+import jax
 import numpy as np
 
 from dalcrf._data.arrays import as_concrete, namespace
@@ -17,12 +19,14 @@ from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import EdgeList, Mask, NodeRows, PerClique, Tensor
 from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.tables import cliques_first, cliques_last
-from dalcrf._method.counts import Counts, misses
+from dalcrf._method.counts import Counts, GivenNumbers
 from dalcrf._method.layout import TABLE_COPIES, require_room
 from dalcrf._runtime.derivatives import refused
 
 _FEW_ENTRIES = 1 << 20
-_PER_ENTRY = 160  # The bytes that a solve takes for each label of a node that a constraint counts.
+_ADVICE = "Use dalcrf.Shannon() or dalcrf.Gini() for approximate marginals, or decode for a labelling."
+_PER_PAIR = 400  # The bytes that planning takes for each pair of nodes that must differ.
+_PER_ENTRY = 240  # The bytes that a solve takes for each label of a node that a constraint counts.
 
 
 def is_edges(table: Table, labels: int) -> bool:
@@ -74,26 +78,42 @@ def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dty
     traced = TypeError(f"Exact plans from the nodes of {name} and their mask, so they cannot be traced.")
     nodes = as_concrete(group.nodes, traced)
     if isinstance(group, AllDifferent):
+        count = len(nodes) * math.comb(nodes.shape[1], 2)
+        require_memory(
+            _PER_PAIR * count, f"Writing {name} as {count:,} edges, which Exact needs,", _ADVICE, on_host=True
+        )
         pairs = nodes[:, np.transpose(np.triu_indices(nodes.shape[1], 1))].reshape(-1, 2)
         scores = np.where(np.eye(labels, dtype=bool), -np.inf, 0).astype(dtype)
         yield Table._assemble(nodes=pairs[pairs.min(1) >= 0], scores=scores[None])
         return
     lengths, order = (nodes >= 0).sum(1), np.argsort(nodes < 0, axis=1, kind="stable")
+    given = GivenNumbers.of(group)
     for length in np.unique(lengths[lengths > 0]).tolist():
         rows = np.flatnonzero(lengths == length)
         require_memory(
             8 * TABLE_COPIES * len(rows) * float(labels) ** min(length, 64),
             f"Writing row {rows[0]} of {name} as a table over {length} nodes, which Exact needs,",
-            "Use dalcrf.Shannon() or dalcrf.Gini() for approximate marginals, or decode for a labelling.",
+            _ADVICE,
         )
-        at, sums, sizes = (rows[:, None], order[rows, :length]), 0, 0
-        terms = group.weights[at][..., None] * (group.label[at][..., None] == np.arange(labels))
-        for axis in range(length):
-            term = terms[:, axis].reshape(-1, *[1] * axis, labels, *[1] * (length - axis - 1))
-            sums, sizes = sums + term, sizes + abs(term)
-        lower, upper = (bound[rows].reshape(-1, *[1] * length) for bound in (group.lower, group.upper))
-        scores = namespace(group).where(misses(sums, sizes, lower, upper), -np.inf, 0).astype(dtype)
+        at, per_table = (rows[:, None], order[rows, :length]), (len(given.lower), -1, *[1] * length)
+        numbers = GivenNumbers(
+            weights=given.weights[:, *at],
+            lower=given.lower[:, rows].reshape(per_table),
+            upper=given.upper[:, rows].reshape(per_table),
+        )
+        counted = group.label[at][..., None] == np.arange(labels)
+        below, above = numbers.breaches(partial(_sums_of_all_labellings, counted))
+        scores = namespace(group).where(below | above, -np.inf, 0).astype(dtype)
         yield Table._assemble(nodes=nodes[at], scores=scores)
+
+
+def _sums_of_all_labellings(counted: Mask, weights: Tensor) -> Tensor:
+    """Return [rows, K, …, K], given weights [rows, n] and the labels [rows, n, K] that they count."""
+    (rows, length, labels), terms = counted.shape, weights[..., None] * counted
+    return sum(
+        terms[:, axis].reshape(rows, *[1] * axis, labels, *[1] * (length - axis - 1))
+        for axis in range(length)
+    )
 
 
 def as_counts(groups: Sequence[Count | AllDifferent], labels: int, dtype: np.dtype) -> tuple[Counts, Mask]:
@@ -102,20 +122,37 @@ def as_counts(groups: Sequence[Count | AllDifferent], labels: int, dtype: np.dty
     require_memory(
         _PER_ENTRY * entries, f"Counting {entries:,} labels of nodes", "Pass fewer examples at a time."
     )
-    parts, first, xp = [], 0, namespace(groups)
+    parts, first_row, xp = [], 0, namespace(groups)
     for group in groups:
-        own = _as_count(group, labels, dtype)
+        count = _as_count(group, labels, dtype)
         reason = "A Count has no derivative in its bounds and weights. Use jax.lax.stop_gradient on them."
-        own = own if xp is np else refused(own, None, reason)
-        scale = 2 ** -xp.floor(xp.log2(xp.where((most := abs(own.weights).max(1)) > 0, most, 1)))
-        weights, lower, upper = own.weights * scale[:, None], own.lower * scale, own.upper * scale
-        least, most, owners = weights.clip(max=0).sum(1), weights.clip(min=0).sum(1), own.nodes.max(1)
-        dead = (owners >= 0) & misses(xp.clip(lower, least, most), most - least, lower, upper)
-        rows = np.arange(first, first := first + len(own.nodes), dtype=np.int32).repeat(own.nodes.shape[1])
-        entries = rows, own.nodes.clip(0).ravel(), own.label.ravel(), weights.ravel()
-        parts.append((*entries, owners.clip(0), *(xp.clip(x, least, most) for x in (lower, upper)), dead))
-    *fields, dead = map(xp.concatenate, zip(*parts, strict=True))
-    return Counts(*fields), dead
+        parts.append(_as_rows(count if xp is np else refused(count, None, reason), first_row, dtype))
+        first_row += len(count.nodes)
+    return jax.tree.map(lambda *arrays: xp.concatenate(arrays, -1), *parts)
+
+
+def _as_rows(count: Count, first_row: int, dtype: np.dtype) -> tuple[Counts, Mask]:
+    """Do what `as_counts` does for one group."""
+    xp, given, (rows, length) = namespace(count), GivenNumbers.of(count), count.nodes.shape
+    owners, heaviest = count.nodes.max(1), abs(count.weights).max(1)
+    never_enough = given.breaches(lambda part: (part * (count.weights > 0)).sum(1))[0]
+    always_too_much = given.breaches(lambda part: (part * (count.weights < 0)).sum(1))[1]
+
+    scale = 2.0 ** -xp.floor(xp.log2(xp.where(heaviest > 0, heaviest, 1)))
+    weights = (count.weights * scale[:, None]).astype(dtype)
+    least, most = weights.clip(max=0).sum(1), weights.clip(min=0).sum(1)
+    counts = Counts(
+        rows=np.arange(first_row, first_row + rows, dtype=np.int32).repeat(length),
+        nodes=count.nodes.clip(0).ravel(),
+        labels=count.label.ravel(),
+        weights=weights.ravel(),
+        owners=owners.clip(0),
+        lower=xp.clip(count.lower * scale, least, most).astype(dtype),
+        upper=xp.clip(count.upper * scale, least, most).astype(dtype),
+        lightest=abs(weights).min(1, where=weights != 0, initial=2),
+        given=given._replace(weights=given.weights.reshape(-1, rows * length)),
+    )
+    return counts, never_enough | always_too_much
 
 
 def _as_count(group: Count | AllDifferent, labels: int, dtype: np.dtype) -> Count:
@@ -125,9 +162,7 @@ def _as_count(group: Count | AllDifferent, labels: int, dtype: np.dtype) -> Coun
     nodes = group.nodes.repeat(labels, 0)
     label = np.broadcast_to(np.arange(len(nodes), dtype=np.int32)[:, None] % labels, nodes.shape)
     lower, upper = ((nodes >= 0).sum(1) >= labels).astype(dtype), np.ones(len(nodes), dtype)
-    return Count._assemble(
-        nodes=nodes, label=label, lower=lower, upper=upper, weights=(nodes >= 0).astype(dtype)
-    )
+    return Count(nodes, label, lower=lower, upper=upper, weights=(nodes >= 0).astype(dtype))
 
 
 def factor_marginals(
@@ -140,7 +175,7 @@ def factor_marginals(
         if not isinstance(group, Table):
             own = _as_count(group, labels, nodes.dtype)
             terms = own.weights * at_nodes(nodes.ravel(), own.nodes.clip(0) * labels + own.label)
-            sums = xp.where(own.nodes >= 0, terms, 0).sum(1)
+            sums = xp.where(own.nodes >= 0, terms, 0).sum(1).astype(nodes.dtype)
             yield sums if isinstance(group, Count) else sums.reshape(-1, labels)
         elif len(group.shape) == 1:
             live = edge_weight(group.nodes, weight)[:, None] > 0

@@ -1,5 +1,6 @@
 """From raw scores to a checked `Task`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,16 @@ from dalcrf._api.checked_factors import as_fixed, checked_group
 from dalcrf._api.checks import Checks
 from dalcrf._api.factor_groups import as_counts, as_tables, is_edges, onto_edges, onto_nodes
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.arrays import as_array, as_signed, float_type, namespace, nan_unless, surely
+from dalcrf._data.arrays import (
+    as_array,
+    as_signed,
+    constant,
+    float_type,
+    namespace,
+    nan_unless,
+    refuse,
+    surely,
+)
 from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import as_edges, checked_mask, edge_weight
 from dalcrf._data.memory import require_memory
@@ -34,6 +44,7 @@ class RawScores(NamedTuple):
     factors: tuple[Fixed, ...]
 
 
+_LARGEST_SCORE = 1e12  # Sums and products of scores up to this stay far above what stands for -inf.
 _SCORE_COPIES = 3  # That checking and normalising the scores holds at once.
 
 
@@ -47,6 +58,7 @@ class Posed(NamedTuple):
         verdict: `RUNNING`, or `INVALID` for bad traced input.
         dead: A node of each clique that allows nothing, whose table is now 0, and of each such constraint.
         factors: The groups as they were given, checked.
+        largest: The size of the largest finite score, over γ if that is below 1.
     """
 
     task: Task
@@ -55,6 +67,7 @@ class Posed(NamedTuple):
     verdict: Count
     dead: Mask
     factors: tuple[Fixed, ...]
+    largest: Scalar
 
     def infeasible(self, components: Labels, found: Mask) -> Mask:
         """Mark the whole of each component that has a `dead` node, or one that a solve `found` so."""
@@ -65,8 +78,19 @@ class Posed(NamedTuple):
 
     def status(self, solved: Count, infeasible: Mask) -> Count:
         """Return a solve's status, unless the input was invalid or a node is `infeasible`."""
-        xp = namespace(self.verdict, solved, infeasible)
+        xp = namespace(self.verdict, solved, infeasible, self.largest)
+        overflowed = infeasible.any() & (self.largest > _LARGEST_SCORE)
+        refuse(
+            overflowed,
+            lambda _: (
+                "The scores are out of range. Every labelling is forbidden or scores too low to tell, and "
+                f"finite scores reach a size of {self.largest:.3g}, in units of the entropy's strength if "
+                f"that is below 1. Keep them between -{_LARGEST_SCORE:g} and {_LARGEST_SCORE:g}, and forbid "
+                "with -inf."
+            ),
+        )
         status = xp.where(infeasible.any(), np.int32(Status.INFEASIBLE), solved)
+        status = xp.where(overflowed, np.int32(Status.INVALID), status)
         return xp.where(self.verdict == RUNNING, status, self.verdict)
 
 
@@ -145,6 +169,7 @@ def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> 
     ]
     checks.even_weights(entropy, weight, *(scopes for scopes, _ in groups))
 
+    largest = _largest_finite((nodes, [scores for _, scores in groups]))
     nodes, best = max_normalise(nodes.T)
     dead, shifts, counts = best <= FORBIDDEN, [(weight, best)], None
     for place, (scopes, own) in enumerate(groups):
@@ -158,7 +183,15 @@ def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> 
     xp = namespace(shifts)
     shift = accurate_sum(xp.concatenate([w * xp.where(best > FORBIDDEN, best, 0) for w, best in shifts]))
     task = inference_task(nodes.T, groups, weight, checks.entropy(entropy, dtype, labels), counts)
-    return Posed(task, *shift, checks.verdict(), dead, tuple(named.values()))
+    with np.errstate(over="ignore"):
+        largest = largest / as_array(constant(task.entropy.strength)).clip(max=1)
+    return Posed(task, *shift, checks.verdict(), dead, tuple(named.values()), largest)
+
+
+def _largest_finite(scores: Any) -> Scalar:
+    xp, arrays = namespace(scores), jax.tree.leaves(constant(scores))
+    sizes = [abs(array).max(where=array > -np.inf, initial=0) for array in arrays]
+    return functools.reduce(xp.maximum, sizes)
 
 
 def _marked(nodes: Labels, marks: Mask, count: int) -> Mask:

@@ -152,7 +152,9 @@ def _sample(
         assert scores is not None
         arguments = finite(scores.nodes), scores.pairs.finite(), noise[:, : len(scores.nodes)]
         found = pass_messages(backend, draw, plan, *arguments, passes=2 + count // _UNSHARED)[:, :size]
-    return _shown(posed, found, _totals(posed, found) > FORBIDDEN)
+    allowed = _totals(posed, found) > FORBIDDEN
+    posed.status(posed.verdict, ~allowed)  # Raises if that comes from scores out of range.
+    return _shown(posed, found, allowed)
 
 
 def _gumbel(seed: Seed, samples: Tensor, like: Tensor) -> Tensor:
@@ -177,8 +179,9 @@ def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, co
     totals = _totals(posed, found[:, :size].clip(0))
     totals = xp.where((found[:, 0] >= 0) & (totals > FORBIDDEN) & (posed.verdict == RUNNING), totals, -np.inf)
     order = xp.argsort(-totals, stable=True)
+    status = posed.status(posed.verdict, totals.max() == -np.inf)
     labels = _shown(posed, found[order, :size], totals[order] > -np.inf)
-    return TopK(labels, xp.where(posed.verdict == int(Status.INVALID), np.nan, totals[order] + posed.shift))
+    return TopK(labels, xp.where(status == int(Status.INVALID), np.nan, totals[order] + posed.shift))
 
 
 def _totals(posed: Posed, labels: Tensor) -> Tensor:

@@ -48,12 +48,40 @@ def as_concrete(values: Any, error: Exception) -> np.ndarray:
     return np.asarray(values)
 
 
-def as_floats(values: Any, name: str) -> Tensor:
-    """Convert to the canonical float type, or raise if the values are not real numbers."""
+def as_reals(values: Any, name: str) -> Tensor:
+    """Return an array of the values' own type, or raise if they are not real numbers."""
     array = _retyped(values, name)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
+    return array
+
+
+def as_floats(values: Any, name: str) -> Tensor:
+    """Convert real numbers to the canonical float type."""
+    array = as_reals(values, name)
     return array.astype(float_type(array), copy=False)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def rounding_of(numbers: Tensor) -> Tensor:
+    """Describe along a new last axis how floats fall short of some numbers.
+
+    The first two entries add up to what `as_floats` takes from a number. The third is the doubt about the
+    number itself: none if it is whole, and otherwise half of its last bit.
+    """
+    xp, dtype = namespace(numbers), float_type(numbers)
+    rounded, doubt = numbers.astype(dtype), xp.zeros(numbers.shape, dtype)
+    if jnp.issubdtype(numbers.dtype, jnp.floating):
+        doubt = xp.where(numbers == xp.round(numbers), 0, abs(xp.spacing(numbers)) / 2)
+    if xp is np:
+        remainder = numbers.astype(np.float64) - rounded
+    elif jnp.issubdtype(numbers.dtype, jnp.integer) and numbers.dtype.itemsize >= dtype.itemsize:
+        last_bits = numbers % 2048  # Without them, the integer is a float.
+        remainder = ((numbers - last_bits).astype(dtype) - rounded) + last_bits.astype(dtype)
+    else:
+        remainder = xp.zeros(numbers.shape, dtype)
+    leading = remainder.astype(dtype)
+    return xp.stack([leading, (remainder - leading).astype(dtype), doubt.astype(dtype)], -1)
 
 
 def as_signed(values: Any, name: str) -> Tensor:

@@ -1,11 +1,11 @@
 """Groups of like factors over any number of nodes. Shapes are checked here, and values by each call."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from dalcrf._data.arrays import as_floats, as_integers, as_signed, namespace
+from dalcrf._data.arrays import as_array, as_floats, as_integers, as_reals, as_signed, namespace, rounding_of
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import Tensor
@@ -50,7 +50,8 @@ class Count(Pytree):
     """Hard constraints: lower ≤ Σ weight · [the node has the label] ≤ upper.
 
     The defaults say "at most one". With `lower=1` that is XOR, and with `upper=np.inf` too it is OR. Weights
-    make it a budget or a knapsack.
+    make it a budget or a knapsack. A labelling's sum is exact, in the numbers as they are given here and
+    whatever the precision of the scores. A fraction, such as 0.1, may be off by half of its last bit.
 
     Args:
         nodes: [factors, n]. A node of -1 pads a row. A masked node counts nothing.
@@ -69,23 +70,36 @@ class Count(Pytree):
     lower: Float[Tensor, " factors"]
     upper: Float[Tensor, " factors"]
     weights: Float[Tensor, "factors n"]
+    # JAX rounds what passes through `jit` to float32, so each of the last three has its `rounding_of` here.
+    _rounding: dict[str, Tensor] | None = None
 
     def __init__(self, nodes: Any, label: Any, lower: Any = 0, upper: Any = 1, weights: Any = None) -> None:
         nodes = as_scopes(nodes, "Count")
-        weights = (
-            np.ones(nodes.shape, np.float32) if weights is None else as_signed(weights, "A Count's weights")
-        )
-        if weights.shape != nodes.shape:
-            raise ValueError(
-                f"A Count's weights must have the shape {list(nodes.shape)}, not {list(weights.shape)}."
-            )
+        weights = np.ones(nodes.shape, np.float32) if weights is None else weights
+        if (shape := as_signed(weights, "A Count's weights").shape) != nodes.shape:
+            raise ValueError(f"A Count's weights must have the shape {list(nodes.shape)}, not {list(shape)}.")
+        numbers = {
+            "lower": _spread(as_reals(lower, "A Count's lower"), nodes.shape[:1], "lower"),
+            "upper": _spread(as_reals(upper, "A Count's upper"), nodes.shape[:1], "upper"),
+            "weights": as_reals(weights, "A Count's weights"),
+        }
         vars(self).update(
+            {name: as_floats(given, name) for name, given in numbers.items()},
             nodes=nodes,
             label=_spread(as_integers(label, "A Count's label"), nodes.shape, "label"),
-            lower=_spread(as_floats(lower, "A Count's lower"), nodes.shape[:1], "lower"),
-            upper=_spread(as_floats(upper, "A Count's upper"), nodes.shape[:1], "upper"),
-            weights=weights,
+            _rounding={name: rounding_of(given) for name, given in numbers.items()},
         )
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed. The new values are not checked."""
+        unchanged = {name: lost for name, lost in (self._rounding or {}).items() if name not in changes}
+        return super().replace(**{"_rounding": unchanged} | changes)
+
+    def _given(self, name: str) -> Float[Tensor, "... 4"]:
+        """Return `lower`, `upper` or `weights` as floats, each followed by its `rounding_of`."""
+        numbers = as_array(getattr(self, name))
+        rounding = self._rounding[name] if name in (self._rounding or {}) else rounding_of(numbers)  # type: ignore[index]
+        return namespace(numbers, rounding).concatenate([as_floats(numbers, name)[..., None], rounding], -1)
 
 
 @public("dalcrf.factors")

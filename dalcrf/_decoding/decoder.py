@@ -96,14 +96,15 @@ def find_best(
     plan: Plan,
     init: Labels | None,
     request: Request,
-    seconds: Scalar,
+    seconds: Scalar | None,
     watch: Watch,
 ) -> Best:
     """Decode a max-normalised task that has its components.
 
     Args:
         init: Labels to beat, with -1 for any.
-        seconds: The time limit of each stage in NumPy. A trace runs those only if it has factors.
+        seconds: The time limit of each stage in NumPy, or None to leave them out. A trace runs those only
+            if it has factors.
         watch: Sees what messages have found, now and then.
     """
     xp, scores, count, live = backend.xp, plan.scores, task.graph.num_nodes, task.weight > 0
@@ -115,14 +116,15 @@ def find_best(
         init = pad_rows(xp.where(hard, init, -1), len(labels), -1)
         labels = xp.where(init >= 0, init, labels)
     best, epochs = Solutions(labels[:count], bounds[:count], ~hard), np.int32(0)
-    in_numpy = (backend is HOST or not task.is_pairwise) and not surely(seconds == 0) and count > 0
+    in_numpy = (backend is HOST or not task.is_pairwise) and seconds is not None and count > 0
 
     def stage(function: Callable[..., Solutions], wanted: Mask, *arguments: object) -> Solutions:
+        if not in_numpy or seconds is None:
+            return best
         wanted = wanted & live & ~best.solved & (seconds > 0)
-        skip = not in_numpy or surely(~wanted.any())
-        return best if skip else backend.in_numpy(function, best, task, wanted, *arguments)
+        return best if surely(~wanted.any()) else backend.in_numpy(function, best, task, wanted, *arguments)
 
-    if backend is HOST and (plan.diagonals is None or count <= SMALL):
+    if backend is HOST and seconds is not None and (plan.diagonals is None or count <= SMALL):
         brief = _BRIEF + _PER_ENTRY * task.graph.num_edges * task.num_labels**2
         best = stage(eliminate, hard, min(brief, seconds) if task.is_pairwise else seconds, True)
 

@@ -1,22 +1,30 @@
-"""The best labelling as an integer program over the local polytope, which HiGHS tightens and branches on."""
+"""The best labelling as an integer program over the local polytope, which HiGHS tightens and branches on.
+
+HiGHS works to tolerances. So every row that it gets has small whole coefficients, which no tolerance can
+blur, its bound is raised by what it cannot tell apart, and its labelling is scored afresh.
+"""
 
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
-from dalcrf._data.shapes import Labels, Tensor
+from dalcrf._data.memory import memory_limit
+from dalcrf._data.shapes import Labels
+from dalcrf._decoding.highs import Program
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 from dalcrf._method.counts import Counts
 from dalcrf._method.roundoff import epsilon
 from dalcrf._method.task import Task
 
-_LARGEST_COST = 1e3  # Costs are scaled to this, since the solver's tolerances are absolute.
-_SLACK = 1e-6  # The gap at which it stops.
+_SLACK = 2e-5  # HiGHS stops at a gap of 1e-6 whatever the costs, and its presolve loses a few times that.
+_RELATIVE_SLACK = 1e-9  # It takes costs that are this near to whole multiples of one number for such.
+_LARGEST_COST = 1e3, 1e6  # Costs are scaled up to the first, or if they must be finer, as far as the second.
 _PENALTY = 0.05  # An entry that is this share of a labelling's loss may be one that the best does not pay.
-_OPTIMAL, _INFEASIBLE = 0, 2
+_BASE = 1024  # Larger weights of a count are written in digits.
+_LONG_ROW, _VERY_LONG_ROW = 1000, 8000
+_BYTES_PER_LINE = 2500  # The most that HiGHS was seen to take for each row and column.
+_LINES_PER_SECOND = 5e4  # On larger programs, it overruns its time limit before it has any bound.
 
 
 class Result(NamedTuple):
@@ -27,14 +35,20 @@ class Result(NamedTuple):
     solved: bool
 
 
-class _Rows(NamedTuple):
-    """Constraints lower ≤ Mx ≤ upper, with M as a list of entries whose rows count from 0."""
+class _Answer(NamedTuple):
+    """What HiGHS says of one program.
 
-    values: np.ndarray
-    rows: np.ndarray
-    columns: np.ndarray
-    lower: Tensor
-    upper: Tensor
+    Attributes:
+        finished: Whether it closed the gap, or found that nothing is feasible.
+        resolution: It may have missed a labelling that is better by this much. The bound allows for that.
+        sharp: Whether that is too little to matter beside the differences between the costs.
+    """
+
+    labels: Labels | None = None
+    bound: float = 0.0
+    finished: bool = False
+    resolution: float = 0.0
+    sharp: bool = True
 
 
 def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
@@ -43,94 +57,172 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
     No score is positive, so a better labelling uses no entry below this one's total. A first try also does
     without the worst penalty that this one pays, which makes the program far smaller.
     """
-    score, bound = float(task.score(labels)), 0.0
+    score, bound, last_floor = float(task.score(labels)), 0.0, None
     worst = min(float(own.min(initial=0)) for _, own in task.terms(labels))
     hopeful = -np.inf < worst < _PENALTY * score
     while score < 0 and (seconds := deadline - time.monotonic()) > 0:
         floor = worst * (1 - 1e-5) if hopeful else max(score * (1 + 1e-5), FORBIDDEN / 2)
-        found, unit = _solve(task, floor, seconds / (1 + hopeful))
-        bound = min(bound, max(found.bound, floor if floor > FORBIDDEN / 2 else -np.inf))
-        reached = -np.inf if found.labels is None else float(task.score(found.labels))
-        labels, score = (found.labels, reached) if reached > score else (labels, score)
-        if found.solved and (score >= floor or bound == -np.inf):
-            # Beside penalties that are not paid, the other costs may have been too small to tell apart.
-            if -score > unit:
-                return Result(labels, max(bound, score), True)
-        elif not hopeful:
+        if last_floor is not None and last_floor <= floor < last_floor / 2:
+            break
+        seconds, last_floor = seconds / (1 + hopeful), None if hopeful else floor
+        answer = _solve(task, floor, seconds, urgent=score == -np.inf)
+        reached = -np.inf if answer.labels is None else float(task.score(answer.labels))
+        if reached > score:
+            labels, score = answer.labels, reached
+        rounding = -16 * epsilon(task.weight) * score if score > -np.inf else 0
+        claimed = max(answer.bound, floor if floor > FORBIDDEN / 2 else -np.inf)
+        if claimed + rounding < score:  # A labelling that we hold refutes it.
+            break
+        bound = min(bound, claimed)
+        met = bound <= score + rounding + 2 * answer.resolution
+        if answer.finished and met and (answer.sharp or answer.resolution <= rounding):
+            return Result(labels, max(bound, score), True)
+        if not (answer.finished or hopeful):
             break
         hopeful = False
     return Result(labels, max(bound, score), score == 0)
 
 
-def _solve(task: Task, floor: float, seconds: float) -> tuple[Result, float]:
-    """Solve with only the entries that score `floor` or more. Also return the unit of the costs."""
-    from scipy.optimize import milp
-
-    nodes = np.asarray(task.graph.node_offsets, float)
+def _solve(task: Task, floor: float, seconds: float, *, urgent: bool) -> _Answer:
+    """Solve with only the entries that score `floor` or more. It is `urgent` while no labelling is known."""
+    end, nodes = time.monotonic() + seconds, np.asarray(task.graph.node_offsets, float)
     allowed = nodes >= floor
     if not allowed.any(1).all():
-        return Result(None, -np.inf, True), 0
-    variable, costs = np.where(allowed, np.cumsum(allowed).reshape(allowed.shape) - 1, -1), [-nodes[allowed]]
-    constraints = [_Rows(np.ones(len(costs[0])), allowed.nonzero()[0], variable[allowed], 1, 1)]
+        return _Answer(bound=-np.inf, finished=True)
+    program, variable = Program(), np.full(allowed.shape, -1)
+    variable[allowed] = program.add_columns(-nodes[allowed], integer=True)
+    one_label = program.add_rows(len(nodes), lower=1, upper=1)
+    program.add_entries(one_label[allowed.nonzero()[0]], variable[allowed], 1)
     for scopes, scores in zip(task.graph.scopes, task.offsets, strict=True):
         tables = cliques_first(scores.tables())
         tables = np.broadcast_to(tables, (len(scopes), *tables.shape[1:]))
-        axes = tuple(range(1, tables.ndim))
-        free = ((tables == 0) | (tables < floor)).all(axes)
-        constraints.append(_conflicts(variable, scopes[free], tables[free] < floor))
-        constraints += _marginals(variable, scopes[~free], tables[~free], floor, costs)
-    constraints += [] if task.counts is None else [_counts(variable, task.counts)]
-    cost = np.concatenate(costs, dtype=float)
-    unit, integer = (cost.max() or 1) / _LARGEST_COST, np.arange(len(cost)) < len(costs[0])
-    matrices = [(_matrix(own, len(cost)), own.lower, own.upper) for own in constraints if own.rows.size]
-    options = {"time_limit": seconds, "mip_rel_gap": 0}
-    found = milp(cost / unit, integrality=integer, bounds=(0, 1), constraints=matrices, options=options)
-    if found.x is None:
-        return Result(None, *((-np.inf, True) if found.status == _INFEASIBLE else (0.0, False))), unit
-    labels = np.where(allowed, found.x[variable], -1).argmax(1).astype(np.int32)
-    return Result(labels, (_SLACK - found.mip_dual_bound) * unit, found.status == _OPTIMAL), unit
+        free = ((tables == 0) | (tables < floor)).all(tuple(range(1, tables.ndim)))
+        _add_conflicts(program, variable, scopes[free], tables[free] < floor)
+        _add_marginals(program, variable, scopes[~free], tables[~free], floor)
+    if task.counts is not None:
+        _add_counts(program, variable, task.counts)
+
+    lines = program.width + program.height
+    too_slow = lines > _LINES_PER_SECOND * max(seconds, 1) and not urgent
+    if too_slow or _BYTES_PER_LINE * lines > memory_limit(on_host=True):
+        return _Answer()
+    costs = program.costs()
+    wanted = _least_difference(costs, epsilon(task.weight))
+    coarsest, finest = (costs.max() or 1) / np.array(_LARGEST_COST)
+    unit = float(np.clip(wanted / _SLACK, finest, coarsest))
+    presolve = task.counts is None or _suits_presolve(task.counts)
+    found = program.solve(unit, max(end - time.monotonic(), seconds / 10), presolve=presolve)
+    if found.least_cost == np.inf:
+        return _Answer(bound=-np.inf, finished=True)
+    resolution = _SLACK * unit + _RELATIVE_SLACK * found.least_cost
+    chosen = None if found.values is None else np.where(allowed, found.values[variable], -1)
+    return _Answer(
+        labels=None if chosen is None else chosen.argmax(1).astype(np.int32),
+        bound=resolution - found.least_cost,
+        finished=found.finished,
+        resolution=resolution,
+        sharp=finest * _SLACK <= wanted,
+    )
 
 
-def _marginals(
-    variable: np.ndarray, scopes: np.ndarray, tables: np.ndarray, floor: float, costs: list[np.ndarray]
-) -> Iterator[_Rows]:
-    """Give each entry a variable, and append its cost. Along each axis, the entries add up to the node's."""
+def _suits_presolve(counts: Counts) -> bool:
+    """Say whether HiGHS may presolve, which can use up the time on comparing all pairs in a row.
+
+    On long rows that pays only for budgets whose weights mostly differ.
+    """
+    lengths = np.bincount(counts.rows, minlength=len(counts.lower))
+    for row in np.flatnonzero(lengths >= _LONG_ROW):
+        varied = len(np.unique(counts.weights[counts.rows == row])) > lengths[row] / 10
+        if not varied or counts.lower[row] == counts.upper[row] or lengths[row] >= _VERY_LONG_ROW:
+            return False
+    return True
+
+
+def _least_difference(costs: np.ndarray, precision: float) -> float:
+    """Return a difference between labellings that is negligible beside the spread of the costs.
+
+    It is measured by the short steps from one cost to the next, which a large common part leaves alone.
+    """
+    distinct = np.unique(costs)
+    steps = np.diff(distinct)
+    steps = steps[steps > 4 * precision * distinct[1:]]
+    return 1e-5 * len(steps) * float(np.quantile(steps, 0.1, method="lower")) if steps.size else np.inf
+
+
+def _add_marginals(
+    program: Program, variable: np.ndarray, scopes: np.ndarray, tables: np.ndarray, floor: float
+) -> None:
+    """Give each entry a variable. Along each axis, the entries add up to the node's."""
     entries = np.argwhere(tables >= floor)
     clique, *labels = entries[(variable[scopes[entries[:, 0]], entries[:, 1:]] >= 0).all(1)].T
-    columns = sum(map(len, costs)) + np.arange(len(clique))
-    costs.append(-tables[clique, *labels])
-    for end, own in zip(scopes.T, labels, strict=True):
-        rows = np.cumsum(live := variable[end] >= 0).reshape(live.shape) - 1
-        values = np.repeat([1.0, -1.0], [len(clique), live.sum()])
-        yield _Rows(
-            values, np.append(rows[clique, own], rows[live]), np.append(columns, variable[end][live]), 0, 0
-        )
+    columns = program.add_columns(-tables[clique, *labels], integer=False)
+    for nodes, label in zip(scopes.T, labels, strict=True):
+        live = variable[nodes] >= 0
+        rows = np.zeros(live.shape, int)
+        rows[live] = program.add_rows(live.sum(), lower=0, upper=0)
+        program.add_entries(rows[clique, label], columns, 1)
+        program.add_entries(rows[live], variable[nodes][live], -1)
 
 
-def _conflicts(variable: np.ndarray, scopes: np.ndarray, barred: np.ndarray) -> _Rows:
+def _add_conflicts(program: Program, variable: np.ndarray, scopes: np.ndarray, barred: np.ndarray) -> None:
     """Tables that only forbid need no variables: given the other nodes' labels, the last avoids some."""
     entries = np.argwhere(barred)
     columns = variable[scopes[entries[:, 0]], entries[:, 1:]]
-    entries, columns = (own[(columns >= 0).all(1)] for own in (entries, columns))
-    first = np.diff(entries[:, :-1], axis=0, prepend=-1).any(1)
-    rows, others = np.cumsum(first) - 1, scopes.shape[1] - 1
-    rows = np.append(rows, rows[first].repeat(others))
-    columns = np.append(columns[:, -1], columns[first, :-1])
-    return _Rows(np.ones(len(rows)), rows, columns, -np.inf, others)
+    possible = (columns >= 0).all(1)
+    entries, columns = entries[possible], columns[possible]
+    opens_row, others = np.diff(entries[:, :-1], axis=0, prepend=-1).any(1), scopes.shape[1] - 1
+    rows = program.add_rows(opens_row.sum(), lower=-np.inf, upper=others)
+    program.add_entries(rows[np.cumsum(opens_row) - 1], columns[:, -1], 1)
+    program.add_entries(rows.repeat(others), columns[opens_row, :-1].ravel(), 1)
 
 
-def _counts(variable: np.ndarray, counts: Counts) -> _Rows:
-    # Weights that are not whole numbers were rounded, which must not cut off a labelling.
-    slack = epsilon(counts.weights) * (np.bincount(counts.rows, counts.weights % 1, len(counts.lower)) > 0)
-    lower, upper = counts.lower.astype(float), counts.upper.astype(float)
-    # A label that is ruled out adds nothing, but its row stays.
+def _add_counts(program: Program, variable: np.ndarray, counts: Counts) -> None:
+    """Add a row for each count whose weights are small, and a long addition for each side of the others."""
+    weights, lower, upper = _in_whole_numbers(counts)
     columns = variable[counts.nodes, counts.labels]
-    values = counts.weights * (columns >= 0)
-    return _Rows(values, counts.rows, columns.clip(0), lower - slack * abs(lower), upper + slack * abs(upper))
+    # A label that is ruled out adds nothing, but its row stays.
+    rows, weights, columns = counts.rows[columns >= 0], weights[columns >= 0], columns[columns >= 0]
+    large = np.bincount(rows, abs(weights) > _BASE, len(lower)) > 0
+    numbers = np.zeros(len(lower), int)
+    numbers[~large] = program.add_rows((~large).sum(), lower=lower[~large], upper=upper[~large])
+    program.add_entries(numbers[rows[~large[rows]]], columns[~large[rows]], weights[~large[rows]])
+    starts = np.searchsorted(rows, np.arange(len(lower) + 1))
+    for row in np.flatnonzero(large):
+        entries = slice(starts[row], starts[row + 1])
+        _add_in_digits(program, columns[entries], weights[entries], int(upper[row]))
+        _add_in_digits(program, columns[entries], -weights[entries], -int(lower[row]))
 
 
-def _matrix(own: _Rows, width: int) -> scipy.sparse.csc_array:
-    places = own.rows.astype(np.int32), own.columns.astype(np.int32)
-    return scipy.sparse.csc_array(
-        (own.values.astype(float), places), (max(own.rows.max() + 1, np.size(own.lower)), width)
-    )
+def _in_whole_numbers(counts: Counts) -> tuple[np.ndarray, ...]:
+    """Return the least whole weights and bounds that say the same. Fractions get the benefit of the doubt."""
+    assert counts.given is not None
+    weights, lower, upper = (np.asarray(parts[:-1], float).sum(0) for parts in counts.given)
+    rows, count = counts.rows, len(lower)
+    quantum = np.spacing(2 * np.bincount(rows, abs(weights), count) + 1e-200)
+    whole = np.round(weights / quantum[rows])
+    doubt = np.bincount(rows, counts.given.weights[-1] + abs(weights - whole * quantum[rows]), count)
+    lower = np.ceil((lower - doubt - counts.given.lower[-1]) / quantum).clip(-(2.0**55), 2.0**55)
+    upper = np.floor((upper + doubt + counts.given.upper[-1]) / quantum).clip(-(2.0**55), 2.0**55)
+    whole, lower, upper = (numbers.astype(np.int64) for numbers in (whole, lower, upper))
+    divisor = np.zeros(count, np.int64)
+    np.gcd.at(divisor, rows, whole)
+    divisor[divisor == 0] = 2**54
+    return whole // divisor[rows], -(-lower // divisor), upper // divisor
+
+
+def _add_in_digits(program: Program, columns: np.ndarray, weights: np.ndarray, limit: int) -> None:
+    """Require Σ weights · x ≤ limit, with a row for each digit that carries a whole number to the next."""
+    if weights.clip(min=0).sum() <= limit:
+        return
+    carried = np.zeros(0, int)
+    while True:
+        last = abs(weights).max() <= _BASE
+        weights, digits = (0 * weights, weights) if last else np.divmod(weights, _BASE)
+        limit, digit = (0, limit) if last else divmod(limit, _BASE)
+        row = program.add_rows(1, lower=-np.inf, upper=digit)
+        program.add_entries(row.repeat(len(columns)), columns, digits)
+        program.add_entries(row.repeat(len(carried)), carried, 1)
+        if last:
+            return
+        carried = program.add_columns(np.zeros(1), integer=True, most=len(columns) + 1)
+        program.add_entries(row, carried, -_BASE)

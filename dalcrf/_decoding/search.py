@@ -9,7 +9,7 @@ import numpy as np
 from dalcrf._data.memory import memory_limit
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Labels, Mask, PerClique, Scalar, Seed
-from dalcrf._decoding.integer_program import branch_and_cut
+from dalcrf._decoding.integer_program import Result, branch_and_cut
 from dalcrf._decoding.neighbourhoods import improve
 from dalcrf._elimination.engine import scores_of, structure
 from dalcrf._elimination.passes import best_labelling
@@ -66,13 +66,21 @@ def search(found: Solutions, task: Task, wanted: Mask, seconds: Scalar, seed: Se
         if part.score(labels) == -np.inf:
             share = max(share, _LEAST_SHARE * float(seconds))
         if share > 0:
-            begun = time.monotonic()
-            labels = labels if part.counts else improve(part, labels, seed, begun + share / 2)
-            labels, bound, solved = branch_and_cut(part, labels, begun + share)
+            labels, bound, solved = _improved(part, labels, seed, share)
             bounds, lower = found.bounds[nodes], bound < found.bounds[nodes].sum(dtype=float)
             bounds = np.where(np.arange(len(labels)) == 0, bound, 0) if lower else bounds
             found = _updated(found, nodes, labels, bounds, solved)
     return found
+
+
+def _improved(part: Task, labels: Labels, seed: Seed, seconds: float) -> Result:
+    """Search one component. If the memory runs out, the labelling found so far stays."""
+    begun = time.monotonic()
+    try:
+        labels = labels if part.counts else improve(part, labels, seed, begun + seconds / 2)
+        return branch_and_cut(part, labels, begun + seconds)
+    except MemoryError:
+        return Result(labels, 0.0, False)
 
 
 def _fit(task: Task, wanted: Mask, *, together: bool = False) -> Mask:

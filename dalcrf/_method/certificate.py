@@ -252,10 +252,10 @@ def _edge_terms(
 def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> tuple[_Terms, _Peaks]:
     """No repair is known for hard constraints, so a broken one pays as an edge that has none does."""
     sums, support = counts.sums(rows), counts.support(multipliers)
-    slack, violation = support - multipliers * sums, counts.violation(sums) / jnp.maximum(jnp.abs(sums), 1)
+    slack, violation = support - multipliers * sums, counts.violation(rows)
     gap, zero = jnp.abs(slack), jnp.zeros_like(sums)
     terms = _Terms(gap, support, slack - gap, 2 * jnp.abs(support), zero, zero, violation**2)
-    return terms, _Peaks(jnp.abs(violation), jnp.abs(violation), zero, zero)
+    return terms, _Peaks(violation, violation, zero, zero)
 
 
 def _summary(weight: PerClique, terms: _Terms, peaks: _Peaks) -> tuple[Tensor, Tensor]:

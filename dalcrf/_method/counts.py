@@ -1,16 +1,60 @@
 """Hard constraints lower ≤ Bμ ≤ upper on the nodes' tables: more rows of A, with one multiplier each."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 from jaxtyping import Float, Int
 
 from dalcrf._data.arrays import namespace
+from dalcrf._data.factors import Count
 from dalcrf._data.graph import at_nodes
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Labels, Mask, NodeRows, Tensor
-from dalcrf._method.roundoff import epsilon
+from dalcrf._method.roundoff import epsilon, exact_parts
 
 PerRow = Float[Tensor, " rows"]
+
+
+_VAST = 1e15  # A violation whose square is still finite.
+_PARTS = 4  # Each holds about 23 bits of a row's numbers, less the bits of their count.
+
+
+class GivenNumbers(NamedTuple):
+    """The user's own weights and bounds, by which a labelling is judged.
+
+    Along its first axis, each array has the `exact_parts` of its numbers, and last the doubt about them.
+    """
+
+    weights: Tensor
+    lower: Tensor
+    upper: Tensor
+
+    @classmethod
+    def of(cls, group: Count) -> "GivenNumbers":
+        """Split the numbers of a checked group. The arrays keep the shapes of its own."""
+        xp, weights = namespace(group), group._given("weights")
+        weights = xp.where(group.nodes[..., None] >= 0, weights, 0)
+        bounds = xp.stack([group._given("lower"), group._given("upper")], 1)
+        bounds = xp.where((group.nodes >= 0).any(1)[:, None, None], bounds, 0)  # Other rows are padding.
+        # A bound that is out of reach says the same when it is nearer, and then it leaves the parts fine.
+        reach = 2 * abs(weights[..., :1]).sum(1, keepdims=True)
+        reach = xp.where(reach > 0, reach, 1)
+        nearer = xp.sign(bounds[..., :1]) * reach * (np.arange(4) == 0)
+        numbers = xp.concatenate([weights, xp.where(abs(bounds[..., :1]) > reach, nearer, bounds)], 1)
+        parts = xp.stack([*exact_parts(numbers[..., :-1], _PARTS), numbers[..., -1]])
+        return cls(weights=parts[..., :-2], lower=parts[..., -2], upper=parts[..., -1])
+
+    def breaches(self, add_up: Callable[[Tensor], Tensor]) -> tuple[Mask, Mask]:
+        """Mark the sums that lie below their bounds, and those above. `add_up` makes them from weights."""
+        shortfall = excess = 0
+        for weights, lower, upper in zip(self.weights[:-1], self.lower[:-1], self.upper[:-1], strict=True):
+            sums = add_up(weights)
+            shortfall = shortfall + (lower - sums)
+            excess = excess + (sums - upper)
+        doubt = add_up(self.weights[-1])
+        return shortfall > doubt + self.lower[-1], excess > doubt + self.upper[-1]
 
 
 class Counts(Pytree):
@@ -20,6 +64,8 @@ class Counts(Pytree):
         owners: A node of each row, whose component it belongs to.
         lower: No lower than the least that the row can add up to, so that it is finite.
         upper: Likewise.
+        lightest: The size of each row's least weight that is not 0.
+        given: The numbers before they were scaled and rounded. A relaxation does without them.
     """
 
     rows: Int[Tensor, " entries"]
@@ -29,6 +75,8 @@ class Counts(Pytree):
     owners: Int[Tensor, " rows"]
     lower: PerRow
     upper: PerRow
+    lightest: PerRow
+    given: GivenNumbers | None
 
     def sums(self, tables: NodeRows) -> PerRow:
         """Apply B."""
@@ -49,32 +97,43 @@ class Counts(Pytree):
         """Return max(ξ · lower, ξ · upper), which the upper bound gains."""
         return multipliers * namespace(self, multipliers).where(multipliers > 0, self.upper, self.lower)
 
-    def violation(self, sums: PerRow) -> PerRow:
-        """Return how far each sum lies outside its bounds."""
-        return sums - namespace(self, sums).clip(sums, self.lower, self.upper)
+    def violation(self, tables: NodeRows) -> PerRow:
+        """Return how far each sum may lie outside its bounds, as a share of the bound that it passes.
+
+        Where that bound is 0, the row's lightest weight takes its place.
+        """
+        xp, sums = namespace(self, tables), self.sums(tables)
+        cancelled = self.replace(weights=abs(self.weights)).sums(tables) - abs(sums)
+        rounding = epsilon(sums) * xp.minimum(cancelled, 1)  # Heavy terms that cancel can hide light ones.
+        shortfall = (self.lower - sums + rounding) / xp.where(self.lower == 0, self.lightest, abs(self.lower))
+        excess = (sums - self.upper + rounding) / xp.where(self.upper == 0, self.lightest, abs(self.upper))
+        return xp.maximum(shortfall, excess).clip(0, _VAST)
 
     def part(self, kept: np.ndarray, place: np.ndarray) -> "Counts | None":
         """Keep the rows of some components, whose nodes get a new `place`. None if there are no such rows."""
         rows, entries = kept[self.owners], kept[self.owners][self.rows] & (self.weights != 0)
         if not entries.any():
             return None
-        number = np.cumsum(rows, dtype=np.int32) - 1
-        own = (
-            number[self.rows[entries]],
-            place[self.nodes[entries]],
-            self.labels[entries],
-            self.weights[entries],
+        assert self.given is not None
+        return Counts(
+            rows=(np.cumsum(rows, dtype=np.int32) - 1)[self.rows[entries]],
+            nodes=place[self.nodes[entries]],
+            labels=self.labels[entries],
+            weights=self.weights[entries],
+            owners=place[self.owners[rows]],
+            lower=self.lower[rows],
+            upper=self.upper[rows],
+            lightest=self.lightest[rows],
+            given=GivenNumbers(
+                weights=self.given.weights[:, entries],
+                lower=self.given.lower[:, rows],
+                upper=self.given.upper[:, rows],
+            ),
         )
-        return Counts(*own, place[self.owners[rows]], self.lower[rows], self.upper[rows])
 
     def broken(self, labels: Labels) -> Mask:
         """Mark the rows that a labelling breaks."""
-        terms = self.weights * (at_nodes(labels, self.nodes) == self.labels)
-        sums, sizes = (sum_by(self.rows, own, len(self.lower)) for own in (terms, abs(terms)))
-        return misses(sums, sizes, self.lower, self.upper)
-
-
-def misses(sums: Tensor, sizes: Tensor, lower: Tensor, upper: Tensor) -> Mask:
-    """Mark the sums that lie outside their bounds by more than the rounding of terms of these total sizes."""
-    rounding = 2 * epsilon(sizes) * sizes
-    return (sums + rounding < lower) | (sums - rounding > upper)
+        assert self.given is not None
+        counted = at_nodes(labels, self.nodes) == self.labels
+        below, above = self.given.breaches(lambda part: sum_by(self.rows, part * counted, len(self.lower)))
+        return below | above

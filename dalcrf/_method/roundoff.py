@@ -66,6 +66,21 @@ def accurate_sum(values: Tensor) -> tuple[Scalar, Scalar]:
     return whole.sum(-1) + (values - whole).sum(-1), epsilon(values) * size
 
 
+def exact_parts(terms: Tensor, count: int) -> list[Tensor]:
+    """Split numbers, each the sum of its terms [rows, numbers, terms], into parts from coarse to fine.
+
+    A part holds whole multiples of the spacing at its row's total, so any sum over a row of it is exact.
+    The last part takes what is left.
+    """
+    xp, parts = namespace(terms), []
+    for _ in range(count - 1):
+        unit = xp.spacing(xp.maximum(2 * abs(terms).sum((1, 2), keepdims=True), _LEAST_TOTAL))
+        whole = xp.round(terms / unit) * unit
+        parts.append(whole.sum(2))
+        terms = terms - whole
+    return [*parts, terms.sum(2)]
+
+
 def weight_noise(raw_gram: Weights, weights: Weights, heaviest: Scalar) -> WeightNoise:
     """Estimate the errors, given the largest weight of a clique that is not exactly at its true label."""
     variances = [(2 * epsilon(gram)) ** 2 * per_feature(gram) for gram in raw_gram]

@@ -231,7 +231,9 @@ class Task(Pytree):
             *(gram_diagonal(own.features, own.types, own.weight, own.shape) for own in groups),
         )
         counts = self.counts and self.counts.replace(
-            nodes=on_nodes.position(self.counts.nodes), owners=on_nodes.position(self.counts.owners)
+            nodes=on_nodes.position(self.counts.nodes),
+            owners=on_nodes.position(self.counts.owners),
+            given=None,
         )
         raw, lowest = (*map(raw_gram, gram, self.bases), *gram[2:]), forbidden_below(self.entropy.strength)
         settings = self.entropy, self.regulariser

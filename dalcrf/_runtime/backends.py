@@ -18,6 +18,7 @@ from dalcrf._data.shapes import (
 )
 from dalcrf._kernels.compiling import compiled
 from dalcrf._runtime import derivatives, driver, loops
+from dalcrf._runtime.callbacks import call_back
 from dalcrf._runtime.sharding import as_on_one_device
 from dalcrf._runtime.solver import AnySolver
 
@@ -114,10 +115,7 @@ class Trace:
         return self.call(function, state, *arguments)
 
     def in_numpy(self, function: Callable[..., Tree], state: Tree, *arguments: object) -> Tree:
-        def called(*arguments: object) -> Tree:
-            return function(*jax.tree.map(np.asarray, arguments))
-
-        return jax.pure_callback(called, state, state, *arguments, vmap_method="sequential")
+        return call_back(function, state, *arguments)
 
     def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, state: Any) -> driver.Run:
         return driver.solve_in_trace(problem, solver, goal, seed, state)[0]

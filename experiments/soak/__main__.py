@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import dalcrf
 from experiments.common import cli
-from experiments.soak import derivatives, factors, inference, large, learning, oracle
+from experiments.soak import budgets, derivatives, factors, inference, large, learning, oracle
 from experiments.soak.draws import Form, Verdict
 
 _DTYPES, _ENTROPIES = ("float32", "float64"), ("Gini", "QuadraticTRW", "Shannon", "TreeReweighted")
@@ -24,11 +24,20 @@ _TRIALS = {
     "infer": inference.infer_trial,
     "decode": inference.decode_trial,
     "factors": factors.trial,
+    "budgets": budgets.trial,
     "latent": factors.latent_trial,
     "large": large.trial,
     "derivative": derivatives.trial,
 }
-_SHARES = {"fit": 0.38, "infer": 0.27, "decode": 0.18, "factors": 0.1, "latent": 0.05, "large": 0.02}
+_SHARES = {
+    "fit": 0.33,
+    "infer": 0.25,
+    "decode": 0.15,
+    "factors": 0.1,
+    "budgets": 0.1,
+    "latent": 0.05,
+    "large": 0.02,
+}
 
 
 def forms() -> dict[str, list[Form]]:
@@ -60,6 +69,11 @@ def forms() -> dict[str, list[Form]]:
             for dtype, name, kind in itertools.product(
                 _DTYPES, ("Gini", "Shannon", "Exact", ""), ("tables", "counts")
             )
+        ],
+        "budgets": [
+            Form("budgets", dtype, name, runner, "counts")
+            for dtype in _DTYPES
+            for name, runner in (("", "host"), ("", "jit"), ("Exact", "host"))
         ],
         "derivative": derivatives.forms(),
         "latent": [Form("latent", dtype, "Exact", "host", "dense") for dtype in _DTYPES],
