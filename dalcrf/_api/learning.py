@@ -103,7 +103,9 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     weights, bounds = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), (state.weights, run.certificate))
     solved, values = (state.replace(weights=weights), whole), jnp.stack([bounds.primal, bounds.dual])
     if task.regulariser.l1 is None:
-        (primal, dual), weights = engine.optimum(task, run.state, solved, values)
+        (primal, dual), weights = engine.optimum(
+            task, run.state, solved, values, run.spare_steps(goal.max_steps)
+        )
     else:
         (primal, dual), weights = refused((values, weights), task, "A fit with l1 has no derivative.")
     bounds, history = backend.diagnostic((bounds, history), task)

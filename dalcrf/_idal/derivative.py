@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.shapes import Tensor, Weights
+from dalcrf._data.shapes import Count, Tensor, Weights
 from dalcrf._idal.response import Change, Linearisation, Point, one_block, reparametrised_tables, respond
+from dalcrf._idal.settling import settled
 from dalcrf._kernels.sweeps import take
 from dalcrf._method.lagrangian import dual_terms
 from dalcrf._method.moments import moment_errors
@@ -27,28 +28,31 @@ Solution = tuple[tuple[Tensor, ...], Weights]
 
 
 @jax.custom_jvp
-def optimum(task: Task, state: State) -> Solution:
-    """Return the state's tables, the nodes' first, and its weights, with derivatives in the task."""
+def optimum(task: Task, state: State, spare_epochs: Count) -> Solution:
+    """Return the state's tables, the nodes' first, and its weights, with derivatives in the task.
+
+    Those are taken where the solve has `settled`, which may take the `spare_epochs`.
+    """
     return _tables(state), state.weights
 
 
 @optimum.defjvp
-def _optimum_jvp(primals: tuple[Task, State], tangents: tuple[Task, State]) -> tuple[Solution, Solution]:
-    return optimum(*primals), _optimum_tangent(first_order_only(primals[0]), primals[1], tangents[0])
+def _optimum_jvp(primals: tuple[Task, State, Count], tangents: tuple[Task, ...]) -> tuple[Solution, Solution]:
+    return optimum(*primals), _optimum_tangent(first_order_only(primals[0]), *primals[1:], tangents[0])
 
 
 @jax.custom_jvp
-def optimal_value(task: Task, state: State, bound: Array) -> Array:
+def optimal_value(task: Task, state: State, spare_epochs: Count, bound: Array) -> Array:
     """Return `bound`, with the derivative that Danskin's theorem gives the optimal value."""
     return bound
 
 
 @optimal_value.defjvp
 def _optimal_value_jvp(
-    primals: tuple[Task, State, Array], tangents: tuple[Task, State, Array]
+    primals: tuple[Task, State, Count, Array], tangents: tuple[Task, ...]
 ) -> tuple[Array, Array]:
-    task, state, bound = primals
-    (nodes, *groups), weights = optimum(task, state)
+    task, state, spare_epochs, bound = primals
+    (nodes, *groups), weights = optimum(task, state, spare_epochs)
     moving = state.replace(nodes=nodes, weights=weights).with_groups(
         (tables, own) for tables, (_, own) in zip(groups, state.groups, strict=True)
     )
@@ -73,14 +77,11 @@ def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
 
 
 @jax.jit
-def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
+def _optimum_tangent(task: Task, state: State, spare_epochs: Count, tangent: Task) -> Solution:
     layout, (problem, solved) = task.sizes().whole(), _in_one_block(task, state)
-    block = one_block(problem)
-    point = Point(state.weights, tuple(own[0] for _, own in solved.groups), solved.counts)
-    # The maximisers stand for the solution, since the iterate keeps traces of entries that are leaving it.
-    best = tuple(
-        map(problem.entropy._maximiser, reparametrised_tables(problem, point), (c.degrees for c in block))
-    )
+    if problem.has_weights:
+        solved = settled(problem, solved, spare_epochs)
+    block, (point, best) = one_block(problem), _maximisers(problem, solved)
 
     def conditions(task: Task) -> Change:
         problem = _in_one_block(task, state)[0]
@@ -92,12 +93,23 @@ def _optimum_tangent(task: Task, state: State, tangent: Task) -> Solution:
             problem.regulariser.imbalance(tuple(point.weights), tuple(errors)),
         )
 
-    system = Linearisation.at(problem, best, solved.counts)
-    (nodes, *groups), weights = respond(system, jax.jvp(conditions, (task,), (tangent,))[1])
+    def linearise() -> Linearisation:
+        # An inference settles only now, so that it costs nothing where only its value is differentiated.
+        at_rest = solved if problem.has_weights else settled(problem, solved, spare_epochs)
+        return Linearisation.at(problem, _maximisers(problem, at_rest)[1], at_rest.counts)
+
+    (nodes, *groups), weights = respond(problem, linearise, jax.jvp(conditions, (task,), (tangent,))[1])
     weights = tuple(movable(own, cliques.ties) for own, cliques in zip(weights, block, strict=True))
     nodes = layout.nodes.collect(on_all_labels(nodes[None], layout.partition(state).kept, task.num_labels))
     sides = zip((layout.edges, *layout.factors), groups, strict=True)
     return (nodes, *(blocks.collect(own[None]) for blocks, own in sides)), weights
+
+
+def _maximisers(problem: Problem, state: State) -> tuple[Point, tuple[Tensor, ...]]:
+    """Return w and ξ, and each clique's maximiser there. Iterates keep traces of leaving entries."""
+    point = Point(state.weights, tuple(multipliers[0] for _, multipliers in state.groups), state.counts)
+    degrees = (cliques.degrees for cliques in one_block(problem))
+    return point, tuple(map(problem.entropy._maximiser, reparametrised_tables(problem, point), degrees))
 
 
 def _in_one_block(task: Task, state: State) -> tuple[Problem, State]:

@@ -76,9 +76,11 @@ class CliqueEngine(Engine):
         )
         return start._replace(snapshot=lambda state: _cut(start.snapshot(state), width))
 
-    def optimum(self, task: Task, state: State, snapshot: Snapshot, bounds: Tensor) -> tuple[Tensor, Weights]:
+    def optimum(
+        self, task: Task, state: State, snapshot: Snapshot, bounds: Tensor, spare_epochs: Count
+    ) -> tuple[Tensor, Weights]:
         solved = snapshot[1].collect(snapshot[0])
-        return optimal_value(task, solved, bounds), optimum(task, solved)[1]
+        return optimal_value(task, solved, spare_epochs, bounds), optimum(task, solved, spare_epochs)[1]
 
     def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> Engine:
         solver = inference_store(self.solver, task) if self.may_use_slots and backend is HOST else self.solver
@@ -95,10 +97,11 @@ class CliqueEngine(Engine):
         solve = partial(maximise, backend, *constant((task, self.solver, request)), verdict)
         run, solved = on_its_platform(solve, constant(self.plans))
         found, nodes, edges, factors = run.certificate, None, None, []
-        value = backend.differentiable(optimal_value)(task, solved, found.primal)
+        spare_epochs = run.spare_steps(request.max_epochs)
+        value = backend.differentiable(optimal_value)(task, solved, spare_epochs, found.primal)
         # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
         if with_tables or (backend is HOST and solved.kept is not None):
-            nodes, edges, *factors = backend.differentiable(optimum)(task, solved)[0]
+            nodes, edges, *factors = backend.differentiable(optimum)(task, solved, spare_epochs)[0]
             if solved.kept is not None:
                 edges = SlotTables(edges, at_nodes(solved.kept, task.graph.edges.clip(0)), task.num_labels)
         multipliers = Multipliers(solved.multipliers, tuple(own for _, own in solved.factors), solved.counts)

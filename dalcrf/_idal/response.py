@@ -6,7 +6,6 @@ bear. So the iteration never forms ξ. It keeps the move of the tables, and meas
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -86,7 +85,7 @@ class Linearisation(Pytree):
         self = cls(problem.replace(nodes=nodes, edges=edges, factors=tuple(factors), counts=counts), best)
         # Where ξ sits at the end of its interval, maximisers have stray entries as large as the residual.
         residual = self.highest((None, *(largest(jnp.abs(own)) for own in self.violations(best)), off))
-        noise = self.on_cliques(jnp.minimum(3 * residual + 10 * epsilon(residual), 1e-3))
+        noise = self.on_cliques(jnp.minimum(residual + epsilon(residual), 1e-3))
         return self.replace(support=tuple(map(problem.entropy._support, best, noise)))
 
     @property
@@ -174,16 +173,16 @@ class Linearisation(Pytree):
         return by_segment(values, components, len(self.block[0].weight))
 
 
-def respond(system: Linearisation, direct: Change) -> Change:
+def respond(problem: Problem, linearise: Callable[[], Linearisation], direct: Change) -> Change:
     """Return the move of the tables and the weights, or NaN in a component whose solve fails.
 
     Args:
-        system: The problem at its optimum.
+        linearise: Gives the problem at its optimum. It runs only if the move is used.
         direct: The change of z + ∇h and of λw + Ψ(p - y), with p, w and ξ held.
     """
     # With the cliques' weights in, the map is symmetric.
-    forces = tuple(c.weight * scores for c, scores in zip(system.block, direct.tables, strict=True))
-    return self_adjoint(partial(_solve, system), direct._replace(tables=forces))
+    forces = tuple(c.weight * scores for c, scores in zip(one_block(problem), direct.tables, strict=True))
+    return self_adjoint(lambda change: _solve(linearise(), change), direct._replace(tables=forces))
 
 
 class _Iterate(NamedTuple):

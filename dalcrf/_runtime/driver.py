@@ -72,6 +72,10 @@ class Run(NamedTuple):
     infeasible: Mask
     saturated: Flag = np.False_
 
+    def spare_steps(self, max_steps: Count) -> Count:
+        """Return the steps that a derivative may take to settle. A solve that was cut short gets none."""
+        return max_steps * (self.status == int(Status.CONVERGED))
+
     def at_nodes(self, components: Labels) -> Mask:
         """Mark the nodes of the `infeasible` components."""
         return self.infeasible[components] if self.infeasible.ndim else np.zeros(len(components), bool)

@@ -111,10 +111,13 @@ class Engine(Pytree):
         """Put a whitened task and its first state on the devices."""
         raise NotImplementedError
 
-    def optimum(self, task: Task, state: Any, snapshot: Snapshot, bounds: Tensor) -> tuple[Tensor, Weights]:
+    def optimum(
+        self, task: Task, state: Any, snapshot: Snapshot, bounds: Tensor, spare_epochs: Count
+    ) -> tuple[Tensor, Weights]:
         """Give a traced fit's bounds, and its snapshot's weights, the derivatives of the exact optimum.
 
-        With several `platforms`, whose states differ in shape, `state` is None.
+        With several `platforms`, whose states differ in shape, `state` is None. The derivatives may take
+        the `spare_epochs` to come closer to the optimum.
         """
         raise NotImplementedError
 

@@ -88,7 +88,7 @@ class TreeEngine(Engine):
         return Start(solver, problem, state, snapshot, placement.advance)
 
     def optimum(
-        self, task: Task, state: Iterate, snapshot: Snapshot, bounds: Tensor
+        self, task: Task, state: Iterate, snapshot: Snapshot, bounds: Tensor, spare_epochs: Count
     ) -> tuple[Tensor, Weights]:
         assert self.packing is not None
         return at_optimum(task, self.packing, state._replace(weights=snapshot[0].weights), bounds)

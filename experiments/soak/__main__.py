@@ -146,7 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--problems", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--only", nargs="+", default=(), help="words of a form, such as: fit float32 Shannon")
-    parser.add_argument("--derivatives", type=int, default=40, help="rows of their table, of 720")
+    parser.add_argument("--derivatives", type=int, default=40, help="rows of their table, of 1,440")
     options = parser.parse_args(arguments)
     jax.config.update("jax_num_cpu_devices", 2)
     seeds = range(options.first, options.first + options.problems)
