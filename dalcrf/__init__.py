@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# These load scikit-learn, scikit-image, matplotlib or flax, so they are imported on first use.
+# These load scikit-learn, matplotlib or flax, so they are imported on first use.
 _LAZY_MODULES = ("datasets", "image", "io", "metrics", "nn", "plot")
 _LAZY_CLASSES = {
     "CRFClassifier": "dalcrf._estimators.classifier",

@@ -16,7 +16,7 @@ from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.infer import infer
 from dalcrf._api.pair_arguments import Potts
 from dalcrf._data.arrays import as_array, as_floats, as_integers, constant, namespace, nan_unless
-from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.entry import entry_point
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import memory_limit
 from dalcrf._images.contrast import clip_outliers, similarity
@@ -38,7 +38,7 @@ _WORTH_A_START = 50_000  # Probabilities.
 _MOST_LABELS = 32  # Beyond these, slots are quicker than the start, which reads all pairs.
 
 
-@on_inputs_device
+@entry_point
 def refine(
     probabilities: Any,
     image: Any,
@@ -110,7 +110,7 @@ def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epo
     return Multipliers(backend_for(arguments).prepare(grid_multipliers, *arguments))
 
 
-@on_inputs_device
+@entry_point
 def refine_dense(
     probabilities: Any,
     image: Any,

@@ -5,9 +5,9 @@ their nodes. A node is left out when its true label is `ignore_label`, None, NaN
 number. Where the truth is a set of candidates, any of them is right. `sample_weight` has a number for each
 example, or an array in the shape of its labels.
 
-Labels that could be read two ways are refused: -1 and +1 alone, the text "-100" or "nan", 255 after a few
-small numbers, predictions with fractions, and two that differ only in the space around them. Those listed in
-`classes` are classes, whatever they look like.
+Labels that could be read two ways are refused: -1 with 1 and perhaps 0, two negative numbers other than -100,
+the text "-100" or "nan", 255 after a few small numbers, predictions with fractions, and two that differ only
+in the space around them. Those listed in `classes` are classes, whatever they look like.
 
 The scorers are for scikit-learn, whose own cannot read such lists:
 `GridSearchCV(crf, grid, scoring=dalcrf.metrics.span_f1_scorer)`. They take `ignore_label` and `classes` from
@@ -106,9 +106,10 @@ def span_report(
 ) -> dict[str, dict[str, float]]:
     """Return the `precision`, `recall`, `f1` and `support` of each type of span, and "micro" and "macro".
 
-    Spans are those of `span_f1`, and the figures are seqeval's in its default mode. The support is the number
-    of true spans. "micro" pools all spans, and "macro" averages over the types that are present or predicted.
-    Tags with no type have the type "_". A ratio of 0 to 0 is 0.
+    Spans are those of `span_f1`, and on BIO and IOBES the figures are seqeval's in its default mode, which
+    misreads BILOU and BMES. The support is the number of true spans. "micro" pools all spans, and "macro"
+    averages over the types that are present or predicted. Tags with no type have the type "_". A ratio of 0
+    to 0 is 0.
 
     Example:
         >>> span_report([["B-PER", "O", "B-LOC", "B-LOC"]], [["B-PER", "O", "B-LOC", "O"]])["LOC"]
@@ -139,10 +140,18 @@ def _score(metric: Callable[..., float], estimator: Any, X: Any, y: Any, sample_
     return metric(y, estimator.predict(X), sample_weight=sample_weight, **own)
 
 
+def _request_sample_weight() -> Any:
+    """Ask for the weights under metadata routing. Pickled searches name this function too."""
+    from sklearn.metrics import accuracy_score, make_scorer
+
+    return make_scorer(accuracy_score).set_score_request(sample_weight=True).get_metadata_routing()
+
+
 def _scorer(metric: Callable[..., float]) -> Callable[..., float]:
     scorer = partial(_score, metric)
     # A search with several scorers and sample_weight calls this on each. Unlike a lambda, it can be pickled.
     vars(scorer)["_accept_sample_weight"] = partial(bool, True)
+    vars(scorer)["get_metadata_routing"] = _request_sample_weight
     return scorer
 
 

@@ -10,13 +10,14 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from dalcrf._api.checked_factors import within
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.infer import Inference, infer, loss, loss_with_info
 from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs
 from dalcrf._data.arrays import as_array, constant, is_traced
-from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.entry import entry_point, usual_settings
 from dalcrf._layer import examples
 from dalcrf._layer.chains import Closing, weighted_losses, with_boundaries
 from dalcrf._layer.kernel import tied, with_learned_scores
@@ -92,6 +93,7 @@ class CRF(nnx.Module):
                        [batch, edges], and may come from the network.
         contrast       Images [batch, height, width, channels], for the two edge features of `dalcrf.grid`.
         alpha          As in `dalcrf.grid`: True ignores a second or fourth band of `contrast`.
+        factors        Groups of `dalcrf.factors`, which hold in each example and number its nodes from 0.
         connectivity   In place of the layer's own.
 
     Under `jit` nothing can warn, so each method has a twin that also returns how the solve ended.
@@ -104,8 +106,10 @@ class CRF(nnx.Module):
         num_edge_types: With half the `connectivity`, each direction has tables of its own.
         connectivity: 4 or 8 neighbours for grids, and 6 or 26 for volumes. The default is the fewer.
         constraints: [K, K] booleans: the labels that an edge's first and second node may have together.
+            For chains it may be [K + 1, K + 1]: the last row has the labels that may come first, and the last
+            column those that may come last.
         boundaries: Whether to learn `start_scores` and `end_scores`, which are added to the first and the
-            last position of each chain that is not padding. They start at 0, and -inf forbids.
+            last position of each chain that is not padding. They start at 0.
         entropy: h, with its strength γ. It is a setting, not a parameter. The default on chains is the exact
             CRF, `TreeReweighted()`. On other input, or with `slots`, it is `Gini(1.0)`.
         tolerance: For every solve. The default is 1e-3 for `loss`, which is an upper bound at any iterate
@@ -175,8 +179,9 @@ class CRF(nnx.Module):
         if param_dtype is not None and not jnp.issubdtype(param_dtype, jnp.floating):
             raise TypeError(f"param_dtype must be a float type, not {param_dtype!r}.")
         dtype = () if param_dtype is None else (param_dtype,)
-        kernel = jnp.asarray(kernel_init(rngs.params(), shape, *dtype), *dtype)
-        self.kernel = nnx.Param(kernel)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, *dtype))  # It may come with a sharding.
+        kernel = jnp.asarray(self.kernel.get_value(), *dtype)
+        self.kernel.set_value(kernel)
         self.boundaries = bool(boundaries)
         if boundaries:
             self.start_scores = nnx.Param(jnp.zeros(self.num_labels, kernel.dtype))
@@ -193,11 +198,12 @@ class CRF(nnx.Module):
         return None if self._allowed is None else np.array(self._allowed)
 
     @property
+    @usual_settings()
     def edge_weights(self) -> Array:
         """The kernel projected onto its ties: [types, f, K, K], as in `dalcrf.Model`."""
         return jnp.asarray(tied(self.kernel[...], self.pairwise))
 
-    @on_inputs_device
+    @entry_point
     def loss(
         self, logits: Any, labels: Any, *, reduction: str = "sum", ignore_label: Any = None, **options: Any
     ) -> Array:
@@ -218,15 +224,15 @@ class CRF(nnx.Module):
 
     def marginals(self, logits: Any, **options: Any) -> Array:
         """Return differentiable marginals in the shape of the logits, with zeros for masked nodes."""
-        return self.marginals_with_info(logits, **options)[0]
+        return self._marginals(logits, options)[0]
 
     def decode(self, logits: Any, **options: Any) -> Array:
         """Return the best labelling found, with -1 for masked nodes. On chains and trees it is exact."""
-        return self.decode_with_info(logits, **options)[0]
+        return self._decode(logits, options)[0]
 
     __call__ = marginals
 
-    @on_inputs_device
+    @entry_point
     def loss_with_info(
         self,
         logits: Any,
@@ -244,16 +250,23 @@ class CRF(nnx.Module):
         options |= {"labels": labels, "ignore_label": ignore_label, "sample_weight": sample_weight}
         return self._loss(loss_with_info, logits, reduction, options)
 
-    @on_inputs_device
     def marginals_with_info(self, logits: Any, **options: Any) -> tuple[Array, Inference]:
         """Return `marginals` and the union's `Inference`."""
+        return self._marginals(logits, options)
+
+    def decode_with_info(self, logits: Any, **options: Any) -> tuple[Array, Decoding]:
+        """Return `decode`'s labels and the union's `Decoding`, with its `score` and `bound`."""
+        return self._decode(logits, options)
+
+    # `nnx.tabulate` prints the results of the public methods that a call reaches, and cannot print these.
+    @entry_point
+    def _marginals(self, logits: Any, options: dict[str, Any]) -> tuple[Array, Inference]:
         call = self._call(logits, {"entropy": self.entropy, "slots": self.slots}, options).restricted()
         out = call.solve(_inference_alone)[1]
         return jax.device_put(as_array(out.nodes).reshape(call.shape)), out
 
-    @on_inputs_device
-    def decode_with_info(self, logits: Any, **options: Any) -> tuple[Array, Decoding]:
-        """Return `decode`'s labels and the union's `Decoding`, with its `score` and `bound`."""
+    @entry_point
+    def _decode(self, logits: Any, options: dict[str, Any]) -> tuple[Array, Decoding]:
         call = self._call(logits, {}, options, "known", "init").restricted()
         best = examples.together(decode, call.batch, **call.settings)
         if call.closing:
@@ -301,16 +314,31 @@ class CRF(nnx.Module):
             batch = self._with_given_scores(batch, pairs)
 
         chains, skip = logits.ndim <= 3 and structure.edges is None, settings.pop("skip_masked", False)
-        if (skip or self.boundaries) and not chains:
-            raise ValueError("skip_masked and boundaries are for chains [batch, length, K], without edges.")
+        constraints = self.constraints
+        rules_ends = constraints is not None and len(constraints) > self.num_labels
+        if (skip or self.boundaries or rules_ends) and not chains:
+            raise ValueError(
+                "skip_masked and boundaries are for chains [batch, length, K], without edges, and so are "
+                "constraints on the first and last labels."
+            )
+        if "factors" in settings:
+            if skip:
+                raise ValueError("skip_masked moves the positions, so it cannot go with factors.")
+            settings["factors"] = within(settings["factors"], batch.mask.shape[1])
         if closing := Closing.of(batch.mask) if skip else None:
             batch = closing.close(batch)
         if self.boundaries:
             ends = as_array(self.start_scores[...]), as_array(self.end_scores[...])
             batch = batch._replace(logits=with_boundaries(batch.logits, batch.mask, *ends))
+        if constraints is not None and rules_ends:
+            barred = np.where(constraints, 0, -np.inf).astype(batch.logits.dtype)
+            batch = batch._replace(
+                logits=with_boundaries(batch.logits, batch.mask, barred[-1, :-1], barred[:-1, -1])
+            )
+            constraints = constraints[:-1, :-1]
         if pairs is None:
             weights = tied(self.kernel[...], self.pairwise)
-            batch = with_learned_scores(batch, weights, self.constraints, potts=self.pairwise == ("potts",))
+            batch = with_learned_scores(batch, weights, constraints, potts=self.pairwise == ("potts",))
         exact = chains and not settings.keys() & {"entropy", "slots"}
         return _Call(batch, settings, logits.shape, closing, exact)
 
@@ -339,14 +367,15 @@ def _inference_alone(*arguments: Any, **options: Any) -> tuple[None, Inference]:
 def _as_allowed(constraints: Any, labels: int) -> tuple[tuple[bool, ...], ...]:
     allowed = np.asarray(constraints)
     if (
-        allowed.shape != (labels, labels)
+        allowed.shape not in ((labels, labels), (labels + 1, labels + 1))
         or allowed.dtype.kind not in "biuf"
         or not np.isin(allowed, (0, 1)).all()
     ):
         raise ValueError(
-            f"constraints must be [{labels}, {labels}] booleans, True for each allowed pair, but has shape "
-            f"{list(allowed.shape)} and dtype {allowed.dtype}."
+            f"constraints must be [{labels}, {labels}] booleans, True for each allowed pair, or have one "
+            f"more row and column for a chain's ends, but has shape {list(allowed.shape)} "
+            f"and dtype {allowed.dtype}."
         )
-    if not allowed.any():
+    if not allowed[:labels, :labels].any():
         raise ValueError("constraints allows no pair of labels. True marks the pairs that are allowed.")
     return tuple(map(tuple, allowed.astype(bool).tolist()))

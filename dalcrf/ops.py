@@ -16,6 +16,7 @@ from dalcrf._api.checks import Checks
 from dalcrf._api.learning_task import learning_task
 from dalcrf._api.linear_maps import consistency, consistency_adjoint, moments, moments_adjoint
 from dalcrf._data.arrays import as_floats
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.graph import Graph
 from dalcrf._data.shapes import Flag
 from dalcrf._kernels.simplex import project
@@ -42,6 +43,7 @@ __all__ = [
 ]
 
 
+@usual_settings()
 def project_simplex(points: Any) -> Array:
     """Project along the last axis onto the probability simplex, without sorting. Entries may be -inf.
 
@@ -53,6 +55,7 @@ def project_simplex(points: Any) -> Array:
     return project(points.reshape(-1, points.shape[-1]).T).T.reshape(points.shape)
 
 
+@usual_settings()
 def augmented_dual(
     graph: Graph,
     labels: Any,
@@ -74,6 +77,7 @@ def augmented_dual(
     return jnp.where(valid, value, jnp.nan)
 
 
+@usual_settings()
 def certificate(
     graph: Graph,
     labels: Any,

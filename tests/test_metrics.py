@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import seqeval.metrics
 from PIL import Image
 from sklearn.base import BaseEstimator
 from sklearn.metrics import accuracy_score, jaccard_score
@@ -27,7 +28,7 @@ def test_accuracy_and_iou_match_scikit_learn_on_ragged_labels(classes):
 
 
 def test_void_labels_are_left_out():
-    assert metrics.token_accuracy([0, -1, 1, -100], [0, 1, 0, 0]) == 0.5
+    assert metrics.token_accuracy([0, -1, 1, -100], [0, 1, 0, 0], classes=[0, 1]) == 0.5
     assert metrics.span_f1([["B-A", -100, "I-A"], []], [["B-A", "O", "I-A"], []], ignore_label=-100) == 1
 
 
@@ -152,7 +153,7 @@ def test_the_report_counts_each_type():
 
 @pytest.mark.parametrize("tags", ["O B-A I-A B-B I-B", "O B-A I-A E-A S-A B-B-C E-B-C", "O B I"])
 def test_the_report_is_seqevals(tags):
-    theirs, rng = pytest.importorskip("seqeval.metrics").classification_report, np.random.default_rng(0)
+    theirs, rng = seqeval.metrics.classification_report, np.random.default_rng(0)
     truth, predicted = ([rng.choice(tags.split(), n % 9).tolist() for n in range(99)] for _ in range(2))
     expected, report = theirs(truth, predicted, output_dict=True), metrics.span_report(truth, predicted)
     assert [name.removesuffix(" avg") for name in expected] == [*report, "weighted"]

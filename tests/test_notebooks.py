@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import venv
+import zipfile
 from pathlib import Path
 
 import nbclient
@@ -87,6 +88,41 @@ def test_the_install_cell_in_an_empty_environment_away_from_the_checkout(tmp_pat
     assert f"RuntimeError: pip could not install {absent}" in run(absent).stderr
     assert Path(run().stdout.strip()).is_relative_to(tmp_path / "empty")
     assert run(absent).returncode == 0  # Once it is installed, the cell does nothing.
+
+
+def write_wheel(folder, name, version, *metadata):
+    """Write a stand-in for a package, which has only its version and its requirements."""
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}/__init__.py", f"__version__ = {version!r}")
+        info = f"{name}-{version}.dist-info"
+        lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", *metadata]
+        wheel.writestr(f"{info}/METADATA", "\n".join(lines))
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
+        wheel.writestr(f"{info}/RECORD", "")
+
+
+def test_the_install_cell_keeps_colabs_gpu_and_asks_for_a_restart(tmp_path):
+    """Colab has JAX 0.7.2 with its plugin, and has imported NumPy 2.1."""
+    for version, numpy in (("0.7.2", "2.1.0"), ("0.10.2", "2.4.0")):
+        extra = f'Requires-Dist: jax-cuda12-plugin=={version}; extra == "cuda12"'
+        write_wheel(
+            tmp_path, "jax", version, f"Requires-Dist: numpy>={numpy}", "Provides-Extra: cuda12", extra
+        )
+        write_wheel(tmp_path, "jax_cuda12_plugin", version)
+        write_wheel(tmp_path, "numpy", numpy)
+    write_wheel(tmp_path, "dalcrf", "1.0", "Requires-Dist: jax>=0.8.2")
+    venv.create(tmp_path / "colab", with_pip=True)
+    environment = os.environ | {"PYTHONPATH": "", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+
+    def run(*arguments):
+        command = [tmp_path / "colab" / "bin" / "python", *arguments]
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    assert run("-m", "pip", "install", "jax[cuda12]==0.7.2", "numpy==2.1.0").returncode == 0
+    session = "import numpy\n" + nbformat.read(NOTEBOOKS[0], as_version=4).cells[0].source
+    assert "still holds the older numpy. Restart" in run("-c", session).stderr
+    check = "\nimport jax, jax_cuda12_plugin; print(jax.__version__, jax_cuda12_plugin.__version__)"
+    assert run("-c", session + check).stdout.split() == ["0.10.2", "0.10.2"]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

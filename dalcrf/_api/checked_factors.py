@@ -8,7 +8,7 @@ import numpy as np
 from dalcrf._api.checks import Checks, zero_unless
 from dalcrf._data.arrays import as_array, namespace
 from dalcrf._data.factors import AllDifferent, Count, Fixed, Learned, Table, as_groups
-from dalcrf._data.graph import at_nodes, edge_weight
+from dalcrf._data.graph import at_nodes, bad_scopes, edge_weight
 from dalcrf._data.shapes import PerClique
 
 
@@ -22,6 +22,13 @@ def as_fixed(factors: Any) -> tuple[Fixed, ...]:
                 f"{type(group).__name__}.{hint}"
             )
     return jax.tree.map(as_array, groups)
+
+
+def within(factors: Any, nodes: int) -> tuple[Fixed, ...]:
+    """Return `as_fixed` groups, and refuse concrete ones that name more than so many nodes."""
+    for place, group in enumerate(groups := as_fixed(factors)):
+        bad_scopes(group.nodes, nodes, f"factors[{place}]", ragged=not isinstance(group, Table))
+    return groups
 
 
 def checked_group(checks: Checks, group: Fixed, name: str, weight: PerClique, labels: int) -> Fixed:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from dalcrf._api.checks import Checks, as_count, zero_unless
 from dalcrf._data.arrays import as_array, as_concrete, float_type, namespace, possibly, surely
 from dalcrf._data.graph import Graph, at_nodes, check_rows, edge_weight
-from dalcrf._data.missing import as_codes, missing
+from dalcrf._data.missing import SIGNS, are_signs, as_codes
 from dalcrf._data.shapes import Labels, Mask, PerClique, Tensor
 from dalcrf._data.sparse import Rows, SparseRows
 
@@ -37,7 +37,7 @@ def training_set(
     count = _count_labels(graph, codes) if num_labels is None else as_count(num_labels, "num_labels", 1)
     codes = checks.codes(codes, mask, count)
     if count == 2 and not surely((codes == 0).any()):
-        _refuse_signs(checks, as_array(labels), codes, mask)
+        checks.refuse(are_signs(labels, mask), lambda _: SIGNS)
     dtype = float_type(graph.node_features, graph.edge_features, *jax.tree.leaves(graph.node_offsets))
     weight = checks.weight(sample_weight, mask if latent else codes >= 0, dtype)
     graph = checked_graph(checks, graph, weight > 0, dtype, count)
@@ -121,15 +121,3 @@ def _count_labels(graph: Graph, labels: Labels) -> int:
             f"really are {present[-1] + 1} labels, pass num_labels."
         )
     return int(present[-1]) + 1
-
-
-def _refuse_signs(checks: Checks, given: Tensor, codes: Labels, mask: Mask) -> None:
-    minus = (np.where(missing(given), 0, given) if given.dtype == object else given) == -1
-    minus = mask & (codes < 0) & minus
-    checks.refuse(
-        minus.any() & (codes == 1).any() & (~mask | minus | (codes == 1)).all(),
-        lambda _: (
-            "Every label is -1 or 1. If those are two classes, pass labels > 0. If -1 marks nodes with "
-            "no label, mark them with None or -100, or leave them out by node_mask."
-        ),
-    )

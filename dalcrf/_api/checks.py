@@ -154,27 +154,32 @@ def _uneven(entropy: Entropy, kind: str, low: PerClique, high: PerClique, row: i
     )
 
 
-def as_count(value: Any, name: str, least: int) -> int:
-    """Return a Python integer of at least `least`."""
+def as_count(value: Any, name: str, least: int, limit: int = 2**31) -> int:
+    """Return a Python integer from `least` up to but without `limit`."""
     as_concrete(
         value,
         TypeError(f"{name} sets the size of arrays, so it cannot be traced. Make it a static argument."),
     )
     value = value.item() if np.shape(value) == () and hasattr(value, "item") else value
-    if not isinstance(value, numbers.Real) or not least <= float(value) < 2**31 or value != int(float(value)):
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    if not isinstance(value, numbers.Real) or not least <= value < limit or value != int(float(value)):  # type: ignore[operator]
+        raise ValueError(
+            f"{name} must be an integer of at least {least}, and below {limit:,}, not {value!r}."
+        )
     return int(float(value))
 
 
 def as_seed(key: Any) -> Seed:
-    """Return the two 32-bit words of a JAX key, new or old style. None gives those of `jax.random.key(0)`."""
+    """Return two 32-bit words of a JAX key of any kind. None gives those of `jax.random.key(0)`."""
     if key is None:
         return np.zeros(2, np.uint32)
     if not hasattr(key, "dtype") or not (
         key.dtype == np.uint32 or jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     ):
         raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r}.")
-    return as_array(jax.random.key_data(key))[-2:]
+    words = as_array(key if key.dtype == np.uint32 else jax.random.key_data(key))
+    if words.ndim != 1:
+        raise ValueError(f"key must be one JAX key, but has shape {list(key.shape)}.")
+    return words[np.array([-min(len(words), 2), -1])]
 
 
 def zero_unless(live: Mask, rows: Tensor) -> Tensor:

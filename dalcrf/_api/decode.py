@@ -10,8 +10,9 @@ from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.arrays import constant, namespace, surely
-from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.entry import entry_point
 from dalcrf._data.memory import require_memory
+from dalcrf._data.notices import for_caller
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Labels, NodeRows, Scalar
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
@@ -47,7 +48,7 @@ class Decoding(Outcome):
 
 
 @public()
-@on_inputs_device
+@entry_point
 def decode(
     node_scores: Any,
     edge_scores: Any = None,
@@ -115,7 +116,11 @@ def decode(
     plan = backend.prepare(make_plan, constant(posed.task))
     with decoding_bar(progress if backend is HOST and plan.looped is not None else False) as watch:
         result = backend.enter(_answer, posed, plan, init, request, seconds, watch=watch)
-    advice = "The bound holds, and a better labelling may exist. Raise time_limit, or try another key."
+    advice = "The bound holds, and a better labelling may exist. " + for_caller(
+        "Raise time_limit, or try another key.",
+        predict="Try another key, or pass the model's scores to decode, which can search for longer.",
+        estimator="Try another random_state, or method='marginal'.",
+    )
     warn_unless_converged(result, "decode", {Status.STALLED: advice})
     return result
 

@@ -11,8 +11,8 @@ from functools import partial
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import as_concrete, namespace
-from dalcrf._data.factors import AllDifferent, Count, Fixed, Table
+from dalcrf._data.arrays import as_concrete, is_traced, namespace
+from dalcrf._data.factors import AllDifferent, Count, Fixed, Table, require_table_size
 from dalcrf._data.graph import at_nodes, edge_weight
 from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import sum_by
@@ -94,7 +94,9 @@ def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dty
             8 * TABLE_COPIES * len(rows) * float(labels) ** min(length, 64),
             f"Writing row {rows[0]} of {name} as a table over {length} nodes, which Exact needs,",
             _ADVICE,
+            on_host=not is_traced(group),
         )
+        require_table_size(length, f"Row {rows[0]} of {name}, as the table that Exact needs,")
         at, per_table = (rows[:, None], order[rows, :length]), (len(given.lower), -1, *[1] * length)
         numbers = GivenNumbers(
             weights=given.weights[:, *at],

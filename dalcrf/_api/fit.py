@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -11,13 +11,14 @@ import numpy as np
 from dalcrf._api.checked_graph import training_set
 from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.engines import Learning, choose_engine
-from dalcrf._api.learning import Job, learn_in_trace, learn_on_host
+from dalcrf._api.learning import Job, Learnt, learn_in_trace, learn_on_host
 from dalcrf._api.learning_task import learning_task, refuse_lost_edges
 from dalcrf._api.outcome import warn_unless_converged
-from dalcrf._api.results import FitResult
+from dalcrf._api.results import FitResult, Interrupted
 from dalcrf._data.arrays import as_array, namespace, refuse
-from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.entry import entry_point
 from dalcrf._data.graph import Graph
+from dalcrf._data.notices import for_caller
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Flag, Mask
 from dalcrf._idal.solver import IDAL
@@ -34,16 +35,11 @@ from dalcrf._runtime.driver import Goal
 from dalcrf._runtime.placement import Placement
 from dalcrf._runtime.status import Status
 
-_ADVICE = {
-    Status.OUT_OF_EPOCHS: "The bounds still hold. Resume with init=result, raise max_epochs, tolerance or "
-    "regularization, or centre and standardise the features.",
-    Status.STALLED: "The bounds still hold. Raise regularization or tolerance, centre and standardise the "
-    "features, or use float64 (jax_enable_x64).",
-}
+Result = TypeVar("Result", bound=FitResult)
 
 
 @public()
-@on_inputs_device
+@entry_point
 def fit(
     graph: Graph,
     labels: Any,
@@ -126,7 +122,27 @@ def fit(
     options = Options(
         solver, slots, tolerance, max_epochs, key, init, progress, checkpoint, checkpoint_every, mesh
     )
-    return learn(checks, task, options)[0]
+    learnt = learn(checks, task, options)
+    return reported(learnt.result, learnt.interrupted, task)
+
+
+def reported(result: Result, interrupted: bool, task: Task) -> Result:
+    """Return a result, with a warning if it has not converged. If it was interrupted, raise with it."""
+    if interrupted:
+        raise Interrupted(result)
+    full = ""
+    if result._readable() and not result.converged and (kept := result._state.kept) is not None:
+        nodes = result._layout.nodes.collect(np.asarray(result._state.nodes))
+        full = slots_advice(nodes[task.weight > 0], kept.shape[1])
+    resume = for_caller("Resume with init=result", estimator="Fit again with warm_start=True")
+    advice = {
+        Status.OUT_OF_EPOCHS: f"The bounds still hold. {resume}, raise max_epochs, tolerance or "
+        "regularization, or centre and standardise the features.",
+        Status.STALLED: "The bounds still hold. Raise regularization or tolerance, centre and standardise "
+        "the features, or use float64 (jax_enable_x64).",
+    }
+    warn_unless_converged(result, "fit", advice, full)
+    return result
 
 
 class Options(NamedTuple):
@@ -144,8 +160,8 @@ class Options(NamedTuple):
     mesh: Any = None
 
 
-def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = None) -> tuple[FitResult, Any]:
-    """Check the options, and minimise the objective. On the host, also return the solver's last state."""
+def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = None) -> Learnt:
+    """Check the options, and minimise the objective."""
     dtype, seed, warm = task.weight.dtype, as_seed(options.key), _warm_start(options.init, task)
     solver = checks.solver(options.solver, dtype)
     tolerance = checks.number(options.tolerance, "tolerance", dtype, zero=True)
@@ -171,13 +187,8 @@ def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = N
         refuse_lost_edges(task)
     if backend is TRACE:
         state, layout = warm or (None, None)
-        return TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(steps)), None
-    (result, last), full = learn_on_host(job, warm, placement, file, options.progress), ""
-    if not result.converged and (kept := result._state.kept) is not None:
-        nodes = result._layout.nodes.collect(np.asarray(result._state.nodes))
-        full = slots_advice(nodes[task.weight > 0], kept.shape[1])
-    warn_unless_converged(result, "fit", _ADVICE, full)
-    return result, last
+        return Learnt(TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(steps)))
+    return learn_on_host(job, warm, placement, file, options.progress)
 
 
 def _has_no_choice(task: Task) -> Flag:

@@ -11,9 +11,10 @@ from dalcrf._api.engines import choose_engine
 from dalcrf._api.factor_groups import factor_marginals
 from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._data.arrays import as_array, constant, namespace, nan_unless
-from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.arrays import as_array, constant, is_traced, namespace, nan_unless
+from dalcrf._data.entry import entry_point
 from dalcrf._data.graph import at_nodes
+from dalcrf._data.missing import SIGNS, are_signs
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Count, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._idal.stores import slots_advice
@@ -62,7 +63,7 @@ Inference.edges = property(_whole_tables, lambda result, held: vars(result).upda
 
 
 @public()
-@on_inputs_device
+@entry_point
 def infer(
     node_scores: Any,
     edge_scores: Any = None,
@@ -114,7 +115,7 @@ def infer(
 
 
 @public()
-@on_inputs_device
+@entry_point
 def loss(
     node_scores: Any,
     edge_scores: Any = None,
@@ -158,7 +159,7 @@ def loss(
 
 
 @public()
-@on_inputs_device
+@entry_point
 def loss_with_info(
     node_scores: Any,
     edge_scores: Any = None,
@@ -207,7 +208,10 @@ def _infer(
     labels, allowed, weight = given or (None, None, None)
     if given and labels is None and allowed is None:
         raise TypeError(f"{name} needs labels, or else allowed.")
-    labels = None if labels is None else checks.labels(labels, mask, nodes.shape[1])
+    if labels is not None:
+        given_labels, labels = labels, checks.labels(labels, mask, nodes.shape[1])
+        if nodes.shape[1] == 2 and not is_traced(labels):
+            checks.refuse(are_signs(given_labels, mask), lambda _: SIGNS)
     weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
     held = (
         None if allowed is None else restrict(checks, np.zeros(nodes.shape, nodes.dtype), allowed, weight > 0)

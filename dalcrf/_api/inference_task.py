@@ -15,6 +15,7 @@ from dalcrf._data.arrays import (
     as_signed,
     constant,
     float_type,
+    is_traced,
     namespace,
     nan_unless,
     refuse,
@@ -111,6 +112,7 @@ def as_scores(
         _SCORE_COPIES * dtype.itemsize * sum(array.size for array in jax.tree.leaves((nodes, pairs, tables))),
         f"Preparing the scores of {len(nodes):,} nodes and {len(edges):,} edges with {labels:,} labels",
         "Pass fewer examples at a time, use fewer labels, or pass one of dalcrf.pairs in place of tables.",
+        on_host=not is_traced(nodes, pairs, tables),
     )
     nodes, (mask, valid) = nodes.astype(dtype, copy=False), checked_mask(node_mask, len(nodes))
     return RawScores(nan_unless(valid, nodes), pairs, edges, mask, factors)

@@ -10,7 +10,7 @@ from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.engines import needs_elimination
 from dalcrf._api.inference_task import Posed, as_scores, pose
 from dalcrf._data.arrays import as_array, constant, is_traced, namespace
-from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.entry import entry_point
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
@@ -46,7 +46,7 @@ class TopK(Pytree):
 
 
 @public()
-@on_inputs_device
+@entry_point
 def sample(
     node_scores: Any,
     edge_scores: Any = None,
@@ -86,7 +86,7 @@ def sample(
     _require_room(posed, count, 4 * task.num_labels, "num_samples")
     if (task.is_pairwise and is_traced(task.graph.edges)) or not needs_elimination(task):
         return backend.enter(_sample, *_forest("sample", backend, checks, posed), seed, count=count)
-    plan = marginals_plan(*structure(task), 1)
+    plan = marginals_plan(*structure(task), 1, on_host=not is_traced(task))
     return backend.enter(
         _sample,
         posed._replace(verdict=posed.status(posed.verdict, posed.dead)),
@@ -98,7 +98,7 @@ def sample(
 
 
 @public()
-@on_inputs_device
+@entry_point
 def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: Any = None) -> TopK:
     """Find the k labellings of a forest with the highest scores, in time k times that of `decode`.
 

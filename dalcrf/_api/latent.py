@@ -9,12 +9,12 @@ from jax import Array
 from dalcrf._api.checked_graph import TrainingSet, training_set
 from dalcrf._api.checks import Checks
 from dalcrf._api.engines import choose_entropy
-from dalcrf._api.fit import Options, fit, learn
+from dalcrf._api.fit import Options, fit, learn, reported
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.learning_task import learning_task
 from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import as_array
-from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.entry import entry_point
 from dalcrf._data.graph import Graph
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Mask
@@ -40,7 +40,7 @@ class LatentResult(FitResult):
 
 
 @public()
-@on_inputs_device
+@entry_point
 def fit_latent(
     graph: Graph,
     labels: Any,
@@ -94,16 +94,20 @@ def fit_latent(
             data.graph, data.weight, data.num_labels, latent=latent, slots=settings.slots
         )
     task = learning_task(checks, data, entropy=entropy, **options)
+    interrupted = False
     if guess is not None and latent:
         guess = checks.labels(guess, data.weight > 0, data.num_labels, "guess")
         guess = np.where(allowed[np.arange(len(guess)), guess] & (data.labels < 0), guess, data.labels)
         guessed = task.replace(labels=guess, weight=task.weight * (guess >= 0))
-        settings = settings._replace(init=learn(checks, guessed, settings._replace(checkpoint=None))[0].model)
-    result, last = learn(checks, task, settings, allowed if latent else None)
-    likeliest = last.point.held[0].argmax(1) if latent else data.labels
-    return LatentResult._assemble(
-        **vars(result), labels=np.where(data.weight > 0, likeliest, -1).astype(np.int32)
-    )
+        start = learn(checks, guessed, settings._replace(checkpoint=None))
+        settings, interrupted = settings._replace(init=start.result.model), start.interrupted
+        if interrupted:  # Its bounds are about the guess, so the model still gets its own.
+            settings = settings._replace(max_epochs=0, checkpoint=None)
+    learnt = learn(checks, task, settings, allowed if latent else None)
+    likeliest = learnt.state.point.held[0].argmax(1) if latent else data.labels
+    labels = np.where(data.weight > 0, likeliest, -1).astype(np.int32)
+    result = LatentResult._assemble(**vars(learnt.result), labels=labels)
+    return reported(result, interrupted or learnt.interrupted, task)
 
 
 def _held(checks: Checks, data: TrainingSet, allowed: Any) -> tuple[TrainingSet, Mask]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._api.results import FitResult, Interrupted
+from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.shapes import Count, Seed
 from dalcrf._kernels.platforms import on_its_platform
@@ -36,14 +36,22 @@ class Job(NamedTuple):
     seed: Seed
 
 
+class Learnt(NamedTuple):
+    """A fit's result. On the host, it also has the solver's last state, and says whether Ctrl-C came."""
+
+    result: FitResult
+    state: Any = None
+    interrupted: bool = False
+
+
 def learn_on_host(
     job: Job,
     warm: Snapshot | None,
     placement: Placement,
     store: Checkpoint | None,
     progress: bool | None,
-) -> tuple[FitResult, Any]:
-    """Solve chunk by chunk, with a progress bar, checkpoints and Ctrl-C in between. Give the state too."""
+) -> Learnt:
+    """Solve chunk by chunk, with a progress bar, checkpoints and Ctrl-C in between."""
     task, engine, goal, seed = job
 
     def snapshot(run: driver.Run) -> Snapshot:
@@ -77,9 +85,7 @@ def learn_on_host(
                 call=placement.call,
             )
             result = jax.device_put(_result(task, engine, run, history, snapshot(run)))
-    if pressed.is_set() or run.status == RUNNING:
-        raise Interrupted(result)
-    return result, run.state
+    return Learnt(result, run.state, interrupted=pressed.is_set() or bool(run.status == RUNNING))
 
 
 def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layout, steps: int) -> FitResult:
@@ -145,6 +151,7 @@ def _result(
             state.weights[1],
             task.entropy,
             factor_weights=[own[0] for own in state.weights[2:]],
+            columns=task.graph.columns,
         ),
         primal=certificate.primal,
         dual=certificate.dual,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.public import public
 from dalcrf._data.shapes import Weights
@@ -21,6 +22,7 @@ from dalcrf._method.ties import as_ties, tie
 
 
 @public("dalcrf.ops")
+@usual_settings()
 def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, "edges 2 labels"]:
     """Apply A: each edge's row sums and column sums, less its two nodes' tables. Padding gives 0.
 
@@ -34,6 +36,7 @@ def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, 
 
 
 @public("dalcrf.ops")
+@usual_settings()
 def consistency_adjoint(multipliers: Any, edges: Any, num_nodes: int) -> tuple[Array, Array]:
     """Apply Aᵀ to multipliers [edges, 2, K], giving node tables and edge tables."""
     multipliers = cliques_last(jnp.asarray(multipliers))
@@ -47,6 +50,7 @@ def consistency_adjoint(multipliers: Any, edges: Any, num_nodes: int) -> tuple[A
 
 
 @public("dalcrf.ops")
+@usual_settings()
 def moments(
     graph: Graph, node_tables: Any, edge_tables: Any, *, pairwise: str | Sequence[str] = "full"
 ) -> Weights:
@@ -56,6 +60,7 @@ def moments(
 
 
 @public("dalcrf.ops")
+@usual_settings()
 def moments_adjoint(
     graph: Graph, weights: Any, *, pairwise: str | Sequence[str] = "full"
 ) -> tuple[Array, Array]:

@@ -3,7 +3,7 @@
 from jax import Array
 
 from dalcrf._data.arrays import as_array, constant, surely
-from dalcrf._data.notices import warn
+from dalcrf._data.notices import for_caller, warn
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import Count, Flag
@@ -57,9 +57,12 @@ def warn_unless_converged(outcome: Outcome, name: str, advice: dict[Status, str]
     """Warn, outside a trace, and say what to try: `first`, and then `advice` or else the general advice."""
     if not outcome._readable() or outcome.converged:
         return
+    refit = "A fit with more regularization has smaller scores, which are easier to solve."
     general = {
-        Status.OUT_OF_EPOCHS: "Raise max_epochs or tolerance.",
-        Status.STALLED: "Raise tolerance or the entropy's strength, or use float64 (jax_enable_x64).",
+        Status.OUT_OF_EPOCHS: for_caller("Raise max_epochs or tolerance.", estimator=refit),
+        Status.STALLED: for_caller(
+            "Raise tolerance or the entropy's strength, or use float64 (jax_enable_x64).", estimator=refit
+        ),
         Status.NON_FINITE: "The numbers overflowed: scale the input down, or use float64 (jax_enable_x64).",
         Status.INFEASIBLE: "The scores of -inf leave no labelling.",
         Status.INVALID: "Call it on concrete arrays to get an error that names the cause.",

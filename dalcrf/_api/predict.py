@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from dalcrf._api.checked_factors import as_fixed
+from dalcrf._api.checked_factors import within
 from dalcrf._api.checked_graph import checked_graph, require_graph
 from dalcrf._api.checks import Checks
 from dalcrf._api.decode import decode
@@ -18,11 +18,11 @@ from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.linear_maps import moments_adjoint
 from dalcrf._api.model_pairs import structured_pairs
 from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly, surely
-from dalcrf._data.devices import on_inputs_device
+from dalcrf._data.entry import entry_point
 from dalcrf._data.factors import Fixed, Learned, Table
-from dalcrf._data.graph import Graph, bad_scopes, edge_weight, edges_are_alike
+from dalcrf._data.graph import Graph, edge_weight, edges_are_alike, in_column_order
 from dalcrf._data.memory import require_memory
-from dalcrf._data.notices import warn
+from dalcrf._data.notices import called_by, warn
 from dalcrf._data.public import public
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
@@ -119,7 +119,7 @@ def most_likely(marginals: NodeRows) -> Labels:
 
 
 @public()
-@on_inputs_device
+@entry_point
 def scores(model: Model, graph: Graph) -> tuple[Array, Array]:
     """Return the node scores [nodes, K], offsets included, and the edge scores [edges, K, K].
 
@@ -135,7 +135,7 @@ def scores(model: Model, graph: Graph) -> tuple[Array, Array]:
 
 
 @public()
-@on_inputs_device
+@entry_point
 def marginals(
     model: Model,
     graph: Graph,
@@ -165,7 +165,8 @@ def marginals(
 
 
 @public()
-@on_inputs_device
+@entry_point
+@called_by("predict")
 def predict(
     model: Model,
     graph: Graph,
@@ -228,6 +229,7 @@ def model_scores(
     """
     checks = Checks()
     _check_shapes(model, graph)
+    graph = in_column_order(graph, model.columns, "the model")
     weights = model._weights()
     dtype = float_type(graph.node_features, graph.edge_features, *weights)
     checks.refuse(
@@ -270,9 +272,7 @@ def model_scores(
     if known is not None:
         nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
     pairs = edges if pairs is None else pairs
-    factors = as_fixed(factors)
-    for place, group in enumerate(factors):
-        bad_scopes(group.nodes, graph.num_nodes, f"factors[{place}]", ragged=not isinstance(group, Table))
+    factors = within(factors, graph.num_nodes)
     return ModelScores(
         nan_unless(checks.valid, nodes), pairs, graph.edges, graph.node_mask, None, factors + learned
     )
@@ -283,7 +283,10 @@ def _learned_table(group: Learned, weights: Tensor) -> Table:
     features = group.features[:1] if surely((group.features == group.features[:1]).all()) else group.features
     size = len(features) * math.prod(weights.shape[2:]) * weights.dtype.itemsize
     require_memory(
-        TABLE_COPIES * size, f"Scoring {len(features):,} factors", "Pass fewer examples at a time."
+        TABLE_COPIES * size,
+        f"Scoring {len(features):,} factors",
+        "Pass fewer examples at a time.",
+        on_host=not is_traced(features, weights),
     )
     tables = multiply_by(
         np.zeros(len(features), np.int32), features, weights.reshape(1, weights.shape[1], -1)

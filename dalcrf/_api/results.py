@@ -5,6 +5,7 @@ from typing import Any
 from jax import Array
 
 from dalcrf._api.outcome import Outcome
+from dalcrf._data.notices import for_caller
 from dalcrf._data.public import public
 from dalcrf._data.pytree import static
 from dalcrf._method.layout import Layout
@@ -53,8 +54,9 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C stopped `fit`. Its `result` is certified like any other, and can be passed as `init`."""
 
     def __init__(self, result: FitResult) -> None:
+        resume = for_caller("Pass it as init to resume.", estimator="Pass its model as init to resume.")
         super().__init__(
             f"fit stopped after {int(result.epochs)} epochs. The result so far is this exception's `result`, "
-            "which in a notebook or prompt is sys.last_value.result. Pass it as init to resume."
+            f"which in a notebook or prompt is sys.last_value.result. {resume}"
         )
         self.result = result

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from jaxtyping import Int
 
 from dalcrf._data.arrays import as_array
@@ -35,8 +34,8 @@ def chain(features: Any, **options: Any) -> Graph:
         >>> chain([[0.5], [1.0], [2.0]])
         Graph(3 nodes × 1 features, 2 edges × 1 features)
     """
-    features = features if scipy.sparse.issparse(features) else as_array(features)
-    return Graph(features, chain_edges(features.shape[0] if features.ndim else 0), **options)
+    features = features if hasattr(features, "shape") else as_array(features)
+    return Graph(features, chain_edges(features.shape[0] if features.shape else 0), **options)
 
 
 def paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:

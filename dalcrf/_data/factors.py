@@ -6,9 +6,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from dalcrf._data.arrays import as_array, as_floats, as_integers, as_reals, as_signed, namespace, rounding_of
+from dalcrf._data.columns import Names, column_names
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Tensor
+
+_MOST_AXES = 56  # NumPy allows 64, and the solvers add some.
 
 
 @public("dalcrf.factors")
@@ -32,6 +36,7 @@ class Table(Pytree):
     def __init__(self, nodes: Any, scores: Any) -> None:
         nodes, scores = as_scopes(nodes, "Table"), as_signed(scores, "A Table's scores")
         count, n = nodes.shape
+        require_table_size(n, "A Table")
         if scores.ndim not in (n, n + 1) or scores.shape[:-n] not in ((), (count,)) or 0 in scores.shape[-n:]:
             raise ValueError(
                 f"A Table of {count} factors over {n} nodes needs scores with an axis for each node, after "
@@ -73,6 +78,7 @@ class Count(Pytree):
     # JAX rounds what passes through `jit` to float32, so each of the last three has its `rounding_of` here.
     _rounding: dict[str, Tensor] | None = None
 
+    @usual_settings()
     def __init__(self, nodes: Any, label: Any, lower: Any = 0, upper: Any = 1, weights: Any = None) -> None:
         nodes = as_scopes(nodes, "Count")
         weights = np.ones(nodes.shape, np.float32) if weights is None else weights
@@ -136,16 +142,18 @@ class Learned(Pytree):
 
     nodes: Int[Tensor, "factors n"]
     features: Float[Tensor, "factors features"]
+    columns: Names = static(default=None)
 
     def __init__(self, nodes: Any, features: Any = None) -> None:
-        nodes = as_scopes(nodes, "Learned")
+        nodes, columns = as_scopes(nodes, "Learned"), column_names(features)
+        require_table_size(nodes.shape[1], "A Learned factor")
         features = np.ones((len(nodes), 1), np.float32) if features is None else features
         features = as_floats(features, "A Learned factor's features")
         if features.ndim != 2 or len(features) != len(nodes):
             raise ValueError(
                 f"Learned factors need features of shape [{len(nodes)}, f], not {list(features.shape)}."
             )
-        vars(self).update(nodes=nodes, features=features)
+        vars(self).update(nodes=nodes, features=features, columns=columns)
 
 
 Fixed = Table | Count | AllDifferent
@@ -158,6 +166,14 @@ def as_scopes(nodes: Any, kind: str) -> Tensor:
         hint = " For one factor, pass [nodes]." if nodes.ndim == 1 and nodes.size else ""
         raise ValueError(f"The nodes of {kind} must have shape [factors, n], not {list(nodes.shape)}.{hint}")
     return nodes
+
+
+def require_table_size(nodes: int, name: str) -> None:
+    """Refuse a table over more nodes than an array has room for axes."""
+    if nodes > _MOST_AXES:
+        raise ValueError(
+            f"{name} joins {nodes} nodes, but a table has an axis for each, and at most {_MOST_AXES}."
+        )
 
 
 def as_groups(factors: Any) -> tuple[Any, ...]:

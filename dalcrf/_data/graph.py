@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat, zip_longest
 from typing import Any
 
 import jax
@@ -21,6 +22,8 @@ from dalcrf._data.arrays import (
     refuse,
     surely,
 )
+from dalcrf._data.columns import Names, column_names, reordered
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.factors import Learned, as_groups
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree, static
@@ -49,6 +52,9 @@ class Graph(Pytree):
         node_mask: [nodes]. False is padding, and takes the node's edges and factors with it.
         factors: Groups of `dalcrf.factors.Learned`, over any number of nodes. Each has weights of its own.
 
+    Features may be data frames. `columns` then keeps their names, for the nodes, the edges and each group of
+    factors, and `batch` and a fitted model match them by name.
+
     Example:
         >>> Graph([[0.5], [1.0], [2.0]], [[0, 1], [1, 2]])
         Graph(3 nodes × 1 features, 2 edges × 1 features)
@@ -65,7 +71,9 @@ class Graph(Pytree):
     num_node_types: int = static()
     num_edge_types: int = static()
     factors: tuple[Learned, ...] = dataclasses.field(default=(), kw_only=True)
+    columns: tuple[Names, ...] = static(default=(), kw_only=True)
 
+    @usual_settings()
     def __init__(
         self,
         node_features: Any,
@@ -80,6 +88,11 @@ class Graph(Pytree):
         node_mask: Any = None,
         factors: Any = None,
     ) -> None:
+        groups = as_groups(factors)
+        columns = (
+            *map(column_names, (node_features, edge_features)),
+            *(getattr(g, "columns", None) for g in groups),
+        )
         node_features = _as_features(node_features, "node_features")
         nodes = len(node_features)
         edges = as_edges(edges, nodes)
@@ -106,7 +119,8 @@ class Graph(Pytree):
             graph_ids=np.zeros(nodes, np.int32),
             num_node_types=num_node_types,
             num_edge_types=num_edge_types,
-            factors=_as_learned(factors, nodes),
+            factors=_as_learned(groups, nodes),
+            columns=columns if any(columns) else (),
         )
 
     @property
@@ -135,6 +149,7 @@ class Graph(Pytree):
 
 
 @public()
+@usual_settings()
 def batch(graphs: Iterable[Graph]) -> Graph:
     """Join graphs into their disjoint union, with the nodes in order.
 
@@ -152,6 +167,8 @@ def batch(graphs: Iterable[Graph]) -> Graph:
     for position, graph in enumerate(graphs):
         if not isinstance(graph, Graph):
             raise TypeError(f"batch takes Graphs, but item {position} is a {type(graph).__name__}.")
+    columns = _common_columns(graphs)
+    graphs = [in_column_order(graph, columns, "an earlier graph") for graph in graphs]
     xp = namespace(graphs)
     sizes = [graph.num_nodes for graph in graphs]
     starts, offsets = np.cumsum([0, *sizes[:-1]], dtype=np.int32), None
@@ -172,7 +189,47 @@ def batch(graphs: Iterable[Graph]) -> Graph:
         num_node_types=max(graph.num_node_types for graph in graphs),
         num_edge_types=max(graph.num_edge_types for graph in graphs),
         factors=_joined_factors(graphs, starts),
+        columns=columns,
     )
+
+
+def in_column_order(graph: Graph, wanted: tuple[Names, ...], source: str) -> Graph:
+    """Put features that came from data frames in the order of the `wanted` columns, which are `source`'s."""
+    if not graph.columns:
+        return graph
+    subjects = [*_FEATURES, *(f"factors[{place}]" for place in range(len(graph.factors)))]
+    targets = [*wanted, *[None] * len(subjects)]
+    nodes, edges, *groups = (
+        reordered(table, names, target, subject, source)
+        for table, names, target, subject in zip(
+            _tables(graph), graph.columns, targets, subjects, strict=False
+        )
+    )
+    return graph.replace(
+        node_features=nodes,
+        edge_features=edges,
+        factors=tuple(
+            Learned(group.nodes, table) for group, table in zip(graph.factors, groups, strict=True)
+        ),
+        columns=(),
+    )
+
+
+def _tables(graph: Graph) -> list[Rows]:
+    return [graph.node_features, graph.edge_features, *(group.features for group in graph.factors)]
+
+
+def _common_columns(graphs: list[Graph]) -> tuple[Names, ...]:
+    """Return the first names of each kind of features. A graph that has such features must name them too."""
+    common = tuple(next(filter(None, names), None) for names in zip_longest(*(g.columns for g in graphs)))
+    for position, graph in enumerate(graphs if common else ()):
+        for table, names, wanted in zip(_tables(graph), graph.columns or repeat(None), common, strict=False):
+            if wanted and len(wanted) > 1 and len(table) and not names:
+                raise ValueError(
+                    f"Graph {position} has an array of features, where others have a data frame with the "
+                    f"columns {list(wanted)}. Give them all data frames, or all arrays."
+                )
+    return common
 
 
 def _joined(parts: list[Scopes], starts: np.ndarray) -> Scopes:
@@ -201,6 +258,7 @@ def _joined_factors(graphs: list[Graph], starts: np.ndarray) -> tuple[Learned, .
 
 
 @public()
+@usual_settings()
 def pad(
     graph: Graph, *, nodes: int | None = None, edges: int | None = None, factors: Sequence[int] | None = None
 ) -> Graph:
@@ -305,8 +363,8 @@ def bad_scopes(scopes: Scopes, nodes: int, name: str, *, ragged: bool = False) -
     return outside | repeats
 
 
-def _as_learned(factors: Any, nodes: int) -> tuple[Learned, ...]:
-    for place, group in enumerate(groups := as_groups(factors)):
+def _as_learned(groups: tuple[Any, ...], nodes: int) -> tuple[Learned, ...]:
+    for place, group in enumerate(groups):
         if not isinstance(group, Learned):
             raise TypeError(
                 f"A Graph's factors are dalcrf.factors.Learned, but factors[{place}] is a "

@@ -32,7 +32,7 @@ def require_memory(size: float, purpose: str, advice: str, *, on_host: bool = Fa
     limit = memory_limit(on_host=on_host)
     if size > limit:
         raise MemoryError(
-            f"{purpose} needs about {size / 1e9:,.2f} GB, and the limit is {limit / 1e9:,.2f} GB. "
+            f"{purpose} needs about {min(size, 1e30) / 1e9:,.2f} GB, and the limit is {limit / 1e9:,.2f} GB. "
             f"{advice} To change the limit, set the environment variable {_VARIABLE}."
         )
 

@@ -7,7 +7,12 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from dalcrf._data.arrays import as_array, as_integers, namespace
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.shapes import Flag, Mask, Tensor
+
+SIGNS = (
+    "Every label is -1 or 1. If those are two classes, pass labels > 0. If -1 marks nodes with no label, "
+    "mark them with None or -100, or leave them out by the mask."
+)
 
 
 def as_codes(labels: Any, name: str, void: Any = None) -> Int[Tensor, "..."]:
@@ -22,6 +27,15 @@ def as_codes(labels: Any, name: str, void: Any = None) -> Int[Tensor, "..."]:
     if void is not None:
         absent |= xp.isin(array, as_array(void))
     return xp.where(absent, -1, as_integers(xp.where(absent, xp.zeros_like(array), array), name))
+
+
+def are_signs(labels: Any, mask: Mask) -> Flag:
+    """Say whether the labels that a mask keeps are -1 and 1, and so could be two classes."""
+    array = as_array(labels)
+    array = np.where(missing(array), 0, array) if array.dtype == object else array
+    present = mask & ~np.ma.getmask(labels)
+    minus, plus = present & (array == -1), present & (array == 1)
+    return minus.any() & plus.any() & (~mask | minus | plus).all()
 
 
 def missing(labels: np.ndarray) -> Bool[np.ndarray, "..."]:

@@ -37,7 +37,8 @@ class ExactEngine(Engine):
         allowed, groups = structure(task)
         pairs = links(*(group.nodes for group in groups))
         return ExactEngine(
-            marginals_plan(allowed, groups, 1), components(pairs, pairs[:, 0] >= 0, len(allowed))
+            marginals_plan(allowed, groups, 1, on_host=backend is HOST),
+            components(pairs, pairs[:, 0] >= 0, len(allowed)),
         )
 
     def maximum(
@@ -85,13 +86,16 @@ def structure(task: Task) -> tuple[Mask, list[Group]]:
     return np.where(live[:, None], allowed, np.arange(task.num_labels) == 0), groups
 
 
-def marginals_plan(allowed: Mask, groups: list[Group], evaluations: int) -> Plan:
+def marginals_plan(allowed: Mask, groups: list[Group], evaluations: int, *, on_host: bool) -> Plan:
     """Plan to find the marginals so many times, or refuse a graph that is too wide."""
     entries = sum(math.prod(group.shape) for group in groups)
     purpose = f"Exact inference on tables of {entries:,} entries in all"
     # Each entry also has its position.
     require_memory(
-        2 * 8 * TABLE_COPIES * entries, purpose, "Pass fewer examples at a time, or use fewer labels."
+        2 * 8 * TABLE_COPIES * entries,
+        purpose,
+        "Pass fewer examples at a time, or use fewer labels.",
+        on_host=on_host,
     )
     return make_plan(allowed, groups, passes=MARGINALS * evaluations)
 

@@ -1,17 +1,29 @@
 """An estimator's classes: finding them among the labels, and giving predictions back as them."""
 
 import numbers
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from dalcrf._estimators.labels import VOID, is_void, members, plain, refuse_doubtful, refuse_signs
+from dalcrf._data.missing import is_missing
+from dalcrf._estimators.labels import (
+    NO_LABEL,
+    VOID,
+    is_ignored,
+    is_void,
+    members,
+    plain,
+    refuse_doubtful,
+    refuse_negative_classes,
+)
 
 
 def find_classes(values: list[Any], dtype: np.dtype, ignore_label: Any, given: Any) -> np.ndarray:
     """Return the given classes, or else these labels: in their own type, and sorted if they can be."""
-    refuse_signs(values, ignore_label, "recode the labels as y > 0")
+    if given is None:
+        refuse_negative_classes(values, ignore_label)
     found = _sorted_classes(values, ignore_label) if given is None else _given_classes(given, ignore_label)
     refuse_doubtful(values, ignore_label, () if given is None else found)
     if len(found) < 2:
@@ -45,11 +57,24 @@ def _given_classes(given: Any, ignore_label: Any) -> list[Any]:
     if isinstance(given, str | set | frozenset) or not np.iterable(given):
         raise TypeError(f"classes must be a list of labels, in order, not {given!r}.")
     names = [plain(name) for name in given]
-    if void := [name for name in names if is_void(name, ignore_label)]:
+    if void := [name for name in names if is_missing(name) or is_ignored(name, ignore_label)]:
         raise ValueError(f"classes holds {void[0]!r}, which means that a node has no label.")
     if len(set(names)) < max(len(names), 2):
         raise ValueError(f"classes must list two or more labels, each once, not {names}.")
     return names
+
+
+def refuse_unnamed_outside(classes: np.ndarray) -> None:
+    """Refuse span tags that have no "O", in a fit that is missing some: every token would be in a span."""
+    names = classes.tolist()
+    if set(names) == {"B", "I"} or all(
+        isinstance(name, str) and re.match("[BIMESLU]-.", name) for name in names
+    ):
+        raise ValueError(
+            f"The labels {names} are all tags of spans, and the other tokens have no label. None means any "
+            'label, so no token would be learned as outside. Tag the tokens that are outside as "O". To '
+            'learn from the labels as they are, pass classes=, and list "O" there unless no token is outside.'
+        )
 
 
 def require_classes(labels: Iterable[Any], classes: np.ndarray, source: str) -> None:
@@ -63,11 +88,13 @@ def require_classes(labels: Iterable[Any], classes: np.ndarray, source: str) -> 
 
 
 def as_classes(codes: np.ndarray, classes: np.ndarray, ignore_label: Any) -> np.ndarray:
-    """Look codes up. Padding gets `ignore_label`, or else -1 among numbers and None among other labels."""
+    """Look codes up. Padding gets `ignore_label`, or else -1 or -100 among numbers, and None among others."""
     if (codes != VOID).all():
         return classes[codes]
     numeric = classes.dtype.kind in "iuf"
-    void = VOID if ignore_label is None and numeric else ignore_label
+    void = ignore_label
+    if void is None and numeric:
+        void = next((mark for mark in (VOID, NO_LABEL) if mark not in classes), None)
     alike = isinstance(void, numbers.Real) if numeric else classes.dtype.kind == "U" and isinstance(void, str)
     choices = [*classes.tolist(), void]
     return (np.array(choices) if alike else np.fromiter(choices, object))[codes]

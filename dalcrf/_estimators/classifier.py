@@ -10,10 +10,10 @@ from sklearn.utils.validation import check_is_fitted
 from dalcrf._api.checks import as_count
 from dalcrf._api.predict import checked_method
 from dalcrf._data.graph import Graph, batch
-from dalcrf._data.notices import warn
+from dalcrf._data.notices import called_by
 from dalcrf._data.public import public
-from dalcrf._estimators.classes import as_classes, find_classes, require_classes
-from dalcrf._estimators.constraints import Constraints
+from dalcrf._estimators.classes import as_classes, find_classes, refuse_unnamed_outside, require_classes
+from dalcrf._estimators.constraints import Constraints, refuse_breaches
 from dalcrf._estimators.estimator import Estimator, with_intercept
 from dalcrf._estimators.examples import (
     Example,
@@ -23,9 +23,17 @@ from dalcrf._estimators.examples import (
     sentence_graph,
     shaped,
 )
-from dalcrf._estimators.features import EITHER, Sentence, Vocabulary
-from dalcrf._estimators.labels import VOID, refuse_doubtful, refuse_signs
-from dalcrf._estimators.named_weights import INTERCEPT, Axes, as_dict, as_matrix, check_pairs
+from dalcrf._estimators.features import Sentence, Vocabulary, spelling_of
+from dalcrf._estimators.labels import VOID, refuse_doubtful, refuse_negative_classes
+from dalcrf._estimators.named_weights import (
+    INTERCEPT,
+    Axes,
+    as_dict,
+    as_feature,
+    as_matrix,
+    as_row,
+    check_pairs,
+)
 from dalcrf._estimators.tagging import Tagging
 from dalcrf._estimators.targets import (
     IGNORED,
@@ -67,9 +75,10 @@ class CRFClassifier(Estimator):
         fit_intercept: Whether to give nodes a last feature that is always 1. It is regularised too.
         class_weight: A dict from labels to weights, or "balanced" for the inverse of their frequencies.
         ignore_label: The label of void nodes, such as 255. They are dropped, with their edges.
-        constraints: "BIO", "BILOU", "IOBES", "BMES", or a list of the pairs of labels that an edge may have.
-            They apply when predicting.
+        constraints: "BIO", "IOB1", "BILOU", "IOBES", "BMES", or a list of the pairs of labels that an edge
+            may have. They apply when predicting. Training labels that break them are refused.
         classes: All the labels, in the order that `classes_` is to have. Training need not see each one.
+            A negative number is a class only if it is listed here.
         min_count: Keep only the named features that are not 0 in at least so many training tokens.
         latent: Whether to sum over the labels that are not known. False drops their nodes, with their edges.
         method: "map" predicts the best labelling, and "marginal" the allowed one with the greatest sum of
@@ -165,19 +174,20 @@ class CRFClassifier(Estimator):
         targets = Targets.of_nodes(labels, examples, classes, self.ignore_label, "y")
         rows = np.concatenate(targets.codes)
         codes = np.where(rows < len(classes), rows, VOID)
-        weight = np.concatenate([*map(node_means, examples, sample_weights(sample_weight, examples))])
-        weight *= class_weights(self.class_weight, classes, codes)
+        repeats = np.concatenate([*map(node_means, examples, sample_weights(sample_weight, examples))])
+        if self.classes is None and (rows == VOID).any():
+            refuse_unnamed_outside(classes)
+        weight = repeats * class_weights(self.class_weight, classes, codes, repeats)
         weight *= rows != IGNORED if self.latent else codes >= 0
         if not weight[rows >= 0].any():
             raise ValueError(
                 "No node has both a label and a weight above 0, so there is nothing to learn from."
             )
-        graph, vocabulary = self._training_graph(examples)
+        graph, vocabulary = self._training_graph(examples, repeats)
         refuse_non_finite(non_finite(graph) & (weight > 0), examples)
         if self.constraints is not None:
-            rules = Constraints.of(self.constraints, classes)
-            if count := rules.count_breaches(np.asarray(graph.edges), np.asarray(graph.node_mask), codes):
-                warn(f"The training labels break the constraints in {count:,} places. Predictions will not.")
+            edges, trained = np.asarray(graph.edges), np.where(repeats > 0, codes, VOID)
+            refuse_breaches(self.constraints, classes, edges, np.asarray(graph.node_mask), trained)
 
         (columns, spelling), width = vocabulary or (None, "escaped"), graph.node_features.shape[1]
         axes = Axes(
@@ -199,14 +209,22 @@ class CRFClassifier(Estimator):
 
     @classmethod
     def from_weights(
-        cls, state_features: Mapping[Any, float], transition_features: Mapping[Any, float], **options: Any
+        cls,
+        state_features: Mapping[Any, float],
+        transition_features: Mapping[Any, float],
+        *,
+        spelling: str | None = None,
+        **options: Any,
     ) -> Self:
         """Build a tagger from sklearn-crfsuite's `state_features_` and `transition_features_`, or from ours.
 
         It takes the same feature dicts, and gives the same tags and marginals.
 
         Args:
-            **options: The estimator's. Pass `classes` to fix their order, or if a label has no weight at all.
+            spelling: "crfsuite" for its weights, or our tagger's `spelling_`. By default the names decide,
+                and where they cannot, a feature is looked up both ways.
+            **options: The estimator's. Pass the tagger's `classes`: their order breaks ties, and CRFsuite
+                lists no label that has no weight. With `fit_intercept=False`, "(intercept)" is a feature.
 
         Example:
             >>> crf = CRFClassifier.from_weights({("word:york", "B-LOC"): 2.0}, {("O", "B-LOC"): 1.0})
@@ -218,20 +236,22 @@ class CRFClassifier(Estimator):
         features = {feature for feature, _ in state_features}
         if others := [feature for feature in features if not isinstance(feature, str)]:
             raise TypeError(f"A tagger's features are named by text, but state_features has {others[0]!r}.")
-        intercept, names = INTERCEPT in features, sorted(features - {INTERCEPT})
-        crf = cls(fit_intercept=intercept).set_params(**options)
+        crf = cls(fit_intercept=INTERCEPT in features).set_params(**options)
+        intercept = [INTERCEPT] * bool(crf.fit_intercept)
+        names = sorted(features.difference(intercept))
         used = {label for _, label in state_features}.union(*transition_features)
         crf.classes_ = find_classes(list(used), np.dtype(object), crf.ignore_label, crf.classes)
         require_classes(used, crf.classes_, "The weights")
         labels = crf.classes_.tolist()
-        nodes = as_matrix(state_features, names + [INTERCEPT] * intercept, labels, "state_features")
+        nodes = as_matrix(state_features, names + intercept, labels, "state_features")
         pairs = as_matrix(transition_features, labels, labels, "transition_features")
         entropy = Exact() if crf.entropy is None else crf.entropy
         crf.model_, crf.certificate_ = Model(nodes[None], pairs[None, None], entropy), None
-        crf.vocabulary_, crf.n_features_in_ = dict(zip(names, itertools.count())), len(names)
-        crf.spelling_ = EITHER if any("=" in name for name in names) else "crfsuite"
+        crf.vocabulary_, crf.n_features_in_ = dict(zip(map(as_feature, names), itertools.count())), len(names)
+        crf.spelling_ = spelling_of(names, spelling)
         return crf
 
+    @called_by("estimator")
     def predict(self, X: Any, *, known: Any = None, allowed: Any = None) -> np.ndarray:
         """Return an array of objects, with each example's array of labels. Any number takes bounded memory.
 
@@ -244,6 +264,7 @@ class CRFClassifier(Estimator):
         tagging = self._tagging(X, known, allowed)
         return _ragged(map(self._labels, tagging.examples, self._codes(tagging)))
 
+    @called_by("estimator")
     def predict_proba(self, X: Any, *, known: Any = None, allowed: Any = None) -> np.ndarray:
         """Return each example's marginals, with a last axis in the order of `classes_`. See `predict`.
 
@@ -257,8 +278,9 @@ class CRFClassifier(Estimator):
     ) -> list[list[tuple[np.ndarray, float]]]:
         """Return the `k` best labellings of each chain or tree, best first, or all if there are fewer.
 
-        Each comes with its probability if `entropy_` is `Exact` or `TreeReweighted`, and otherwise with its
-        score. Examples with loops are refused. See `predict`.
+        Each comes with its probability in the exact CRF that has the model's weights. Those add up to
+        `predict_proba` if `entropy_` is `Exact` or `TreeReweighted`. Examples with loops are refused. See
+        `predict`.
 
         Example:
             >>> crf = CRFClassifier().fit([[{"word": "in"}, {"word": "york"}]], [["O", "B-LOC"]])
@@ -271,12 +293,15 @@ class CRFClassifier(Estimator):
             for number, example in enumerate(tagging.examples)
         ]
 
+    @called_by("estimator")
     def score(self, X: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Return the share of labelled nodes, or pixels, that are predicted right. Any of a set is right."""
         tagging = self._tagging(X)
         examples, classes = tagging.examples, self.classes_.tolist()
         labels = read_labels(y, examples, "y")
-        refuse_signs(values := labels_in_use(labels, examples), self.ignore_label, "recode them as y > 0")
+        values = labels_in_use(labels, examples)
+        if self.classes is None:
+            refuse_negative_classes(values, self.ignore_label)
         refuse_doubtful(values, self.ignore_label, classes)
         truths, candidates = Targets.of(labels, self.classes_, self.ignore_label)
         weights = sample_weights(sample_weight, examples)
@@ -298,6 +323,7 @@ class CRFClassifier(Estimator):
     def state_features_(self) -> dict[tuple[Any, Any], float]:
         """{(feature, label): weight}, without zeros. The intercept is the feature "(intercept)".
 
+        A feature of that name gets a backslash before it.
         Features of graphs are named by their column, or by (node type, column) if there are several types.
         """
         weights = np.asarray(self.model_.node_weights)
@@ -305,13 +331,14 @@ class CRFClassifier(Estimator):
 
     @property
     def transition_features_(self) -> dict[tuple[Any, Any], float]:
-        """{(label, next label): weight}, without zeros, if all edges have one table."""
+        """{(label, next label): weight}, if all edges have one table. A label with only zeros lists one."""
         weights, labels = np.asarray(self.model_.edge_weights), self.classes_.tolist()
         if weights.shape[:2] != (1, 1):
             raise AttributeError(
                 "Each edge type and feature has its own table here: see model_.edge_weights."
             )
-        return as_dict(weights[0, 0], labels, labels)
+        unused = itertools.compress(labels, ~(weights[0, 0].any(0) | weights[0, 0].any(1)))
+        return as_dict(weights[0, 0], labels, labels) | {(label, label): 0.0 for label in unused}
 
     def top_features(self, n: int = 10) -> dict[Any, list[tuple[Any, float]]]:
         """Return, for each class, the `n` node features that speak for it most, each with its weight.
@@ -342,10 +369,12 @@ class CRFClassifier(Estimator):
         features = list(self._axes().node_features[: weights.shape[1]])
         return features if len(weights) == 1 else list(itertools.product(range(len(weights)), features))
 
-    def _training_graph(self, examples: list[Example]) -> tuple[Graph, Vocabulary | None]:
+    def _training_graph(
+        self, examples: list[Example], repeats: np.ndarray
+    ) -> tuple[Graph, Vocabulary | None]:
         min_count = as_count(self.min_count, "min_count", 1)
         if isinstance(examples[0], Sentence):
-            vocabulary, rows = Vocabulary.learn(examples, min_count)
+            vocabulary, rows = Vocabulary.learn(examples, min_count, repeats)
             return sentence_graph(examples, rows), vocabulary
         if min_count > 1:
             raise ValueError("min_count drops named features, but a Graph's features have no names.")
@@ -389,7 +418,11 @@ class CRFClassifier(Estimator):
 
 
 def _feature_names(vocabulary: dict[str, int] | None, width: int) -> list[Any]:
-    return list(range(width)) if vocabulary is None else sorted(vocabulary, key=vocabulary.__getitem__)
+    return (
+        list(range(width))
+        if vocabulary is None
+        else [*map(as_row, sorted(vocabulary, key=vocabulary.__getitem__))]
+    )
 
 
 def _ragged(arrays: Iterable[np.ndarray]) -> np.ndarray:

@@ -14,7 +14,7 @@ from dalcrf._estimators.labels import (
     members,
     plain,
     refuse_doubtful,
-    refuse_signs,
+    refuse_negative_classes,
 )
 from dalcrf._estimators.targets import as_weights
 
@@ -53,8 +53,8 @@ def compare(truth: Any, predicted: Any, ignore_label: Any, classes: Any, sample_
 
     values, places, _ = Labels.of([*truth, *predicted])
     true, guessed = np.concatenate([np.zeros(0, np.int32), *(own.ravel() for own in places)]).reshape(2, -1)
-    if -1 not in classes:
-        refuse_signs(_in_use(values, true), ignore_label, "pass classes=[-1, 1]")
+    if not classes:
+        refuse_negative_classes(_in_use(values, true), ignore_label)
     valid = np.array([*map(counts, values)], bool)
     kept = valid[true]
     weight = _weights([sample_weight] if flat and sample_weight is not None else sample_weight, truth)

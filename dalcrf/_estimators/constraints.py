@@ -11,6 +11,7 @@ from dalcrf._estimators.classes import require_classes
 # Each scheme's prefixes: of tags that continue a span, of tags that need a next one, and of all tags.
 _SCHEMES = {
     "BIO": ("I", "", "BI"),
+    "IOB1": ("B", "", "BI"),  # B only parts two spans of one type, so like BIO's I it follows one.
     "BILOU": ("IL", "BI", "BILU"),
     "IOBES": ("IE", "BI", "BIES"),
     "BMES": ("ME", "BM", "BMES"),
@@ -61,6 +62,24 @@ class Constraints(NamedTuple):
         (labelled,) = (codes >= 0).nonzero()
         pairs = self.pairs[*codes[_live(edges, codes >= 0)].T]
         return int((~pairs).sum() + (~self.labels(edges, mask)[labelled, codes[labelled]]).sum())
+
+
+def refuse_breaches(
+    constraints: Any, classes: np.ndarray, edges: np.ndarray, mask: np.ndarray, codes: np.ndarray
+) -> None:
+    """Refuse training labels that the constraints do not allow, since the model could never predict them."""
+
+    def breaches(rules: Any) -> int:
+        return Constraints.of(rules, classes).count_breaches(edges, mask, codes)
+
+    if count := breaches(constraints):
+        other = {"BIO": "IOB1", "IOB1": "BIO"}.get(constraints) if isinstance(constraints, str) else None
+        advice = (
+            f"They follow constraints={other!r}, so pass that."
+            if other and not breaches(other)
+            else "Correct them, mark them as missing with None, or leave out constraints."
+        )
+        raise ValueError(f"The training labels break the constraints in {count:,} places. {advice}")
 
 
 @functools.lru_cache(maxsize=16)

@@ -16,10 +16,12 @@ from dalcrf._api.latent import fit_latent
 from dalcrf._api.predict import checked_method
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import memory_limit
+from dalcrf._data.notices import called_by
 from dalcrf._data.shapes import Seed
 from dalcrf._data.sparse import SparseRows
 from dalcrf._estimators.certificate import FitCertificate
-from dalcrf._estimators.named_weights import Axes, carried_over
+from dalcrf._estimators.labels import NO_LABEL
+from dalcrf._estimators.named_weights import INTERCEPT, Axes, carried_over
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 
@@ -27,7 +29,6 @@ _FIT_OPTIONS = ("regularization", "l1", "margin", "slots", "tolerance", "max_epo
 _CHUNK_NUMBERS = 2**23  # The most scores and features to hold at a time when predicting.
 _BYTES_PER_NUMBER = 128  # With padding and the solver's working copies, in float64.
 _DRAWN = (type(None), np.random.RandomState)  # The kinds of `random_state` from which a fit draws its seed.
-_NO_LABEL = -100  # -1 could be half of labels of ±1.
 
 
 class Estimator(BaseEstimator):
@@ -73,6 +74,7 @@ class Estimator(BaseEstimator):
         """Say whether the kind of entropy is open. A bare `Entropy` holds only the strength to give it."""
         return self.entropy is None or type(self.entropy) is Entropy
 
+    @called_by("estimator")
     def _learn(
         self, graph: Graph, codes: np.ndarray, weight: np.ndarray, num_labels: int, **options: Any
     ) -> None:
@@ -89,7 +91,7 @@ class Estimator(BaseEstimator):
         key = self._key()
         if isinstance(self.random_state, _DRAWN):
             key[1] = check_random_state(self.random_state).randint(2**31 - 1)
-        result = fit_latent(graph, np.where(codes < 0, _NO_LABEL, codes), key=key, **options)
+        result = fit_latent(graph, np.where(codes < 0, NO_LABEL, codes), key=key, **options)
         self.model_, self.certificate_ = jax.device_get(result.model), FitCertificate.of(result)
 
     def _start(self, init: Any, axes: Axes) -> Model | None:
@@ -108,7 +110,11 @@ class Estimator(BaseEstimator):
 
     def _key(self) -> Seed:
         """Return the words of `jax.random.key(seed)`. Predicting draws no seed, so that it repeats."""
-        seed = 0 if isinstance(self.random_state, _DRAWN) else as_count(self.random_state, "random_state", 0)
+        seed = (
+            0
+            if isinstance(self.random_state, _DRAWN)
+            else as_count(self.random_state, "random_state", 0, 2**32)
+        )
         return np.array([0, seed], np.uint32)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -119,7 +125,9 @@ def with_intercept(graph: Graph) -> Graph:
     """Append a constant 1 to each node's features."""
     rows: Any = graph.node_features
     if not isinstance(rows, SparseRows):
-        return graph.replace(node_features=_append(rows, 1))
+        nodes, *others = graph.columns or [None]
+        columns = ((*nodes, INTERCEPT), *others) if nodes else graph.columns
+        return graph.replace(node_features=_append(rows, 1), columns=columns)
     extended = SparseRows(
         _append(rows.columns, rows.width), _append(rows.values, 1), rows.width + 1, rows.overflow
     )

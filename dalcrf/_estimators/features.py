@@ -56,6 +56,17 @@ EITHER = "either"
 """For names that came from outside: CRFsuite's spelling, or ours for a feature that it does not find."""
 
 
+def spelling_of(names: list[str], given: str | None) -> str:
+    """Return the `given` spelling of names that came from outside, or else the one that they show."""
+    if given is not None and given not in (*_SPELLINGS, EITHER):
+        raise ValueError(f"spelling must be one of {[*_SPELLINGS]}, not {given!r}.")
+    if given is not None:
+        return given
+    if any("\\=" in name for name in names):
+        return "escaped"
+    return EITHER if any("=" in name for name in names) else "crfsuite"
+
+
 class Vocabulary(NamedTuple):
     """The column of each named feature, and how the names are spelled: a key of `_SPELLINGS`, or `EITHER`."""
 
@@ -63,8 +74,13 @@ class Vocabulary(NamedTuple):
     spelling: str
 
     @classmethod
-    def learn(cls, sentences: list[Sentence], min_count: int) -> tuple["Vocabulary", scipy.sparse.csr_array]:
-        """Number the features in the order of their names, and return the tokens' rows as well."""
+    def learn(
+        cls, sentences: list[Sentence], min_count: int, repeats: np.ndarray | None = None
+    ) -> tuple["Vocabulary", scipy.sparse.csr_array]:
+        """Number the features in the order of their names, and return the tokens' rows as well.
+
+        A token counts as often as its weight in `repeats`, and once if that is a fraction.
+        """
         spelling = "crfsuite" if any(sentence.from_crfsuite for sentence in sentences) else "escaped"
         seen: dict[str, int] = collections.defaultdict(itertools.count().__next__)
         entries = _Entries(spelling)
@@ -72,7 +88,10 @@ class Vocabulary(NamedTuple):
             entries.columns += map(seen.__getitem__, entries.add(sentence.tokens))
         rows = entries.rows(len(seen))
         rows.sum_duplicates()
-        counts = np.bincount(rows.indices[rows.data != 0], minlength=len(seen)).clip(min=1)
+        occurrences = rows.data != 0
+        if repeats is not None and min_count > 1:
+            occurrences = occurrences * np.ceil(repeats).repeat(np.diff(rows.indptr))
+        counts = np.bincount(rows.indices, occurrences, len(seen)).clip(min=1)
         names = sorted(itertools.compress(seen, counts >= min_count))
         if seen and not names:
             raise ValueError(

@@ -10,8 +10,8 @@ from dalcrf._data.graph import as_edges
 from dalcrf._data.memory import require_memory
 
 
-def label_edges(structure: Any, labels: np.ndarray) -> np.ndarray:
-    """Return the pairs of columns that a structure joins, given [rows, labels] of 0, 1 or negative."""
+def label_edges(structure: Any, labels: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Return the pairs of columns that a structure joins, given weighted rows of 0, 1 or negative."""
     count = labels.shape[1]
     if not isinstance(structure, str):
         edges = as_edges(structure, count)
@@ -22,17 +22,19 @@ def label_edges(structure: Any, labels: np.ndarray) -> np.ndarray:
         )
     if structure == "none":
         return as_edges([], count)
-    require_memory(128 * count**2, f"Pairing {count:,} labels", "Pass a list of pairs as structure.")
+    require_memory(
+        128 * count**2, f"Pairing {count:,} labels", "Pass a list of pairs as structure.", on_host=True
+    )
     if structure == "complete":
         return as_edges(np.transpose(np.triu_indices(count, 1)), count)
     # SciPy reads a length of 0 as no edge, and the information is at most log 2.
-    tree = scipy.sparse.csgraph.minimum_spanning_tree(np.triu(1 - _mutual_information(labels), 1))
+    tree = scipy.sparse.csgraph.minimum_spanning_tree(np.triu(1 - _mutual_information(labels, weight), 1))
     return as_edges(np.transpose(tree.nonzero()), count)
 
 
-def _mutual_information(labels: np.ndarray) -> np.ndarray:
+def _mutual_information(labels: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Compare every two columns, over the rows where both are present."""
     indicators = np.stack([labels.T == 0, labels.T == 1]).astype(float)
-    joint = np.einsum("air,bjr->abij", indicators, indicators, optimize=True)
-    joint /= np.maximum(joint.sum((0, 1)), 1)
+    joint = np.einsum("air,bjr->abij", indicators * weight, indicators, optimize=True)
+    joint /= np.maximum(joint.sum((0, 1)), 1e-300)
     return scipy.special.rel_entr(joint, joint.sum(1)[:, None] * joint.sum(0)).sum((0, 1))

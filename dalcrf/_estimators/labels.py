@@ -10,6 +10,8 @@ import numpy as np
 from dalcrf._data.missing import is_missing
 
 VOID = -1
+NO_LABEL = -100
+"""The negative label that is never taken for a class."""
 
 _MARKS_AS_TEXT = ("-100", "nan", "<NA>")
 _VOID_PIXELS = (255, 65535)
@@ -84,12 +86,18 @@ def members(label: Any) -> list[Any]:
     return sorted(label, key=repr) if isinstance(label, frozenset) else [label]
 
 
-def refuse_signs(values: Collection[Any], ignore_label: Any, as_class: str) -> None:
-    """Refuse labels that are all -1 and +1. `as_class` says how to make -1 a class."""
-    if {label for label in values if not is_missing(label)} == {-1, 1} and not is_ignored(-1, ignore_label):
+def refuse_negative_classes(values: Collection[Any], ignore_label: Any) -> None:
+    """Refuse negative labels that may be classes: -1 with 1 and perhaps 0, or two different ones."""
+    found = {label for value in values for label in members(value) if not is_missing(label)}
+    found = {label for label in found if label != NO_LABEL and not is_ignored(label, ignore_label)}
+    negative = {label for label in found if is_void(label, None)}
+    if len(negative) > 1 or found in ({-1, 1}, {-1, 0, 1}):
+        known = sorted(found - negative, key=repr)
+        as_missing = f"classes={known}" if len(known) > 1 else f"ignore_label={max(negative)}"
         raise ValueError(
-            f"These are labels of ±1, and a negative label means that there is none. If -1 is a class, "
-            f"{as_class}. If it marks nodes with no label, pass ignore_label=-1, or mark them with None."
+            f"The labels {sorted(negative) + known} can be read two ways, since a negative label means that "
+            f"there is none. If the negative ones are classes, pass classes={sorted(negative) + known}. If "
+            f"they mark nodes with no label, pass {as_missing}, or mark those with None or -100."
         )
 
 

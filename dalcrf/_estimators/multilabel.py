@@ -11,8 +11,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dalcrf._api.predict import ModelScores, checked_method, model_scores, most_likely
 from dalcrf._data.arrays import as_floats, as_integers
+from dalcrf._data.columns import column_names, reordered
 from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.memory import require_memory
+from dalcrf._data.notices import called_by
 from dalcrf._data.public import public
 from dalcrf._estimators.estimator import Estimator, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges
@@ -43,6 +45,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
 
     Attributes:
         edges_: [pairs, 2], the joined columns of y.
+        label_names_: The names of y's columns if it was a data frame, by which later ones are matched.
         model_: The `dalcrf.Model`, with a node type per label and an edge type per pair.
         certificate_: The fit's `status`, `converged`, `primal`, `dual`, `gap`, `epochs` and `history`.
 
@@ -51,6 +54,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         >>> MultiLabelCRF().fit(X, y).predict([[-3.0], [3.0]]).tolist()
         [[0, 1], [1, 0]]
     """
+
+    label_names_: tuple[str, ...] | None = None  # Files of formats 1 to 3 have none.
 
     def __init__(
         self,
@@ -99,10 +104,12 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
             sample_weight: One number for each row.
             init: Weights to start from: a `Model` of this fit's shapes, or a fitted `MultiLabelCRF`.
         """
-        given, X, y = X, _finite(check_array(X, estimator=self, **_TABLES)), _as_table(y)
+        given, label_names = X, column_names(y)
+        X, y = _finite(check_array(X, estimator=self, **_TABLES)), _as_table(y)
         codes = _as_codes(y, X.shape[0], "y")
         present, weight = codes != VOID, _row_weights(sample_weight, len(y))
-        _refuse_signs(y, codes)
+        for column in range(y.shape[1]):
+            _refuse_signs(y[:, column], codes[:, column], f"Column {column} of y")
         if not present.any():
             raise ValueError("y holds no labels: negative entries are missing ones.")
         if not present.all() and not np.ptp(codes[present]):
@@ -110,7 +117,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         weight = weight * present.any(axis=1)  # A row with no label has a likelihood of 1.
         if not weight.any():
             raise ValueError("Every labelled row has a weight of zero, so there is nothing to learn from.")
-        labels, edges = y.shape[1], label_edges(self.structure, codes)
+        labels, edges = y.shape[1], label_edges(self.structure, codes, weight)
         require_memory(
             16 * len(y) * _row_size(X, labels, edges),
             f"A graph of {len(y):,} rows, each with {labels:,} labels and {len(edges):,} pairs,",
@@ -122,9 +129,10 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         self._learn(graph, codes.ravel(), weight.repeat(labels), 2, init=init)
         validate_data(self, given, skip_check_array=True)  # Keeps the number and the names of the features.
         dtype = np.array(y[present].tolist()).dtype if y.dtype == object else y.dtype
-        self.edges_, self.values_ = edges, np.array([0, 1], dtype)
+        self.edges_, self.values_, self.label_names_ = edges, np.array([0, 1], dtype), label_names
         return self
 
+    @called_by("estimator")
     def predict(self, X: Any, *, known: Any = None) -> np.ndarray:
         """Return labels [rows, labels], in the type of y. Any number of rows takes bounded memory.
 
@@ -138,6 +146,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         ]
         return self.values_[np.concatenate(codes)].reshape(-1, len(self.model_.node_weights))
 
+    @called_by("estimator")
     def predict_proba(self, X: Any, *, known: Any = None) -> np.ndarray:
         """Return the marginal probability [rows, labels] that each label is 1. See `predict`."""
         chances = [self._marginals(scores)[:, 1] for scores in self._scores(X, known)]
@@ -149,13 +158,16 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose labels are all right. Missing labels are left out."""
-        predicted, y = self.predict(X), _as_table(y)
+        predicted, y = self.predict(X), self._in_order(y, "y")
         codes = self._given(y[:, None] if y.ndim == 1 else y, len(predicted), "y")
-        _refuse_signs(y, codes)
+        _refuse_signs(y, codes, "y")
         weight = _row_weights(sample_weight, len(codes)) * (codes != VOID).any(axis=1)
         if not weight.any():
             raise ValueError("There is nothing to score: no row has both a label and a weight.")
         return float(np.average(((codes == predicted) | (codes == VOID)).all(axis=1), weights=weight))
+
+    def _in_order(self, table: Any, name: str) -> np.ndarray:
+        return reordered(_as_table(table), column_names(table), self.label_names_, name, "training")
 
     def _given(self, table: np.ndarray, rows: int, name: str) -> np.ndarray:
         codes, labels = _as_codes(table, rows, name), len(self.model_.node_weights)
@@ -172,7 +184,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         X, labels = _finite(validate_data(self, X, reset=False, **_TABLES)), len(self.model_.node_weights)
         rows, intercept = X.shape[0], self.model_.node_weights.shape[1] > X.shape[1]
         unknown = np.broadcast_to(VOID, (rows, labels))
-        known = unknown if known is None else self._given(_as_table(known), rows, "known")
+        known = unknown if known is None else self._given(self._in_order(known, "known"), rows, "known")
         for chunk in chunks([_row_size(X, labels, self.edges_)] * rows):
             graph = _graph(X[chunk], labels, self.edges_, intercept)
             yield model_scores(self.model_, graph, known[chunk].ravel())
@@ -255,9 +267,9 @@ def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
     return table
 
 
-def _refuse_signs(table: np.ndarray, codes: np.ndarray) -> None:
+def _refuse_signs(table: np.ndarray, codes: np.ndarray, name: str) -> None:
     if not (codes == 0).any() and set(Labels.of([table]).values) == {-1, 1}:
         raise ValueError(
-            "y holds labels of ±1, and a negative label means that there is none. If -1 is a class, recode "
-            "them as y > 0. If it marks missing labels, mark those with None, NaN or -100."
+            f"{name} holds labels of ±1, and a negative label means that there is none. If -1 is a class, "
+            "recode them as y > 0. If it marks missing labels, mark those with None, NaN or -100."
         )

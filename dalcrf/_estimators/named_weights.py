@@ -20,6 +20,16 @@ class Axes(NamedTuple):
     labels: Sequence[Hashable]
 
 
+def as_row(feature: str) -> str:
+    """Name a feature's row of weights, so that it is not taken for the intercept's."""
+    return f"\\{feature}" if feature.lstrip("\\") == INTERCEPT else feature
+
+
+def as_feature(row: str) -> str:
+    """Undo `as_row`."""
+    return row.removeprefix("\\") if row.lstrip("\\") == INTERCEPT else row
+
+
 def carried_over(model: Model, old: Axes, new: Axes) -> Model:
     """Move each weight to the place that has its names. Weights with a new name are 0."""
 

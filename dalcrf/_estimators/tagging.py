@@ -9,7 +9,7 @@ import numpy as np
 from dalcrf._api.labellings import top_k
 from dalcrf._api.model_pairs import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, model_scores, most_likely
-from dalcrf._data.graph import batch
+from dalcrf._data.graph import batch, in_column_order
 from dalcrf._estimators.constraints import Constraints
 from dalcrf._estimators.estimator import chunks, with_intercept
 from dalcrf._estimators.examples import (
@@ -24,6 +24,7 @@ from dalcrf._estimators.examples import (
 )
 from dalcrf._estimators.features import Vocabulary
 from dalcrf._estimators.targets import Targets
+from dalcrf._method.entropies import Exact
 from dalcrf._method.model import Model
 
 
@@ -72,7 +73,7 @@ class Tagging(NamedTuple):
                 )
 
     def ranked(self, number: int, k: int) -> list[tuple[np.ndarray, float]]:
-        """List the codes of an example's best labellings, each with its probability or else its score."""
+        """List the codes of an example's best labellings, each with its probability."""
         chunk, entropy = slice(number, number + 1), self.model.entropy
         scores = self._scores(chunk)
         if scores.factors:
@@ -84,10 +85,8 @@ class Tagging(NamedTuple):
         labels, values = np.asarray(best.labels), np.asarray(best.scores, float)
         _require_feasible(chunk, values[0] > -np.inf)
         labels, values = labels[values > -np.inf], values[values > -np.inf]
-        if is_likelihood(entropy):
-            values = np.exp(
-                np.minimum(values - self._marginals(chunk, scores)[1], 0) / float(entropy.strength)
-            )
+        log_partition = scores.marginals(Exact(entropy.strength))[1] if len(scores.nodes) else 0.0
+        values = np.exp(np.minimum(values - float(log_partition), 0) / float(entropy.strength))
         return list(zip(labels, values.tolist(), strict=True))
 
     def _chunks(self, *, tables: bool) -> Iterator[slice]:
@@ -146,7 +145,10 @@ class Tagging(NamedTuple):
         return ModelScores(nodes, pairs, sentence_edges(sentences), np.ones(len(nodes), bool), lengths)
 
     def _graph_scores(self, chunk: slice) -> ModelScores:
-        graph, count = batch(self.examples[chunk]), self.model.num_labels
+        names, *others = self.model.columns or [None]
+        columns = names and names[: self.width], *others
+        graph = batch(in_column_order(example, columns, "training") for example in self.examples[chunk])
+        count = self.model.num_labels
         if not graph.num_nodes:
             nodes, pairs = np.zeros((0, count), np.float32), np.zeros((count, count), np.float32)
             return ModelScores(nodes, pairs, np.zeros((0, 2), np.int32), np.zeros(0, bool))

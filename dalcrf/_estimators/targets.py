@@ -115,11 +115,15 @@ def _is_label_set(entry: Any) -> bool:
     return entry is None or isinstance(entry, set | frozenset)
 
 
-def class_weights(class_weight: Any, classes: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Return the weight of each node's class, which is 1 where its code is negative."""
+def class_weights(
+    class_weight: Any, classes: np.ndarray, codes: np.ndarray, repeats: np.ndarray
+) -> np.ndarray:
+    """Return the weight of each node's class, or 1 if its code is negative. `repeats` are sample weights."""
     if isinstance(class_weight, str) and class_weight == "balanced":
-        counts = np.bincount(codes[codes >= 0], minlength=len(classes))
-        weights = np.where(counts > 0, counts.sum() / np.maximum(np.count_nonzero(counts) * counts, 1), 1)
+        counts = np.bincount(codes[codes >= 0], repeats[codes >= 0], len(classes))
+        weights = np.divide(
+            counts.sum(), np.count_nonzero(counts) * counts, np.ones(len(counts)), where=counts > 0
+        )
     elif class_weight is None or isinstance(class_weight, Mapping):
         given = class_weight or {}
         require_classes(given, classes, "class_weight")

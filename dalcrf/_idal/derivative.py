@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dalcrf._data.arrays import constant
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.shapes import Count, Tensor, Weights
 from dalcrf._idal.response import Change, Linearisation, Point, one_block, reparametrised_tables, respond
 from dalcrf._idal.settling import settled
@@ -22,7 +24,6 @@ from dalcrf._method.problem import Problem, State
 from dalcrf._method.restriction import confine, on_all_labels
 from dalcrf._method.task import Task
 from dalcrf._method.ties import movable
-from dalcrf._runtime.derivatives import first_order_only
 
 Solution = tuple[tuple[Tensor, ...], Weights]
 
@@ -37,8 +38,9 @@ def optimum(task: Task, state: State, spare_epochs: Count) -> Solution:
 
 
 @optimum.defjvp
+@usual_settings()
 def _optimum_jvp(primals: tuple[Task, State, Count], tangents: tuple[Task, ...]) -> tuple[Solution, Solution]:
-    return optimum(*primals), _optimum_tangent(first_order_only(primals[0]), *primals[1:], tangents[0])
+    return optimum(*primals), _optimum_tangent(*primals, tangents[0])
 
 
 @jax.custom_jvp
@@ -48,6 +50,7 @@ def optimal_value(task: Task, state: State, spare_epochs: Count, bound: Array) -
 
 
 @optimal_value.defjvp
+@usual_settings()
 def _optimal_value_jvp(
     primals: tuple[Task, State, Count, Array], tangents: tuple[Task, ...]
 ) -> tuple[Array, Array]:
@@ -77,7 +80,8 @@ def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
 
 
 @jax.jit
-def _optimum_tangent(task: Task, state: State, spare_epochs: Count, tangent: Task) -> Solution:
+def _optimum_tangent(inputs: Task, state: State, spare_epochs: Count, tangent: Task) -> Solution:
+    task = constant(inputs)
     layout, (problem, solved) = task.sizes().whole(), _in_one_block(task, state)
     if problem.has_weights:
         solved = settled(problem, solved, spare_epochs)
@@ -98,7 +102,8 @@ def _optimum_tangent(task: Task, state: State, spare_epochs: Count, tangent: Tas
         at_rest = solved if problem.has_weights else settled(problem, solved, spare_epochs)
         return Linearisation.at(problem, _maximisers(problem, at_rest)[1], at_rest.counts)
 
-    (nodes, *groups), weights = respond(problem, linearise, jax.jvp(conditions, (task,), (tangent,))[1])
+    direct = jax.jvp(conditions, (task,), (tangent,))[1]
+    (nodes, *groups), weights = respond(problem, linearise, direct, inputs)
     weights = tuple(movable(own, cliques.ties) for own, cliques in zip(weights, block, strict=True))
     nodes = layout.nodes.collect(on_all_labels(nodes[None], layout.partition(state).kept, task.num_labels))
     sides = zip((layout.edges, *layout.factors), groups, strict=True)

@@ -24,7 +24,7 @@ from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start
-from dalcrf._runtime.placement import Placement
+from dalcrf._runtime.placement import Placement, mesh_advice
 
 
 class CliqueEngine(Engine):
@@ -58,7 +58,7 @@ class CliqueEngine(Engine):
             solver = best_store(solver, task.entropy, sizes, copies, warm and warm[0], seen)
         sizes.require(
             sizes.memory(copies, solver.active),
-            "Use fewer labels, slots or edges (superpixels, for images), or several hosts with mesh=.",
+            "Use fewer labels, slots or edges (superpixels, for images)." + mesh_advice(),
         )
         return self.replace(solver=solver)
 
@@ -99,7 +99,6 @@ class CliqueEngine(Engine):
         found, nodes, edges, factors = run.certificate, None, None, []
         spare_epochs = run.spare_steps(request.max_epochs)
         value = backend.differentiable(optimal_value)(task, solved, spare_epochs, found.primal)
-        # Tables that nobody sees get no derivative rule, since it would refuse the loss's Hessian.
         if with_tables or (backend is HOST and solved.kept is not None):
             nodes, edges, *factors = backend.differentiable(optimum)(task, solved, spare_epochs)[0]
             if solved.kept is not None:

@@ -173,16 +173,19 @@ class Linearisation(Pytree):
         return by_segment(values, components, len(self.block[0].weight))
 
 
-def respond(problem: Problem, linearise: Callable[[], Linearisation], direct: Change) -> Change:
+def respond(
+    problem: Problem, linearise: Callable[[], Linearisation], direct: Change, inputs: object
+) -> Change:
     """Return the move of the tables and the weights, or NaN in a component whose solve fails.
 
     Args:
         linearise: Gives the problem at its optimum. It runs only if the move is used.
         direct: The change of z + ∇h and of λw + Ψ(p - y), with p, w and ξ held.
+        inputs: What the problem depends on, as `self_adjoint` takes them.
     """
     # With the cliques' weights in, the map is symmetric.
     forces = tuple(c.weight * scores for c, scores in zip(one_block(problem), direct.tables, strict=True))
-    return self_adjoint(lambda change: _solve(linearise(), change), direct._replace(tables=forces))
+    return self_adjoint(lambda change: _solve(linearise(), change), direct._replace(tables=forces), inputs)
 
 
 class _Iterate(NamedTuple):

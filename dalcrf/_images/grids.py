@@ -10,6 +10,7 @@ from jaxtyping import Int
 from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import as_array, as_floats, namespace
 from dalcrf._data.chains import as_size, paired
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
@@ -57,6 +58,7 @@ def volume_edges(depth: int, height: int, width: int, *, connectivity: int = 6) 
 
 
 @public()
+@usual_settings()
 def grid(
     features: Any,
     *,
@@ -97,6 +99,7 @@ def grid(
 
 
 @public()
+@usual_settings()
 def volume(
     features: Any,
     *,

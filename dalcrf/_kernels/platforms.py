@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-import numpy as np
 from jax import lax
 
 from dalcrf._data.devices import current_device
@@ -28,11 +27,6 @@ def by_platform(on_cpu: Callable[[], Tree], on_accelerator: Callable[[], Tree]) 
 def runs_on_accelerator() -> bool:
     """Say where a call from the host runs. For a trace this is only a guess."""
     return current_device().platform != _CPU
-
-
-def finest_float() -> np.dtype:
-    """Return float64, unless calls from the host run on a TPU, which has none."""
-    return np.dtype(np.float32 if current_device().platform == "tpu" else np.float64)
 
 
 def platforms_to_plan_for(traced_cliques: int) -> tuple[bool, ...]:

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 
 from dalcrf._api.infer import Inference
-from dalcrf._data.arrays import as_array, is_traced
+from dalcrf._data.arrays import as_array, is_traced, namespace
+from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.shapes import Tensor
 from dalcrf._layer.padded import Batch, flat
 from dalcrf._runtime.backends import HOST, backend_for
@@ -21,7 +22,23 @@ LARGE = 1 << 20
 def together(function: Callable[..., Any], batch: Batch, **options: Any) -> Any:
     """Call `infer`, a loss or `decode` on the disjoint union."""
     per_node = jax.tree.map(flat, batch.per_node)
+    if "factors" in options:
+        options["factors"] = [_in_each_example(group, *batch.mask.shape) for group in options["factors"]]
     return function(flat(batch.logits), batch.pairs(flat), batch.union_edges(), **per_node, **options)
+
+
+def _in_each_example(group: Fixed, examples: int, nodes: int) -> Fixed:
+    """Repeat a group of factors, whose nodes are numbered within one example, for the union."""
+    xp = namespace(group.nodes)
+    repeated = jax.tree.map(
+        lambda rows: flat(namespace(rows).broadcast_to(rows, (examples, *rows.shape))), group
+    )
+    if isinstance(group, Table) and group.scores.ndim == len(group.shape):
+        repeated = repeated.replace(scores=group.scores)
+    starts = nodes * np.arange(examples, dtype=np.int32)[:, None, None]
+    # A traced node that is out of range must stay invalid, and not reach into the next example.
+    moved = xp.where(group.nodes >= nodes, -2, xp.where(group.nodes < 0, group.nodes, group.nodes + starts))
+    return repeated.replace(nodes=flat(moved))
 
 
 def apart(function: Callable[..., Any], batch: Batch, **options: Any) -> Any:
@@ -55,7 +72,7 @@ def apart(function: Callable[..., Any], batch: Batch, **options: Any) -> Any:
 
 def joined(stacked: Inference) -> Inference:
     """Return the union's result, given those of its examples. Its status is the first failure's."""
-    parts = {name: vars(stacked)[name] for name in ("nodes", "edges", "_multipliers")}
+    parts = {name: vars(stacked)[name] for name in ("nodes", "edges", "factors", "_multipliers")}
     return stacked.replace(
         **jax.tree.map(flat, parts),
         value=stacked.value.sum(),

@@ -12,7 +12,7 @@ from dalcrf._api.pair_arguments import Pairs
 from dalcrf._data.arrays import as_array, as_floats, as_signed, is_traced, namespace, nan_unless, refuse
 from dalcrf._data.chains import chain_edges
 from dalcrf._data.graph import as_edges, bad_edges, checked_mask
-from dalcrf._data.missing import as_codes
+from dalcrf._data.missing import SIGNS, are_signs, as_codes
 from dalcrf._data.shapes import EdgeList, Tensor
 from dalcrf._images.contrast import contrast_features
 from dalcrf._images.grids import lattice
@@ -96,12 +96,14 @@ def as_batch(logits: Tensor, given: dict[str, Any], structure: Structure, num_ty
     per_node = {name: _per_node(values, name, shape, rows) for name, values in given.items()}
     mask, valid = checked_mask(flat(per_node.pop("mask")) if "mask" in given else None, math.prod(rows))
     mask = mask.reshape(rows)
-    if "labels" in given:
-        per_node["labels"] = as_codes(per_node["labels"], "labels", void)
-        mask = mask & (per_node["labels"] >= 0)
     if "sample_weight" in given:
         per_node["sample_weight"] = as_floats(per_node["sample_weight"], "sample_weight")
         mask = mask & (per_node["sample_weight"] != 0)
+    if "labels" in given:
+        labels, per_node["labels"] = per_node["labels"], as_codes(per_node["labels"], "labels", void)
+        if shape[-1] == 2 and not is_traced(labels, mask, void) and not np.isin(-1, void):
+            refuse(are_signs(labels, mask), lambda _: SIGNS)
+        mask = mask & (per_node["labels"] >= 0)
     logits = nan_unless(valid, as_signed(logits, "logits")).reshape(*rows, shape[-1])
     return Batch(logits, per_node | {"node_mask": mask}, *_edges(structure, shape[:-1], mask, num_types))
 

@@ -45,7 +45,11 @@ class LikelihoodEngine(Engine):
         tables = sizes.nodes * sizes.labels + varied * sizes.edges * sizes.labels**2 + sizes.factor_entries()
         features = sizes.nodes * sizes.features[0] + sizes.edges * sizes.features[1]
         numbers = (2 * lbfgs.memory(weights) + _WEIGHT_COPIES) * weights + _TABLE_COPIES * tables
-        sizes.require(8 * (numbers + _FEATURE_COPIES * features), "Use fewer labels, features or examples.")
+        sizes.require(
+            8 * (numbers + _FEATURE_COPIES * features),
+            "Use fewer labels, features or examples.",
+            on_host=True,
+        )
         return self
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:

@@ -67,9 +67,9 @@ class Likelihood:
             for own in groups
         ]
         self.offsets = 0.0 if graph.node_offsets is None else graph.node_offsets.astype(np.float64)
-        self.allowed, self.free = allowed, make_oracle(engine, task)
+        self.allowed, self.free = allowed, make_oracle(engine, task, self.dtype)
         counts = [design.count for design in self.designs]
-        self.held = labelled(task, counts) if allowed is None else make_oracle(engine, task)
+        self.held = labelled(task, counts) if allowed is None else make_oracle(engine, task, self.dtype)
 
     def split(self, flat: np.ndarray) -> Weights:
         """View a flat vector in the shapes of the weights."""

@@ -12,7 +12,7 @@ from dalcrf._data.shapes import Tensor
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import ExactEngine, marginals_plan, structure
 from dalcrf._kernels.pair_scores import Tabled
-from dalcrf._kernels.platforms import finest_float
+from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.tables import cliques_last
 from dalcrf._method.task import Task, inference_task
@@ -50,11 +50,11 @@ A group's first axis has length 1 if its cliques share their scores. Their margi
 """
 
 
-def make_oracle(engine: Engine, task: Task) -> Oracle:
-    """Return the quickest oracle that gives this engine's answer."""
+def make_oracle(engine: Engine, task: Task, precision: np.dtype) -> Oracle:
+    """Return the quickest oracle that gives this engine's answer. `precision` is the caller's float type."""
     if isinstance(engine, ExactEngine):
         return _by_elimination(task)
-    general, weight = _by_inference(engine, task), task.edge_weight()
+    general, weight = _by_inference(engine, task, precision), task.edge_weight()
     first, second = task.graph.edges[weight > 0].T
     if not isinstance(engine, TreeEngine) or (second != first + 1).any() or (np.diff(first) <= 0).any():
         return general
@@ -92,7 +92,7 @@ def labelled(task: Task, counts: Sequence[int]) -> Oracle:
 
 def _by_elimination(task: Task) -> Oracle:
     weight, (allowed, groups) = task.weight.astype(np.float64), structure(task)
-    plan = marginals_plan(allowed, groups, EVALUATIONS)
+    plan = marginals_plan(allowed, groups, EVALUATIONS, on_host=True)
     shapes = [allowed.shape, *(own.shape for own in groups)]
 
     def oracle(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
@@ -103,13 +103,14 @@ def _by_elimination(task: Task) -> Oracle:
     return oracle
 
 
-def _by_inference(engine: Engine, task: Task) -> Oracle:
+def _by_inference(engine: Engine, task: Task, precision: np.dtype) -> Oracle:
     """Each call starts from the multipliers of the last."""
     planned, multipliers, groups = None, None, task.groups()
 
     def oracle(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
         nonlocal planned, multipliers
-        dtype: Tensor = finest_float()
+        # An accelerator is slow in float64, if it has it at all.
+        dtype: Tensor = precision if runs_on_accelerator() else np.dtype(np.float64)
         weights = [own.astype(dtype) for own in (task.weight, *(group.weight for group in groups))]
         (nodes, *tables), bests = zip(*(max_normalise(cliques_last(own)) for own in scores), strict=True)
         entropy = jax.tree.map(lambda leaf: np.array(leaf, dtype), task.entropy.replace(strength=1))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dalcrf._data.arrays import as_floats, refuse
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import PerClique, Scalar
@@ -62,6 +63,7 @@ class Entropy(Pytree):
         """Return a lower and an upper bound on the curvature of -h, over the whole simplex."""
         raise NotImplementedError(f"{type(self).__name__} must define curvature(tables, degrees).")
 
+    @usual_settings()
     def value(self, tables: Any, *, degrees: Any = None) -> Array:
         """Evaluate h = -f* on tables of shape [K], [nodes, K] or [edges, K, K].
 
@@ -70,6 +72,7 @@ class Entropy(Pytree):
         inner, degrees = _inward(tables, degrees)
         return self.height(inner, degrees).reshape(jnp.shape(as_floats(tables, "tables"))[:-1][:1])
 
+    @usual_settings()
     def conjugate(self, scores: Any, *, degrees: Any = None) -> tuple[Array, Array]:
         """Return f(z) = max ⟨z, μ⟩ + h(μ) over the simplex, and the maximiser. Shapes are as in `value`."""
         shape = as_floats(scores, "scores").shape
@@ -165,6 +168,7 @@ def _ascend(entropy: Entropy, scores: Array, degrees: Array) -> Array:
 
 
 @_ascend.defjvp
+@usual_settings()
 def _ascend_jvp(
     primals: tuple[Entropy, Array, Array], tangents: tuple[Entropy, Array, Array]
 ) -> tuple[Array, Array]:
@@ -184,8 +188,11 @@ def _rounds(low: PerClique, high: PerClique, like: Array) -> Array:
 
 def _inward(tables: Any, degrees: Any) -> tuple[Array, Array]:
     tables = jnp.asarray(as_floats(tables, "tables"))
-    if not 1 <= tables.ndim <= 3:
-        raise ValueError(f"Tables must be [K], [nodes, K] or [edges, K, K], not {list(tables.shape)}.")
+    if not 1 <= tables.ndim <= 3 or (tables.ndim == 3 and tables.shape[1] != tables.shape[2]):
+        raise ValueError(
+            f"Tables must be [K], [nodes, K] or [edges, K, K], not {list(tables.shape)}. For a batch of "
+            "nodes, reshape it to [nodes, K] or use jax.vmap."
+        )
     tables = jnp.atleast_2d(tables)
     if degrees is None:
         degrees = jnp.ones((len(tables), 2)) if tables.ndim == 3 else jnp.zeros(len(tables))

@@ -56,10 +56,10 @@ class Sizes(NamedTuple):
         data = 3 * (self.nodes * (self.features[0] + 4) + self.edges * (self.features[1] + 8))
         return self.itemsize * (copies * state + data + 12 * sum(self.weights))
 
-    def require(self, size: float, advice: str) -> None:
+    def require(self, size: float, advice: str, *, on_host: bool = False) -> None:
         """Refuse a fit that needs more bytes than there are."""
         purpose = f"Learning {self.labels:,} labels on {self.nodes:,} nodes and {self.edges:,} edges"
-        require_memory(size, purpose, advice)
+        require_memory(size, purpose, advice, on_host=on_host)
 
 
 def table_bytes(edges: int, labels: int, dtype: DTypeLike, kept: int | None = None) -> int:

@@ -5,8 +5,9 @@ from typing import Any
 from jaxtyping import Array, Float
 
 from dalcrf._data.arrays import as_array, as_floats
+from dalcrf._data.columns import Names
 from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Weights
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
@@ -21,6 +22,7 @@ class Model(Pytree):
         edge_weights: [edge types, f, K, K]. Rows are the labels of an edge's first node.
         entropy: The one it was learned with.
         factor_weights: [f, K, …, K] for each of a graph's groups of `Learned` factors.
+        columns: The names of the features, as in `Graph`, if it was learned from data frames.
 
     Example:
         >>> Model([[[1.0, -1.0]]], [[[[1.0, 0.0], [0.0, 1.0]]]])
@@ -31,9 +33,16 @@ class Model(Pytree):
     edge_weights: Float[Array, "edge_types edge_features labels labels"]
     entropy: Entropy
     factor_weights: tuple[Array, ...] = ()
+    columns: tuple[Names, ...] = static(default=())
 
     def __init__(
-        self, node_weights: Any, edge_weights: Any, entropy: Entropy = Gini(1.0), *, factor_weights: Any = ()
+        self,
+        node_weights: Any,
+        edge_weights: Any,
+        entropy: Entropy = Gini(1.0),
+        *,
+        factor_weights: Any = (),
+        columns: tuple[Names, ...] = (),
     ) -> None:
         nodes, edges = as_floats(node_weights, "node_weights"), as_floats(edge_weights, "edge_weights")
         if nodes.ndim != 3 or edges.ndim != 4 or edges.shape[2:] != (nodes.shape[2],) * 2:
@@ -49,7 +58,13 @@ class Model(Pytree):
                 f"factor_weights must list one [f, K, …, K] for each group, with K = {nodes.shape[2]}, but "
                 f"has shapes {[list(own.shape) for own in factors]}."
             )
-        vars(self).update(node_weights=nodes, edge_weights=edges, entropy=entropy, factor_weights=factors)
+        vars(self).update(
+            node_weights=nodes,
+            edge_weights=edges,
+            entropy=entropy,
+            factor_weights=factors,
+            columns=tuple(columns),
+        )
 
     def _weights(self) -> Weights:
         """Return all weights as solvers hold them, where factors too have an axis of types."""

@@ -15,7 +15,8 @@ import numpy as np
 
 from dalcrf._data.memory import require_memory
 
-FORMAT = 3
+FORMAT = 4
+_MOST_DEFLATED = 1032  # The format of zip files can shrink data by no larger factor.
 
 
 def write_archive(
@@ -59,6 +60,7 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
         damage_reported(f"{path} is not a dalcrf file, or it is cut off or damaged"),
     ):
         with zipfile.ZipFile(file) as archive:
+            _check_directory(archive, os.fstat(file.fileno()).st_size)
             size = sum(member.file_size for member in archive.infolist())
             require_memory(size, f"Loading {path}", "Load it on a larger machine.", on_host=True)
             # NumPy stops where a member's own header says, so it may never reach the check at the end.
@@ -76,6 +78,18 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str
             f"{path} has format {version}, and this dalcrf reads up to format {FORMAT}. Upgrade dalcrf."
         )
     return header, arrays
+
+
+def _check_directory(archive: zipfile.ZipFile, length: int) -> None:
+    """Raise unless the members' sizes are possible in a file of this length. No checksum covers them."""
+    for member in archive.infolist():
+        growth = 1 if member.compress_type == zipfile.ZIP_STORED else _MOST_DEFLATED
+        if (
+            member.compress_size > length
+            or member.file_size > growth * member.compress_size
+            or member.comment
+        ):
+            raise ValueError(f"the entry of {member.filename} in its directory is wrong")
 
 
 @contextlib.contextmanager

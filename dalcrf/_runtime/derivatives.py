@@ -23,10 +23,10 @@ def _refuse(reason: str, primals: object, tangents: object) -> NoReturn:
     raise NotImplementedError(reason)
 
 
-def first_order_only(tree: Tree) -> Tree:
-    """Return `tree`, and raise if it is differentiated. For use inside a derivative rule."""
-    reason = "dalcrf has first derivatives of its results, and second derivatives of `loss`, but none higher."
-    return refused(tree, None, reason)
+def first_order_only(tree: Tree, inputs: object = None) -> Tree:
+    """Return `tree`, and raise if it or the `inputs` are differentiated. For use inside a derivative rule."""
+    reason = "dalcrf has first derivatives of its results, and second derivatives of values and losses alone."
+    return refused(tree, inputs, reason)
 
 
 @jax.custom_jvp

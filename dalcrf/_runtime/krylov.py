@@ -7,18 +7,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from dalcrf._runtime.derivatives import first_order_only
+
 Tree = TypeVar("Tree")
 
 
-def self_adjoint(apply: Callable[[Tree], Tree], tangent: Tree) -> Tree:
-    """Return `apply(tangent)` for a symmetric linear map, which reverse mode then applies as it is."""
+def self_adjoint(apply: Callable[[Tree], Tree], tangent: Tree, inputs: object = None) -> Tree:
+    """Return `apply(tangent)` for a symmetric linear map, which reverse mode then applies as it is.
+
+    The map depends on the `inputs`, and has no derivative in them. Asking for one raises, unless reverse mode
+    has found that nothing uses the result. So a value keeps its Hessian when tables are returned beside it.
+    """
     # JAX cannot transpose a solve in which one array of several is a known zero, so they are joined.
     vector, unravel = ravel_pytree(tangent)
 
     def on_vector(_: object, vector: Array) -> Array:
         return ravel_pytree(apply(unravel(vector)))[0]
 
-    return unravel(lax.custom_linear_solve(lambda same: same, vector, on_vector, symmetric=True))
+    def identity(vector: Array) -> Array:
+        return first_order_only(vector, inputs)
+
+    return unravel(lax.custom_linear_solve(identity, vector, on_vector, symmetric=True))
 
 
 def solve(

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dalcrf._data.graph import in_even_rows
+from dalcrf._data.notices import for_caller
 from dalcrf._data.shapes import Count, Seed, Tensor, Weights
 from dalcrf._kernels.compiling import compiled
 from dalcrf._kernels.platforms import runs_on_accelerator
@@ -122,6 +123,11 @@ class Placement:
     def advance(self, *arguments: Any) -> driver.Run:
         """Run `driver.advance` from the host."""
         return (driver.compiled_advance if self.mesh is None else _advance_program(self.mesh))(*arguments)
+
+
+def mesh_advice() -> str:
+    """Return what to add to the advice on a fit that is too large for one host."""
+    return for_caller(" Or spread the examples over several hosts with mesh=.", estimator="")
 
 
 def outside_any_mesh() -> AbstractContextManager[object]:

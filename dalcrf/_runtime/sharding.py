@@ -1,8 +1,7 @@
-"""Running in a program that is sharded, along explicit mesh axes or inside `jax.shard_map`.
+"""Running inside `jax.shard_map`.
 
-`as_array` has gathered what was split along explicit axes. Inside `shard_map`, a value's type says along
-which axes it varies, and a loop must keep the types of its carry. A solve uses no collective, so it is
-traced as if nothing varied, and its results get their types back.
+There a value's type says along which axes it varies, and a loop must keep the types of its carry. A solve
+uses no collective, so it is traced as if nothing varied, and its results get their types back.
 """
 
 import functools
@@ -23,10 +22,7 @@ def as_on_one_device(function: Callable[..., Tree], *arguments: object) -> Tree:
     """Call a function whose results vary along every axis that any argument varies along."""
     tracers, mesh = list(filter(is_traced, jax.tree.leaves(arguments))), jax.sharding.get_abstract_mesh()
     if not mesh.manual_axes:
-        # New arrays take the ambient mesh, which must be that of the arguments.
-        meshes = [own for leaf in tracers if not (own := jax.typeof(leaf).sharding.mesh).empty]
-        with jax.sharding.use_abstract_mesh(meshes[0] if meshes and mesh.empty else mesh):
-            return function(*arguments)
+        return function(*arguments)
     fixed = jnp.zeros((), bool)
     varying = sum((jnp.zeros_like(leaf, bool, ()) for leaf in tracers), fixed)
 

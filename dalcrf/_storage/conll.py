@@ -1,67 +1,180 @@
 """Tagged text in columns, as the CoNLL shared tasks publish it."""
 
+import csv
 import itertools
 import os
 import re
+from collections.abc import Iterator
 
 from dalcrf._data.public import public
 from dalcrf._storage.text import read_lines
 
-_CONLLU_COLUMNS = 10
-_CONLLU_ID = re.compile(r"\d+([-.]\d+)?")  # A word, a range of words, or an empty node.
+Row = tuple[str, ...]
+Rows = dict[int, Row]
+"""The columns of each line, by its number. A line that ends a sentence has none."""
+
+_CONLLU_ID = re.compile(r"(\d{1,9})(?:([-.])\d+)?")  # A word, a range of words, or an empty node.
+_METADATA = re.compile(r"# *[\w.-]+ = |#(begin|end) document")
 
 
 @public("dalcrf.io")
-def read_conll(path: str | os.PathLike[str]) -> list[list[tuple[str, ...]]]:
-    """Read a file with a row for each token, such as CoNLL-2000, CoNLL-2003, CoNLL-U or WNUT-17.
+def read_conll(
+    path: str | os.PathLike[str],
+    *,
+    encoding: str = "utf-8",
+    delimiter: str | None = None,
+    comments: bool | str | None = None,
+) -> list[list[tuple[str, ...]]]:
+    """Read a file with a row for each token, such as CoNLL-2000 to 2003, CoNLL-U, GermEval or WNUT-17.
 
-    Tabs separate the columns if the rows have any, and otherwise spaces do. A line of white space ends a
-    sentence. `-DOCSTART-` is left out, and so are CoNLL-U's comments, ranges and empty nodes. In other
-    files `#` is a token like any other.
+    A line with no columns ends a sentence. `-DOCSTART-` is left out, and so are CoNLL-U's ranges and empty
+    nodes, if the words are numbered as in CoNLL-U.
 
     Args:
-        path: A UTF-8 file, plain, `.gz` or `.xz`.
+        path: The file, plain, `.gz` or `.xz`.
+        encoding: As in `open`. CoNLL-2002 is in "latin-1".
+        delimiter: The character between the columns of a spreadsheet's export, whose cells may be quoted. By
+            default tabs separate the columns if the rows have any, and otherwise spaces do.
+        comments: Whether the lines that start with `#` are comments, or the text that comments start with.
+            By default they are if their columns or their place show it, and a token `#` stays.
 
     Returns:
         A list of sentences, each with a tuple of text for each token.
 
     Raises:
-        ValueError: With the line, if a row has another number of columns than the first, or is not UTF-8.
+        ValueError: With the line, if a row has another number of columns than the first, or if the file can
+            be read in two ways. It names the argument that settles which.
 
     Example:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = pathlib.Path(folder, "train.txt")
-        ...     _ = path.write_text("in O\\nYork B-LOC\\n\\n# O\\n")
+        ...     _ = path.write_text("# sent_id = 1\\nin O\\nYork B-LOC\\n\\n# O\\n")
         ...     read_conll(path)
         [[('in', 'O'), ('York', 'B-LOC')], [('#', 'O')]]
     """
-    lines = ["" if line.startswith("-DOCSTART-") else line.rstrip() for line in read_lines(path)]
-    tabs = any("\t" in line for line in lines)
-    rows = {number: _columns(line, tabs) for number, line in enumerate(lines, start=1)}
-    first = next((row for row in rows.values() if row and not row[0].startswith("#")), ())
-    conllu = len(first) == _CONLLU_COLUMNS and _CONLLU_ID.fullmatch(first[0])
-    if conllu:
-        rows = {number: row for number, row in rows.items() if not _is_no_word(row)}
+    if delimiter is not None and not (isinstance(delimiter, str) and len(delimiter) == 1):
+        raise ValueError(f"delimiter must be one character, such as ',', not {delimiter!r}.")
+    text = read_lines(path, encoding, "Pass its encoding=, such as 'latin-1' or 'utf-16',")
+    lines = {
+        number: "" if line.lstrip('"').startswith("-DOCSTART-") else line.rstrip()
+        for number, line in enumerate(text, start=1)
+        if not (comments and line.startswith("#" if comments is True else comments))
+    }
+    data = [line for line in lines.values() if line and not line.startswith("#")]
+    separator = delimiter or ("\t" if any("\t" in line for line in data or lines.values()) else " ")
+    if delimiter is None:
+        _refuse_spreadsheet(path, data, separator)
+    quoted = delimiter is not None and all(_cells(line, separator) is not None for line in data)
+    rows = {number: _columns(line, separator, quoted) for number, line in lines.items()}
+    if comments is None:
+        rows = _without(rows, set(_comments(path, lines, rows)))
+    rows = _without(rows, _ranges_and_empty_nodes(rows))
+
     start, width = next(((number, len(row)) for number, row in rows.items() if row), (0, 0))
     for number, row in rows.items():
         if row and len(row) != width:
+            between = {"\t": "Tabs", " ": "Spaces"}.get(separator, repr(separator))
+            comment = lines[number].startswith("#") or lines[start].startswith("#")
             raise ValueError(
-                f"{path}, line {number}: {lines[number - 1][:80]!r} has {len(row)} columns, but line {start} "
-                f"has {width}. {'Tabs' if tabs else 'Spaces'} separate the columns of this file."
+                f"{path}, line {number}: {lines[number][:80]!r} has {len(row)} columns, but line {start} has "
+                f"{width}. {between} separate the columns of this file, which delimiter= changes."
+                + " If # starts a comment, pass comments=True."
+                * comment
             )
-    return [list(sentence) for filled, sentence in itertools.groupby(rows.values(), bool) if filled]
+    return [[row for _, row in sentence] for sentence in _sentences(rows)]
 
 
-def _columns(line: str, tabs: bool) -> tuple[str, ...]:
+def _cells(line: str, delimiter: str) -> list[str] | None:
+    """Read a line as a spreadsheet writes it, or return None if its quotes do not pair up."""
+    try:
+        return next(csv.reader([line], delimiter=delimiter, strict=True), [])
+    except csv.Error:
+        return None
+
+
+def _columns(line: str, separator: str, quoted: bool) -> Row:
+    cells = (_cells(line, separator) if quoted else None) or line.split(separator)
     # Other white space, such as a no-break space, may be a token or a part of one.
-    if tabs and line:
-        return tuple(column.strip(" ") or column for column in line.split("\t"))
-    return tuple(filter(None, line.split(" ")))
+    if separator == " " or not any(cells):
+        return tuple(filter(None, cells))
+    return tuple(cell.strip(" ") or cell for cell in cells)
 
 
-def _is_no_word(row: tuple[str, ...]) -> bool:
-    """Say whether a row of CoNLL-U is a comment, a range or an empty node."""
-    return bool(row) and (
-        row[0].startswith("#") or bool(_CONLLU_ID.fullmatch(row[0]) and not row[0].isdecimal())
+def _refuse_spreadsheet(path: str | os.PathLike[str], lines: list[str], separator: str) -> None:
+    """Raise if every line is a row of a spreadsheet, which plain splitting would misread."""
+    for delimiter in (",", ";", "\t") if lines else ():
+        if delimiter == separator:
+            quoted = all(line.startswith('"') or line.endswith('"') for line in lines)
+            doubled = any(line.startswith('""""\t') for line in lines)
+            suspect = quoted or doubled
+        else:
+            suspect = separator == " " and all(delimiter in line for line in lines)
+        if suspect and None not in (rows := [_cells(line, delimiter) for line in lines]):
+            widths = {len(row) for row in rows if row}
+            if (
+                len(widths) == 1
+                and min(widths) > 1
+                and (delimiter == separator or not _has_own_columns(lines, delimiter))
+            ):
+                raise ValueError(
+                    f"{path} looks like a spreadsheet's export, with rows such as {lines[0][:80]!r}. Pass "
+                    f"delimiter={delimiter!r} to read it as one."
+                )
+
+
+def _has_own_columns(lines: list[str], delimiter: str) -> bool:
+    """Say whether spaces part every line after a first column that does not end in the delimiter."""
+    return all(" " in line and not line.split(" ")[0].endswith(delimiter) for line in lines)
+
+
+def _comments(path: str | os.PathLike[str], lines: dict[int, str], rows: Rows) -> Iterator[int]:
+    """Yield the lines that start with `#` and are no tokens. Only those around a sentence can be comments."""
+    data = [row for number, row in rows.items() if row and not lines[number].startswith("#")]
+    if len(data) == sum(map(bool, rows.values())):
+        return
+    numbered = bool(data) and all(_CONLLU_ID.fullmatch(row[0]) for row in data)
+    around = []
+    for sentence in _sentences(rows):
+        numbers = [number for number, _ in sentence]
+        head = list(itertools.takewhile(lambda number: lines[number].startswith("#"), numbers))
+        tail = itertools.takewhile(lambda number: lines[number].startswith("#"), numbers[len(head) :][::-1])
+        around += [(number, True) for number in head] + [(number, False) for number in tail]
+    heads = {number for number, leads in around if leads}
+    tags = {row[-1] for number, row in rows.items() if row and number not in heads}
+    for number, leads in around:
+        row = rows[number]
+        other_columns = "\t" in row[0] or (data and len(row) != len(data[0]))
+        if numbered or other_columns or _METADATA.match(lines[number]):
+            yield number
+        elif leads and row[0] == "#" and data and row[-1] not in tags and len(row) > 1:
+            raise ValueError(
+                f"{path}, line {number}: {lines[number][:80]!r} may be a comment, or the token # with a tag "
+                "that no other token has. Pass comments=True, or comments=False."
+            )
+
+
+def _ranges_and_empty_nodes(rows: Rows) -> set[int]:
+    """Return their lines, if the first column numbers each sentence's words as CoNLL-U does."""
+    found = set()
+    for sentence in _sentences(rows):
+        words = 0
+        for number, row in sentence:
+            match = _CONLLU_ID.fullmatch(row[0])
+            if not match or len(row) < 3 or (match[2] and int(match[1]) != words + (match[2] == "-")):
+                return set()
+            if match[2]:
+                found.add(number)
+            else:
+                words = int(match[1])
+    return found
+
+
+def _sentences(rows: Rows) -> Iterator[list[tuple[int, Row]]]:
+    return (
+        list(run) for filled, run in itertools.groupby(rows.items(), lambda line: bool(line[1])) if filled
     )
+
+
+def _without(rows: Rows, numbers: set[int]) -> Rows:
+    return {number: row for number, row in rows.items() if number not in numbers}

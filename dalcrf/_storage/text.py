@@ -10,16 +10,18 @@ from typing import Any
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
 
 
-def read_lines(path: str | os.PathLike[str]) -> list[str]:
-    """Read UTF-8 with any line ends. A name that ends in .gz or .xz is unpacked."""
+def read_lines(
+    path: str | os.PathLike[str], encoding: str = "utf-8", advice: str = "Save it as UTF-8"
+) -> list[str]:
+    """Read text with any line ends. A name that ends in .gz or .xz is unpacked."""
     try:
-        with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
-            return file.read().split("\n")
+        with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rt", encoding=encoding) as file:
+            return file.read().removeprefix("\ufeff").split("\n")
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise ValueError(
-            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8 or, if it is compressed, end "
-            "its name in .gz or .xz."
+            f"{path}, line {line}: this is not {encoding.upper()} text. {advice} or, if it is compressed, "
+            "end its name in .gz or .xz."
         ) from error
     except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
         raise ValueError(

@@ -1,6 +1,7 @@
 """Networks in the format of the UAI inference competitions."""
 
 import decimal
+import itertools
 import math
 import os
 import sys
@@ -9,9 +10,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from jaxtyping import Float, Int
 
-from dalcrf._data.factors import Table
+from dalcrf._data.factors import Table, require_table_size
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
+from dalcrf._storage.table_orders import ORDERS, WrittenTable, rearranged
 from dalcrf._storage.text import format_suffix, read_lines
 
 Path = str | os.PathLike[str]
@@ -20,7 +22,7 @@ Evidence = Path | Mapping[int, int] | None
 
 @public("dalcrf.io")
 def read_uai(
-    path: Path, *, evidence: Evidence = None
+    path: Path, *, evidence: Evidence = None, order: str | None = None
 ) -> tuple[
     Float[np.ndarray, "nodes labels"], Float[np.ndarray, "edges labels labels"], Int[np.ndarray, "edges 2"]
 ]:
@@ -36,6 +38,10 @@ def read_uai(
             logarithms, and are the scores as they stand.
         evidence: Observed values, as {variable: value} or the path of an evidence file that holds one
             sample, with or without a leading count of samples. Other values of those variables get −inf.
+            A file that starts with 0 holds none.
+        order: How a table's entries are laid out: "uai", in which the last variable changes fastest, or as
+            "pgmpy" or "pyagrum" write them. The default is "uai", but a file that shows another writer is
+            refused.
 
     Returns:
         Node scores and edge scores in float64, and the edges.
@@ -49,7 +55,7 @@ def read_uai(
         >>> node_scores.tolist(), edge_scores.tolist(), edges.tolist()
         ([[0.0, 0.0], [0.0, -inf]], [[[0.0, -inf], [0.0, 0.0]]], [[0, 1]])
     """
-    node_scores, factors = _read(path, evidence, pairwise=True)
+    node_scores, factors = _read(path, evidence, order, pairwise=True)
     pairs: dict[tuple[int, ...], np.ndarray] = {}
     for scope, table in factors:
         scope, table = (scope[::-1], table.T) if scope[::-1] in pairs else (scope, table)
@@ -63,7 +69,7 @@ def read_uai(
 
 @public("dalcrf.io")
 def read_factors(
-    path: Path, evidence: Evidence = None
+    path: Path, evidence: Evidence = None, *, order: str | None = None
 ) -> tuple[Float[np.ndarray, "nodes labels"], list[Table]]:
     """Read any MARKOV or BAYES network, as node scores and `factors` for `dalcrf.infer` and `dalcrf.decode`.
 
@@ -79,7 +85,7 @@ def read_factors(
         >>> factors[0].nodes.tolist(), factors[0].shape
         ([[0, 1, 2]], (2, 2, 2))
     """
-    node_scores, factors = _read(path, evidence, pairwise=False)
+    node_scores, factors = _read(path, evidence, order, pairwise=False)
     groups: dict[tuple[int, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
     for scope, table in factors:
         axes = np.argsort(table.shape, kind="stable").tolist()
@@ -94,11 +100,13 @@ def read_factors(
 
 
 def _read(
-    path: Path, evidence: Evidence, *, pairwise: bool
+    path: Path, evidence: Evidence, order: str | None, *, pairwise: bool
 ) -> tuple[np.ndarray, list[tuple[tuple[int, ...], np.ndarray]]]:
     """Return the node scores, and the variables and scores of each factor over two or more."""
+    if order not in (None, *ORDERS):
+        raise ValueError(f"order must be one of {[*ORDERS]}, not {order!r}.")
     words = _Words(path)
-    sizes, scopes = _read_preamble(words, pairwise)
+    sizes, scopes, scope_comments = _read_preamble(words, pairwise)
     labels, factors = max(sizes), []
     edges = len({frozenset(scope) for scope in scopes if len(scope) == 2}) * pairwise
     require_memory(
@@ -110,8 +118,13 @@ def _read(
     )
     node_scores = np.where(np.arange(labels) < np.array(sizes)[:, None], 0.0, -np.inf)
     as_score = _score if format_suffix(path) == ".lg" else _log
-    for factor, scope in enumerate(scopes):
+    written = []
+    for factor, (scope, scope_comment) in enumerate(zip(scopes, scope_comments, strict=True)):
+        table_comment = words.comments.get(words.position + 1)
         table = _read_table(words, factor, [sizes[variable] for variable in scope], as_score)
+        written.append(WrittenTable(scope, table, scope_comment, table_comment))
+    tables = rearranged(written, order, bayes=words.words[0].upper() == "BAYES", name=str(path))
+    for scope, table in zip(scopes, tables, strict=True):
         if len(scope) > 1:
             factors.append((scope, table))
         else:
@@ -136,9 +149,17 @@ class _Words:
 
     def __init__(self, path: Path) -> None:
         self.path, self.position = path, 0
-        lines = [line.partition("#")[0].lstrip() for line in read_lines(path)]
+        parts = [line.partition("#") for line in read_lines(path)]
+        lines = [text.lstrip() for text, _, _ in parts]
         self.lines = [[] if line.startswith("c") else line.split() for line in lines]
         self.words = [word for line in self.lines for word in line]
+        # The comment that follows a word on its line, by the number of words up to there.
+        ends = itertools.accumulate(map(len, self.lines))
+        self.comments = {
+            end: comment.strip()
+            for end, line, (_, _, comment) in zip(ends, self.lines, parts, strict=True)
+            if line and comment
+        }
 
     def take(self, count: int, what: str) -> list[str]:
         if self.position + count > len(self.words):
@@ -148,8 +169,10 @@ class _Words:
 
     def integer(self, what: str, least: int = 0) -> int:
         [word] = self.take(1, what)
-        if not word.isdecimal() or int(word) < least:
-            raise self.error(f"{what} must be an integer of at least {least}, not {word!r}.")
+        if not word.isdecimal() or len(word) > 18 or int(word) < least:
+            raise self.error(
+                f"{what} must be an integer of at least {least}, and below 1e18, not {word[:40]!r}."
+            )
         return int(word)
 
     def finish(self, what: str) -> None:
@@ -163,27 +186,31 @@ class _Words:
         return ValueError(f"{self.path}, line {line}: {message}")
 
 
-def _read_preamble(words: _Words, pairwise: bool) -> tuple[list[int], list[tuple[int, ...]]]:
-    """Return each variable's number of labels, and each factor's variables."""
+def _read_preamble(
+    words: _Words, pairwise: bool
+) -> tuple[list[int], list[tuple[int, ...]], list[str | None]]:
+    """Return each variable's number of labels, each factor's variables, and any comment after those."""
     [kind] = words.take(1, "the header")
     if kind.upper() not in ("MARKOV", "BAYES"):
         raise words.error(f"the file must start with MARKOV or BAYES, not {kind[:40]!r}.")
     variables = words.integer("the number of variables", least=1)
     sizes = [words.integer(f"the label count of variable {v}", least=1) for v in range(variables)]
-    scopes = []
+    scopes, comments = [], []
     for factor in range(words.integer("the number of factors")):
         order = words.integer(f"the variable count of factor {factor}")
         if pairwise and order > 2:
             raise words.error(
                 f"factor {factor} joins {order} variables, and read_uai takes pairs. Use read_factors."
             )
+        require_table_size(order, f"{words.path}: factor {factor}")
         scope = tuple(words.integer(f"a variable of factor {factor}") for _ in range(order))
         if len(set(scope)) < order or max(scope, default=0) >= variables:
             raise words.error(
                 f"factor {factor} needs different variables from 0 to {variables - 1}, but has {list(scope)}."
             )
         scopes.append(scope)
-    return sizes, scopes
+        comments.append(words.comments.get(words.position))
+    return sizes, scopes, comments
 
 
 def _read_table(words: _Words, factor: int, shape: list[int], as_score: Callable[[str], float]) -> np.ndarray:
@@ -226,6 +253,8 @@ def _log(word: str) -> float:
 def _read_evidence(path: Path) -> dict[int, int]:
     """Read `count variable value ...`, which older files put after a count of samples."""
     words = _Words(path)
+    if words.words[:1] == ["0"]:  # Merlin's files switch their evidence off so, and keep its pairs.
+        return {}
     header, *rows = [line for line in words.lines if line] or [[]]
     # Several samples can also spell one longer sample, so only the lines tell them apart.
     if (

@@ -15,7 +15,7 @@ from dalcrf._method.task import Task
 from dalcrf._runtime import driver
 from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start
-from dalcrf._runtime.placement import Placement
+from dalcrf._runtime.placement import Placement, mesh_advice
 from dalcrf._runtime.threads import one_blas_thread
 from dalcrf._trees.fit_derivative import at_optimum
 from dalcrf._trees.inference import maximise
@@ -54,7 +54,7 @@ class TreeEngine(Engine):
         on_edges = sizes.itemsize * sizes.edges * (3 * sizes.features[1] + 32)
         sizes.require(
             sizes._replace(edges=0).memory(copies) + on_edges,
-            "Use fewer labels or features, or several hosts with mesh=.",
+            "Use fewer labels or features." + mesh_advice(),
         )
         shared = placement.backend.bucketed and placement.mesh is None
         return self.replace(packing=pack(task, self.blocks, placement.devices, placement.largest, shared))

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from dalcrf._data.arrays import constant
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.shapes import Scalar, Tables, Weights
 from dalcrf._kernels.pair_scores import Tabled, scale
 from dalcrf._method.roundoff import epsilon
@@ -55,6 +56,7 @@ def _weights(task: Task, solved: _Solved) -> Weights:
 
 
 @_weights.defjvp
+@usual_settings()
 def _weights_jvp(primals: tuple[Task, _Solved], tangents: tuple[Task, _Solved]) -> tuple[Weights, Weights]:
     task, solved = primals
     return _weights(task, solved), _weights_tangent(first_order_only(task), solved, tangents[0])
@@ -66,6 +68,7 @@ def _value(task: Task, solved: _Solved, values: Array) -> Array:
 
 
 @_value.defjvp
+@usual_settings()
 def _value_jvp(primals: tuple[Task, _Solved, Array], tangents: tuple) -> tuple[Array, Array]:
     task, solved, values = primals
     slope = _value_tangent(first_order_only(task), solved, tangents[0])

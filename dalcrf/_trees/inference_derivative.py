@@ -10,6 +10,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from dalcrf._data.arrays import constant
+from dalcrf._data.entry import usual_settings
 from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Scalar, Tables
 from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.tables import FORBIDDEN
@@ -33,6 +35,7 @@ def bound(field: Field, weight: PerClique, solution: Solution) -> Scalar:
 
 
 @bound.defjvp
+@usual_settings()
 def _bound_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     (field, weight, solution), (change, weight_change, _) = primals, tangents
     slopes = jax.tree.leaves(_gradient(field, weight, solution))
@@ -55,6 +58,7 @@ def _marginals(field: Field, solution: Solution, tables: EdgeTables) -> tuple[No
 
 
 @_marginals.defjvp
+@usual_settings()
 def _marginals_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     def read(field: Field, beliefs: Beliefs) -> Slopes:
         return beliefs.nodes.T, Tabled(edge_tables(field, beliefs))
@@ -70,6 +74,7 @@ def _shares(field: Field, solution: Solution) -> PerClique:
 
 
 @_shares.defjvp
+@usual_settings()
 def _shares_jvp(primals: tuple, tangents: tuple) -> tuple[PerClique, PerClique]:
     (field, (beliefs, _)), change = first_order_only(primals), tangents[0]
     on_edges = jax.jvp(
@@ -84,6 +89,7 @@ def _gradient(field: Field, weight: PerClique, solution: Solution) -> Slopes:
 
 
 @_gradient.defjvp
+@usual_settings()
 def _gradient_jvp(primals: tuple, tangents: tuple) -> tuple[Slopes, Slopes]:
     field, weight, (beliefs, messages) = primals
     bent = _curvature(functools.partial(_slopes, weight=weight), field, messages, _scores(tangents[0]))
@@ -103,7 +109,7 @@ def _curvature(
     read: Callable[[Field, Beliefs], Slopes], field: Field, messages: Tables | None, change: Slopes
 ) -> Slopes:
     """Return how a gradient of the bound, which `read` takes from the beliefs, moves with the scores."""
-    field = first_order_only(field)
+    inputs, field = field, constant(field)
 
     def found(scores: Slopes, messages: Tables | None) -> Slopes:
         moved = Field(field.schedule, *scores)
@@ -113,7 +119,7 @@ def _curvature(
         moved = None if messages is None else _message_change(field, messages, change)
         return jax.jvp(found, (_scores(field), messages), (change, moved))[1]
 
-    return krylov.self_adjoint(respond, change)
+    return krylov.self_adjoint(respond, change, inputs)
 
 
 def _message_change(field: Field, messages: Tables, change: Slopes) -> Tables:

@@ -1,5 +1,7 @@
 """Implicit derivatives against central differences, in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,7 +100,7 @@ def test_the_loss_has_gradient_mu_less_y_and_a_hessian_but_nothing_higher():
     np.testing.assert_allclose(first, marginals(nodes) - np.eye(3)[labels], atol=2e-3)
     step = 0.02 * np.eye(7, 3)
     np.testing.assert_allclose(second, (marginals(nodes + step) - marginals(nodes - step)) / 0.04, atol=0.01)
-    with pytest.raises(NotImplementedError, match="none higher"):
+    with pytest.raises(NotImplementedError, match="values and losses alone"):
         jax.eval_shape(jax.grad(lambda nodes: along(nodes)[1][0, 0]), nodes)
 
 
@@ -159,3 +161,18 @@ def test_a_constant_in_the_weights_costs_a_float32_gradient_nothing(kind):
     # Optimal weights sum to 0 over the labels, whatever the features.
     expected = gradient(features, wanted - wanted.mean(1, keepdims=True))
     assert np.abs(gradient(features, wanted + 1) - expected).max() < 1e-3 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(("name", "count"), [("Exact", 2), ("TreeReweighted", 3), ("Shannon", 3)])
+def test_a_value_has_a_hessian_when_tables_are_returned_beside_it(name, count):
+    nodes = np.random.default_rng(0).normal(size=(3, 2)).astype(np.float32)
+    scores, entropy = (np.eye(2), [[0, 1], [1, 2], [2, 0]][:count]), getattr(dalcrf, name)()
+    infer = functools.partial(dalcrf.infer, entropy=entropy, tolerance=1e-7)
+    step = 0.02 * np.eye(3, 2)
+    expected = (infer(nodes + step, *scores).nodes - infer(nodes - step, *scores).nodes) / 0.04
+    value = jax.hessian(lambda x: infer(x, *scores).value)(nodes)
+    loss = jax.hessian(lambda x: dalcrf.loss_with_info(x, *scores, [0, 1, 1], entropy=entropy), has_aux=True)
+    for hessian in (value, jax.jit(loss)(nodes)[0]):
+        np.testing.assert_allclose(np.tensordot(hessian, np.eye(3, 2)), expected, atol=0.01)
+    with pytest.raises(NotImplementedError, match="values and losses alone"):
+        jax.eval_shape(jax.hessian(lambda x: infer(x, *scores).nodes[0, 0]), nodes)

@@ -84,7 +84,7 @@ def test_exact_learning_is_maximum_likelihood(parity):
 
 def test_the_classifier_learns_parity_and_takes_constraints(parity):
     (graphs, labels), gaps = parity, parity[1].copy()
-    gaps[::3, 3] = -1
+    gaps[::3, 3] = -100
     crf = dalcrf.CRFClassifier(fit_intercept=False).fit(graphs, list(gaps))
     assert crf.score(graphs, list(labels)) == 1 and isinstance(crf.entropy_, dalcrf.Exact)
     assert crf.predict_proba(graphs[:1])[0].argmax(1).tolist() == labels[0].tolist()

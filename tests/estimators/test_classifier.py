@@ -109,7 +109,9 @@ def test_one_class_asks_for_two():
 
 @pytest.mark.parametrize(("void", "ignore"), [(-1, None), (-100, None), (None, None), (np.nan, None), (9, 9)])
 def test_a_void_label_masks_its_node(void, ignore):
-    crf = CRFClassifier(ignore_label=ignore, latent=void == ignore == 9)
+    crf = CRFClassifier(
+        ignore_label=ignore, latent=void == ignore == 9, classes=[0, 1] if void == -1 else None
+    )
     crf.fit(CHAINS, [[0, 0, 1, void], *CODES[1:]])
     shorter = CRFClassifier().fit([chain(np.c_[FEATURES[0][:3]]), *CHAINS[1:]], [[0, 0, 1], *CODES[1:]])
     assert crf.classes_.tolist() == [0, 1]
@@ -215,7 +217,7 @@ def test_allowed_pairs_give_the_best_allowed_labelling(crf):
         assert predicted.tolist() == ["ab"[code] for code in max(totals, key=totals.get)]
     with pytest.warns(dalcrf.ConvergenceWarning), pytest.raises(ValueError, match="No labelling"):
         ruled.predict(CHAINS[1:2], known=[["b", None, "a"]])
-    with pytest.warns(UserWarning, match="break the constraints in 2 places"):
+    with pytest.raises(ValueError, match="break the constraints in 2 places"):
         ruled.fit(CHAINS, named("a", "b"))
 
 
@@ -388,7 +390,7 @@ def test_predict_names_what_is_wrong(crf, examples, error, message):
         ({"constraints": "BILOU"}, {"y": named("O", "E-X")}, "'L-NP', 'U-NP', .* but got 'E-X'"),
         ({"classes": [0, 2]}, {}, r"holds 1, but the classes are \[0, 2\]"),
         ({"classes": [0, 1, 0]}, {}, "each once"),
-        ({"classes": [-1, 0, 1]}, {}, "holds -1, which means"),
+        ({"classes": [None, 0, 1]}, {}, "holds None, which means"),
         ({"min_count": 2}, {}, "no names"),
         ({"min_count": 0}, {}, "min_count must be"),
         ({"method": "best"}, {}, "'map' or 'marginal'"),
@@ -447,8 +449,8 @@ def test_missing_labels_of_pandas_and_masked_arrays_are_void():
 
 def test_signed_labels_are_refused_until_they_are_recoded_or_ignored():
     fitted = CRFClassifier().fit(CHAINS, CODES)
-    for call in (CRFClassifier().fit, CRFClassifier(classes=[0, 1]).fit, fitted.score):
-        with pytest.raises(ValueError, match="labels of ±1.*recode.*ignore_label=-1"):
+    for call in (CRFClassifier().fit, fitted.score):
+        with pytest.raises(ValueError, match=r"classes=\[-1, 1\].*ignore_label=-1"):
             call(CHAINS, named(-1, 1))
     assert fitted.set_params(ignore_label=-1).score(CHAINS, named(-1, 1)) == 1
     assert CRFClassifier(classes=[0, 1]).fit(CHAINS, named(None, 1)).certificate_.converged
@@ -562,7 +564,7 @@ def test_the_marginal_method_gives_the_valid_tagging_with_the_greatest_sum_of_ma
 
 
 def test_an_unfinished_span_breaks_bilou():
-    with pytest.warns(UserWarning, match="break the constraints in 5 places"):
+    with pytest.raises(ValueError, match="break the constraints in 5 places"):
         CRFClassifier(constraints="BILOU").fit(words(*TEXT), TAGS)
 
 
@@ -596,7 +598,7 @@ def test_the_top_k_are_the_best_valid_taggings_with_their_probabilities(tagger, 
     *tops, empty = crf.predict_top_k([*sentences, []], 5)
     for sentence, top in zip(sentences, tops, strict=True):
         labels, values = zip(*ranked_labellings(crf, sentence, "(O|B-X(I-X)*)*"), strict=True)
-        values = values if isinstance(entropy, dalcrf.Gini) else scipy.special.softmax(np.array(values) / 0.5)
+        values = scipy.special.softmax(np.array(values) / entropy.strength)
         assert [own.tolist() for own, _ in top] == list(labels[:5])
         np.testing.assert_allclose([value for _, value in top], values[:5], rtol=1e-4)
     assert [own.tolist() for own, _ in empty] == [[]]

@@ -90,7 +90,7 @@ def test_the_tree_has_the_most_mutual_information():
     best = max(
         sum(map(information.get, pairs)) for pairs in itertools.combinations(information, 4) if spans(pairs)
     )
-    tree = [*map(tuple, label_edges("tree", labels.astype(int)).tolist())]
+    tree = [*map(tuple, label_edges("tree", labels.astype(int), np.ones(len(labels))).tolist())]
     assert len(tree) == 4 and spans(tree) and sum(map(information.get, tree)) == pytest.approx(best)
 
 

@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import PIL.Image
 import pytest
 from flax import nnx
@@ -223,3 +224,39 @@ def test_a_traced_batch_of_images_agrees_with_cvxpy(monkeypatch, large):
     # Tables are within about √(tolerance · cliques) of the optimum.
     np.testing.assert_allclose(out.edges, wanted.edges, atol=5e-3)
     np.testing.assert_allclose(slope.reshape(8, 3), wanted.nodes - np.eye(3)[labels.ravel()], atol=5e-3)
+
+
+def test_labels_of_plus_and_minus_one_are_refused_unless_they_are_traced():
+    layer, logits, signs = dalcrf.nn.CRF(2, rngs=nnx.Rngs(0)), np.zeros((1, 3, 2)), np.array([[1, -1, 1]])
+    for call in (lambda: layer.loss(logits, signs), lambda: dalcrf.loss(logits[0], labels=signs[0])):
+        with pytest.raises(ValueError, match="Every label is -1 or 1"):
+            call()
+    for padded in (
+        layer.loss(logits, signs, mask=signs > 0),
+        layer.loss(logits, signs, ignore_label=-1),
+        jax.jit(lambda labels: layer.loss(logits, labels))(signs),
+    ):
+        assert float(padded) == pytest.approx(np.log(4))
+
+
+def test_factors_hold_in_each_example():
+    layer, logits = dalcrf.nn.CRF(2, entropy=dalcrf.Exact(), rngs=nnx.Rngs(0)), np.tile([0.0, 1], (2, 3, 1))
+    factors, labels = [dalcrf.factors.Count([[0, 1, 2]], 1)], np.eye(2, 3, dtype=int)
+    assert layer.decode(logits, factors=factors).sum(1).tolist() == [1, 1]
+    each = layer.loss(logits, labels, factors=factors, reduction="none")
+    np.testing.assert_allclose(each, np.log(1 + 3 * np.e) - 1, rtol=1e-5)
+    assert float(layer.loss(logits, labels, factors=factors)) == pytest.approx(float(each.sum()))
+    with pytest.raises(ValueError, match="outside 0 to 2"):
+        layer.decode(logits, factors=[dalcrf.factors.Count([[0, 3]], 1)])
+
+
+def test_constraints_on_the_first_and_last_labels_survive_weight_decay():
+    allowed = np.ones((3, 3), bool)
+    allowed[2, 1] = allowed[0, 2] = False  # Label 1 may not come first, nor label 0 last.
+    layer = dalcrf.nn.CRF(2, constraints=allowed, boundaries=True, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(layer, optax.adamw(0.1), wrt=nnx.Param)
+    logits, labels = np.zeros((1, 4, 2)), np.array([[0, 0, 1, -100]])
+    assert float(layer.loss(logits, labels)) == pytest.approx(np.log(2))
+    optimizer.update(layer, nnx.grad(lambda layer: layer.loss(logits, labels))(layer))
+    assert 0 < layer.loss(logits, labels) < np.log(2)
+    assert layer.decode(logits + [[[0, 9], [0, 0], [0, 0], [9, 0]]])[0, ::3].tolist() == [0, 1]

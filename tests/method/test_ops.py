@@ -136,3 +136,9 @@ def test_the_augmented_dual_follows_its_definition(float64):
     )
     found = jax.jit(lambda *point: ops.augmented_dual(graph, labels, *point, penalty=0.5, regularization=2))
     assert found(nodes, edges, multipliers) == near(expected)
+
+
+def test_a_batch_of_nodes_is_not_read_as_tables():
+    for method in (dalcrf.Gini().conjugate, dalcrf.Shannon().value):
+        with pytest.raises(ValueError, match="use jax.vmap"):
+            method(np.zeros((2, 5, 3)))

@@ -1,5 +1,7 @@
 """The code for accelerators: its answers on a CPU, and the shape of its programs for CUDA."""
 
+import re
+
 import jax
 import numpy as np
 import optax
@@ -85,5 +87,6 @@ def test_the_chain_loss_has_no_conditional_on_its_scores_for_cuda():
     slope = jax.grad(lambda logits, labels: layer.loss(logits, labels))
     arguments = np.zeros((3, 7, 4), np.float32), np.zeros((3, 7), int)
     # Only a CPU's quick product, which needs the conditional, multiplies matrices.
-    assert "dot_general" in jax.jit(slope).lower(*arguments).as_text()
-    assert "tensor<4x4xf32>, tensor<4x3xf32>" not in for_cuda(slope, *arguments)
+    product = re.compile(r"dot_general.*\(tensor<4x4xf32>, tensor<4x\d+xf32>\)")
+    assert product.search(jax.jit(slope).lower(*arguments).as_text())
+    assert not product.search(for_cuda(slope, *arguments))

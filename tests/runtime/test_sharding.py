@@ -81,6 +81,28 @@ def check_fit(mesh):
         dalcrf.fit(graph, labels, mesh=mesh, solver=dalcrf.ScalarIDAL())
 
 
+def check_vmap(mesh):
+    scores = np.random.default_rng(0).normal(size=(4, 3, 2)).astype(np.float32)
+    pairs, loop, labels = np.eye(2), [[0, 1], [1, 2], [2, 0]], [0, 1, 1]
+    for function in (
+        jax.grad(lambda nodes: dalcrf.loss(nodes, pairs, loop, labels)),
+        lambda nodes: dalcrf.infer(nodes, pairs, loop[:2], entropy=dalcrf.Exact()).nodes,
+        lambda nodes: dalcrf.decode(nodes, pairs, loop).labels,
+    ):
+        found = jax.jit(jax.vmap(function))(jax.device_put(scores, NamedSharding(mesh, BATCH)))
+        assert found.sharding.spec[0] == "batch"
+        np.testing.assert_allclose(np.asarray(found)[3], function(scores[3]), atol=5e-3)
+
+
+def check_a_partitioned_kernel(mesh):
+    with jax.set_mesh(mesh):
+        start = nnx.with_partitioning(nnx.initializers.ones, (None, None, None, "batch"))
+        layer = dalcrf.nn.CRF(2, kernel_init=start, rngs=nnx.Rngs(0))
+        assert layer.kernel[...].sharding.spec[3] == "batch"
+        loss = nnx.jit(lambda layer: layer.loss(np.zeros((1, 3, 2)), [[0, 1, 0]]))(layer)
+    assert float(loss) == pytest.approx(np.log(8))
+
+
 if __name__ == "__main__":
-    for check in (check_the_layer, check_fit):
+    for check in (check_the_layer, check_fit, check_vmap, check_a_partitioned_kernel):
         check(jax.make_mesh((2,), ("batch",)))

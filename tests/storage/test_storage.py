@@ -225,3 +225,16 @@ def test_a_header_that_makes_no_sense_is_a_value_error(model, path):
     write_archive(path, {"model": model}, {})
     with pytest.raises(ValueError, match="is damaged"):
         dalcrf.load(path)
+
+
+def test_a_flipped_bit_in_a_checkpoints_directory_is_harmless_or_called_damage(tmp_path):
+    graph, path = dalcrf.Graph(np.eye(3), [[0, 1], [1, 2], [2, 0]]), tmp_path / "state.npz"
+    dalcrf.fit(graph, [0, 1, 1], checkpoint=path)
+    whole, (_, arrays) = path.read_bytes(), read_archive(path)
+    for place in range(whole.index(b"PK\x01\x02"), len(whole)):
+        for bit in (1, 16, 128):
+            path.write_bytes(whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :])
+            try:
+                assert read_archive(path)[1].keys() == arrays.keys()
+            except ValueError as error:
+                assert "damaged" in str(error)
