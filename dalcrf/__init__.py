@@ -21,7 +21,7 @@ with _collector_paused():
     from dalcrf._idal.scalar import ScalarIDAL
     from dalcrf._idal.solver import IDAL
     from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
-    from dalcrf._method.entropies import Exact, Gini, QuadraticTRW, Shannon, TreeReweighted
+    from dalcrf._method.entropies import Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
     from dalcrf._method.entropy import Entropy
     from dalcrf._method.model import Model
     from dalcrf._runtime.status import Status
@@ -82,6 +82,7 @@ __all__ = [
     "QuadraticTRW",
     "ScalarIDAL",
     "Shannon",
+    "Shearer",
     "Status",
     "TopK",
     "TreeReweighted",

@@ -149,8 +149,8 @@ class Checks:
 def _uneven(entropy: Entropy, kind: str, low: PerClique, high: PerClique, row: int) -> str:
     return (
         f"{type(entropy).__name__} takes one weight for each component, but {kind} {row} joins weights of "
-        f"{low[row]:g} and {high[row]:g}, and the loss would not be convex. To weigh nodes or classes "
-        "(class_weight), use dalcrf.Shannon(), or a margin."
+        f"{low[row]:g} and {high[row]:g}, and the loss would not be convex. To weigh single nodes, use "
+        "dalcrf.Shearer(), or a margin."
     )
 
 

@@ -1,6 +1,5 @@
 """Which engine answers, and which entropy a user gets who names none."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,28 +7,23 @@ import numpy as np
 from dalcrf._api.checks import as_count
 from dalcrf._data.arrays import as_array, is_traced, possibly
 from dalcrf._data.graph import Graph, links
-from dalcrf._data.memory import memory_limit
 from dalcrf._data.segments import components
-from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar, Scopes
+from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar
 from dalcrf._data.sparse import SparseRows
-from dalcrf._elimination.engine import ExactEngine, fits_within, live_edges
-from dalcrf._elimination.order import HOPELESS
+from dalcrf._elimination.engine import ExactEngine, live_edges
+from dalcrf._elimination.width import wide_nodes
 from dalcrf._idal.cliques import CliqueSolver
 from dalcrf._idal.engine import CliqueEngine
 from dalcrf._idal.plain import UserSolver, plain_solver
 from dalcrf._idal.solver import IDAL, BlockIDAL
 from dalcrf._idal.stores import given_store
 from dalcrf._likelihood.engine import LikelihoodEngine
-from dalcrf._likelihood.oracles import EVALUATIONS
-from dalcrf._method.entropies import Exact, Gini, Shannon, TreeReweighted, WholeGraphEntropy
+from dalcrf._method.entropies import Exact, Gini, Shannon, Shearer, TreeReweighted, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import table_bytes
 from dalcrf._method.task import Task
 from dalcrf._runtime.engine import Engine
 from dalcrf._trees.engine import TreeEngine
 
-# Seconds that a relaxation takes: to compile, and in a whole solve for each entry of an edge's table.
-_COMPILING, _PER_ENTRY = 5.0, 1e-6
 _FEW_EXAMPLES, _LONG, _FEW_WEIGHTS = 32, 200, 1e6
 _LARGE = 30.0  # The root mean square of a feature.
 
@@ -83,7 +77,7 @@ def choose_engine(task: Task, slots: Any, learning: Learning | None = None) -> E
 
 def _refuse_pairwise_options(entropy: Entropy, solver: IDAL | UserSolver, slots: Any) -> None:
     for refused, cause, advice in (
-        (not entropy._any_clique, type(entropy).__name__, "Use Gini, Shannon or Exact."),
+        (not entropy._any_clique, type(entropy).__name__, "Use Gini, Shearer, Shannon or Exact."),
         (not isinstance(solver, IDAL), type(solver).__name__, "Use solver=dalcrf.IDAL()."),
         (slots is not None, "slots", "Leave it out."),
     ):
@@ -119,36 +113,23 @@ def needs_elimination(task: Task) -> bool:
 def choose_entropy(
     graph: Graph, weight: PerClique, num_labels: int, *, latent: bool, slots: int | None = None
 ) -> Entropy:
-    """Choose the default of the estimators and of `fit_latent`.
+    """Choose the default of the estimators and of `fit_latent`, from the shape of the examples.
 
     Args:
         weight: Each node's, 0 if it is masked.
         latent: Whether a node that is not masked has no single label.
     """
-    groups = [live_edges(as_array(own), weight > 0) for own in graph.scopes]
-    first, second = weight[(pairs := links(*groups))[pairs[:, 0] >= 0]].T
     if slots is not None:
         return Gini()
+    groups = [live_edges(as_array(own), weight > 0) for own in graph.scopes]
+    pairs = links(*groups)
+    first, second = weight[pairs[pairs[:, 0] >= 0]].T
     if (first != second).any():
-        return Shannon()
-    if is_narrow(groups, weight > 0, num_labels, EVALUATIONS * (1 + latent)):
+        return Shearer()
+    forest = not graph.factors and is_forest(groups[0], weight > 0)
+    if forest or not wide_nodes(groups, len(weight), num_labels).any():
         return Exact()
-    large = table_bytes(graph.num_edges, num_labels, np.float32) > memory_limit()
-    return TreeReweighted() if (latent or large) and not graph.factors else Shannon()
-
-
-def is_narrow(groups: Sequence[Scopes], mask: Mask, num_labels: int, evaluations: int = 1) -> bool:
-    """Say whether finding the exact marginals so many times costs no more than solving a relaxation.
-
-    The edges are the first of the `groups`.
-    """
-    if is_traced(groups) or any(own.shape[1] > HOPELESS for own in groups):
-        return False
-    groups, live = [as_array(own) for own in groups], possibly(as_array(mask))
-    seconds = _COMPILING + _PER_ENTRY * sum(len(own) * num_labels ** own.shape[1] for own in groups)
-    return (len(groups) == 1 and is_forest(groups[0], live)) or fits_within(
-        groups, live, num_labels, evaluations, seconds
-    )
+    return TreeReweighted() if latent and not graph.factors else Shearer()
 
 
 def is_forest(edges: EdgeList, live: Mask) -> bool:

@@ -24,7 +24,7 @@ from dalcrf._method.layout import TABLE_COPIES, require_room
 from dalcrf._runtime.derivatives import refused
 
 _FEW_ENTRIES = 1 << 20
-_ADVICE = "Use dalcrf.Shannon() or dalcrf.Gini() for approximate marginals, or decode for a labelling."
+_ADVICE = "Use dalcrf.Shearer() or dalcrf.Gini() for approximate marginals, or decode for a labelling."
 _PER_PAIR = 400  # The bytes that planning takes for each pair of nodes that must differ.
 _PER_ENTRY = 240  # The bytes that a solve takes for each label of a node that a constraint counts.
 

@@ -94,11 +94,13 @@ def infer(
             nodes within `tolerance`.
         edges: [edges, 2]. A row of -1 is padding.
         factors: A list of groups from `dalcrf.factors`: tables over any number of nodes, and hard
-            constraints. They need `Gini`, `Shannon` or `Exact`. Constraints are met as forbidden pairs are.
+            constraints. They need `Gini`, `Shearer`, `Shannon` or `Exact`. Constraints are met as forbidden
+            pairs are.
         entropy: h, with its strength γ. `TreeReweighted` is exact on chains and trees.
         node_mask: [nodes]. False is padding, and takes the node's edges with it.
-        tolerance: Stop when each connected component's gap ≤ tolerance · γ · the number of its cliques.
-            The `gap` reported also holds the rounding of `value`, which can be more than that.
+        tolerance: Stop when each connected component's gap ≤ tolerance · γ · the number of its cliques,
+            which under `Shearer` count by their shares. The `gap` reported also holds the rounding of
+            `value`, which can be more than that.
         max_epochs: The most passes over the cliques.
         key: A JAX key for the order of the steps.
         init: An earlier result on the same edges, to start from.

@@ -1,6 +1,8 @@
 """Applying a model to a graph."""
 
+import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +14,6 @@ from dalcrf._api.checked_factors import within
 from dalcrf._api.checked_graph import checked_graph, require_graph
 from dalcrf._api.checks import Checks
 from dalcrf._api.decode import decode
-from dalcrf._api.engines import is_narrow
 from dalcrf._api.infer import infer
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.linear_maps import moments_adjoint
@@ -27,6 +28,8 @@ from dalcrf._data.public import public
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
 from dalcrf._data.sparse import Rows, SparseRows
+from dalcrf._elimination.engine import live_edges
+from dalcrf._elimination.width import spread_over_components, wide_nodes, with_loops
 from dalcrf._kernels.scores import max_normalised_rows
 from dalcrf._method.entropies import Exact, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
@@ -36,6 +39,9 @@ from dalcrf._runtime.backends import TRACE
 from dalcrf._runtime.status import Status
 from dalcrf._trees.forward_backward import sum_over_chains
 from dalcrf._trees.viterbi import best_on_chains
+
+# A fit finds the marginals some fifty times, and a prediction once. So a prediction can afford a wider graph.
+_ENTRIES_TO_PREDICT = 2**28
 
 
 class ModelScores(NamedTuple):
@@ -67,34 +73,57 @@ class ModelScores(NamedTuple):
 
     def marginals(self, entropy: Entropy, **options: Any) -> tuple[NodeRows, Scalar]:
         """Return the nodes' marginals, and `infer`'s value. The options are `infer`'s."""
-        if self.lengths is None or not is_likelihood(entropy):
-            found = infer(
-                self.nodes,
-                self.pairs,
-                self.edges,
-                factors=self.factors,
-                entropy=entropy,
-                node_mask=self.mask,
-                **options,
-            )
-            return found.nodes, found.value
-        nodes, value = sum_over_chains(self.nodes, self.pairs, self.lengths, float(entropy.strength))
-        return nodes.astype(self.nodes.dtype), value
+        if self.lengths is not None and is_likelihood(entropy):
+            nodes, value = sum_over_chains(self.nodes, self.pairs, self.lengths, float(entropy.strength))
+            return nodes.astype(self.nodes.dtype), value
+        found = infer(
+            self.nodes,
+            self.pairs,
+            self.edges,
+            factors=self.factors,
+            entropy=entropy,
+            node_mask=self.mask,
+            **options,
+        )
+        return found.nodes, found.value
 
-    def affordable(self, entropy: Entropy, *, quietly: bool = False) -> Entropy:
-        """Return a model's entropy, or the bound on `Exact` where this graph is too wide for that."""
+    def predicted_marginals(self, entropy: Entropy, **options: Any) -> tuple[NodeRows, Scalar]:
+        """Return the `marginals`, but relax `Exact` in each component that is too wide for it, and warn."""
         if not isinstance(entropy, Exact) or self.lengths is not None:
-            return entropy
-        groups = [self.edges, *(own for group in self.factors for own in _cliques(group, self.mask))]
-        if is_narrow(groups, self.mask, self.nodes.shape[1]):
-            return entropy
-        relaxed = (Shannon if self.factors else TreeReweighted)(entropy.strength)
-        if not quietly:
+            return self.marginals(entropy, **options)
+        parts = self._by_entropy()
+        if relaxed := [kind.__name__ for kind in parts if kind is not Exact]:
             warn(
-                "This graph is too wide for the model's entropy, Exact, or its edges are traced. So these "
-                f"marginals are those of {type(relaxed).__name__}, which are approximate on loops."
+                "A graph is too wide for the model's entropy, Exact, or its edges are traced. So its "
+                f"marginals are those of {' or '.join(relaxed)}, which are approximate on loops."
             )
-        return relaxed
+        found = [part.marginals(kind(entropy.strength), **options) for kind, part in parts.items()]
+        return functools.reduce(lambda first, second: jax.tree.map(operator.add, first, second), found)
+
+    def _by_entropy(self) -> dict[type[Entropy], "ModelScores"]:
+        """Deal the components to `Exact` and its relaxations, each with the others masked."""
+        factors = [scopes for group in self.factors for scopes in _cliques(group, self.mask)]
+        if is_traced(self.edges, factors):
+            return {Shannon if self.factors else TreeReweighted: self}
+        live = possibly(as_array(self.mask))
+        groups = [live_edges(as_array(scopes), live) for scopes in (self.edges, *factors)]
+        wide = wide_nodes(groups, len(live), self.nodes.shape[1], entries_in_all=_ENTRIES_TO_PREDICT)
+        if not wide.any():
+            return {Exact: self}
+        in_factors = np.isin(np.arange(len(live)), np.concatenate([[-1], *groups[1:]], axis=None))
+        factored = spread_over_components(in_factors, groups)
+        looped = with_loops(groups, len(live))
+        # Trees go with the wide components, since `TreeReweighted` is exact on them.
+        masks = {
+            Exact: ~wide & (factored | looped),
+            Shannon: wide & factored,
+            TreeReweighted: ~factored & (wide | ~looped),
+        }
+        return {
+            kind: self._replace(mask=self.mask & mask, factors=() if kind is TreeReweighted else self.factors)
+            for kind, mask in masks.items()
+            if (mask & live).any()
+        }
 
 
 def _cliques(group: Fixed, mask: Mask) -> list[Tensor]:
@@ -105,7 +134,7 @@ def _cliques(group: Fixed, mask: Mask) -> list[Tensor]:
         np.where(np.append(mask, False)[group.nodes.clip(-1, len(mask))], group.nodes, -1), axis=1
     )
     lengths = (nodes >= 0).sum(1)
-    return [nodes[lengths == length, -length:] for length in np.unique(lengths[lengths > 1])]
+    return [nodes[lengths == length, -length:] for length in np.unique(lengths[lengths > 0])]
 
 
 def is_likelihood(entropy: Entropy) -> bool:
@@ -149,8 +178,8 @@ def marginals(
 ) -> Array:
     """Return each node's marginals [nodes, K] under the model's entropy, with zeros for masked nodes.
 
-    If that is `Exact` and the graph is too wide for it, they are those of `TreeReweighted`, or with factors
-    of `Shannon`, with a warning.
+    If that is `Exact`, a connected component that is too wide for it gets those of `TreeReweighted`, or with
+    factors of `Shannon`, with a warning.
 
     Args:
         factors: Fixed tables and constraints, as in `infer`, which are added to the model's.
@@ -161,7 +190,7 @@ def marginals(
     """
     found = model_scores(model, graph, known, allowed, factors)
     options = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
-    return found.marginals(found.affordable(model.entropy), **options)[0]
+    return found.predicted_marginals(model.entropy, **options)[0]
 
 
 @public()

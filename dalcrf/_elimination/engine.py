@@ -1,7 +1,6 @@
 """The engine for `Exact` on graphs with loops."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import components, sum_by
 from dalcrf._data.shapes import Count, Labels, Mask, Scopes, Tensor
 from dalcrf._elimination import passes
-from dalcrf._elimination.plan import MARGINALS, Group, Plan, is_affordable, make_plan
+from dalcrf._elimination.plan import MARGINALS, Group, Plan, make_plan
 from dalcrf._kernels.pair_scores import scale
 from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 from dalcrf._method.layout import TABLE_COPIES
@@ -98,13 +97,6 @@ def marginals_plan(allowed: Mask, groups: list[Group], evaluations: int, *, on_h
         on_host=on_host,
     )
     return make_plan(allowed, groups, passes=MARGINALS * evaluations)
-
-
-def fits_within(scopes: Sequence[Scopes], live: Mask, labels: int, evaluations: int, seconds: float) -> bool:
-    """Say whether finding the marginals so many times would take no longer than that, and fit in memory."""
-    groups = [Group(live_edges(own, live), (len(own), *[labels] * own.shape[1])) for own in scopes]
-    allowed = live[:, None] | (np.arange(labels) == 0)
-    return is_affordable(allowed, groups, passes=MARGINALS * evaluations, seconds=seconds)
 
 
 def live_edges(edges: Scopes, live: Mask) -> Scopes:

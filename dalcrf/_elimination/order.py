@@ -14,6 +14,7 @@ from scipy.sparse.csgraph import breadth_first_order
 
 HOPELESS = 44  # The bits of a count of entries that no machine holds.
 _PATCH = 4000  # A larger graph is first tried on so many nodes, which shows at once that an image is wide.
+_SMALL_PATCH = 500  # Likewise, where only small tables are of use.
 _SEARCH_SHARE, _LONGEST_SEARCH = 0.2, 2.0  # Of the time that the best order so far would take; seconds.
 _REMEMBERED = 20_000  # The most ends of edges in a graph whose order is kept.
 _PER_NEIGHBOUR = 3e-6  # The seconds that trying an order takes, for each node of each clique.
@@ -54,6 +55,22 @@ def find_order(
     return (_remembered if adjacency.nnz <= _REMEMBERED else _search)(
         indices, starts, labels, per_entry, seconds
     )
+
+
+def fixed_orders(adjacency: scipy.sparse.csr_array, labels: int, most_entries: int) -> Iterator[Order]:
+    """Yield the first two orders that `find_order` tries. Stop early if a part already needs a larger table."""
+    count = adjacency.shape[0]
+    if count > 2 * _SMALL_PATCH:
+        patch = breadth_first_order(adjacency, np.diff(adjacency.indptr).argmax())[0][
+            : count // 8 + _SMALL_PATCH
+        ]
+        parts = fixed_orders(adjacency[patch][:, patch], labels, most_entries)
+        if all(labels ** (part.width + 1) > most_entries for part in parts):
+            return
+    neighbours = [row.tolist() for row in np.split(adjacency.indices, adjacency.indptr[1:-1])]
+    bits = [math.log2(labels)] * count
+    for nodes in itertools.islice(_candidates(adjacency, neighbours, bits), 2):
+        yield _measure(nodes, neighbours, bits)
 
 
 def _search(

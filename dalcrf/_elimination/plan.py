@@ -108,26 +108,13 @@ def make_plan(
 def whole_plan(allowed: np.ndarray, groups: Sequence[Group], seconds: float) -> Plan | None:
     """Plan one pass if, after a brief search, every piece fits within a budget as in `make_plan`."""
     allowed, groups = _with_nodes(allowed, groups)
-    trees = _all_trees(allowed, groups, 1, seconds)
-    return None if trees is None else _plan(allowed, groups, trees)
-
-
-def is_affordable(allowed: np.ndarray, groups: Sequence[Group], *, passes: float, seconds: float) -> bool:
-    """Say whether there is a `whole_plan` for so many passes."""
-    return _all_trees(*_with_nodes(allowed, groups), passes, seconds) is not None
-
-
-def _all_trees(
-    allowed: np.ndarray, groups: list[Group], passes: float, seconds: float
-) -> list[tuple[_Alike, Tree]] | None:
-    found = []
-    for alike, tree in _trees(
-        allowed.sum(1).clip(1), groups, passes, seconds, min(seconds / 10, _BRIEF_SEARCH)
-    ):
+    trees = []
+    for alike, tree in _trees(allowed.sum(1).clip(1), groups, 1, seconds, min(seconds / 10, _BRIEF_SEARCH)):
         if tree is None:
             return None
-        found.append((alike, tree))
-    return found if sum(alike.rows[0].size for alike, _ in found) == len(allowed) else None
+        trees.append((alike, tree))
+    whole = sum(alike.rows[0].size for alike, _ in trees) == len(allowed)
+    return _plan(allowed, groups, trees) if whole else None
 
 
 def _plan(allowed: np.ndarray, groups: list[Group], trees: list[tuple[_Alike, Tree]]) -> Plan:
@@ -161,18 +148,18 @@ def _trees(
 ) -> Iterator[tuple[_Alike, Tree | None]]:
     """Yield the pieces with their trees, or None past the budget. Finding an order may take `search`."""
     strict, per_factor = seconds == math.inf, _PLAN_FACTOR + passes * _PASS_FACTOR
-    for alike in _pieces(sizes > 1, groups, seconds / per_factor):
+    for alike in pieces(sizes > 1, groups, seconds / per_factor):
         overhead, tree = per_factor * sum(map(len, alike.scopes)), None
         if overhead <= seconds:
             labels, per_entry = sizes[alike.rows[0]].max(0), passes * len(alike.rows[0]) * _PASS_ENTRY
-            order = find_order(_adjacency(alike.scopes), labels, per_entry, min(seconds, search))
+            order = find_order(adjacency_of(alike.scopes), labels, per_entry, min(seconds, search))
             cost, seconds = overhead + per_entry * 2 ** min(order.bits, HOPELESS), seconds - order.effort
             if cost <= seconds and (tree := _tree(alike, labels, order, strict)):
                 seconds -= cost
         yield alike, tree
 
 
-def _pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Alike]:
+def pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Alike]:
     """Find the connected pieces of at most so many factors, fewest nodes first."""
     count = len(free)
     rows, scopes = [np.arange(count)], [groups[0].nodes]
@@ -190,13 +177,13 @@ def _pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Ali
     local = np.full(count + 1, -1)
     local[by_piece[0]] = np.arange(count) - firsts[piece[by_piece[0]], 0]
     for same in _equal_rows(counts[small]):
-        pieces = small[same]
+        chosen = small[same]
         places = [
             order[first[:, None] + np.arange(length)]
-            for order, first, length in zip(by_piece, firsts[pieces].T, counts[pieces[0]], strict=True)
+            for order, first, length in zip(by_piece, firsts[chosen].T, counts[chosen[0]], strict=True)
         ]
         graphs = [local[scope[at]] for scope, at in zip(scopes, places, strict=True)]
-        for members in _equal_rows(np.hstack([graph.reshape(len(pieces), -1) for graph in graphs])):
+        for members in _equal_rows(np.hstack([graph.reshape(len(chosen), -1) for graph in graphs])):
             found = [row[at[members]] for row, at in zip(rows, places, strict=True)]
             yield _Alike(found, [graph[members[0]] for graph in graphs])
 
@@ -217,7 +204,8 @@ def links_of(scopes: Sequence[np.ndarray]) -> np.ndarray:
     return links[(links[:, 0] >= 0) & (links[:, 1] >= 0)]
 
 
-def _adjacency(scopes: list[np.ndarray]) -> scipy.sparse.csr_array:
+def adjacency_of(scopes: list[np.ndarray]) -> scipy.sparse.csr_array:
+    """Join the nodes that share a factor. The first of the `scopes` lists the nodes."""
     links, count = links_of(scopes), len(scopes[0])
     ends = tuple(np.concatenate([links, links[:, ::-1]]).T.astype(np.int32))
     return scipy.sparse.csr_array((np.ones(2 * len(links)), ends), (count, count))
@@ -243,7 +231,7 @@ def _tree(alike: _Alike, labels: np.ndarray, order: Order, strict: bool) -> Tree
         f"order found for {part} {len(labels):,} nodes has a width of {order.width}, and with up to "
         f"{labels.max():,} labels its tables need about {need}. The limit is {limit / 1e9:,.2f} GB, which "
         "the environment variable DALCRF_MEMORY_LIMIT_GB sets. Use dalcrf.TreeReweighted() or "
-        "dalcrf.Shannon() for approximate marginals and learning, or decode for a labelling."
+        "dalcrf.Shearer() for approximate marginals and learning, or decode for a labelling."
     )
 
 

@@ -12,6 +12,7 @@ from dalcrf._api.predict import checked_method
 from dalcrf._data.graph import Graph, batch
 from dalcrf._data.notices import called_by
 from dalcrf._data.public import public
+from dalcrf._estimators.class_weights import class_weights
 from dalcrf._estimators.classes import as_classes, find_classes, refuse_unnamed_outside, require_classes
 from dalcrf._estimators.constraints import Constraints, refuse_breaches
 from dalcrf._estimators.estimator import Estimator, with_intercept
@@ -39,7 +40,6 @@ from dalcrf._estimators.targets import (
     IGNORED,
     Targets,
     allowed_labels,
-    class_weights,
     labels_in_use,
     node_means,
     read_labels,
@@ -68,12 +68,14 @@ class CRFClassifier(Estimator):
         l1: λ₁, the factor of ‖w‖₁, which makes weights exactly 0. It is CRFsuite's c1. Named features that
             keep no weight leave the model.
         entropy: As in `dalcrf.fit`. None chooses one whose probabilities have no zeros: the exact CRF on
-            chains, trees and narrow graphs, unless the weights of an example's nodes differ.
+            chains, trees and narrow graphs, and `Shearer` on wide ones.
         pairwise: How edge weights are tied, as in `dalcrf.fit`.
         margin: The cost of a wrong label in training: a number, or [K, K] by (true, predicted) in the
             order of `classes_`.
         fit_intercept: Whether to give nodes a last feature that is always 1. It is regularised too.
         class_weight: A dict from labels to weights, or "balanced" for the inverse of their frequencies.
+            `predict_proba` multiplies each node's marginals by them and normalises, `predict` chooses by those
+            as under `method="marginal"`, and the fit and `predict_top_k` stay as they are.
         ignore_label: The label of void nodes, such as 255. They are dropped, with their edges.
         constraints: "BIO", "IOB1", "BILOU", "IOBES", "BMES", or a list of the pairs of labels that an edge
             may have. They apply when predicting. Training labels that break them are refused.
@@ -94,6 +96,7 @@ class CRFClassifier(Estimator):
 
     Attributes:
         classes_: The labels, in the order of the model's.
+        class_weight_: Their weights, or None.
         model_: The `dalcrf.Model`.
         certificate_: The fit's `status`, `converged`, `primal`, `dual`, `gap`, `epochs` and `history`.
             With missing labels they mean what they do in `dalcrf.fit_latent`. None after `from_weights`.
@@ -177,8 +180,10 @@ class CRFClassifier(Estimator):
         repeats = np.concatenate([*map(node_means, examples, sample_weights(sample_weight, examples))])
         if self.classes is None and (rows == VOID).any():
             refuse_unnamed_outside(classes)
-        weight = repeats * class_weights(self.class_weight, classes, codes, repeats)
-        weight *= rows != IGNORED if self.latent else codes >= 0
+        by_class = (
+            None if self.class_weight is None else class_weights(self.class_weight, classes, codes, repeats)
+        )
+        weight = repeats * (rows != IGNORED if self.latent else codes >= 0)
         if not weight[rows >= 0].any():
             raise ValueError(
                 "No node has both a label and a weight above 0, so there is nothing to learn from."
@@ -202,7 +207,7 @@ class CRFClassifier(Estimator):
         graph = with_intercept(graph) if self.fit_intercept else graph
         self._learn(graph, codes, weight, len(classes), **options)
         self.classes_, self.n_features_in_ = classes, width
-        self.vocabulary_, self.spelling_ = columns, spelling
+        self.vocabulary_, self.spelling_, self.class_weight_ = columns, spelling, by_class
         if self.l1:
             self._drop_unused_features()
         return self
@@ -249,6 +254,12 @@ class CRFClassifier(Estimator):
         crf.model_, crf.certificate_ = Model(nodes[None], pairs[None, None], entropy), None
         crf.vocabulary_, crf.n_features_in_ = dict(zip(map(as_feature, names), itertools.count())), len(names)
         crf.spelling_ = spelling_of(names, spelling)
+        if isinstance(crf.class_weight, str):
+            raise ValueError(
+                "Weights do not say how frequent the classes are, so class_weight must be a dict."
+            )
+        if crf.class_weight is not None:
+            crf.class_weight_ = class_weights(crf.class_weight, crf.classes_, np.zeros(0, int), np.zeros(0))
         return crf
 
     @called_by("estimator")
@@ -268,7 +279,7 @@ class CRFClassifier(Estimator):
     def predict_proba(self, X: Any, *, known: Any = None, allowed: Any = None) -> np.ndarray:
         """Return each example's marginals, with a last axis in the order of `classes_`. See `predict`.
 
-        On a graph that is too wide for a model's `Exact`, they are those of `TreeReweighted`.
+        A graph that is too wide for a model's `Exact` gets those of `TreeReweighted`, with a warning.
         """
         tagging = self._tagging(X, known, allowed)
         return _ragged(map(shaped, tagging.examples, tagging.marginals()))
@@ -402,7 +413,7 @@ class CRFClassifier(Estimator):
             model=self.model_,
             width=self.n_features_in_,
             vocabulary=None if columns is None else Vocabulary(columns, self.spelling_),
-            chose_entropy=self._chooses_entropy(),
+            class_weight=self.class_weight_,
             options={"key": self._key()},
             examples=examples,
             known=known,
@@ -411,7 +422,8 @@ class CRFClassifier(Estimator):
         )
 
     def _codes(self, tagging: Tagging) -> Iterator[np.ndarray]:
-        return tagging.best() if checked_method(self.method) == "map" else tagging.most_likely()
+        jointly = checked_method(self.method) == "map" and self.class_weight_ is None
+        return tagging.best() if jointly else tagging.most_likely()
 
     def _labels(self, example: Example, codes: np.ndarray) -> np.ndarray:
         return shaped(example, as_classes(codes, self.classes_, self.ignore_label))

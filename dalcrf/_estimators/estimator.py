@@ -43,6 +43,8 @@ class Estimator(BaseEstimator):
     l1: float = 0.0
     slots: int | None = None
     warm_start: bool = False
+    class_weight: Any = None
+    class_weight_: np.ndarray | None = None  # In formats 1 to 3, class weights went into the fit.
     model_: Model
     certificate_: FitCertificate | None
 

@@ -16,6 +16,7 @@ from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import called_by
 from dalcrf._data.public import public
+from dalcrf._estimators.class_weights import class_weights, tilted
 from dalcrf._estimators.estimator import Estimator, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges
 from dalcrf._estimators.labels import VOID, Labels, as_labels, is_void
@@ -38,10 +39,13 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         structure: Which labels are joined. "complete" joins every pair. "tree" is the Chow-Liu tree, the
             spanning tree of greatest mutual information, on which prediction is exact and quick. "none"
             joins no pair. A list of pairs of columns joins those.
+        class_weight: "balanced", a dict with the weights of 0 and 1, or a list of such dicts with one for
+            each label. `predict_proba` multiplies each label's marginals by them and normalises, and `predict`
+            chooses by those as under `method="marginal"`.
         method: "map" predicts the best set of labels, which suits exact match. "marginal" predicts each
             label whose probability is above a half.
 
-    The other arguments are those of `CRFClassifier`. With few labels or a tree, the default is exact.
+    The other arguments are those of `CRFClassifier`. With up to 12 labels or a tree, the default is exact.
 
     Attributes:
         edges_: [pairs, 2], the joined columns of y.
@@ -66,6 +70,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         entropy: Entropy | None = None,
         margin: Any = 0.0,
         fit_intercept: bool = True,
+        class_weight: Any = None,
         latent: bool = True,
         method: str = "map",
         slots: int | None = None,
@@ -81,6 +86,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         self.entropy = entropy
         self.margin = margin
         self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
         self.latent = latent
         self.method = method
         self.slots = slots
@@ -117,6 +123,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         weight = weight * present.any(axis=1)  # A row with no label has a likelihood of 1.
         if not weight.any():
             raise ValueError("Every labelled row has a weight of zero, so there is nothing to learn from.")
+        by_class = None if self.class_weight is None else _class_weights(self.class_weight, codes, weight)
         labels, edges = y.shape[1], label_edges(self.structure, codes, weight)
         require_memory(
             16 * len(y) * _row_size(X, labels, edges),
@@ -130,6 +137,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         validate_data(self, given, skip_check_array=True)  # Keeps the number and the names of the features.
         dtype = np.array(y[present].tolist()).dtype if y.dtype == object else y.dtype
         self.edges_, self.values_, self.label_names_ = edges, np.array([0, 1], dtype), label_names
+        self.class_weight_ = by_class
         return self
 
     @called_by("estimator")
@@ -139,7 +147,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         Args:
             known: [rows, labels]. An entry that is not negative is held at that value.
         """
-        best = checked_method(self.method) == "map"
+        best = checked_method(self.method) == "map" and self.class_weight_ is None
         codes = [
             scores.best(key=self._key())[0] if best else most_likely(self._marginals(scores))
             for scores in self._scores(X, known)
@@ -176,7 +184,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         return codes
 
     def _marginals(self, scores: ModelScores) -> np.ndarray:
-        return np.asarray(scores.marginals(self.entropy_, key=self._key())[0])
+        nodes = np.asarray(scores.marginals(self.entropy_, key=self._key())[0])
+        return tilted(nodes.reshape(-1, len(self.model_.node_weights), 2), self.class_weight_).reshape(-1, 2)
 
     def _scores(self, X: Any, known: Any) -> Iterator[ModelScores]:
         """Score as many rows at a time as fit in bounded memory."""
@@ -236,6 +245,16 @@ def _as_table(table: Any) -> np.ndarray:
     if table is None:
         raise ValueError("MultiLabelCRF requires y to be passed, but the target y is None.")
     return as_labels(table.toarray() if scipy.sparse.issparse(table) else table)
+
+
+def _class_weights(class_weight: Any, codes: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+    """Return [labels, 2]."""
+    count = codes.shape[1]
+    by_label = class_weight if isinstance(class_weight, list | tuple) else [class_weight] * count
+    if len(by_label) != count:
+        raise ValueError(f"class_weight lists {len(by_label)} dicts, but y has {count} labels.")
+    columns = zip(by_label, codes.T, strict=True)
+    return np.stack([class_weights(given, np.arange(2), column, repeats) for given, column in columns])
 
 
 def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:

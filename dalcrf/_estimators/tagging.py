@@ -10,6 +10,7 @@ from dalcrf._api.labellings import top_k
 from dalcrf._api.model_pairs import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, model_scores, most_likely
 from dalcrf._data.graph import batch, in_column_order
+from dalcrf._estimators.class_weights import tilted
 from dalcrf._estimators.constraints import Constraints
 from dalcrf._estimators.estimator import chunks, with_intercept
 from dalcrf._estimators.examples import (
@@ -34,14 +35,14 @@ class Tagging(NamedTuple):
     Attributes:
         width: The number of node features, without the intercept.
         vocabulary: None if the examples are graphs.
-        chose_entropy: Whether the estimator did, so that it may choose again for a wider graph.
+        class_weight: What the marginals are `tilted` by, if anything.
         options: Those of `infer` and `decode`.
     """
 
     model: Model
     width: int
     vocabulary: Vocabulary | None
-    chose_entropy: bool
+    class_weight: np.ndarray | None
     options: dict[str, Any]
     examples: list[Example]
     known: Targets | None
@@ -56,13 +57,13 @@ class Tagging(NamedTuple):
     def marginals(self) -> Iterator[np.ndarray]:
         """Yield each example's marginals."""
         for chunk in self._marginal_chunks():
-            yield from self._split(chunk, self._marginals(chunk, self._scores(chunk))[0])
+            yield from self._split(chunk, self._marginals(chunk, self._scores(chunk)))
 
     def most_likely(self) -> Iterator[np.ndarray]:
         """Yield the codes of each example's allowed labelling with the greatest sum of marginals."""
         for chunk in self._marginal_chunks():
             scores = self._scores(chunk)
-            marginals = self._marginals(chunk, scores)[0]
+            marginals = self._marginals(chunk, scores)
             if self.rules is None:
                 yield from self._split(chunk, most_likely(marginals))
             else:
@@ -110,13 +111,12 @@ class Tagging(NamedTuple):
         _require_feasible(chunk, feasible)
         return np.asarray(labels)
 
-    def _marginals(self, chunk: slice, scores: ModelScores) -> tuple[np.ndarray, float]:
+    def _marginals(self, chunk: slice, scores: ModelScores) -> np.ndarray:
         if not len(scores.nodes):
-            return scores.nodes, 0.0
-        entropy = scores.affordable(self.model.entropy, quietly=self.chose_entropy)
-        nodes, value = scores.marginals(entropy, **self.options)
+            return scores.nodes
+        nodes, value = scores.predicted_marginals(self.model.entropy, **self.options)
         _require_feasible(chunk, float(value) != -np.inf)
-        return np.array(nodes), float(value)
+        return tilted(np.array(nodes), self.class_weight)
 
     def _scores(self, chunk: slice) -> ModelScores:
         """Score a run of examples, with -inf for all that is ruled out."""

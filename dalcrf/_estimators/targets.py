@@ -1,6 +1,6 @@
 """What is said of each example's nodes: their labels, their candidates and their weights."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,26 +113,6 @@ def _is_label_set(entry: Any) -> bool:
     if isinstance(entry, list | tuple):
         return not any(isinstance(label, bool | np.bool_ | list) for label in entry)
     return entry is None or isinstance(entry, set | frozenset)
-
-
-def class_weights(
-    class_weight: Any, classes: np.ndarray, codes: np.ndarray, repeats: np.ndarray
-) -> np.ndarray:
-    """Return the weight of each node's class, or 1 if its code is negative. `repeats` are sample weights."""
-    if isinstance(class_weight, str) and class_weight == "balanced":
-        counts = np.bincount(codes[codes >= 0], repeats[codes >= 0], len(classes))
-        weights = np.divide(
-            counts.sum(), np.count_nonzero(counts) * counts, np.ones(len(counts)), where=counts > 0
-        )
-    elif class_weight is None or isinstance(class_weight, Mapping):
-        given = class_weight or {}
-        require_classes(given, classes, "class_weight")
-        weights = np.array([given.get(name, 1) for name in classes.tolist()], float)
-        if not ((weights >= 0) & (weights < np.inf)).all():
-            raise ValueError(f"class_weight must be finite and 0 or more, not {class_weight}.")
-    else:
-        raise ValueError(f"class_weight must be None, 'balanced' or a dict by label, not {class_weight!r}.")
-    return np.append(weights, [1])[np.maximum(codes, VOID)]
 
 
 def sample_weights(sample_weight: Any, examples: list[Example]) -> list[np.ndarray]:

@@ -63,7 +63,7 @@ def step_under_counts(
     nodes = node_steps(received + jnp.column_stack([-pushed, curvature]))
 
     distances = ((new := node_rows(nodes)) - rows) * (mirror(new) - mirror(rows))
-    sums, moved, mobility = _measure(problem, new, distances * weight[:, None])
+    sums, moved, mobility = _measure(problem, new, distances * (weight * _modulus(problem))[:, None])
     met = sum_by(owner, penalty_weight * (sums - memory.sums) ** 2, len(rows))
     length = jnp.minimum(divide(sum_by(component, curvature * distances.sum(1), len(rows)), met, 1), 1)
     nodes = state.nodes + length[problem.nodes.component][:, None] * (nodes - state.nodes)
@@ -72,7 +72,7 @@ def step_under_counts(
 
     # In these units, the squared violation and the squared move of the row's entries can be compared.
     lag = ((multipliers - state.counts) / penalty_weight) ** 2 / memory.mobility
-    gain = next_penalty_weight(memory.gain, _LEAST_GAIN, lag, _modulus(problem) * moved, 1, limits)
+    gain = next_penalty_weight(memory.gain, _LEAST_GAIN, lag, moved, 1, limits)
     change = jnp.clip(mobility / memory.mobility, limits.pace**-2, limits.pace**2)
     return nodes, multipliers, CountMemory(sums, gain, memory.mobility * change)
 
@@ -82,11 +82,11 @@ def _measure(problem: Problem, rows: NodeRows, distances: NodeRows) -> tuple[Per
     counts, weight = problem.counts, problem.nodes.weight.ravel()
     assert counts is not None
     entries = (
-        problem.entropy._mobility(rows, problem.nodes.degrees.reshape(-1, 1)) * divide(1.0, weight)[:, None]
+        problem.entropy._mobility(rows.T, problem.nodes.degrees.ravel()).T * divide(1.0, weight)[:, None]
     )
     parts = (counts.weights, rows), (counts.weights != 0, distances), (counts.weights**2, entries)
     sums, moved, moving = _together(Counts.sums, counts, *parts)
-    return sums, moved, jnp.maximum(moving, divide(1.0, _modulus(problem) * weight[counts.owners], 1))
+    return sums, moved, jnp.maximum(moving, divide(1.0, (_modulus(problem) * weight)[counts.owners], 1))
 
 
 def _together(apply: Callable[..., Tensor], counts: Counts, *parts: tuple[Tensor, Tensor]) -> Tensor:
@@ -96,5 +96,6 @@ def _together(apply: Callable[..., Tensor], counts: Counts, *parts: tuple[Tensor
 
 
 def _modulus(problem: Problem) -> Tensor:
-    """The entropies that take factors have one curvature for all tables."""
-    return problem.entropy.curvature(problem.nodes.weight, problem.nodes.degrees)[0]
+    """Return the entropy's curvature at each node. Those that take factors have one for all tables."""
+    degrees = problem.nodes.degrees.ravel()
+    return jnp.broadcast_to(problem.entropy.curvature(degrees, degrees)[0], degrees.shape)

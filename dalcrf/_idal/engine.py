@@ -58,7 +58,8 @@ class CliqueEngine(Engine):
             solver = best_store(solver, task.entropy, sizes, copies, warm and warm[0], seen)
         sizes.require(
             sizes.memory(copies, solver.active),
-            "Use fewer labels, slots or edges (superpixels, for images)." + mesh_advice(),
+            "Use fewer labels, slots or edges (superpixels, for images), or dalcrf.TreeReweighted(), which "
+            "keeps no tables." + mesh_advice(),
         )
         return self.replace(solver=solver)
 

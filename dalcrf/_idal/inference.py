@@ -1,7 +1,5 @@
 """Marginal inference by IDAL: the same solver as for learning, with no weights."""
 
-import itertools
-
 import jax
 
 from dalcrf._data.arrays import as_array
@@ -22,7 +20,7 @@ class Plan(Pytree):
     """All of an inference that its scores do not change. From concrete edges, NumPy makes it.
 
     Attributes:
-        cliques: The weight of each component's.
+        cliques: The weight of each component's cliques, each counted by its share of the entropy.
     """
 
     skeleton: Problem
@@ -36,10 +34,11 @@ def make_plans(
 ) -> tuple[Plan, ...]:
     """Find the components, and cut the task into blocks for each of the `platforms`."""
     task, plans = task.by_component(), []
+    shares = [task.entropy._share(degrees.T) for degrees in task.degrees()]
     for accelerator in platforms:
         layout = solver.layout(task.sizes()._replace(bucketed=backend.bucketed, accelerator=accelerator))
         skeleton = task.skeleton(layout)
-        cliques = task.per_component(itertools.repeat(1), skeleton.nodes.weight.size)
+        cliques = task.per_component(shares, skeleton.nodes.weight.size)
         plans.append(Plan(skeleton, task.components, cliques, layout))
     return tuple(plans)
 

@@ -109,7 +109,7 @@ def _largest_factor(length: int) -> int:
 
 def scaled(tables: Tables, factors: PerClique) -> Tables:
     """Multiply each table by its own factor."""
-    return tables * materialised(factors)
+    return tables * materialised(jnp.asarray(factors))
 
 
 def positive(array: Array) -> Array:

@@ -1,15 +1,20 @@
 """The entropies that ship with the package."""
 
+import functools
+from collections.abc import Callable
 from typing import NoReturn
 
 import jax.numpy as jnp
 from jax import Array
 
+from dalcrf._data.arrays import namespace
 from dalcrf._data.public import public
 from dalcrf._data.shapes import PerClique, Scalar
 from dalcrf._kernels.edge_tables import spread
+from dalcrf._kernels.exponentials import exp_less_tangent, log_alone, softmax_and_logs
+from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.simplex import project
-from dalcrf._kernels.tables import largest, positive, total, totals
+from dalcrf._kernels.tables import largest, scaled, total, totals
 from dalcrf._method.consistency import edge_marginals
 from dalcrf._method.entropy import Entropy, Move, centre
 
@@ -103,46 +108,77 @@ class Shannon(Entropy):
     _entropic = _any_clique = True
 
     def height(self, tables: Array, degrees: Array) -> Array:
-        return -self.strength * total(tables * _log(tables))
+        return -self._temperature(degrees) * total(tables * _log(tables))
 
     def curvature(self, tables: Array, degrees: Array) -> tuple[PerClique, PerClique]:
         # Steps are entropic, so this is relative to the Kullback-Leibler divergence.
-        return self.strength, self.strength
+        return self._temperature(degrees), self._temperature(degrees)
 
     def gradient(self, tables: Array, degrees: Array) -> Array:
-        return -self.strength * _log(tables)
+        return -self._temperature(degrees) * _log(tables)
+
+    def _temperature(self, degrees: Array) -> PerClique:
+        """Return the factor of each clique's entropy."""
+        return self.strength * self._share(degrees)
 
     def _start(self, truth: Array, allowed: Array) -> Array:
         uniform = allowed.astype(truth.dtype)
         return uniform / total(uniform)
 
     def _prox(self, tables: Array, scores: Array, curvature: Array, degrees: Array) -> Move:
-        whole, logs = curvature + self.strength, _log(tables)
-        proposed = _log_softmax((scores + curvature * logs) / whole)
-        change = jnp.exp(proposed) - tables
-        return Move(change, jnp.abs(change * (proposed - logs)), whole)
+        whole, logs = curvature + self._temperature(degrees), _log(tables)
+        proposed, proposed_logs = softmax_and_logs(scaled(scores + scaled(logs, curvature), 1 / whole))
+        change = proposed - tables
+        return Move(change, unfused(jnp.abs(change * (proposed_logs - logs))), whole)
 
     def _mirror(self, marginals: Array) -> Array:
         # In logarithms, rare labels come to agree as fast as common ones. Below rounding they need not.
-        return jnp.log(marginals + jnp.finfo(marginals.dtype).eps)
+        return log_alone(marginals + jnp.finfo(marginals.dtype).eps)
 
     def _fenchel_gap(self, tables: Array, scores: Array, degrees: Array) -> Array:
         # The Kullback-Leibler divergence from the maximiser, in terms that cannot round to below 0.
-        ratio = _log_softmax(_relative(scores, self.strength)) - _log(tables)
-        return self.strength * jnp.maximum(tables, _TINY) * positive(jnp.expm1(ratio) - ratio)
+        temperature = self._temperature(degrees)
+        ratio = softmax_and_logs(_relative(scores, temperature))[1] - _log(tables)
+        return scaled(jnp.maximum(tables, _TINY), temperature) * exp_less_tangent(ratio)
 
     def _maximiser(self, scores: Array, degrees: Array) -> Array:
-        return jnp.exp(_log_softmax(_relative(scores, self.strength)))
+        return softmax_and_logs(_relative(scores, self._temperature(degrees)))[0]
 
     def _response(self, tables: Array, change: Array, degrees: Array) -> Array:
         mean, mass = totals(tables * change, tables)
-        return tables * (change - mean / mass) / self.strength
+        return tables * (change - mean / mass) / self._temperature(degrees)
 
     def _support(self, tables: Array, noise: Array) -> Array:
         return tables
 
     def _mobility(self, tables: Array, degrees: Array) -> Array:
-        return tables / self.strength
+        return tables / self._temperature(degrees)
+
+
+@public()
+class Shearer(Shannon):
+    """h(μ) = γ Σ a_c H(μ_c): `Shannon`, with shares a that add up to 1 over the cliques at each node.
+
+    An edge or a factor has a_c = 1 / (1 + the largest degree among its nodes), and a node the rest. With pair
+    scores of 0 the marginals are the softmax on any graph, so λ means what it does in logistic regression.
+    With γ = 1, the value of `infer` is at least log Z, by Shearer's lemma.
+
+    In `value` and `conjugate`, a node of degree d has the share 1 / (1 + d), as on a regular graph.
+
+    Example:
+        >>> import dalcrf
+        >>> star = dalcrf.infer([[1.0, 0.0]] * 3, jnp.zeros((2, 2)), [[0, 1], [0, 2]], entropy=Shearer())
+        >>> [round(float(p), 2) for p in star.nodes[:, 0]]
+        [0.73, 0.73, 0.73]
+    """
+
+    def _share(self, degrees: Array) -> PerClique:
+        xp = namespace(degrees)
+        return 1 / (1 + (degrees if degrees.ndim == 1 else functools.reduce(xp.maximum, degrees)))
+
+    def _node_degrees(self, degrees: PerClique, taken: Callable[[], PerClique]) -> PerClique:
+        # The degree at which a node of a regular graph would keep the share that is left to this one.
+        return 1 / namespace(degrees).maximum(1 - taken(), 1 / (1 + degrees)) - 1
 
 
 class WholeGraphEntropy(Entropy):
@@ -199,14 +235,9 @@ class Exact(WholeGraphEntropy):
 
 def _log(tables: Array) -> Array:
     """Take logarithms, with a floor so that an entry that underflowed can come back."""
-    return jnp.log(jnp.maximum(tables, _TINY))
-
-
-def _log_softmax(scores: Array) -> Array:
-    shifted = scores - largest(scores)
-    return shifted - jnp.log(total(jnp.exp(shifted)))
+    return log_alone(jnp.maximum(tables, _TINY))
 
 
 def _relative(scores: Array, strength: PerClique) -> Array:
     """Give scores in units of γ below their table's best, so that forbidden ones cannot overflow."""
-    return jnp.maximum(scores - largest(scores), -1e15 * strength) / strength
+    return scaled(jnp.maximum(scores - largest(scores), -1e15 * strength), 1 / strength)

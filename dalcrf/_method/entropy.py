@@ -67,7 +67,8 @@ class Entropy(Pytree):
     def value(self, tables: Any, *, degrees: Any = None) -> Array:
         """Evaluate h = -f* on tables of shape [K], [nodes, K] or [edges, K, K].
 
-        `degrees`, [nodes] or [edges, 2], matters to `QuadraticTRW` alone. The default is a lone clique's.
+        `degrees`, [nodes] or [edges, 2], matters to `QuadraticTRW` and `Shearer`. The default is a lone
+        clique's.
         """
         inner, degrees = _inward(tables, degrees)
         return self.height(inner, degrees).reshape(jnp.shape(as_floats(tables, "tables"))[:-1][:1])
@@ -88,6 +89,14 @@ class Entropy(Pytree):
     def gradient(self, tables: Array, degrees: Array) -> Array:
         """Return ∇h, up to a constant per table."""
         return jax.grad(lambda tables: self.height(tables, degrees).sum())(tables)
+
+    def _share(self, degrees: Array) -> PerClique | float:
+        """Return the share of γ that each clique's term has, by which its gap is measured."""
+        return 1
+
+    def _node_degrees(self, degrees: PerClique, taken: Callable[[], PerClique]) -> PerClique:
+        """Return the `degrees` that nodes are to get. `taken` sums the `_share` of the cliques at each."""
+        return degrees
 
     def _start(self, truth: Array, allowed: Array) -> Array:
         """Return the tables from which learning starts, given the one-hot true ones."""

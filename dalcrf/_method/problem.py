@@ -34,7 +34,7 @@ class Cliques(Pytree):
 
     Attributes:
         weight: Each clique's factor in the objective. 0 is a mask.
-        degrees: The number of live edges at each node, or at the ends of each edge.
+        degrees: The number of live edges and factors at each node, or at each end, as the entropy takes them.
         features: x.
         labels: The index of the true entry in each flattened table, or -1.
         component: In inference, the number of each clique's connected component.

@@ -93,6 +93,21 @@ class Task(Pytree):
             for (nodes, features, types, ties), shape in zip(parts, shapes, strict=True)
         ]
 
+    def degrees(self) -> list[Tensor]:
+        """Return the degrees that the entropy takes: those of the nodes, and at the ends of each group."""
+        groups, count = self.groups(), self.graph.num_nodes
+
+        def sum_at_nodes(values: Iterable[PerClique]) -> PerClique:
+            return sum(
+                sum_by(group.nodes.clip(0), (value * (group.weight > 0)).repeat(group.nodes.shape[1]), count)
+                for group, value in zip(groups, values, strict=True)
+            )
+
+        degrees = sum_at_nodes([np.ones((), self.weight.dtype)] * len(groups))
+        at_ends = [at_nodes(degrees, group.nodes.clip(0)) for group in groups]
+        shares = (self.entropy._share(own.T) for own in at_ends)
+        return [self.entropy._node_degrees(degrees, lambda: sum_at_nodes(shares)), *at_ends]
+
     def by_component(self) -> "Task":
         """Find the connected components, so that each is judged alone. Only a task with no weights may."""
         groups = self.groups()
@@ -191,20 +206,19 @@ class Task(Pytree):
     def skeleton(self, layout: Layout) -> Problem:
         """Return the `problem` without its fixed scores, which may be traced where the rest is not."""
         graph, groups = self.graph, self.groups()
-        on_nodes, shape, weight = layout.nodes, self.weight_shapes()[0], groups[0].weight
-        live = namespace(weight).broadcast_to(weight[:, None] > 0, graph.edges.shape)
-        degrees = sum_by(graph.edges.clip(0), live.astype(weight.dtype), graph.num_nodes)
+        on_nodes, shape = layout.nodes, self.weight_shapes()[0]
+        node_degrees, *group_degrees = self.degrees()
 
         places = on_nodes.position(namespace(graph.edges).arange(graph.num_nodes, dtype=np.int32))
 
-        def in_blocks(group: Group, blocks: Blocks) -> Edges:
+        def in_blocks(group: Group, degrees: Tensor, blocks: Blocks) -> Edges:
             ends = group.nodes.clip(0)
             labels = list(at_nodes(self.labels, ends).T)
             entry = functools.reduce(lambda high, low: high * self.num_labels + low, labels)
             xp = namespace(entry)
             return Edges(
                 weight=blocks.partition(group.weight),
-                degrees=blocks.partition(at_nodes(degrees, ends)),
+                degrees=blocks.partition(degrees),
                 features=Features.partitioned(group.features, group.types, group.shape, blocks.partition),
                 labels=blocks.partition(xp.where(functools.reduce(xp.minimum, labels) < 0, -1, entry), -1),
                 component=jax.tree.map(lambda c: blocks.partition(at_nodes(c, ends[:, 0])), self.components),
@@ -217,7 +231,7 @@ class Task(Pytree):
 
         nodes = Nodes(
             weight=on_nodes.partition(self.weight),
-            degrees=on_nodes.partition(degrees),
+            degrees=on_nodes.partition(node_degrees),
             features=Features.partitioned(graph.node_features, graph.node_types, shape, on_nodes.partition),
             labels=on_nodes.partition(self.labels, -1),
             component=jax.tree.map(on_nodes.partition, self.components),
@@ -225,7 +239,7 @@ class Task(Pytree):
             used=on_nodes.used(),
             offsets=None,
         )
-        edges, *factors = map(in_blocks, groups, (layout.edges, *layout.factors))
+        edges, *factors = map(in_blocks, groups, group_degrees, (layout.edges, *layout.factors))
         gram = (
             gram_diagonal(graph.node_features, graph.node_types, self.weight, shape),
             *(gram_diagonal(own.features, own.types, own.weight, own.shape) for own in groups),
