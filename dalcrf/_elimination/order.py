@@ -58,7 +58,7 @@ def find_order(
 
 
 def fixed_orders(adjacency: scipy.sparse.csr_array, labels: int, most_entries: int) -> Iterator[Order]:
-    """Yield the first two orders that `find_order` tries. Stop early if a part already needs a larger table."""
+    """Yield the first two orders that `find_order` tries, or none if a part already needs a larger table."""
     count = adjacency.shape[0]
     if count > 2 * _SMALL_PATCH:
         patch = breadth_first_order(adjacency, np.diff(adjacency.indptr).argmax())[0][

@@ -74,8 +74,8 @@ class CRFClassifier(Estimator):
             order of `classes_`.
         fit_intercept: Whether to give nodes a last feature that is always 1. It is regularised too.
         class_weight: A dict from labels to weights, or "balanced" for the inverse of their frequencies.
-            `predict_proba` multiplies each node's marginals by them and normalises, `predict` chooses by those
-            as under `method="marginal"`, and the fit and `predict_top_k` stay as they are.
+            `predict_proba` multiplies each node's marginals by them and normalises, `predict` chooses by
+            those as under `method="marginal"`, and the fit and `predict_top_k` stay as they are.
         ignore_label: The label of void nodes, such as 255. They are dropped, with their edges.
         constraints: "BIO", "IOB1", "BILOU", "IOBES", "BMES", or a list of the pairs of labels that an edge
             may have. They apply when predicting. Training labels that break them are refused.

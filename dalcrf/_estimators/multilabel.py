@@ -40,8 +40,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
             spanning tree of greatest mutual information, on which prediction is exact and quick. "none"
             joins no pair. A list of pairs of columns joins those.
         class_weight: "balanced", a dict with the weights of 0 and 1, or a list of such dicts with one for
-            each label. `predict_proba` multiplies each label's marginals by them and normalises, and `predict`
-            chooses by those as under `method="marginal"`.
+            each label. `predict_proba` multiplies each label's marginals by them and normalises, and
+            `predict` chooses by those as under `method="marginal"`.
         method: "map" predicts the best set of labels, which suits exact match. "marginal" predicts each
             label whose probability is above a half.
 

@@ -172,6 +172,8 @@ class Shearer(Shannon):
         [0.73, 0.73, 0.73]
     """
 
+    _penalty_growth = 8.0  # Its edges are softer beside its nodes, and overshoot sooner.
+
     def _share(self, degrees: Array) -> PerClique:
         xp = namespace(degrees)
         return 1 / (1 + (degrees if degrees.ndim == 1 else functools.reduce(xp.maximum, degrees)))

@@ -111,7 +111,7 @@ def evaluate(splits: list[Split], options: dict[str, Any], quick: bool) -> Row:
 def compare(folder: Path, name: str, quick: bool) -> list[Row]:
     """Return a row for each entropy, and one for logistic regression on the same features."""
     splits, options = TASKS[name](folder, quick)
-    on_loops = {"Gini": (splits, dalcrf.Gini()), "TreeReweighted": (splits, dalcrf.TreeReweighted())}
+    on_loops = {name: (splits, getattr(dalcrf, name)()) for name in ("Shannon", "TreeReweighted", "Gini")}
     models = {
         "default": (splits, None),
         **({} if name == "conll" else on_loops),

@@ -18,7 +18,7 @@ from experiments.common import cli
 from experiments.soak import budgets, derivatives, factors, inference, large, learning, oracle
 from experiments.soak.draws import Form, Verdict
 
-_DTYPES, _ENTROPIES = ("float32", "float64"), ("Gini", "QuadraticTRW", "Shannon", "TreeReweighted")
+_DTYPES, _ENTROPIES = ("float32", "float64"), ("Gini", "QuadraticTRW", "Shannon", "Shearer", "TreeReweighted")
 _TRIALS = {
     "fit": learning.trial,
     "infer": inference.infer_trial,
@@ -67,7 +67,7 @@ def forms() -> dict[str, list[Form]]:
         "factors": [
             Form("factors", dtype, name, "host", kind)
             for dtype, name, kind in itertools.product(
-                _DTYPES, ("Gini", "Shannon", "Exact", ""), ("tables", "counts")
+                _DTYPES, ("Gini", "Shannon", "Shearer", "Exact", ""), ("tables", "counts")
             )
         ],
         "budgets": [
@@ -146,7 +146,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--problems", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--only", nargs="+", default=(), help="words of a form, such as: fit float32 Shannon")
-    parser.add_argument("--derivatives", type=int, default=40, help="rows of their table, of 1,440")
+    parser.add_argument("--derivatives", type=int, default=40, help="rows of their table, of 1,728")
     options = parser.parse_args(arguments)
     jax.config.update("jax_num_cpu_devices", 2)
     seeds = range(options.first, options.first + options.problems)

@@ -6,6 +6,7 @@ import cvxpy as cp
 import numpy as np
 
 from dalcrf.factors import AllDifferent, Count, Table
+from experiments.soak.oracle import shearers_shares
 
 
 def random_problem(seed, nodes=6, labels=3, constrained=True):
@@ -70,10 +71,15 @@ def enumerate_scores(node_scores, factors):
     return every, scores
 
 
-def relaxation(node_scores, factors, shannon=False):
+def relaxation(node_scores, factors, shannon=False, shearer=False):
     """Return the maximum over the local polytope, the nodes' marginals and each Table's."""
 
+    cliques = [row for own in factors if isinstance(own, Table) and len(own.shape) > 1 for row in own.nodes]
+    shares = iter(np.concatenate(shearers_shares(len(node_scores), cliques)))  # In the order of their use.
+
     def entropy(table):
+        if shearer:
+            return next(shares) * cp.sum(cp.entr(table))
         return cp.sum(cp.entr(table)) if shannon else 1 - cp.sum_squares(table)
 
     mu, tables = cp.Variable(node_scores.shape, nonneg=True), []
@@ -86,7 +92,7 @@ def relaxation(node_scores, factors, shannon=False):
         tables.append([])
         for nodes, table in _tables(group):
             tables[-1].append(own := cp.Variable(table.size, nonneg=True))
-            terms += [table.ravel() @ own] + [entropy(own)] * (table.ndim > 1)
+            terms += [table.ravel() @ own, entropy(own) if table.ndim > 1 else 0]
             for node, index in zip(nodes, np.indices(table.shape), strict=True):
                 rules.append((index.ravel() == np.arange(mu.shape[1])[:, None]) @ own == mu[node])
     value = cp.Problem(cp.Maximize(sum(terms)), rules).solve(cp.CLARABEL)

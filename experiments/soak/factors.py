@@ -44,7 +44,9 @@ def trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:
         }
     else:
         out = dalcrf.infer(nodes, factors=factors, entropy=getattr(dalcrf, form.entropy)())
-        value, marginals, _ = factor_oracle.relaxation(nodes, factors, form.entropy == "Shannon")
+        value, marginals, _ = factor_oracle.relaxation(
+            nodes, factors, shannon=form.entropy == "Shannon", shearer=form.entropy == "Shearer"
+        )
         claims, feasible = {"value": (value - 1e-6 * (1 + abs(value)), float(out.value))}, value > -np.inf
         claims |= (
             {"marginals": (np.abs(out.nodes - marginals).max(), 0.02)} if out.converged and feasible else {}

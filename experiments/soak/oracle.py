@@ -18,6 +18,17 @@ class Unsolved(Exception):
     """Clarabel did not reach its accuracy."""
 
 
+def shearers_shares(count: int, cliques: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the share of each node's entropy, and of each clique's."""
+    degrees = [sum(node in clique for clique in cliques) for node in range(count)]
+    shares = np.array([1 / (1 + max(degrees[node] for node in clique)) for clique in cliques])
+    left = [
+        1 - sum(a for a, clique in zip(shares, cliques, strict=True) if node in clique)
+        for node in range(count)
+    ]
+    return np.array(left), shares
+
+
 class Solution(NamedTuple):
     """A maximum, how far Clarabel may have missed it, and the node and edge tables."""
 
@@ -89,6 +100,12 @@ class Polytope:
 
     def _entropy(self, entropy: Any) -> Any:
         sides = list(zip(self.tables, self.weights, strict=False))
+        if isinstance(entropy, dalcrf.Shearer):
+            on_nodes, on_edges = shearers_shares(len(self.weights[0]), list(self.ends))
+            sides = [
+                (table, weight * share)
+                for (table, weight), share in zip(sides, (on_nodes, on_edges), strict=False)
+            ]
         if isinstance(entropy, dalcrf.Shannon):
             return sum(weight @ cp.sum(cp.entr(table), axis=1) for table, weight in sides)
         if isinstance(entropy, dalcrf.Gini):

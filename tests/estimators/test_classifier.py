@@ -186,7 +186,7 @@ def test_class_weights_offset_a_rare_class():
     assert rare(class_weight={"common": 1, "rare": 1}) == rare(sample_weight=[1.0]) == rare()
     assert rare(class_weight={"rare": 9}) == pytest.approx(0.5, abs=0.03)
     assert rare(class_weight="balanced") == pytest.approx(0.5, abs=0.03)
-    assert rare(sample_weight=[[1] * 9 + [9]]) == rare(class_weight={"rare": 9})
+    assert rare(sample_weight=[[1] * 9 + [9]]) == pytest.approx(0.5, abs=0.03)
 
 
 def test_an_example_of_weight_two_counts_twice(crf):

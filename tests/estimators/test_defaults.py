@@ -82,16 +82,64 @@ def test_a_missing_entry_of_a_table_is_summed_over():
     )
 
 
-def test_weights_for_classes_and_tokens_work_by_default():
-    def chance(y=CODES, sample_weight=None, **options):
-        crf = CRFClassifier(**options).fit(CHAINS, y, sample_weight=sample_weight)
-        assert crf.certificate_.converged and isinstance(crf.entropy_, dalcrf.Shannon)
-        return crf.predict_proba([dalcrf.chain([[0.0]])])[0][0, 1]
+def test_class_weights_leave_the_fit_and_tilt_its_marginals(tmp_path):
+    plain, weighted = (CRFClassifier(class_weight=own).fit(CHAINS, CODES) for own in (None, {0: 0.05}))
+    dalcrf.save(weighted, tmp_path / "crf.npz")
+    weighted = dalcrf.load(tmp_path / "crf.npz")
+    assert isinstance(weighted.entropy_, dalcrf.Exact)
+    np.testing.assert_array_equal(weighted.model_.node_weights, plain.model_.node_weights)
+    products = plain.predict_proba(CHAINS)[0] * [0.05, 1]
+    np.testing.assert_allclose(
+        weighted.predict_proba(CHAINS)[0], products / products.sum(1)[:, None], rtol=1e-5
+    )
+    assert (
+        weighted.predict(CHAINS)[0].tolist()
+        == products.argmax(1).tolist()
+        != plain.predict(CHAINS)[0].tolist()
+    )
+    assert weighted.predict_top_k(CHAINS, 1)[0][0][1] == plain.predict_top_k(CHAINS, 1)[0][0][1]
+    never = CRFClassifier(class_weight={0: 0}).fit(CHAINS, CODES)
+    assert never.predict(CHAINS[:1], known=[[0, None, None, None]])[0].tolist() == [0, 1, 1, 1]
 
-    heavy = chance(class_weight={1: 5})
-    assert heavy == chance(sample_weight=[1 + 4 * codes for codes in CODES])
-    assert 0 < chance(class_weight={0: 5}) < 0.5 < heavy < 1
-    assert chance([[0, None, 1, 1], *CODES[1:]], class_weight={1: 5}) > 0.5
+
+@pytest.mark.parametrize("class_weight", ["balanced", {1: 9}, [{1: 9}, {0: 1 / 9}]])
+def test_class_weights_of_several_labels(class_weight):
+    X, y = np.zeros((100, 1)), np.c_[np.arange(100) < 10, np.arange(100) % 10 == 0]
+    crf = dalcrf.MultiLabelCRF(class_weight=class_weight, regularization=0.01).fit(X, y)
+    np.testing.assert_allclose(crf.predict_proba(X[:1]), 0.5, atol=0.03)
+    assert crf.set_params(class_weight={1: 20}).fit(X, y).predict(X[:1]).all()
+
+
+@pytest.mark.filterwarnings("ignore::dalcrf.ConvergenceWarning")
+@pytest.mark.parametrize(("labels", "kind"), [(12, dalcrf.Exact), (13, dalcrf.Shearer)])
+def test_the_default_follows_the_shape_and_not_the_number_or_the_memory(labels, kind, monkeypatch):
+    X, y = dalcrf.datasets.make_multilabel(1500, num_labels=labels)
+    for rows, memory in ((3, "0.02"), (1500, "20")):
+        monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", memory)
+        assert type(dalcrf.MultiLabelCRF(max_epochs=0).fit(X[:rows], y[:rows]).entropy_) is kind
+
+
+@pytest.mark.filterwarnings("ignore::dalcrf.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("shape", "labels", "kind"),
+    [
+        ((5, 9), 4, "Exact"),
+        ((6, 9), 4, "Shearer"),
+        ((1, 9), 70, "Exact"),
+        ((2, 700), 3, "Exact"),
+        ((40, 40), 2, "Shearer"),
+    ],
+)
+def test_a_picture_is_narrow_up_to_a_table_of_4096_entries(shape, labels, kind):
+    crf = CRFClassifier(classes=range(labels), max_epochs=0)
+    crf.fit([dalcrf.grid(np.zeros((*shape, 1)))], [np.zeros(shape, int)])
+    assert type(crf.entropy_).__name__ == kind
+
+
+def test_weights_that_differ_within_an_example_take_shearer():
+    crf = CRFClassifier().fit(CHAINS, CODES, sample_weight=[1 + 4 * codes for codes in CODES])
+    assert crf.certificate_.converged and isinstance(crf.entropy_, dalcrf.Shearer)
+    assert crf.predict_proba([dalcrf.chain([[0.0]])])[0][0, 1] > 0.5
     by_sentence = CRFClassifier().fit(words(*TEXT), TAGS, sample_weight=[1, 2, 3, 4])
     assert isinstance(by_sentence.entropy_, dalcrf.Exact)
 
@@ -100,9 +148,30 @@ def test_an_exact_model_predicts_on_a_graph_that_is_too_wide():
     crf = CRFClassifier(fit_intercept=False, regularization=30).fit([RING], [[0, 0, 1, 1]])
     wide = dalcrf.Graph(np.c_[np.linspace(-1, 1, 40)], np.transpose(np.triu_indices(40, 1)))
     expected = dalcrf.marginals(crf.model_.replace(entropy=dalcrf.TreeReweighted()), wide)
-    np.testing.assert_allclose(crf.predict_proba([wide])[0], expected, atol=1e-6)
     with pytest.warns(UserWarning, match="too wide.*TreeReweighted"):
         np.testing.assert_allclose(dalcrf.marginals(crf.model_, wide), expected, atol=1e-6)
+    with pytest.warns(UserWarning, match="too wide.*TreeReweighted"):
+        together = crf.predict_proba([RING, wide, CHAINS[0]])
+    for found, alone in zip(
+        together, (crf.predict_proba([RING])[0], expected, crf.predict_proba(CHAINS)[0]), strict=True
+    ):
+        np.testing.assert_allclose(found, alone, atol=1e-5)
+
+
+def test_neither_many_examples_nor_anothers_factors_change_an_examples_entropy():
+    rng, exact = np.random.default_rng(0), dalcrf.Exact()
+    model = dalcrf.Model([[[1.0, -1.0]]], [[0.3 * np.eye(2)]], exact)
+    narrow, wide = (
+        dalcrf.Graph(rng.normal(size=(n, 1)), np.transpose(np.triu_indices(n, 1))) for n in (16, 40)
+    )
+    alone = dalcrf.marginals(model, narrow)
+    np.testing.assert_allclose(dalcrf.marginals(model, dalcrf.batch([narrow] * 300))[:16], alone, atol=1e-5)
+    factors = [dalcrf.factors.Count([[56, 57]], 1)]
+    with pytest.warns(UserWarning, match="too wide"):
+        found = dalcrf.marginals(model, dalcrf.batch([narrow, wide, wide]), factors=factors)
+        np.testing.assert_allclose(found[16:56], dalcrf.marginals(model, wide), atol=5e-3)
+    np.testing.assert_allclose(found[:16], alone, atol=1e-5)
+    assert found[56:58, 1].sum() <= 1 + 1e-4
 
 
 @pytest.mark.parametrize("constraints", [None, [(0, 0), (1, 1), (0, 1)]])

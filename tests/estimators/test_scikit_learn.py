@@ -24,7 +24,8 @@ OTHER_VALUES = """classifier_data_not_an_array estimators_dtypes fit2d_1feature 
     sample_weights_not_overwritten sample_weights_pandas_series sample_weights_shape"""
 CANNOT_APPLY = {
     "It passes a vector of classes, where Y is a table of 0 and 1.": """classifier_not_supporting_multiclass
-        classifiers_classes classifiers_regression_target decision_proba_consistency""",
+        classifiers_classes classifiers_regression_target decision_proba_consistency
+        class_weight_classifiers""",
     "It wants a column for each of two classes, where there is one for each label.": """classifiers_train
         estimator_sparse_array estimator_sparse_matrix""",
     "It wants each label to be its likeliest, which only method='marginal' gives.": "classifier_multioutput",

@@ -1,0 +1,12 @@
+from experiments.accuracy import class_weights, sparse_labels
+
+
+def test_the_default_on_a_wide_graph_of_labels_is_as_good_as_logistic_regression(optimised):
+    row = sparse_labels.compare(13, 500, 300)
+    ours, theirs = ([*map(float, row[name].split(","))] for name in ("default", "C = 1"))
+    assert row["entropy"] == "Shearer" and ours[0] >= theirs[0] and ours[1] <= theirs[1]
+
+
+def test_a_light_outside_finds_more_entities(data):
+    plain, weighted, _ = class_weights.entities(data, quick=False)
+    assert weighted["span F1"] >= 0.18 and weighted["recall"] >= 2 * plain["recall"]
