@@ -199,7 +199,7 @@ def test_pair_scores_of_zero_leave_the_softmax_at_any_degree():
 
 def test_weights_must_be_constant_within_a_component():
     star, options = [[0, 1], [0, 2], [0, 3]], {"entropy": EXACT, "sample_weight": [9.0, 1, 1, 1]}
-    with pytest.raises(ValueError, match="one weight for each component.*Shannon.., or a margin"):
+    with pytest.raises(ValueError, match="one weight for each component.*Shearer.., or a margin"):
         dalcrf.loss(np.zeros((4, 2)), np.eye(2), star, [0] * 4, **options)
     with pytest.raises(ValueError, match="one weight for each component"):
         dalcrf.fit(dalcrf.Graph(np.eye(4), star), [0, 1, 0, 1], **options)
