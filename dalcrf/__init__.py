@@ -7,6 +7,7 @@ from dalcrf._data.importing import collector_paused as _collector_paused
 
 with _collector_paused():
     from dalcrf import factors, ops, pairs
+    from dalcrf._api.bounds import log_partition_bounds
     from dalcrf._api.decode import Decoding, decode
     from dalcrf._api.fit import fit
     from dalcrf._api.infer import Inference, infer, loss, loss_with_info
@@ -21,7 +22,7 @@ with _collector_paused():
     from dalcrf._idal.scalar import ScalarIDAL
     from dalcrf._idal.solver import IDAL
     from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
-    from dalcrf._method.entropies import Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
+    from dalcrf._method.entropies import Bethe, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
     from dalcrf._method.entropy import Entropy
     from dalcrf._method.model import Model
     from dalcrf._runtime.status import Status
@@ -67,6 +68,7 @@ def __dir__() -> list[str]:
 __all__ = [
     "IDAL",
     "CRFClassifier",
+    "Bethe",
     "ConvergenceWarning",
     "Decoding",
     "Entropy",
@@ -98,6 +100,7 @@ __all__ = [
     "grid_edges",
     "infer",
     "load",
+    "log_partition_bounds",
     "loss",
     "loss_with_info",
     "marginals",

@@ -13,29 +13,21 @@ import scipy.sparse
 from jaxtyping import Array, Float, Int
 
 from dalcrf._api.checks import Checks, as_count
-from dalcrf._api.infer import infer
+from dalcrf._api.infer import infer_nodes
 from dalcrf._api.pair_arguments import Potts
-from dalcrf._data.arrays import as_array, as_floats, as_integers, constant, namespace, nan_unless
+from dalcrf._data.arrays import as_array, as_floats, as_integers, namespace, nan_unless
 from dalcrf._data.entry import entry_point
 from dalcrf._data.graph import Graph
-from dalcrf._data.memory import memory_limit
 from dalcrf._images.contrast import clip_outliers, similarity
 from dalcrf._images.graphs import RegionGraph, majority
-from dalcrf._images.grid_start import grid_multipliers
 from dalcrf._images.grids import grid_edges
 from dalcrf._images.long_range import Kernels, mean_field
 from dalcrf._images.pixels import as_bands, as_colours, as_label_image, check_finite, check_plane
 from dalcrf._images.probabilities import logs_and_colours
-from dalcrf._method.entropies import Gini
+from dalcrf._method.entropies import Shearer
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import table_bytes
-from dalcrf._runtime.backends import backend_for
-from dalcrf._runtime.engine import Multipliers
 
 __all__ = ["refine", "refine_dense", "region_graph", "region_labels"]
-
-_WORTH_A_START = 50_000  # Probabilities.
-_MOST_LABELS = 32  # Beyond these, slots are quicker than the start, which reads all pairs.
 
 
 @entry_point
@@ -45,7 +37,7 @@ def refine(
     *,
     strength: Any = 2.0,
     alpha: bool | None = None,
-    entropy: Entropy = Gini(0.5),
+    entropy: Entropy = Shearer(),
     tolerance: Any = 1e-3,
     max_epochs: int = 1000,
     key: Any = None,
@@ -61,8 +53,8 @@ def refine(
         image: The image, of the same height and width.
         strength: How much to smooth. At 0 every pixel keeps its most likely label.
         alpha: Whether a second or fourth band of the image is alpha, and is ignored. Needed if it varies.
-        entropy: The default is quick, and gives exact zeros. `Shannon(0.2)` keeps the scale of the
-            probabilities, since a pixel's entropy counts once for itself and once for each of four edges.
+        entropy: The default gives no new zeros, and at a strength of 0 returns the probabilities as they
+            are. `Gini(0.5)` gives exact zeros.
         tolerance: That of `dalcrf.infer`.
         max_epochs: Likewise.
         key: Likewise.
@@ -81,7 +73,7 @@ def refine(
     edges, pixels = grid_edges(*logs.shape[:2]), logs.shape[0] * logs.shape[1]
     alike = similarity(*clip_outliers(colours.reshape(pixels, colours.shape[2])), edges)
     weight = strength * alike.astype(logs.dtype)
-    out = infer(
+    out = infer_nodes(
         nan_unless(checks.valid, logs).reshape(pixels, logs.shape[2]),
         Potts(weight),
         edges,
@@ -89,25 +81,8 @@ def refine(
         tolerance=tolerance,
         max_epochs=max_epochs,
         key=key,
-        init=_start(logs, weight, entropy, tolerance, max_epochs),
     )
     return jax.device_put(as_array(out.nodes).reshape(logs.shape))
-
-
-def _start(logs: Array, weight: Array, entropy: Entropy, tolerance: Any, max_epochs: int) -> Any:
-    """Give `refine` a head start, where there is a way to and it repays its compiling."""
-    if type(entropy) is not Gini or logs.size < _WORTH_A_START or min(logs.shape[:2]) < 2:
-        return None
-    # What may not fit is left for `infer` to refuse, before any memory is taken.
-    if logs.shape[2] > _MOST_LABELS or table_bytes(len(weight), logs.shape[2], logs.dtype) > memory_limit():
-        return None
-    settings = (
-        Checks().entropy(entropy, logs.dtype, logs.shape[2]).strength,
-        Checks().number(tolerance, "tolerance", logs.dtype, zero=True),
-        np.int32(as_count(max_epochs, "max_epochs", 0)),
-    )
-    arguments = constant((logs, weight, *settings))
-    return Multipliers(backend_for(arguments).prepare(grid_multipliers, *arguments))
 
 
 @entry_point

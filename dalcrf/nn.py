@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from dalcrf._api.checked_factors import within
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.decode import Decoding, decode
-from dalcrf._api.infer import Inference, infer, loss, loss_with_info
+from dalcrf._api.infer import Inference, infer, infer_nodes, loss, loss_with_info
 from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs
 from dalcrf._data.arrays import as_array, constant, is_traced
@@ -22,7 +22,7 @@ from dalcrf._layer import examples
 from dalcrf._layer.chains import Closing, weighted_losses, with_boundaries
 from dalcrf._layer.kernel import tied, with_learned_scores
 from dalcrf._layer.padded import Batch, Structure, as_batch, flat, per_edge, stacked
-from dalcrf._method.entropies import Gini, TreeReweighted
+from dalcrf._method.entropies import Gini, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.ties import as_ties
 from dalcrf._runtime.backends import TRACE, backend_for
@@ -39,6 +39,7 @@ class _Call(NamedTuple):
         settings: The options that all examples share.
         shape: That of the logits.
         exact: Whether the default entropy is the exact CRF's.
+        entropy: The default.
     """
 
     batch: Batch
@@ -46,6 +47,7 @@ class _Call(NamedTuple):
     shape: tuple[int, ...]
     closing: Closing | None
     exact: bool
+    entropy: Entropy
 
     def solve(self, function: Callable[..., Any], *, apart: bool = False) -> tuple[Any, Any]:
         """Return a function's loss and `Inference`, or None for either: the union's, unless `apart`."""
@@ -53,7 +55,7 @@ class _Call(NamedTuple):
         large = len(self.shape) > 3 and count > 1 and nodes * labels >= examples.LARGE
         in_turns = large and not apart and backend_for(self.batch) is TRACE
         run = examples.apart if apart or in_turns else examples.together
-        settings = {"entropy": TreeReweighted() if self.exact else Gini(1.0)} | self.settings
+        settings = {"entropy": self.entropy} | self.settings
         value, out = run(function, self.batch, **settings)
         if in_turns:
             value, out = jax.tree.map(jnp.sum, value), out and examples.joined(out)
@@ -111,7 +113,7 @@ class CRF(nnx.Module):
         boundaries: Whether to learn `start_scores` and `end_scores`, which are added to the first and the
             last position of each chain that is not padding. They start at 0.
         entropy: h, with its strength γ. It is a setting, not a parameter. The default on chains is the exact
-            CRF, `TreeReweighted()`. On other input, or with `slots`, it is `Gini(1.0)`.
+            CRF, `TreeReweighted()`. On other input it is `Shearer()`, and with `slots` `Gini(1.0)`.
         tolerance: For every solve. The default is 1e-3 for `loss`, which is an upper bound at any iterate
             and whose gradient is off by about √gap; the other methods keep their functions' defaults.
         max_epochs: For every solve. The default is each function's own.
@@ -133,6 +135,7 @@ class CRF(nnx.Module):
     connectivity: int | None = None
     slots: int | None = None
     boundaries = False
+    _defaults_to_gini = True
     _allowed: tuple[tuple[bool, ...], ...] | None = None
 
     def __init__(
@@ -172,6 +175,7 @@ class CRF(nnx.Module):
             None if entropy is None else Checks().entropy(entropy, np.float64, num_labels)
         )
         self._entropy = nnx.static((kind, tuple(map(float, settings))))
+        self._defaults_to_gini = False
         if constraints is not None:
             self._allowed = nnx.static(_as_allowed(constraints, self.num_labels))
 
@@ -224,7 +228,7 @@ class CRF(nnx.Module):
 
     def marginals(self, logits: Any, **options: Any) -> Array:
         """Return differentiable marginals in the shape of the logits, with zeros for masked nodes."""
-        return self._marginals(logits, options)[0]
+        return self._marginals(infer_nodes, logits, options)[0]
 
     def decode(self, logits: Any, **options: Any) -> Array:
         """Return the best labelling found, with -1 for masked nodes. On chains and trees it is exact."""
@@ -252,7 +256,7 @@ class CRF(nnx.Module):
 
     def marginals_with_info(self, logits: Any, **options: Any) -> tuple[Array, Inference]:
         """Return `marginals` and the union's `Inference`."""
-        return self._marginals(logits, options)
+        return self._marginals(infer, logits, options)
 
     def decode_with_info(self, logits: Any, **options: Any) -> tuple[Array, Decoding]:
         """Return `decode`'s labels and the union's `Decoding`, with its `score` and `bound`."""
@@ -260,9 +264,11 @@ class CRF(nnx.Module):
 
     # `nnx.tabulate` prints the results of the public methods that a call reaches, and cannot print these.
     @entry_point
-    def _marginals(self, logits: Any, options: dict[str, Any]) -> tuple[Array, Inference]:
+    def _marginals(
+        self, function: Callable[..., Inference], logits: Any, options: dict[str, Any]
+    ) -> tuple[Array, Inference]:
         call = self._call(logits, {"entropy": self.entropy, "slots": self.slots}, options).restricted()
-        out = call.solve(_inference_alone)[1]
+        out = call.solve(lambda *arguments, **options: (None, function(*arguments, **options)))[1]
         return jax.device_put(as_array(out.nodes).reshape(call.shape)), out
 
     @entry_point
@@ -340,7 +346,15 @@ class CRF(nnx.Module):
             weights = tied(self.kernel[...], self.pairwise)
             batch = with_learned_scores(batch, weights, constraints, potts=self.pairwise == ("potts",))
         exact = chains and not settings.keys() & {"entropy", "slots"}
-        return _Call(batch, settings, logits.shape, closing, exact)
+        relaxed = Gini(1.0) if self._defaults_to_gini or "slots" in settings else Shearer()
+        return _Call(
+            batch=batch,
+            settings=settings,
+            shape=logits.shape,
+            closing=closing,
+            exact=exact,
+            entropy=TreeReweighted() if exact else relaxed,
+        )
 
     def _with_given_scores(self, batch: Batch, pairs: Any) -> Batch:
         if not isinstance(pairs, Pairs):
@@ -358,10 +372,6 @@ class CRF(nnx.Module):
 
 def _loss_alone(*arguments: Any, **options: Any) -> tuple[Array, None]:
     return loss(*arguments, **options), None
-
-
-def _inference_alone(*arguments: Any, **options: Any) -> tuple[None, Inference]:
-    return None, infer(*arguments, **options)
 
 
 def _as_allowed(constraints: Any, labels: int) -> tuple[tuple[bool, ...], ...]:

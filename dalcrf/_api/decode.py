@@ -9,12 +9,12 @@ from jax import Array
 from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._data.arrays import constant, namespace, surely
+from dalcrf._data.arrays import as_array, constant, namespace, surely
 from dalcrf._data.entry import entry_point
 from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import for_caller
 from dalcrf._data.public import public
-from dalcrf._data.shapes import Labels, NodeRows, Scalar
+from dalcrf._data.shapes import Labels, NodeRows, Scalar, Seed
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
 from dalcrf._decoding.progress import decoding_bar
 from dalcrf._decoding.sequential import Watch
@@ -23,6 +23,8 @@ from dalcrf._method.entropies import Gini
 from dalcrf._runtime.backends import HOST, Backend, backend_for
 from dalcrf._runtime.engine import Request
 from dalcrf._runtime.status import RUNNING, Status
+
+_BRIEF_EPOCHS, _BRIEF_SECONDS = 50, 1.0
 
 
 @public()
@@ -111,11 +113,7 @@ def decode(
     seconds = checks.number(time_limit, "time_limit", nodes.dtype, zero=True)
     seconds = None if surely(seconds == 0) else seconds  # So that a traced call holds no callback.
     posed = pose(checks, scores._replace(nodes=nodes), mask.astype(nodes.dtype), Gini(1.0))
-
-    backend = backend_for(posed, init, request, seconds)
-    plan = backend.prepare(make_plan, constant(posed.task))
-    with decoding_bar(progress if backend is HOST and plan.looped is not None else False) as watch:
-        result = backend.enter(_answer, posed, plan, init, request, seconds, watch=watch)
+    result = _solve(posed, init, request, seconds, progress=progress)
     advice = "The bound holds, and a better labelling may exist. " + for_caller(
         "Raise time_limit, or try another key.",
         predict="Try another key, or pass the model's scores to decode, which can search for longer.",
@@ -123,6 +121,24 @@ def decode(
     )
     warn_unless_converged(result, "decode", {Status.STALLED: advice})
     return result
+
+
+def allowed_labelling(posed: Posed, seed: Seed) -> Labels:
+    """Return a good labelling soon. It searches only where factors make it hard to find an allowed one."""
+    task, dtype = posed.task, posed.task.weight.dtype
+    request = Request(tolerance=np.array(1e-3, dtype), max_epochs=np.int32(_BRIEF_EPOCHS), seed=seed)
+    is_hard = task.counts is not None or (task.forbids and bool(task.graph.factors))
+    seconds = np.array(_BRIEF_SECONDS, dtype) if is_hard else None
+    return as_array(_solve(constant(posed), None, request, seconds, progress=False).labels).clip(0)
+
+
+def _solve(
+    posed: Posed, init: Labels | None, request: Request, seconds: Scalar | None, *, progress: bool | None
+) -> Decoding:
+    backend = backend_for(posed, init, request, seconds)
+    plan = backend.prepare(make_plan, constant(posed.task))
+    with decoding_bar(progress if backend is HOST and plan.looped is not None else False) as watch:
+        return backend.enter(_answer, posed, plan, init, request, seconds, watch=watch)
 
 
 def _require_room(nodes: NodeRows, pairs: PairScores, edges: int) -> None:

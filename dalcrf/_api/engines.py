@@ -18,7 +18,8 @@ from dalcrf._idal.plain import UserSolver, plain_solver
 from dalcrf._idal.solver import IDAL, BlockIDAL
 from dalcrf._idal.stores import given_store
 from dalcrf._likelihood.engine import LikelihoodEngine
-from dalcrf._method.entropies import Exact, Gini, Shannon, Shearer, TreeReweighted, WholeGraphEntropy
+from dalcrf._messages.engine import KINDS, MessageEngine
+from dalcrf._method.entropies import Bethe, Exact, Gini, Shannon, Shearer, TreeReweighted, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.task import Task
 from dalcrf._runtime.engine import Engine
@@ -44,6 +45,11 @@ class Learning(NamedTuple):
 
 def choose_engine(task: Task, slots: Any, learning: Learning | None = None) -> Engine:
     """Choose for an inference or for a fit, and refuse the options that the choice cannot take."""
+    if learning is not None and isinstance(task.entropy, Bethe):
+        raise ValueError(
+            "Bethe is not concave, so a fit could prove nothing. Learn with dalcrf.TreeReweighted() or "
+            "dalcrf.Shearer(), or minimise loss under Bethe with an optimiser of your own."
+        )
     solver = IDAL() if learning is None else learning.solver
     steps: CliqueSolver = BlockIDAL(solver) if isinstance(solver, IDAL) else plain_solver(solver)
     if not task.is_pairwise:
@@ -60,7 +66,9 @@ def choose_engine(task: Task, slots: Any, learning: Learning | None = None) -> E
             )
         return engine
     assert isinstance(solver, IDAL)
-    if isinstance(task.entropy, WholeGraphEntropy):
+    if (learning is None or learning.allowed is not None) and _suits_messages(task):
+        engine = MessageEngine()
+    elif isinstance(task.entropy, WholeGraphEntropy):
         engine = ExactEngine() if needs_elimination(task) else TreeEngine(solver.proximal, solver.blocks)
     if learning is None:
         return engine
@@ -77,12 +85,21 @@ def choose_engine(task: Task, slots: Any, learning: Learning | None = None) -> E
 
 def _refuse_pairwise_options(entropy: Entropy, solver: IDAL | UserSolver, slots: Any) -> None:
     for refused, cause, advice in (
-        (not entropy._any_clique, type(entropy).__name__, "Use Gini, Shearer, Shannon or Exact."),
+        (not entropy._any_clique, type(entropy).__name__, "Use Gini, Shearer, Shannon, Bethe or Exact."),
         (not isinstance(solver, IDAL), type(solver).__name__, "Use solver=dalcrf.IDAL()."),
         (slots is not None, "slots", "Leave it out."),
     ):
         if refused:
             raise ValueError(f"{cause} is for nodes and edges, and cannot take other factors. {advice}")
+
+
+def _suits_messages(task: Task) -> bool:
+    """Messages solve all entropies that are made of Shannon's, but a known forest needs only two passes."""
+    if type(task.entropy) not in KINDS or task.counts is not None:
+        return False
+    if isinstance(task.entropy, Shannon) or not task.is_pairwise or is_traced(task.graph.edges):
+        return True
+    return not is_forest(task.graph.edges, possibly(task.weight > 0))
 
 
 def _suits_lbfgs(task: Task) -> bool:

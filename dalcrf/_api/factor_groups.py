@@ -1,7 +1,7 @@
 """Checked factors as the parts of a task, and their marginals from its solution.
 
 A table over one node adds to its scores, and one over two is an edge. Each other `Table` is a group. All
-constraints together are one `Counts`, or for `Exact` they become tables.
+constraints together are one `Counts`, or for `Exact` and `Bethe` they become tables.
 """
 
 import math
@@ -75,12 +75,15 @@ def onto_edges(
 
 def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dtype) -> Iterator[Table]:
     """Write constraints as tables of 0 and -inf."""
-    traced = TypeError(f"Exact plans from the nodes of {name} and their mask, so they cannot be traced.")
+    traced = TypeError(f"The tables of {name} follow from its nodes and their mask, which cannot be traced.")
     nodes = as_concrete(group.nodes, traced)
     if isinstance(group, AllDifferent):
         count = len(nodes) * math.comb(nodes.shape[1], 2)
         require_memory(
-            _PER_PAIR * count, f"Writing {name} as {count:,} edges, which Exact needs,", _ADVICE, on_host=True
+            _PER_PAIR * count,
+            f"Writing {name} as {count:,} edges, which Exact, Bethe and sample need,",
+            _ADVICE,
+            on_host=True,
         )
         pairs = nodes[:, np.transpose(np.triu_indices(nodes.shape[1], 1))].reshape(-1, 2)
         scores = np.where(np.eye(labels, dtype=bool), -np.inf, 0).astype(dtype)
@@ -92,11 +95,13 @@ def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dty
         rows = np.flatnonzero(lengths == length)
         require_memory(
             8 * TABLE_COPIES * len(rows) * float(labels) ** min(length, 64),
-            f"Writing row {rows[0]} of {name} as a table over {length} nodes, which Exact needs,",
+            f"Writing row {rows[0]} of {name} as a table over {length} nodes, for Exact, Bethe or sample,",
             _ADVICE,
             on_host=not is_traced(group),
         )
-        require_table_size(length, f"Row {rows[0]} of {name}, as the table that Exact needs,")
+        require_table_size(
+            length, f"Row {rows[0]} of {name}, as the table that Exact, Bethe and sample need,"
+        )
         at, per_table = (rows[:, None], order[rows, :length]), (len(given.lower), -1, *[1] * length)
         numbers = GivenNumbers(
             weights=given.weights[:, *at],

@@ -21,12 +21,18 @@ from dalcrf._idal.stores import slots_advice
 from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.entropies import Gini
+from dalcrf._method.entropies import Bethe, Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.task import Task
-from dalcrf._runtime.backends import HOST, Backend, backend_for
-from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request
+from dalcrf._runtime.backends import Backend, backend_for
+from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Wanted
 from dalcrf._runtime.status import RUNNING, Status
+
+_UNSETTLED = dict.fromkeys(
+    (Status.OUT_OF_EPOCHS, Status.STALLED),
+    "The messages of belief propagation have not settled, and may never. Raise max_epochs or tolerance, or "
+    "use dalcrf.TreeReweighted() or dalcrf.Shearer(), whose maximum is unique.",
+)
 
 
 @public()
@@ -37,7 +43,7 @@ class Inference(Outcome):
         nodes: [nodes, K] marginals, with zeros for masked nodes, and NaN throughout a connected component
             that allows no labelling.
         edges: [edges, K, K] marginals, with zeros for masked edges. With slots, each read builds them.
-        value: An upper bound on the maximum, within `gap` of it.
+        value: An upper bound on the maximum, within `gap` of it. Under `Bethe`, an estimate of log Z.
         factors: For each group, a `Table`'s marginals [factors, k1, …, kn], a `Count`'s expected sums
             [factors], or for `AllDifferent` each label's expected count, [factors, K].
     """
@@ -82,6 +88,7 @@ def infer(
 
     The default entropy, `Gini`, is to the CRF what sparsemax is to softmax, and gives exact zeros. For the
     CRF's own marginals pass `Exact()`, or on chains and trees `TreeReweighted()`, which is the same there.
+    On a graph that is too wide for `Exact`, those of `Bethe()` are mostly the nearest.
 
     It works under `jit` and `vmap`. The tables and the value have implicit derivatives in the scores and in
     the entropy's settings, forward and reverse, whose memory does not grow with the epochs. Where the linear
@@ -94,14 +101,14 @@ def infer(
             nodes within `tolerance`.
         edges: [edges, 2]. A row of -1 is padding.
         factors: A list of groups from `dalcrf.factors`: tables over any number of nodes, and hard
-            constraints. They need `Gini`, `Shearer`, `Shannon` or `Exact`. Constraints are met as forbidden
-            pairs are.
+            constraints. They need `Gini`, `Shearer`, `Shannon`, `Bethe` or `Exact`. Constraints are met as
+            forbidden pairs are.
         entropy: h, with its strength γ. `TreeReweighted` is exact on chains and trees.
         node_mask: [nodes]. False is padding, and takes the node's edges with it.
         tolerance: Stop when each connected component's gap ≤ tolerance · γ · the number of its cliques,
             which under `Shearer` count by their shares. The `gap` reported also holds the rounding of
-            `value`, which can be more than that.
-        max_epochs: The most passes over the cliques.
+            `value`, which can be more than that. Under `Bethe`, stop when the `residual` is this small.
+        max_epochs: The most passes over the cliques. Under `Shannon` and `Shearer` each is three sweeps.
         key: A JAX key for the order of the steps.
         init: An earlier result on the same edges, to start from.
         slots: The most entries to keep of each edge's table under `Gini`, as in `fit`. The default keeps
@@ -113,7 +120,9 @@ def infer(
         [0.67, 0.67]
     """
     scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
-    return _infer("infer", scores, None, _Options(entropy, tolerance, max_epochs, key, init, slots))[1]
+    return _infer(
+        "infer", scores, None, _Options(entropy, tolerance, max_epochs, key, init, slots), Wanted.TABLES
+    )[1]
 
 
 @public()
@@ -157,7 +166,7 @@ def loss(
     """
     scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
     options = _Options(entropy, tolerance, max_epochs, key, init, slots)
-    return _infer("loss", scores, (labels, allowed, sample_weight), options)[0]
+    return _infer("loss", scores, (labels, allowed, sample_weight), options, Wanted.VALUE)[0]
 
 
 @public()
@@ -182,18 +191,34 @@ def loss_with_info(
     """Return `loss` and the `Inference` behind it, for `has_aux=True`."""
     scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
     options = _Options(entropy, tolerance, max_epochs, key, init, slots)
-    return _infer("loss_with_info", scores, (labels, allowed, sample_weight), options)
+    return _infer("loss_with_info", scores, (labels, allowed, sample_weight), options, Wanted.TABLES)
+
+
+def infer_nodes(
+    node_scores: Any,
+    edge_scores: Any,
+    edges: Any,
+    *,
+    factors: Any = None,
+    node_mask: Any = None,
+    **options: Any,
+) -> Inference:
+    """Call `infer` for its nodes and its value. The result may lack the other tables."""
+    if unknown := options.keys() - _Options._fields:
+        raise TypeError(f"infer() got an unexpected keyword argument {min(unknown)!r}")
+    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
+    return _infer("infer", scores, None, _Options(**options), Wanted.NODES)[1]
 
 
 class _Options(NamedTuple):
     """The options that the three functions share, as the user gave them."""
 
     entropy: Any
-    tolerance: Any
-    max_epochs: Any
-    key: Any
-    init: Any
-    slots: Any
+    tolerance: Any = 1e-5
+    max_epochs: Any = 1000
+    key: Any = None
+    init: Any = None
+    slots: Any = None
 
 
 class _Truth(NamedTuple):
@@ -204,7 +229,7 @@ class _Truth(NamedTuple):
 
 
 def _infer(
-    name: str, scores: RawScores, given: tuple[Any, Any, Any] | None, options: _Options
+    name: str, scores: RawScores, given: tuple[Any, Any, Any] | None, options: _Options, wanted: Wanted
 ) -> tuple[Array, Inference]:
     checks, nodes, mask = Checks(), scores.nodes, scores.mask
     labels, allowed, weight = given or (None, None, None)
@@ -225,15 +250,29 @@ def _infer(
     )
     posed, truth = pose(checks, scores, weight, options.entropy), given and _Truth(labels, held)
     request = request._replace(multipliers=_warm_start(options.init, posed.task))
-    backend, with_tables = backend_for(posed, truth, request), name != "loss"
-    engine = choose_engine(posed.task, options.slots).plan_inference(backend, posed.task, with_tables)
-    value, out = backend.enter(
-        _answer, posed, engine, truth, request, with_tables=with_tables, edges=len(scores.edges)
-    )
+    value, out = solve(posed, request, wanted, truth=truth, slots=options.slots, edges=len(scores.edges))
     tables = vars(out)["edges"]
-    in_slots = backend is HOST and isinstance(tables, SlotTables) and not out.converged
-    warn_unless_converged(out, name, {}, slots_advice(out.nodes, tables.kept.shape[-1]) if in_slots else "")
+    in_slots = not is_traced(out) and isinstance(tables, SlotTables) and not out.converged
+    advice = _UNSETTLED if isinstance(posed.task.entropy, Bethe) else {}
+    warn_unless_converged(
+        out, name, advice, slots_advice(out.nodes, tables.kept.shape[-1]) if in_slots else ""
+    )
     return value, out
+
+
+def solve(
+    posed: Posed,
+    request: Request,
+    wanted: Wanted,
+    *,
+    truth: _Truth | None = None,
+    slots: Any = None,
+    edges: int = 0,
+) -> tuple[Array, Inference]:
+    """Return the loss, if there is a `truth`, and the maximum. `edges` counts those that the user gave."""
+    backend = backend_for(posed, truth, request)
+    engine = choose_engine(posed.task, slots).plan_inference(backend, posed.task, wanted)
+    return backend.enter(_answer, posed, engine, truth, request, wanted=wanted, edges=edges)
 
 
 def _warm_start(init: Any, task: Task) -> Multipliers | None:
@@ -267,11 +306,11 @@ def _answer(
     truth: _Truth | None,
     request: Request,
     *,
-    with_tables: bool,
+    wanted: Wanted,
     edges: int,
 ) -> tuple[Scalar, Inference]:
     task, xp, excess = posed.task, backend.xp, None
-    found = engine.maximum(backend, task, request, posed.verdict, with_tables)
+    found = engine.maximum(backend, task, request, posed.verdict, wanted)
     infeasible = posed.infeasible(found.components, found.infeasible)
     rounding = posed.rounding * found.is_bound
     status, gap = posed.status(found.status, infeasible), _gap(found, request) + 2 * rounding
@@ -304,7 +343,7 @@ def _answer(
         shown(own, group.weight, at_nodes(infeasible, group.nodes[:, 0].clip(0)))
         for own, group in zip((found.edges, *found.factors), task.groups(), strict=False)
     )
-    if posed.factors and with_tables:
+    if posed.factors and wanted is Wanted.TABLES:
         pairs = pairs.whole() if isinstance(pairs, SlotTables) else pairs
         pairs, tables = (
             pairs[:edges],
@@ -326,7 +365,9 @@ def _answer(
 
 def _gap(found: Maximum, request: Request) -> Scalar:
     """Edges that could not be repaired, and still disagree, leave no lower bound."""
-    return namespace(found, request).where(found.unrepaired > request.tolerance, np.inf, found.gap)
+    return found.gap + namespace(found, request).where(
+        found.unrepaired > request.tolerance, np.inf, 0
+    ).astype(found.gap.dtype)
 
 
 def _with_scores(task: Task, nodes: NodeRows) -> Task:
@@ -339,7 +380,7 @@ def _held_value(
     """Return the maximum over the allowed labels, which is -inf if they leave no labelling, and its solve."""
     xp, live = backend.xp, held.weight > 0
     nodes, best = max_normalise(xp.where(live[:, None], held.graph.node_offsets, 0).T)
-    found = engine.maximum(backend, _with_scores(held, nodes.T), request, verdict, False)
+    found = engine.maximum(backend, _with_scores(held, nodes.T), request, verdict, Wanted.VALUE)
     empty = (live & (found.infeasible | (best <= FORBIDDEN))).any()
     value = found.value + (held.weight * xp.where(best > FORBIDDEN, best, 0)).sum()
     return value + xp.where(empty, -np.inf, 0).astype(value.dtype), found

@@ -29,7 +29,8 @@ from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerCliq
 from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.tables import FORBIDDEN, cliques_last
-from dalcrf._method.entropies import Exact
+from dalcrf._method.entropies import Bethe, Exact
+from dalcrf._method.entropy import Entropy
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._method.task import Task, inference_task
 from dalcrf._runtime.status import RUNNING, Status
@@ -69,6 +70,11 @@ class Posed(NamedTuple):
     dead: Mask
     factors: tuple[Fixed, ...]
     largest: Scalar
+
+    def under(self, entropy: Entropy) -> "Posed":
+        """Return the same problem under another entropy."""
+        checked = Checks().entropy(entropy, self.task.weight.dtype, self.task.num_labels)
+        return self._replace(task=self.task.replace(entropy=checked))
 
     def infeasible(self, components: Labels, found: Mask) -> Mask:
         """Mark the whole of each component that has a `dead` node, or one that a solve `found` so."""
@@ -159,7 +165,7 @@ def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> 
     named = {name: checked_group(checks, group, name, weight, labels) for name, group in named.items()}
     tables = [group for group in named.values() if isinstance(group, Table)]
     constraints = {name: own for name, own in named.items() if not isinstance(own, Table) and len(own.nodes)}
-    while constraints and isinstance(entropy, Exact):
+    while constraints and isinstance(entropy, Exact | Bethe):
         name, group = constraints.popitem()
         tables += as_tables(group, name, labels, dtype)
     for table in tables:

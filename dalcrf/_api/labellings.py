@@ -1,5 +1,6 @@
 """Samples, and the k best labellings."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, as_count, as_seed
+from dalcrf._api.decode import allowed_labelling
 from dalcrf._api.engines import needs_elimination
 from dalcrf._api.inference_task import Posed, as_scores, pose
 from dalcrf._data.arrays import as_array, constant, is_traced, namespace
@@ -14,16 +16,21 @@ from dalcrf._data.entry import entry_point
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import Seed, Tensor
+from dalcrf._data.shapes import Count, Labels, Seed, Tensor
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import marginals_plan, scores_of, structure
 from dalcrf._elimination.plan import Plan
 from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.scores import finite
 from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.entropies import Exact, Gini
+from dalcrf._messages.conditionals import gibbs
+from dalcrf._messages.engine import MessageEngine, potentials_of
+from dalcrf._messages.engine import Plan as MessagePlan
+from dalcrf._method.entropies import Bethe, Exact, Gini
 from dalcrf._method.scores import Scores
+from dalcrf._method.task import Task
 from dalcrf._runtime.backends import Backend, backend_for
+from dalcrf._runtime.engine import Wanted
 from dalcrf._runtime.status import RUNNING, Status
 from dalcrf._trees.labellings import draw, k_best
 from dalcrf._trees.passing import pass_messages, prepare
@@ -56,15 +63,19 @@ def sample(
     factors: Any = None,
     num_samples: int = 1,
     node_mask: Any = None,
+    sweeps: int | None = None,
 ) -> Array:
     """Draw labellings, each with a probability proportional to the exponential of its score.
 
-    It takes any graph that `Exact` does, and works under `jit` and `vmap`. There, bad input and loops among
-    traced edges give labels of -1.
+    It is exact on any graph that `Exact` takes, and works under `jit` and `vmap`. There, bad input and loops
+    among traced edges give labels of -1.
 
     Args:
         key: A JAX key.
         num_samples: How many to draw.
+        sweeps: If given, each sample is instead the end of its own chain of so many Gibbs sweeps, on any
+            graph. That is approximate. One node changes at a time, so strong scores slow a chain, and hard
+            constraints can keep it from ever leaving its start.
 
     The other arguments are those of `infer`.
 
@@ -84,6 +95,8 @@ def sample(
     posed = pose(checks, scores, scores.mask.astype(scores.nodes.dtype), Exact())
     backend, task = backend_for(posed, seed), posed.task
     _require_room(posed, count, 4 * task.num_labels, "num_samples")
+    if sweeps is not None:
+        return _by_gibbs(posed, seed, count, as_count(sweeps, "sweeps", 1))
     if (task.is_pairwise and is_traced(task.graph.edges)) or not needs_elimination(task):
         return backend.enter(_sample, *_forest("sample", backend, checks, posed), seed, count=count)
     plan = marginals_plan(*structure(task), 1, on_host=not is_traced(task))
@@ -141,11 +154,7 @@ def _require_room(posed: Posed, count: int, numbers: int, name: str) -> None:
 def _sample(
     backend: Backend, posed: Posed, scores: Scores | None, plan: Schedule | Plan, seed: Seed, *, count: int
 ) -> Tensor:
-    size, labels = posed.task.graph.num_nodes, posed.task.num_labels
-    # Counts that are alike share the program that makes their noise.
-    samples = np.arange(bucket(count) if backend.bucketed else count)
-    like = np.zeros((bucket(size), labels), posed.task.weight.dtype)
-    noise = as_array(backend.call(_gumbel, seed, samples.astype(np.int32), like))[:count]
+    size, noise = posed.task.graph.num_nodes, _noise(backend, posed, seed, count)
     if isinstance(plan, Plan):
         found = passes.draw(plan, scores_of(backend, posed.task), noise[:, :size])[1]
     else:
@@ -155,6 +164,50 @@ def _sample(
     allowed = _totals(posed, found) > FORBIDDEN
     posed.status(posed.verdict, ~allowed)  # Raises if that comes from scores out of range.
     return _shown(posed, found, allowed)
+
+
+def _by_gibbs(posed: Posed, seed: Seed, count: int, sweeps: int) -> Array:
+    posed = posed._replace(verdict=posed.status(posed.verdict, posed.dead))
+    allowed = allowed_labelling(posed, seed) if posed.task.forbids else None
+    posed, backend = constant(posed.under(Bethe())), backend_for(posed, seed)
+    plan = MessageEngine().plan_inference(backend, posed.task, Wanted.VALUE).plan
+    return backend.enter(_gibbs, posed, plan, allowed, seed, np.int32(sweeps), count=count)
+
+
+def _gibbs(
+    backend: Backend,
+    posed: Posed,
+    plan: MessagePlan,
+    allowed: Labels | None,
+    seed: Seed,
+    sweeps: Count,
+    *,
+    count: int,
+) -> Tensor:
+    """Start from draws of the nodes alone, or from the `allowed` labelling where a draw is forbidden."""
+    xp, task, timetable = backend.xp, posed.task, plan.timetable
+    size, root = task.graph.num_nodes, timetable.root[: task.graph.num_nodes]
+    starts = (task.graph.node_offsets + _noise(backend, posed, ~seed, count)[:, :size]).argmax(2)
+    starts = starts.astype(np.int32)
+    if allowed is not None:
+        rooted = task.replace(components=root)
+
+        def repaired(labels: Labels) -> Labels:
+            forbidden = (score <= FORBIDDEN for _, score in rooted.terms(labels))
+            return xp.where(rooted.per_component(forbidden, size)[root] > 0, allowed, labels)
+
+        starts = _each_row(repaired, starts, task)
+    starts = xp.pad(starts, [(0, 0), (0, len(timetable.root) - size)])
+    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    found = as_array(backend.call(gibbs, potentials_of(task, plan), timetable, starts, key, sweeps))[:, :size]
+    return _shown(posed, found, _totals(posed, found) > FORBIDDEN)
+
+
+def _noise(backend: Backend, posed: Posed, seed: Seed, count: int) -> Tensor:
+    """Return Gumbel noise [count, at least the nodes, K]. Counts that are alike share a program."""
+    samples = np.arange(bucket(count) if backend.bucketed else count, dtype=np.int32)
+    like = np.zeros((bucket(posed.task.graph.num_nodes), posed.task.num_labels), posed.task.weight.dtype)
+    return as_array(backend.call(_gumbel, seed, samples, like))[:count]
 
 
 def _gumbel(seed: Seed, samples: Tensor, like: Tensor) -> Tensor:
@@ -186,9 +239,13 @@ def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, co
 
 def _totals(posed: Posed, labels: Tensor) -> Tensor:
     """Score each row of labels, less the task's shift."""
-    if namespace(posed, labels) is np:
-        return np.array([*map(posed.task.score, labels)], posed.task.weight.dtype)
-    return jax.vmap(posed.task.score)(labels)
+    return _each_row(posed.task.score, labels, posed.task)
+
+
+def _each_row(function: Callable[[Labels], Tensor], rows: Tensor, task: Task) -> Tensor:
+    if namespace(task, rows) is np and len(rows):
+        return np.stack([function(row) for row in rows])
+    return as_array(jax.vmap(function)(rows))
 
 
 def _shown(posed: Posed, labels: Tensor, allowed: Tensor) -> Tensor:

@@ -67,8 +67,12 @@ def warn_unless_converged(outcome: Outcome, name: str, advice: dict[Status, str]
         Status.INFEASIBLE: "The scores of -inf leave no labelling.",
         Status.INVALID: "Call it on concrete arrays to get an error that names the cause.",
     }
+    gap = float(constant(outcome.gap))
+    shortfall = (
+        f"a gap of {gap:.3g}" if gap == gap else f"a residual of {float(constant(outcome.residual)):.3g}"
+    )
     warn(
-        f"{name} did not converge: {outcome.status} after {int(outcome.epochs)} epochs, with a gap of "
-        f"{float(constant(outcome.gap)):.3g}. {first}{(general | advice)[outcome.status]}",
+        f"{name} did not converge: {outcome.status} after {int(outcome.epochs)} epochs, with {shortfall}. "
+        f"{first}{(general | advice)[outcome.status]}",
         ConvergenceWarning,
     )

@@ -14,10 +14,11 @@ from dalcrf._api.checked_factors import within
 from dalcrf._api.checked_graph import checked_graph, require_graph
 from dalcrf._api.checks import Checks
 from dalcrf._api.decode import decode
-from dalcrf._api.infer import infer
+from dalcrf._api.infer import infer_nodes
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.linear_maps import moments_adjoint
 from dalcrf._api.model_pairs import structured_pairs
+from dalcrf._api.widths import scopes_of, too_wide
 from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly, surely
 from dalcrf._data.entry import entry_point
 from dalcrf._data.factors import Fixed, Learned, Table
@@ -28,8 +29,7 @@ from dalcrf._data.public import public
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
 from dalcrf._data.sparse import Rows, SparseRows
-from dalcrf._elimination.engine import live_edges
-from dalcrf._elimination.width import spread_over_components, wide_nodes, with_loops
+from dalcrf._elimination.width import spread_over_components, with_loops
 from dalcrf._kernels.scores import max_normalised_rows
 from dalcrf._method.entropies import Exact, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
@@ -39,9 +39,6 @@ from dalcrf._runtime.backends import TRACE
 from dalcrf._runtime.status import Status
 from dalcrf._trees.forward_backward import sum_over_chains
 from dalcrf._trees.viterbi import best_on_chains
-
-# A fit finds the marginals some fifty times, and a prediction once. So a prediction can afford a wider graph.
-_ENTRIES_TO_PREDICT = 2**28
 
 
 class ModelScores(NamedTuple):
@@ -76,7 +73,7 @@ class ModelScores(NamedTuple):
         if self.lengths is not None and is_likelihood(entropy):
             nodes, value = sum_over_chains(self.nodes, self.pairs, self.lengths, float(entropy.strength))
             return nodes.astype(self.nodes.dtype), value
-        found = infer(
+        found = infer_nodes(
             self.nodes,
             self.pairs,
             self.edges,
@@ -102,12 +99,10 @@ class ModelScores(NamedTuple):
 
     def _by_entropy(self) -> dict[type[Entropy], "ModelScores"]:
         """Deal the components to `Exact` and its relaxations, each with the others masked."""
-        factors = [scopes for group in self.factors for scopes in _cliques(group, self.mask)]
-        if is_traced(self.edges, factors):
+        groups = scopes_of(self.edges, self.factors, self.mask)
+        if groups is None:
             return {Shannon if self.factors else TreeReweighted: self}
-        live = possibly(as_array(self.mask))
-        groups = [live_edges(as_array(scopes), live) for scopes in (self.edges, *factors)]
-        wide = wide_nodes(groups, len(live), self.nodes.shape[1], entries_in_all=_ENTRIES_TO_PREDICT)
+        live, wide = possibly(as_array(self.mask)), too_wide(groups, self.mask, self.nodes.shape[1])
         if not wide.any():
             return {Exact: self}
         in_factors = np.isin(np.arange(len(live)), np.concatenate([[-1], *groups[1:]], axis=None))
@@ -124,17 +119,6 @@ class ModelScores(NamedTuple):
             for kind, mask in masks.items()
             if (mask & live).any()
         }
-
-
-def _cliques(group: Fixed, mask: Mask) -> list[Tensor]:
-    """List a group's rows by their length, without what pads a constraint or is masked in one."""
-    if isinstance(group, Table) or is_traced(group.nodes, mask):
-        return [namespace(group.nodes, mask).asarray(group.nodes)]
-    nodes = np.sort(
-        np.where(np.append(mask, False)[group.nodes.clip(-1, len(mask))], group.nodes, -1), axis=1
-    )
-    lengths = (nodes >= 0).sum(1)
-    return [nodes[lengths == length, -length:] for length in np.unique(lengths[lengths > 0])]
 
 
 def is_likelihood(entropy: Entropy) -> bool:

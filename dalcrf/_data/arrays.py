@@ -167,6 +167,12 @@ def pad_rows(array: Tensor, rows: int, fill: float = 0) -> Tensor:
     return namespace(array).pad(array, widths, constant_values=fill)
 
 
+def pad_lanes(array: Tensor, count: int) -> Tensor:
+    """Lengthen the last axis to `count`, with zeros."""
+    widths = [(0, 0)] * (array.ndim - 1) + [(0, count - array.shape[-1])]
+    return namespace(array).pad(array, widths) if widths[-1][1] else array
+
+
 def take_rows(array: Tensor, rows: Tensor, fill: float) -> Tensor:
     """Look up rows, with `fill` for those past the end."""
     if is_traced(array, rows):

@@ -17,7 +17,7 @@ from dalcrf._method.layout import TABLE_COPIES
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request
+from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Wanted
 from dalcrf._runtime.status import RUNNING, Status
 
 
@@ -32,7 +32,7 @@ class ExactEngine(Engine):
     plan: Plan | None = None
     components: Labels | None = None
 
-    def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> "ExactEngine":
+    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> "ExactEngine":
         allowed, groups = structure(task)
         pairs = links(*(group.nodes for group in groups))
         return ExactEngine(
@@ -41,12 +41,12 @@ class ExactEngine(Engine):
         )
 
     def maximum(
-        self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
+        self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
     ) -> Maximum:
         assert self.plan is not None
         xp, dtype, live, count = backend.xp, task.weight.dtype, task.weight > 0, len(task.weight)
         scores, nodes, edges, factors = scores_of(backend, task), None, None, []
-        if with_tables:
+        if wanted is not Wanted.VALUE:
             values, tables = passes.marginals(self.plan, scores)
             nodes, edges, *factors = (own.astype(dtype) for own in tables)
         else:
@@ -61,7 +61,10 @@ class ExactEngine(Engine):
         # A traced mask may cut what was planned as one component into parts, which cannot be weighed apart.
         uneven = (live & ~xp.isclose(task.weight, weight, 1e-4, 0)).any()
         status = xp.where(uneven, np.int32(Status.INVALID), np.int32(Status.CONVERGED))
-        zero, shape = np.zeros((), dtype), (task.graph.num_edges * with_tables, 2, task.num_labels)
+        zero, shape = (
+            np.zeros((), dtype),
+            (task.graph.num_edges * (wanted is not Wanted.VALUE), 2, task.num_labels),
+        )
         report = zero, zero, zero, np.int32(0), xp.where(verdict == RUNNING, status, verdict)
         multipliers, marks = Multipliers(xp.zeros(shape, dtype)), (self.components, infeasible)
         return Maximum(nodes, edges, multipliers, value.astype(dtype), False, *report, *marks, tuple(factors))

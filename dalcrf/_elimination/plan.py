@@ -230,8 +230,9 @@ def _tree(alike: _Alike, labels: np.ndarray, order: Order, strict: bool) -> Tree
         f"The component of node {alike.rows[0][0, 0]} is too wide to solve exactly. The best elimination "
         f"order found for {part} {len(labels):,} nodes has a width of {order.width}, and with up to "
         f"{labels.max():,} labels its tables need about {need}. The limit is {limit / 1e9:,.2f} GB, which "
-        "the environment variable DALCRF_MEMORY_LIMIT_GB sets. Use dalcrf.TreeReweighted() or "
-        "dalcrf.Shearer() for approximate marginals and learning, or decode for a labelling."
+        "the environment variable DALCRF_MEMORY_LIMIT_GB sets. Use dalcrf.Bethe() for approximate "
+        "marginals, log_partition_bounds for log Z, sample with sweeps= for labellings at random, decode for "
+        "the best one, and dalcrf.TreeReweighted() or dalcrf.Shearer() to learn."
     )
 
 

@@ -23,7 +23,7 @@ from dalcrf._method.layout import Snapshot, require_factor_room, require_room
 from dalcrf._method.problem import State
 from dalcrf._method.task import Task
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start
+from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start, Wanted
 from dalcrf._runtime.placement import Placement, mesh_advice
 
 
@@ -83,7 +83,7 @@ class CliqueEngine(Engine):
         solved = snapshot[1].collect(snapshot[0])
         return optimal_value(task, solved, spare_epochs, bounds), optimum(task, solved, spare_epochs)[1]
 
-    def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> Engine:
+    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Engine:
         solver = inference_store(self.solver, task) if self.may_use_slots and backend is HOST else self.solver
         require_room(task.graph.num_edges, task.num_labels, task.weight.dtype, solver.active)
         require_factor_room(task.sizes())
@@ -92,7 +92,7 @@ class CliqueEngine(Engine):
         return self.replace(solver=solver, plans=plans)
 
     def maximum(
-        self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
+        self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
     ) -> Maximum:
         task = task.replace(components=self.plans[0].components)
         solve = partial(maximise, backend, *constant((task, self.solver, request)), verdict)
@@ -100,7 +100,7 @@ class CliqueEngine(Engine):
         found, nodes, edges, factors = run.certificate, None, None, []
         spare_epochs = run.spare_steps(request.max_epochs)
         value = backend.differentiable(optimal_value)(task, solved, spare_epochs, found.primal)
-        if with_tables or (backend is HOST and solved.kept is not None):
+        if wanted is not Wanted.VALUE or (backend is HOST and solved.kept is not None):
             nodes, edges, *factors = backend.differentiable(optimum)(task, solved, spare_epochs)[0]
             if solved.kept is not None:
                 edges = SlotTables(edges, at_nodes(solved.kept, task.graph.edges.clip(0)), task.num_labels)

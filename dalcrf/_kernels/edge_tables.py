@@ -28,12 +28,12 @@ def line_sums(*values: Tables, labels: int | None = None) -> tuple[AtEnds, ...]:
     """Take each array's `axis_sums` along every axis. K is `labels`, or else the length of the first."""
     axes = [axis_sums(values, axis) for axis in range(values[0].ndim - 1)]
     return tuple(
-        jnp.stack([widened(line, labels or len(values[0])) for line in lines])
+        jnp.stack([padded_line(line, labels or len(values[0])) for line in lines])
         for lines in zip(*axes, strict=True)
     )
 
 
-def widened(line: Tensor, labels: int) -> Tensor:
+def padded_line(line: Tensor, labels: int) -> Tensor:
     """Add zeros to [k, cliques] until it has so many labels."""
     return line if len(line) == labels else jnp.pad(line, [(0, labels - len(line)), (0, 0)])
 
@@ -54,6 +54,14 @@ def outer(*lines: Tensor) -> Tables:
     table = [len(line) for line in lines]
     return functools.reduce(
         operator.mul, (_along(materialised(line), axis, table) for axis, line in enumerate(lines))
+    )
+
+
+def outer_sum(*lines: Tensor) -> Tables:
+    """Give each entry of each clique's table the sum of its labels' values, one from each line."""
+    table = [len(line) for line in lines]
+    return functools.reduce(
+        operator.add, (_along(materialised(line), axis, table) for axis, line in enumerate(lines))
     )
 
 

@@ -2,8 +2,11 @@
 
 from typing import TypedDict
 
+import jax.numpy as jnp
+from jax import Array
+
 from dalcrf._data.shapes import AtEnds, Ends, NodeRows, Tables, Tensor
-from dalcrf._kernels.fusion import unfused
+from dalcrf._kernels.fusion import out_of_place, unfused
 
 
 class _Indexing(TypedDict):
@@ -12,6 +15,17 @@ class _Indexing(TypedDict):
 
 
 IN_BOUNDS: _Indexing = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def lanes(array: Array, index: Tensor) -> Array:
+    """Look up cliques along the last axis."""
+    return jnp.asarray(array).at[..., index].get(**IN_BOUNDS)
+
+
+def add_in_lanes(array: Array, index: Tensor, values: Array) -> Array:
+    """Add to cliques along the last axis."""
+    # XLA transposes the values. It does so several times faster in a kernel that also computes something.
+    return array.at[..., index].add(out_of_place(values.T).T, **IN_BOUNDS)
 
 
 def at_ends(rows: NodeRows, ends: Ends) -> AtEnds:

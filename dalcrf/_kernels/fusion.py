@@ -26,29 +26,36 @@ def _materialised_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
 
 
 @jax.custom_jvp
-def unfused(array: Array) -> Array:
+def fenced(array: Array) -> Array:
     """Keep XLA from fusing what makes this array with what uses it, as even `materialised` may.
 
-    On CPU, arithmetic that shares a loop with a transposition is not vectorised. Nothing fuses across a
-    `while_loop`, and this one never runs.
+    On CPU nothing fuses across a `while_loop`, and this one never runs.
     """
 
-    def fence(array: Array) -> Array:
+    def fence() -> Array:
         return lax.while_loop(lambda array: array.ravel()[0].astype(float) > jnp.inf, jnp.negative, array)
 
-    if array.size < WORTH_A_FENCE:
-        return array
-    return by_platform(lambda: fence(array), lambda: array)
+    return by_platform(fence, lambda: array)
 
 
-@unfused.defjvp
-def _unfused_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return unfused(*primals), tangents[0]
+@fenced.defjvp
+def _fenced_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return fenced(*primals), tangents[0]
+
+
+def unfused(array: Array) -> Array:
+    """Fence an array unless it is small. Arithmetic in a loop with a transposition is not vectorised."""
+    return array if array.size < WORTH_A_FENCE else fenced(array)
 
 
 def out_of_place(array: Array) -> Array:
     """Keep XLA from writing a result over this array, since a loop that works in place is not vectorised."""
     return jnp.where(array[:1] == array[:1], array, jnp.nan)
+
+
+def apart(array: Array) -> Array:
+    """Give what makes this array a kernel of its own, and let the kernel that uses it be vectorised."""
+    return out_of_place(fenced(array))
 
 
 def in_big_loop(index: Array) -> Array:

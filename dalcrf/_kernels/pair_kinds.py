@@ -9,6 +9,7 @@ import numpy as np
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.pytree import static
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
+from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.pair_scores import PairScores, Tabled, scale
 from dalcrf._kernels.products import (
     best_at_a_distance,
@@ -44,8 +45,16 @@ class Agreement(PairScores):
     def given(self, labels: Ends) -> AtEnds:
         return self._where(labels[::-1, None] == _column(self.labels))
 
-    def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
-        return potts_product(sent, self.equal, self.unequal, temperature)
+    def message(self, sent: Tables, backward: bool | Mask, *, soft: bool = False) -> Tables:
+        return potts_product(sent, self.equal, self.unequal, soft=soft)
+
+    def cooled_message(self, sent: Tables, temperature: PerClique | float) -> Tables:
+        return potts_product(
+            sent, materialised(self.equal / temperature), materialised(self.unequal / temperature), soft=True
+        )
+
+    def with_axis_last(self, axis: int) -> Self:
+        return self
 
     def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
         if not self.attractive:
@@ -101,12 +110,15 @@ class Distance(PairScores):
     def given(self, labels: Ends) -> AtEnds:
         return self._between(labels[::-1, None], _column(self.labels))
 
-    def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
-        if temperature is not None:
-            return super().message(sent, False, temperature)
+    def message(self, sent: Tables, backward: bool | Mask, *, soft: bool = False) -> Tables:
+        if soft:
+            return super().message(sent, False, soft=True)
         if self.reach is None:
             return finite(self.base + best_at_a_distance(sent, self.weight, self.limit))
         return finite(self.base + best_nearby(sent, self.weight, self.limit, self.reach)[0])
+
+    def with_axis_last(self, axis: int) -> Self:
+        return self
 
     def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
         if self.reach is None:
@@ -169,6 +181,18 @@ class Combination(PairScores):
         xp = namespace(self, labels)
         return self._combined(
             lambda table: xp.stack([xp.asarray(table).T[labels[1]].T, xp.asarray(table)[labels[0]].T])
+        )
+
+    def cooled(self, temperature: PerClique | float) -> EdgeTables:
+        # This shares its loop with what uses it, which a matrix product would not.
+        weights, base = (materialised(own / temperature) for own in (self.weights, self.base))
+        return sum(
+            (weight * term for weight, term in zip(weights, self.terms, strict=True)), self.barred + base
+        )
+
+    def with_axis_last(self, axis: int) -> Self:
+        return self.replace(
+            terms=jnp.moveaxis(self.terms, axis + 1, -2), barred=jnp.moveaxis(self.barred, axis, -2)
         )
 
     def scaled(self, factor: Scalar) -> Self:

@@ -7,15 +7,17 @@ from collections.abc import Callable
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.arrays import namespace, surely
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.blocks import Blocks
+from dalcrf._kernels.exponentials import log_sum_rows
 from dalcrf._kernels.products import log_sum_product, max_product, top, unless_forbidden
 from dalcrf._kernels.scores import finite, max_normalise, top_two_margins, worst
-from dalcrf._kernels.tables import FORBIDDEN, cliques_first
+from dalcrf._kernels.tables import FORBIDDEN, cliques_first, scaled
 
 
 class PairScores(Pytree):
@@ -44,13 +46,13 @@ class PairScores(Pytree):
         tables = xp.asarray(tables)
         return xp.stack([tables[:, labels[1], edge], tables[labels[0], :, edge].T])
 
-    def message(self, sent: Tables, backward: bool | Mask, temperature: PerClique | None = None) -> Tables:
+    def message(self, sent: Tables, backward: bool | Mask, *, soft: bool = False) -> Tables:
         """Give each of the receiver's labels its best total of `sent` and pair score, over the sender's.
 
         Args:
             sent: [K, edges], the scores of the sender's labels. The highest is near 0.
             backward: Whether the sender is the edge's second node, for all edges or for each.
-            temperature: If given, for all edges or for each, the maximum is T log Σ exp(· / T).
+            soft: Whether to take log Σ exp in place of the best.
 
         Returns:
             [K, edges], no lower than `FORBIDDEN`.
@@ -58,15 +60,23 @@ class PairScores(Pytree):
         tables = self.tables()
         if isinstance(backward, bool):
             tables = tables.swapaxes(0, 1) if backward else tables
-            return (
-                max_product(sent, tables)
-                if temperature is None
-                else log_sum_product(sent, tables, temperature)
-            )
+            return (log_sum_product if soft else max_product)(sent, tables)
         xp = namespace(self, sent, backward)
         if tables.shape[-1] == 1:
-            return xp.where(backward, *(self.message(sent, way, temperature) for way in (True, False)))
-        return Tabled(xp.where(backward, tables.swapaxes(0, 1), tables)).message(sent, False, temperature)
+            return xp.where(backward, *(self.message(sent, way, soft=soft) for way in (True, False)))
+        return Tabled(xp.where(backward, tables.swapaxes(0, 1), tables)).message(sent, False, soft=soft)
+
+    def cooled(self, temperature: PerClique | float) -> EdgeTables:
+        """Return every score over its edge's temperature, in a trace."""
+        return scaled(self.tables(), 1 / temperature)
+
+    def cooled_message(self, sent: Tables, temperature: PerClique | float) -> Tables:
+        """Return log Σ exp(`sent` + pair score / T) over the first node's labels, for many edges at once."""
+        return log_sum_rows(sent[:, None] + self.cooled(temperature))
+
+    def with_axis_last(self, axis: int) -> "PairScores":
+        """Move one axis of the tables behind their others."""
+        return Tabled(jnp.moveaxis(self.tables(), axis, -2))
 
     def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
         """Return the best `message` of `sent` less its peak, unless that is forbidden, and the peak."""

@@ -18,6 +18,9 @@ Plan = TypeVar("Plan")
 _CPU = "cpu"  # Tests name another, and so run an accelerator's code.
 _MANY_CLIQUES = 1 << 18
 
+ACCELERATED_ENTRIES = 1 << 24
+"""The most entries of tables that an accelerator forms at a time."""
+
 
 def by_platform(on_cpu: Callable[[], Tree], on_accelerator: Callable[[], Tree]) -> Tree:
     """Trace both, and keep the one for the device that the program is compiled for."""

@@ -29,12 +29,12 @@ def unless_forbidden(peaks: PerClique) -> PerClique:
     return _once(namespace(peaks).where(peaks > FORBIDDEN / 2, peaks, 0))
 
 
-def log_sum_exp(scores: Tensor, temperature: PerClique | float = 1.0) -> Tensor:
-    """Return T log Σ exp(scores / T) along the first axis, no lower than `FORBIDDEN`."""
-    xp, best = namespace(scores, temperature), top(scores)
-    terms = xp.exp(xp.maximum(scores - best, _NEGLIGIBLE * temperature) / temperature)
+def log_sum_exp(scores: Tensor) -> Tensor:
+    """Return log Σ exp along the first axis, no lower than `FORBIDDEN`."""
+    xp, best = namespace(scores), top(scores)
+    terms = _exp(scores - best)
     mass = terms.sum(0) if xp is np else sums((terms,), 0)[0]
-    return best + temperature * xp.log(mass + _SAFE)
+    return best + xp.log(mass + _SAFE)
 
 
 def max_product(vectors: Tables, tables: EdgeTables) -> Tables:
@@ -45,27 +45,27 @@ def max_product(vectors: Tables, tables: EdgeTables) -> Tables:
     return functools.reduce(xp.maximum, (top(vectors[rows, None] + tables[rows]) for rows in halves))
 
 
-def log_sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique | float) -> Tables:
-    """Return T log Σ_k exp((vectors[k] + tables[k, l]) / T).
+def log_sum_product(vectors: Tables, tables: EdgeTables) -> Tables:
+    """Return log Σ_k exp(vectors[k] + tables[k, l]).
 
-    With one table and one T for all edges a CPU takes a matrix product, unless a sum comes near underflow.
+    With one table for all edges a CPU takes a matrix product, unless a sum comes near underflow.
     """
 
     def in_logarithms(vectors: Tables, tables: EdgeTables) -> Tables:
-        return log_sum_exp(_once(vectors)[:, None] + tables, temperature)
+        return log_sum_exp(_once(vectors)[:, None] + tables)
 
-    if tables.shape[-1] > 1 or np.ndim(temperature):
+    if tables.shape[-1] > 1:
         return in_logarithms(vectors, tables)
-    xp, table = namespace(vectors, tables, temperature), tables[..., 0]
+    xp, table = namespace(vectors, tables), tables[..., 0]
     peak, peaks = top(vectors), top(table)
-    factors = xp.exp((table - peaks) / temperature).T, xp.exp((vectors - peak) / temperature)
+    factors = xp.exp(table - peaks).T, xp.exp(vectors - peak)
     mass = np.matmul(*factors) if xp is np else jnp.matmul(*factors, precision="highest")
     # Labels that the table forbids outright, and edges whose sender has no label left, lose nothing.
     floor = peaks[:, None] + peak
     safe = ((mass > _SAFE) | (floor <= FORBIDDEN)).all()
 
     def quick() -> Tables:
-        return xp.maximum(floor + temperature * xp.log(xp.maximum(mass, _SAFE)), FORBIDDEN)
+        return xp.maximum(floor + xp.log(xp.maximum(mass, _SAFE)), FORBIDDEN)
 
     if xp is np:
         return quick() if safe else in_logarithms(vectors, tables)
@@ -73,28 +73,23 @@ def log_sum_product(vectors: Tables, tables: EdgeTables, temperature: PerClique 
     return by_platform(lambda: lax.cond(safe, quick, careful), careful)
 
 
-def potts_product(
-    vectors: Tables, equal: PerClique, unequal: PerClique, temperature: PerClique | float | None
-) -> Tables:
+def potts_product(vectors: Tables, equal: PerClique, unequal: PerClique, *, soft: bool) -> Tables:
     """Return `max_product` or `log_sum_product` for tables with one score on the diagonal and one off it."""
-    xp, vectors = namespace(vectors, equal, unequal, temperature), _once(vectors)
+    xp, vectors = namespace(vectors, equal, unequal), _once(vectors)
     first, second = _top_two(vectors)
     alone = vectors > second  # The one label, if any, that is higher than all others.
     stay, move = vectors + equal, xp.where(alone, second, first) + unequal
     best = xp.maximum(xp.maximum(stay, move), FORBIDDEN)
-    if temperature is None:
+    if not soft:
         return best
 
-    def power(scores: Tensor) -> Tensor:
-        return xp.exp(xp.maximum(scores, _NEGLIGIBLE * temperature) / temperature)
-
     # The highest term is kept out of the sum, since taking it out again would cancel all the others.
-    terms = _once(power(vectors - xp.where(alone, first, second)))
+    terms = _once(_exp(vectors - xp.where(alone, first, second)))
     parts = xp.where(alone, terms, 0), xp.where(alone, 0, terms)
     highest, rest = (part.sum(0) for part in parts) if xp is np else sums(parts, 0)
-    others = xp.where(alone, rest, highest + (rest - terms) * _once(power(second - first)))
+    others = xp.where(alone, rest, highest + (rest - terms) * _once(_exp(second - first)))
     best = constant(best)
-    return best + temperature * xp.log(power(stay - best) + others * power(move - best) + _SAFE)
+    return best + xp.log(_exp(stay - best) + others * _exp(move - best) + _SAFE)
 
 
 def potts_max_message(vectors: Tables, equal: PerClique, unequal: PerClique) -> tuple[Tables, PerClique]:
@@ -156,6 +151,11 @@ def _top_two(vectors: Tables) -> tuple[PerClique, PerClique]:
     else:
         first, second = two_largest(vectors)
     return xp.maximum(first, FORBIDDEN), xp.maximum(second, FORBIDDEN)
+
+
+def _exp(scores: Tensor) -> Tensor:
+    xp = namespace(scores)
+    return xp.exp(xp.maximum(scores, _NEGLIGIBLE))
 
 
 def _once(vectors: Tables) -> Tables:

@@ -13,6 +13,7 @@ from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Count, Tensor
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.fusion import in_big_loop
+from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 
 Block = TypeVar("Block")
 Carry = TypeVar("Carry")
@@ -42,6 +43,19 @@ def put(blocks: Block, index: Count, block: Block) -> Block:
         return lax.dynamic_update_index_in_dim(array, new, index, 0, allow_negative_indices=False)
 
     return jax.tree.map(one, blocks, block)
+
+
+def window(cliques: Block, first: Count, width: int) -> Block:
+    """Cut some cliques out of each array with the clique axis last. One that all share stays as it is."""
+
+    def cut(array: Tensor) -> Tensor:
+        if array.shape[-1] == 1:
+            return array
+        if namespace(array, first) is np:
+            return array[..., first : first + width]
+        return lax.dynamic_slice_in_dim(array, first, width, -1, allow_negative_indices=False)
+
+    return jax.tree.map(cut, cliques)
 
 
 def scan_blocks(
@@ -75,20 +89,14 @@ def in_pieces(function: Callable[[Block], Output], cliques: Block, entries: int)
     Its arguments and results have the clique axis last. An argument that all share has length 1 there.
     Derivatives form the entries again, and do not keep them.
     """
-    count, size = max(array.shape[-1] for array in jax.tree.leaves(cliques)), max(_PIECE // entries, 16)
+    xp, count = namespace(cliques), max(array.shape[-1] for array in jax.tree.leaves(cliques))
+    room = ACCELERATED_ENTRIES if xp is not np and runs_on_accelerator() else _PIECE
+    size = max(room // entries, 16)
     if count <= size:
         return function(cliques)
-    xp = namespace(cliques)
 
     def piece(first: Count) -> Output:
-        def cut(array: Tensor) -> Tensor:
-            if array.shape[-1] == 1:
-                return array
-            if xp is np:
-                return array[..., first : first + size]
-            return lax.dynamic_slice_in_dim(array, first, size, -1, allow_negative_indices=False)
-
-        return function(jax.tree.map(cut, cliques))
+        return function(window(cliques, first, size))
 
     def join(pieces: Tensor) -> Tensor:
         flat = xp.moveaxis(pieces, 0, -2).reshape(*pieces.shape[1:-1], -1)

@@ -18,14 +18,16 @@ from dalcrf._runtime.solver import Solver
 _MEMORY, _STORED = (8, 100), 1e6  # Between so many pairs are kept, to make about so many numbers.
 _DECREASE, _CURVATURE, _TRIALS = 1e-4, 0.9, 20  # Wolfe's two constants, and the longest line search.
 _FEW_WEIGHTS, _PLANES = 1000, 200
-_ACCURACY = 0.1  # Inference may leave a gap of this share of the last step's predicted decrease.
+# Inference may leave a gap of this much for each clique, and later of this many times a step's predicted
+# decrease. Its value and marginals are far better than that gap says.
+_FIRST_ACCURACY, _ACCURACY = 1e-4, 10.0
 
 
 class Plane(NamedTuple):
-    """A bound on a convex loss, from its marginals at some weights: loss(w) ≥ level + ⟨w, errors⟩."""
+    """A bound on A, from its marginals at some weights: A(θ(w)) ≥ level + ⟨w, moments⟩."""
 
     level: float
-    errors: np.ndarray
+    moments: np.ndarray
 
 
 class Iterate(NamedTuple):
@@ -35,7 +37,7 @@ class Iterate(NamedTuple):
         pairs: Each recent step, the change of the gradient over it, and their inner product.
         accuracy: The gap that inference is asked for.
         failures: The line searches in a row that found nothing.
-        planes: What recent points say of a convex loss, if the weights are few.
+        planes: What recent points say of A, if the weights are few.
     """
 
     point: Point
@@ -52,7 +54,7 @@ def memory(weights: int) -> int:
 
 def start(problem: Likelihood, weights: np.ndarray) -> Iterate:
     """Start with no memory."""
-    accuracy = 1e-5 * problem.mass * problem.strength
+    accuracy = _FIRST_ACCURACY * problem.mass * problem.strength
     return Iterate(problem.at(weights, accuracy), (), accuracy)
 
 
@@ -82,7 +84,7 @@ class LBFGS(Solver[Likelihood, Iterate]):
             change *= move != 0
         if (product := float(move @ change)) > 0:
             pairs = (*pairs, (move, change, product))[-memory(len(move)) :]
-        if problem.allowed is None and len(move) <= _FEW_WEIGHTS and point.gap < np.inf:
+        if len(move) <= _FEW_WEIGHTS and point.gap < np.inf:
             planes = (*planes, _plane(problem, point))[-_PLANES:]
         return Iterate(new, pairs, accuracy, 0, planes)
 
@@ -112,7 +114,14 @@ def _gap(problem: Likelihood, point: Point) -> float:
 
 def _plane(problem: Likelihood, point: Point) -> Plane:
     loss = point.value - point.gap - point.rounding - problem.regulariser.value(point.weights)
-    return Plane(loss - point.weights @ point.errors, point.errors)
+    held = _held_plane(problem, point)
+    return Plane(level=loss - point.weights @ point.errors + held.level, moments=point.errors + held.moments)
+
+
+def _held_plane(problem: Likelihood, point: Point) -> Plane:
+    """Return what the convex problem takes from A: the worth of μ_held, as w moves."""
+    moments = problem.moments(point.held)
+    return Plane(level=point.held_value - point.weights @ moments, moments=moments)
 
 
 def _mixed_gap(problem: Likelihood, point: Point, planes: tuple[Plane, ...]) -> float:
@@ -121,7 +130,9 @@ def _mixed_gap(problem: Likelihood, point: Point, planes: tuple[Plane, ...]) -> 
     Those errors say little about P, yet each point's own gap is their square over 2λ.
     """
     regulariser, weights = problem.regulariser, point.weights
-    levels, errors = map(np.array, zip(_plane(problem, point), *planes, strict=True))
+    levels, moments = map(np.array, zip(_plane(problem, point), *planes, strict=True))
+    held = _held_plane(problem, point)
+    levels, errors = levels - held.level, moments - held.moments
     below = np.maximum(point.value - regulariser.value(weights) - levels - errors @ weights, 0)
     # Any shares give a true gap. These nearly minimise it, and the last row asks that they sum to 1.
     scale = 1e-2 * abs(point.value) ** 0.5 + 1e-30

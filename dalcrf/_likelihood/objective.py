@@ -8,7 +8,8 @@ w. That is `fit`'s problem with soft labels, and the gap is the one of that prob
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +18,11 @@ import numpy as np
 from dalcrf._data.shapes import Weights
 from dalcrf._likelihood.features import Design
 from dalcrf._likelihood.oracles import labelled, make_oracle
+from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.task import Task
 from dalcrf._method.ties import tie
 from dalcrf._runtime.engine import Engine
+from dalcrf._runtime.threads import side_by_side
 
 _ROUNDING = 16 * np.finfo(np.float64).eps
 _LEAST_VARIANCE = 1e-3  # Of each entry of a table, in the estimate of the curvature.
@@ -34,6 +37,7 @@ class Point(NamedTuple):
         errors: Ψ(μ_free - μ_held), inside the ties.
         free: μ_free for each group, times the weights.
         held: Likewise.
+        held_value: ⟨θ, μ_held⟩ + h(μ_held), from below.
     """
 
     weights: np.ndarray
@@ -43,6 +47,7 @@ class Point(NamedTuple):
     errors: np.ndarray
     free: Sequence[np.ndarray]
     held: Sequence[np.ndarray]
+    held_value: float
 
 
 class Likelihood:
@@ -68,6 +73,8 @@ class Likelihood:
         ]
         self.offsets = 0.0 if graph.node_offsets is None else graph.node_offsets.astype(np.float64)
         self.allowed, self.free = allowed, make_oracle(engine, task, self.dtype)
+        self.by_messages = allowed is not None and isinstance(engine, MessageEngine)
+        self.in_threads = False  # Until the first solve has compiled the program that both use.
         counts = [design.count for design in self.designs]
         self.held = labelled(task, counts) if allowed is None else make_oracle(engine, task, self.dtype)
 
@@ -86,16 +93,30 @@ class Likelihood:
         nodes, *groups = map(Design.scores, self.designs, self.split(weights))
         nodes, *groups = (own / self.strength for own in (nodes + self.offsets, *groups))
         tolerance = accuracy / (self.strength * max(self.mass, 1e-30))
-        free = self.free([nodes, *groups], tolerance)
-        nodes = nodes if self.allowed is None else np.where(self.allowed, nodes, -np.inf)
-        held = self.held([nodes, *groups], tolerance)
+        allowed = nodes if self.allowed is None else np.where(self.allowed, nodes, -np.inf)
+        solve_free = partial(self.free, [nodes, *groups], tolerance)
+        solve_held = partial(self.held, [allowed, *groups], tolerance)
+        free, held = side_by_side(solve_free, solve_held) if self.in_threads else (solve_free(), solve_held())
+        self.in_threads = self.by_messages
 
-        tables = free.tables, held.tables
-        errors = self.join([d.moments(f - h) for d, f, h in zip(self.designs, *tables, strict=True)])
+        errors = self.moments(map(np.subtract, free.tables, held.tables))
         value = self.strength * (free.value - held.value + held.gap) + self.regulariser.value(weights)
         rounding = free.rounding + held.rounding + _ROUNDING * (abs(free.value) + abs(held.value))
         gap, rounding = self.strength * (free.gap + held.gap), self.strength * rounding + _ROUNDING * value
-        return Point(weights, float(value), float(gap), float(rounding), errors, *tables)
+        return Point(
+            weights=weights,
+            value=float(value),
+            gap=float(gap),
+            rounding=float(rounding),
+            errors=errors,
+            free=free.tables,
+            held=held.tables,
+            held_value=self.strength * (held.value - held.gap),
+        )
+
+    def moments(self, tables: Iterable[np.ndarray]) -> np.ndarray:
+        """Apply Ψ to the tables of the nodes and of each group."""
+        return self.join([design.moments(own) for design, own in zip(self.designs, tables, strict=True)])
 
     def preconditioner(self, point: Point) -> Callable[[np.ndarray], np.ndarray]:
         """Return an estimate of the inverse Hessian.

@@ -17,7 +17,7 @@ from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.tables import cliques_last
 from dalcrf._method.task import Task, inference_task
 from dalcrf._runtime.backends import HOST
-from dalcrf._runtime.engine import Engine, Request
+from dalcrf._runtime.engine import Engine, Request, Wanted
 from dalcrf._runtime.status import RUNNING
 from dalcrf._trees.engine import TreeEngine
 from dalcrf._trees.forward_backward import FORGOTTEN, forward_backward
@@ -120,8 +120,10 @@ def _by_inference(engine: Engine, task: Task, precision: np.dtype) -> Oracle:
             np.array(tolerance, dtype), np.int32(_MOST_EPOCHS), np.zeros(2, np.uint32), multipliers
         )
         with jax.enable_x64(dtype == np.float64):
-            planned = planned or engine.plan_inference(HOST, own, True)
-            found = jax.tree.map(as_array, planned.maximum(HOST, own, request, np.int32(RUNNING), True))
+            planned = planned or engine.plan_inference(HOST, own, Wanted.TABLES)
+            found = jax.tree.map(
+                as_array, planned.maximum(HOST, own, request, np.int32(RUNNING), Wanted.TABLES)
+            )
         multipliers, marginals = found.multipliers, (found.nodes, found.edges, *found.factors)
         value = float(found.value) + sum(
             (weight * best).sum() for weight, best in zip(weights, bests, strict=True)

@@ -216,6 +216,26 @@ class TreeReweighted(WholeGraphEntropy):
 
 
 @public()
+class Bethe(WholeGraphEntropy):
+    """h(μ) = γ [Σ H(μ_s) - Σ I(μ_c)], whose stationary points loopy belief propagation finds.
+
+    On a forest it is exact. With loops its marginals are often the nearest to the true ones, but it is not
+    concave, and bounds nothing: `gap` is NaN, and `converged` says that the messages have settled, with no
+    table further from its nodes than `tolerance`. So `fit` refuses it. Weights must be constant within a
+    connected component.
+
+    Example:
+        >>> import dalcrf
+        >>> triangle = [[0, 1], [1, 2], [2, 0]]
+        >>> out = dalcrf.infer([[1.0, 0.0]] * 3, 0.5 * jnp.eye(2), triangle, entropy=Bethe())
+        >>> round(float(out.nodes[0, 0]), 2), out.converged
+        (0.83, True)
+    """
+
+    _any_clique = True
+
+
+@public()
 class Exact(WholeGraphEntropy):
     """γ times Shannon's entropy of the distribution over whole labellings: the CRF, with no relaxation.
 

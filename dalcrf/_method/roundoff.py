@@ -4,6 +4,7 @@ Each quantity is taken to be off by about ε times the size of what went into it
 to first order. The gap is a sum of squares that vanish at the optimum, so it feels it to second order.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -64,6 +65,14 @@ def accurate_sum(values: Tensor) -> tuple[Scalar, Scalar]:
     unit = xp.spacing(xp.maximum(size, _LEAST_TOTAL))[..., None]
     whole = xp.round(fixed / unit) * unit
     return whole.sum(-1) + (values - whole).sum(-1), epsilon(values) * size
+
+
+def accurate_sums_by(add_up: Callable[[Tensor], Tensor], owners: Tensor, terms: Tensor) -> Tensor:
+    """Return `add_up(terms)` as accurately as `accurate_sum`. It sums the last axis for each of `owners`."""
+    fixed = constant(terms)
+    unit = jnp.spacing(jnp.maximum(2 * add_up(abs(fixed)), _LEAST_TOTAL))[..., owners]
+    whole = jnp.round(fixed / unit) * unit
+    return add_up(whole) + add_up(terms - whole)
 
 
 def exact_parts(terms: Tensor, count: int) -> list[Tensor]:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dalcrf._data.arrays import namespace, pad_rows
+from dalcrf._data.arrays import namespace, pad_lanes, pad_rows
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import (
@@ -18,7 +18,7 @@ from dalcrf._data.shapes import (
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import finite
-from dalcrf._kernels.tables import FORBIDDEN, cliques_first, cliques_last
+from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 from dalcrf._method.task import Task
 
 
@@ -44,7 +44,7 @@ class Scores(Pytree):
 
     def padded(self, nodes: int, edges: int) -> "Scores":
         """Add nodes that score 0, and edges that do not count."""
-        pairs = self.pairs.map_edges(lambda array: cliques_last(pad_rows(cliques_first(array), edges)))
+        pairs = self.pairs.map_edges(lambda array: pad_lanes(array, edges))
         return Scores(
             pad_rows(self.nodes, nodes), pairs, pad_rows(self.ends, edges), pad_rows(self.live, edges)
         )

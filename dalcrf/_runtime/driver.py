@@ -84,13 +84,19 @@ class Run(NamedTuple):
 History = dict[str, Tensor]
 
 
-def begin(state: Any, goal: Goal) -> Run:
-    """Wrap a state that has no certificate yet. The first `advance` takes 0 steps, to give it one."""
+def begin(solver: AnySolver, state: Any, goal: Goal) -> Run:
+    """Wrap a state that has no certificate yet. The first `advance` gives it one."""
     unknown: Scalar = np.array(np.inf, goal.relative.dtype)
-    certificate = Certificate(*[unknown] * len(Certificate._fields))
-    zero = np.int32(0)
-    best, infeasible = (np.full(2, unknown), np.full(2, zero)), np.zeros(goal.floor.shape, bool)
-    return Run(state, certificate, zero, np.int32(RUNNING), *best, zero, infeasible)
+    return Run(
+        state=state,
+        certificate=Certificate(*[unknown] * len(Certificate._fields)),
+        steps=np.int32(0),
+        status=np.int32(RUNNING),
+        best_gap=np.full(2, unknown),
+        best_step=np.zeros(2, np.int32),
+        ahead=solver.opening(),
+        infeasible=np.zeros(goal.floor.shape, bool),
+    )
 
 
 def advance(
@@ -172,10 +178,11 @@ def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Arr
         excess: The factor by which it must still fall.
     """
     xp = namespace(steps, count, fall, excess)
-    rate = xp.where(count > 0, xp.log(fall) / count, _FIRST_RATE)
-    needed = xp.ceil(_CAUTION * xp.log(excess) / rate)
-    early = (steps % CHUNK == 0) & (rate > 0) & (needed > 0) & (needed <= CHUNK - _CERTIFICATE_COST)
-    return xp.where(early, needed, CHUNK - steps % CHUNK).astype(np.int32)
+    rate = xp.where(fall < np.inf, xp.log(fall) / xp.maximum(count, 1), _FIRST_RATE)
+    needed, left = xp.ceil(_CAUTION * xp.log(excess) / rate), CHUNK - steps % CHUNK
+    may_stop = (left == CHUNK) | (count == steps)
+    early = may_stop & (rate > 0) & (needed > 0) & (needed <= left - _CERTIFICATE_COST)
+    return xp.where(early, needed, left).astype(np.int32)
 
 
 def compiled_advance(problem: Any, solver: AnySolver, *arguments: object) -> Run:
@@ -205,7 +212,7 @@ def solve_on_host(
     call: Callable[..., Any] = _compiled_call,
 ) -> tuple[Run, History]:
     """Solve chunk by chunk, using up `state`. `watch` sees each run, and returns True to stop."""
-    run, rows = begin(state, goal), {}
+    run, rows = begin(solver, state, goal), {}
     while True:
         count = np.int32(min(run.ahead, goal.max_steps - run.steps))
         run = advance(problem, solver, goal, seed, run, run.steps, count)
@@ -228,7 +235,7 @@ def solve_in_trace(
     def chunk(carry: tuple[Run, History, Count]) -> tuple[Run, History, Count]:
         run, history, first = carry
         # The members of a batch share their counters, so they cannot each choose when to certify.
-        count = unless_batched(run.ahead, jnp.where(first < 0, 0, np.int32(CHUNK)))
+        count = unless_batched(run.ahead, jnp.where(first < 0, opening, CHUNK - first % CHUNK))
         first = jnp.maximum(first, 0)
         count = jnp.minimum(count, goal.max_steps - first).astype(np.int32)
         new, written = advance(problem, solver, goal, seed, run, first, count), history
@@ -237,7 +244,7 @@ def solve_in_trace(
             written = jax.tree.map(lambda column, x: column.at[index].set(x, mode="drop"), history, _row(new))
         return *freeze(run.status != RUNNING, (run, history), (new, written)), first + count
 
-    run = begin(state, goal)
+    run, opening = begin(solver, state, goal), solver.opening()
     start = run, jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), _row(run)), np.int32(-1)
     return repeat(lambda carry: carry[0].status == RUNNING, chunk, start)[:2]
 

@@ -1,5 +1,6 @@
 """What `fit` and `infer` ask of an engine. `_api.engines.choose_engine` picks one."""
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,14 @@ class Multipliers(NamedTuple):
     edges: EndRows
     factors: tuple[Tensor, ...] = ()
     counts: Tensor | None = None
+
+
+class Wanted(enum.Enum):
+    """How much of an inference's solution is asked for. An engine may give more."""
+
+    VALUE = enum.auto()
+    NODES = enum.auto()
+    TABLES = enum.auto()
 
 
 class Request(NamedTuple):
@@ -121,12 +130,12 @@ class Engine(Pytree):
         """
         raise NotImplementedError
 
-    def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> "Engine":
-        """Prepare inference on a max-normalised task. Without tables, only its value is wanted."""
+    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> "Engine":
+        """Prepare inference on a max-normalised task."""
         raise NotImplementedError
 
     def maximum(
-        self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
+        self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
     ) -> Maximum:
         """Maximise ⟨θ, μ⟩ + h(μ). A `verdict` other than `RUNNING` is the status that the input decided."""
         raise NotImplementedError

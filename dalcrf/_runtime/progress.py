@@ -22,7 +22,8 @@ def progress_bar(wanted: bool | None, max_epochs: int, passes: float) -> Iterato
 
         def show(run: Run) -> None:
             gap, primal = float(run.certificate.gap), float(run.certificate.primal)
-            bar.set_postfix_str(f"relative gap {gap / primal if primal else gap:.1e}", refresh=False)
+            relative_gap = gap / primal if primal else gap
+            bar.set_postfix_str(f"objective {primal:.6g}, relative gap {relative_gap:.1e}", refresh=False)
             bar.update(round(int(run.steps) * passes) - bar.n)
 
         yield show

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import Count, Flag, Seed
 from dalcrf._method.certificate import Audit
@@ -18,6 +20,10 @@ class Solver(Pytree, Generic[Problem, State]):
     def passes(self) -> float:
         """The epochs that one `step` takes."""
         return 1
+
+    def opening(self) -> Count:
+        """Return the number of steps to take before the first certificate."""
+        return np.int32(0)
 
     def step(self, problem: Problem, state: State, seed: Seed) -> State:
         """Take one outer step."""

@@ -12,13 +12,13 @@ import numpy as np
 
 from dalcrf._data.importing import collector_paused
 from dalcrf._estimators.certificate import FitCertificate
-from dalcrf._method.entropies import Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
+from dalcrf._method.entropies import Bethe, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 from dalcrf._runtime.status import Status
 
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
-_ENTROPIES = (Entropy, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted)
+_ENTROPIES = (Bethe, Entropy, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted)
 _RECORDS: dict[str, Any] = {cls.__name__: cls for cls in (Model, *_ENTROPIES)}
 _RECORDS["Certificate"] = FitCertificate
 _RECORD_KINDS = {cls: kind for kind, cls in _RECORDS.items()}

@@ -1,31 +1,32 @@
-"""The engine for `TreeReweighted`, which is exact on forests."""
+"""The engine that infers exactly on forests, and learns under `TreeReweighted` on any graph."""
 
 import jax
 import numpy as np
 
 from dalcrf._data.arrays import as_array, constant, pad_rows
 from dalcrf._data.pytree import static
-from dalcrf._data.shapes import Count, Scalar, Tensor, Weights
+from dalcrf._data.shapes import Count, NodeRows, Scalar, Tensor, Weights
+from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.platforms import runs_on_accelerator
-from dalcrf._kernels.tables import cliques_first
+from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 from dalcrf._method.layout import Snapshot, require_room
 from dalcrf._method.problem import State
 from dalcrf._method.scores import Scores
 from dalcrf._method.task import Task
 from dalcrf._runtime import driver
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start
+from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start, Wanted
 from dalcrf._runtime.placement import Placement, mesh_advice
+from dalcrf._runtime.status import RUNNING, Status
 from dalcrf._runtime.threads import one_blas_thread
 from dalcrf._trees.fit_derivative import at_optimum
-from dalcrf._trees.inference import maximise
-from dalcrf._trees.inference_derivative import bound, marginals
+from dalcrf._trees.inference_derivative import log_partition, marginals
 from dalcrf._trees.packing import Packing, pack
-from dalcrf._trees.passing import prepare
+from dalcrf._trees.passing import pass_messages, prepare
 from dalcrf._trees.problem import tree_problem
-from dalcrf._trees.reweighted import Field, edge_tables
 from dalcrf._trees.schedule import Schedule
 from dalcrf._trees.sdca import Iterate, TreeSDCA, start
+from dalcrf._trees.sum_product import Beliefs, Field, edge_tables, sum_product
 
 # NumPy is chosen while what it loses in an epoch is below this share of the time that XLA takes to compile.
 _SPARE_SECONDS = 0.08
@@ -34,7 +35,7 @@ _THREADED_PRODUCT = 30_000_000  # On fewer multiplications than this, BLAS's thr
 
 
 class TreeEngine(Engine):
-    """Infers by messages, and learns by SDCA on whole examples.
+    """Infers by one pass of messages each way, and learns by SDCA on whole examples.
 
     Attributes:
         proximal: The first σ of a fit.
@@ -93,14 +94,14 @@ class TreeEngine(Engine):
         assert self.packing is not None
         return at_optimum(task, self.packing, state._replace(weights=snapshot[0].weights), bounds)
 
-    def plan_inference(self, backend: Backend, task: Task, with_tables: bool) -> Engine:
+    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Engine:
         plan = backend.prepare(prepare, constant(task))[1]
-        edges = len(plan.edge) if with_tables or not plan.forest else 0
+        edges = 0 if wanted is Wanted.VALUE else len(plan.edge)
         require_room(edges, task.num_labels, task.weight.dtype)
         return self.replace(schedule=plan)
 
     def maximum(
-        self, backend: Backend, task: Task, request: Request, verdict: Count, with_tables: bool
+        self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
     ) -> Maximum:
         plan, xp, strength = self.schedule, backend.xp, task.entropy.strength
         assert plan is not None
@@ -108,33 +109,41 @@ class TreeEngine(Engine):
         scores = Scores.of(task).padded(len(plan.root), len(plan.slot))
         weight = pad_rows(task.weight, len(plan.root))
         field = Field.of(plan, scores.nodes, scores.pairs, strength)
-        solved = maximise(backend, *constant((task, field, request)), verdict)
-        solution = solved.beliefs, solved.messages
+        beliefs = pass_messages(backend, _beliefs, plan, *constant((field.nodes, field.pairs)), passes=4)
 
         nodes = edges = None
-        if with_tables:
-            tables = edge_tables(constant(field), solved.beliefs) if solved.tables is None else solved.tables
-            nodes, edges = (
-                (solved.beliefs.nodes.T, tables) if backend is HOST else marginals(field, solution, tables)
-            )
+        if wanted is not Wanted.VALUE:
+            nodes, edges = beliefs.nodes.T, edge_tables(constant(field), beliefs)
+            if backend is not HOST:
+                nodes, edges = marginals(field, beliefs, edges)
             nodes, edges = nodes[:size], cliques_first(plan.collect(edges))[:count]
-        multipliers = xp.zeros((count * with_tables, 2, labels), weight.dtype)
-        if with_tables and solved.messages is not None:
-            multipliers += plan.collect(solved.messages).T[:count, None] * np.array([[1], [0]], weight.dtype)
-
-        allowance, gap = (
-            constant(strength * (weight * part).sum()) for part in (solved.rounding, solved.gaps)
+        zero = np.zeros((), weight.dtype)
+        return Maximum(
+            nodes=nodes,
+            edges=edges,
+            multipliers=Multipliers(
+                xp.zeros((count * (wanted is not Wanted.VALUE), 2, labels), weight.dtype)
+            ),
+            value=strength * backend.differentiable(log_partition)(field, weight, beliefs),
+            is_bound=False,
+            gap=zero,
+            residual=zero,
+            unrepaired=zero,
+            epochs=np.int32(0),
+            status=xp.where(verdict == RUNNING, np.int32(Status.CONVERGED), verdict),
+            components=plan.root[:size],
+            infeasible=beliefs.values[:size] < FORBIDDEN / 2,
         )
-        value = strength * backend.differentiable(bound)(field, weight, solution) + allowance
-        report = gap + 2 * allowance, solved.residual, solved.unrepaired, solved.epochs, solved.status
-        marks = plan.root[:size], solved.infeasible[:size]
-        return Maximum(nodes, edges, Multipliers(multipliers), value, allowance > 0, *report, *marks)
+
+
+def _beliefs(plan: Schedule, nodes: NodeRows, pairs: PairScores) -> Beliefs:
+    return sum_product(Field(plan, nodes, pairs))
 
 
 def _sooner_in_numpy(packing: Packing, labels: int) -> bool:
     """Say whether NumPy would finish before XLA. On chains with one table it is the faster per node."""
     plan = packing.schedule
-    if plan is None or not plan.forest or runs_on_accelerator():
+    if plan is None or runs_on_accelerator():
         return False
     if plan.lanes and packing.alike:
         return True

@@ -5,29 +5,28 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from dalcrf._data.arrays import constant, namespace
-from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
-from dalcrf._kernels.pair_scores import Tabled
+from dalcrf._data.shapes import EdgeTables, NodeRows, Scalar, Tables, Tensor, Weights
+from dalcrf._kernels.pair_scores import Tabled, scale
 from dalcrf._kernels.tables import FORBIDDEN
+from dalcrf._messages.certificate import examine
+from dalcrf._messages.derivative import clique_tables, solution
+from dalcrf._messages.potentials import Network
 from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._method.ties import tie
-from dalcrf._trees.descent import Descent, descend
 from dalcrf._trees.forward_backward import FORGOTTEN, forward_backward
+from dalcrf._trees.loops import Loops, Messages, improved
 from dalcrf._trees.problem import Examples, TreeProblem, pair_counts
-from dalcrf._trees.reweighted import (
-    Beliefs,
+from dalcrf._trees.schedule import Schedule
+from dalcrf._trees.sum_product import (
     Field,
-    bound_rounding,
     disagreement_cost,
     edge_tables,
-    feasible_point,
     pair_slopes,
     sum_product,
+    value_rounding,
 )
-
-_PASSES = 3  # With loops, each visit to a block takes this many passes each way.
 
 
 class DualBlock(NamedTuple):
@@ -44,8 +43,8 @@ class DualBlock(NamedTuple):
     value: Scalar
 
 
-Search = tuple[Tables, PerClique] | None
-"""With loops, a block's messages and the step sizes of their `Descent`."""
+Search = Messages | None
+"""Only a block with loops keeps its messages."""
 
 
 class Expectation(NamedTuple):
@@ -108,16 +107,20 @@ def expect(problem: TreeProblem, examples: Examples, weights: Weights, search: S
     """Look at a block, given its `own` weights."""
     (learned, scores, tables), strength = block_scores(examples, weights), problem.strength
     xp, weight, shared = namespace(scores), examples.weight, tables.shape[-1] == 1
-    found = None
-    if xp is np:
+    graph, found = examples.graph, None
+    if isinstance(graph, Loops):
+        assert search is not None
+        found = _on_loops(examples, graph, scale(scores, 1 / strength), tables / strength, search)
+    elif xp is np:
         tables = tables.astype(np.float64)
-        if shared and examples.schedule.lanes:
-            found = _along_lanes(examples, scores, tables[..., 0], strength)
+        if shared and graph.lanes:
+            found = _along_lanes(examples, graph, scores, tables[..., 0], strength)
         if found is None:
             scores = scores.astype(np.float64)
     if found is None:
-        field = Field(examples.schedule, xp.maximum(scores / strength, FORBIDDEN), Tabled(tables / strength))
-        found = _by_messages(examples, field, search)
+        assert isinstance(graph, Schedule)
+        field = Field(graph, xp.maximum(scores / strength, FORBIDDEN), Tabled(tables / strength))
+        found = _on_forest(examples, field)
 
     nodes = found.nodes.astype(weight.dtype)
     factors = xp.ones(1, weight.dtype) if shared else examples.edge_weight
@@ -131,8 +134,7 @@ def expect(problem: TreeProblem, examples: Examples, weights: Weights, search: S
 
 def first_search(examples: Examples, labels: int) -> Search:
     """Return the search with which a block starts."""
-    plan, weight = examples.schedule, examples.weight
-    return None if plan.forest else (jnp.zeros((labels, len(plan.edge)), weight.dtype), jnp.ones_like(weight))
+    return examples.graph.first_messages(labels) if isinstance(examples.graph, Loops) else None
 
 
 def _learned(slopes: tuple[NodeRows, Tensor], nodes: NodeRows, edges: Tensor) -> Scalar:
@@ -142,10 +144,12 @@ def _learned(slopes: tuple[NodeRows, Tensor], nodes: NodeRows, edges: Tensor) ->
     return (slopes[0] * nodes).sum() + (slopes[1] * edges).sum()
 
 
-def _along_lanes(examples: Examples, scores: NodeRows, table: Tensor, strength: Scalar) -> _Marginals | None:
+def _along_lanes(
+    examples: Examples, plan: Schedule, scores: NodeRows, table: Tensor, strength: Scalar
+) -> _Marginals | None:
     table, weight = table / strength, examples.weight
     scores = scores if strength == 1 else scores / np.float64(strength)
-    found = forward_backward(scores, table, examples.schedule.onto_later(examples.edge_weight))
+    found = forward_backward(scores, table, plan.onto_later(examples.edge_weight))
     if found is None:
         return None
     found.nodes[np.arange(len(weight)), examples.labels] -= 1
@@ -157,45 +161,55 @@ def _along_lanes(examples: Examples, scores: NodeRows, table: Tensor, strength: 
     )
 
 
-def _by_messages(examples: Examples, field: Field, search: Search) -> _Marginals:
-    plan, xp, weight = field.schedule, namespace(field.nodes), examples.weight
-    labels, shared = np.arange(field.nodes.shape[1]), field.pairs.tables().shape[-1] == 1
-    if search is None:
-        beliefs, messages, gaps, residual = sum_product(field, None), None, 0.0, 0.0
-        tables = None if shared and xp is not np else edge_tables(field, beliefs)
+def _on_forest(examples: Examples, field: Field) -> _Marginals:
+    plan, weight, beliefs = field.schedule, examples.weight, sum_product(field)
+    shared = field.pairs.tables().shape[-1] == 1
+    if shared and namespace(field.nodes) is not np:
+        summed = pair_slopes(field, beliefs, examples.edge_weight).tables()
+        edges = summed - pair_counts(examples, summed)[..., None]
     else:
-        search, beliefs, messages = _improved(field, search)
-        # A gap that counts every repair is true, and learning forbids no pair.
-        point = feasible_point(field, beliefs, forbids=False)
-        tables, gaps, residual = point.tables, point.gaps, point.residual.max()
-
-    if not shared:
-        hot = examples.pairs[:, None] == labels[:, None]
-        edges = tables - (hot[0, :, None] & hot[1])
-    else:
-        if tables is None:
-            edges = pair_slopes(field, beliefs, examples.edge_weight).tables()
-        else:
-            edges = (tables * examples.edge_weight).sum(-1, keepdims=True)
-        edges -= pair_counts(examples, edges)[..., None]
-
+        edges = _edge_errors(examples, edge_tables(field, beliefs), shared)
     true_pairs = plan.onto_later(field.pairs.at(examples.pairs))
-    lost = bound_rounding(field, beliefs, messages)
-    gaps += plan.onto_later(disagreement_cost(field, beliefs, lost))
-    lost -= 2 * epsilon(lost) * true_pairs
-    loss = accurate_sum(weight * (beliefs.bounds - true_pairs))[0]
-    rounding, gap = ((weight * part).sum() for part in (lost, gaps))
-    nodes = beliefs.nodes.T - (examples.labels[:, None] == labels)
-    return _Marginals(nodes, edges, loss, rounding, gap, residual, search)
+    lost = value_rounding(field, beliefs)
+    return _Marginals(
+        nodes=_node_errors(examples, beliefs.nodes),
+        edges=edges,
+        loss=accurate_sum(weight * (beliefs.values - true_pairs))[0],
+        rounding=(weight * (lost - 2 * epsilon(lost) * true_pairs)).sum(),
+        gap=(weight * plan.onto_later(disagreement_cost(field, beliefs, lost))).sum(),
+    )
 
 
-def _improved(field: Field, search: tuple[Tables, PerClique]) -> tuple[Search, Beliefs, Tables]:
-    """Return where to go on from, the last beliefs, and the messages that gave them."""
+@jax.jit  # So that it is traced once.
+def _on_loops(
+    examples: Examples, loops: Loops, scores: NodeRows, tables: EdgeTables, messages: Messages
+) -> _Marginals:
+    potentials = loops.potentials(scores, tables, examples.weight, examples.edge_weight)
+    network = Network.of(potentials, loops.timetable)
+    messages = improved(network, messages)
+    findings = examine(network, messages.values)
+    found = solution(potentials, loops.timetable, messages.values)
+    (edges,) = clique_tables(potentials, loops.timetable, found)
+    true_pairs = examples.edge_weight * Tabled(tables).at(examples.pairs)
+    loss, rounding = accurate_sum(jnp.concatenate([findings.values, -true_pairs]))
+    return _Marginals(
+        nodes=_node_errors(examples, found.nodes),
+        edges=_edge_errors(examples, edges, tables.shape[-1] == 1),
+        loss=loss,
+        rounding=rounding + findings.rounding.sum(),
+        gap=findings.gaps.sum(),
+        residual=findings.residuals.max(),
+        search=messages,
+    )
 
-    def improve(_: Tensor, carry: tuple[Descent, Beliefs, Tables]) -> tuple[Descent, Beliefs, Tables]:
-        return *descend(field, carry[0]), carry[0].messages
 
-    start = Descent.at(*search)
-    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(sum_product, field, start.messages))
-    state, beliefs, messages = lax.fori_loop(0, _PASSES, improve, (start, nothing, start.messages))
-    return (state.messages, state.step), beliefs, messages
+def _node_errors(examples: Examples, marginals: Tables) -> NodeRows:
+    return marginals.T - (examples.labels[:, None] == np.arange(len(marginals)))
+
+
+def _edge_errors(examples: Examples, tables: EdgeTables, shared: bool) -> Tensor:
+    if shared:
+        summed = (tables * examples.edge_weight).sum(-1)
+        return (summed - pair_counts(examples, summed))[..., None]
+    first, second = examples.pairs[:, None] == np.arange(len(tables))[:, None]
+    return tables - (first[:, None] & second)

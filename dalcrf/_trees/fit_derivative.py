@@ -17,17 +17,21 @@ from dalcrf._data.arrays import constant
 from dalcrf._data.entry import usual_settings
 from dalcrf._data.shapes import Scalar, Tables, Weights
 from dalcrf._kernels.pair_scores import Tabled, scale
+from dalcrf._messages.certificate import examine
+from dalcrf._messages.derivative import optimal_value
+from dalcrf._messages.potentials import Network
 from dalcrf._method.roundoff import epsilon
 from dalcrf._method.task import Task
 from dalcrf._method.ties import movable
 from dalcrf._runtime import krylov
 from dalcrf._runtime.derivatives import first_order_only
 from dalcrf._trees.expectation import block_scores
-from dalcrf._trees.inference_derivative import bound
+from dalcrf._trees.inference_derivative import log_partition
+from dalcrf._trees.loops import Loops
 from dalcrf._trees.packing import Packing
 from dalcrf._trees.problem import Examples, TreeProblem, tree_problem
-from dalcrf._trees.reweighted import Field, sum_product
 from dalcrf._trees.sdca import Iterate
+from dalcrf._trees.sum_product import Field, sum_product
 
 Sum = TypeVar("Sum")
 
@@ -46,7 +50,7 @@ class _Solved(NamedTuple):
 def at_optimum(task: Task, packing: Packing, state: Iterate, values: Array) -> tuple[Array, Weights]:
     """Return bounds on the optimal value, and the state's weights, as functions of the task."""
     search = state.blocks[1]
-    solved = _Solved(packing, state.weights, search and search[0])
+    solved = _Solved(packing, state.weights, search and search.values)
     return _value(task, solved, values), _weights(task, solved)
 
 
@@ -119,10 +123,18 @@ def _over_blocks(
 
 
 def _loss(weights: Weights, strength: Scalar, examples: Examples, messages: Tables | None) -> Scalar:
-    plan, (_, scores, tables) = examples.schedule, block_scores(examples, weights)
-    field = Field(plan, scale(scores, 1 / strength), Tabled(tables / strength))
-    value = bound(field, examples.weight, (sum_product(constant(field), messages), messages))
-    return strength * (value - (examples.weight * plan.onto_later(field.pairs.at(examples.pairs))).sum())
+    graph, (_, scores, tables) = examples.graph, block_scores(examples, weights)
+    scores, tables = scale(scores, 1 / strength), tables / strength
+    if isinstance(graph, Loops):
+        potentials = graph.potentials(scores, tables, examples.weight, examples.edge_weight)
+        value = examine(
+            Network.of(constant(potentials), graph.timetable), messages, with_gap=False
+        ).values.sum()
+        value = optimal_value(potentials, graph.timetable, messages, value)
+    else:
+        field = Field(graph, scores, Tabled(tables))
+        value = log_partition(field, examples.weight, sum_product(constant(field)))
+    return strength * (value - (examples.edge_weight * Tabled(tables).at(examples.pairs)).sum())
 
 
 def _movable(weights: Weights, problem: TreeProblem) -> Weights:

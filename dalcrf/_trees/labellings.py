@@ -17,7 +17,7 @@ from dalcrf._trees.schedule import Schedule
 def draw(plan: Schedule, scores: NodeRows, pairs: PairScores, noise: Tensor) -> Tensor:
     """Return a labelling for each [nodes, K] of Gumbel noise, under which the best label is a draw."""
     pairs = plan.arrange(pairs)
-    beliefs = scores + sweep(plan, scores, pairs, upward=True, temperature=1.0).received
+    beliefs = scores + sweep(plan, scores, pairs, upward=True, soft=True).received
     beliefs -= beliefs.max(1, keepdims=True)
 
     def one(noise: NodeRows) -> Labels:

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import components
 from dalcrf._data.shapes import Tensor
 from dalcrf._kernels.blocks import buckets
+from dalcrf._messages.timetable import Scope, Timetable, by_levels
 from dalcrf._method.task import Task
 from dalcrf._trees.passing import quicker_than_compiling
 from dalcrf._trees.schedule import Schedule, in_lanes, schedule
@@ -22,6 +24,8 @@ _BLOCKS = 64  # More would save epochs, but cost more time than that.
 _FEWEST_BLOCKS, _WORTH_A_STEP = 8, 400  # On forests, a step on fewer nodes is mostly NumPy's overhead.
 _CACHED_SCORES = 120_000  # More blocks are cut so that each has at most this many node scores.
 _TABLES = 6  # The copies of its tables that a step on a block may hold.
+
+Plan = TypeVar("Plan", Schedule, Timetable)
 
 Agree = Callable[[np.ndarray], np.ndarray]
 """Takes the largest of each number over the processes, which must all run one program."""
@@ -34,15 +38,17 @@ class Packing(Pytree):
         nodes: [blocks, nodes].
         edges: [blocks, edges].
         ends: [blocks, edges, 2], each edge's nodes within its block, or -1.
-        schedule: Each block's, stacked. None if it depends on traced values.
         alike: Whether all edges have the same features and type, and so share one table.
+        schedule: If the graph is a forest, each block's, stacked.
+        timetable: Likewise if it is not, unless it depends on traced values.
     """
 
     nodes: Tensor
     edges: Tensor
     ends: Tensor
-    schedule: Schedule | None
     alike: bool = static()
+    schedule: Schedule | None = None
+    timetable: Timetable | None = None
 
 
 def pack(
@@ -57,10 +63,10 @@ def pack(
     If programs are `shared`, small graphs with loops are padded to a few shapes.
     """
     packing, labels = _packed(task, blocks, devices, agree, shared), task.num_labels
-    plan, (count, edges) = packing.schedule, packing.edges.shape
-    if plan is None or not (plan.forest and packing.alike):
+    count, edges = packing.edges.shape
+    if packing.schedule is None or not packing.alike:
         require_memory(
-            task.weight.dtype.itemsize * edges * labels * (_TABLES * labels * devices + 2 * count),
+            task.weight.dtype.itemsize * edges * labels * (_TABLES * labels * devices + 4 * count),
             f"Learning {labels:,} labels on examples that need blocks of {edges:,} edges",
             "Use fewer labels, or cut the examples into smaller ones.",
         )
@@ -72,11 +78,10 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: 
     if namespace(graph.edges) is not np:
         ends = namespace(graph.edges).concatenate([graph.edges, np.full((1, 2), -1, np.int32)])
         return Packing(
-            np.arange(max(count, 1))[None],
-            np.arange(len(ends))[None],
-            ends[None],
-            None,
-            edges_are_alike(graph, np.arange(graph.num_edges)),
+            nodes=np.arange(max(count, 1))[None],
+            edges=np.arange(len(ends))[None],
+            ends=ends[None],
+            alike=edges_are_alike(graph, np.arange(graph.num_edges)),
         )
     present = possibly(task.weight > 0)
     nodes = np.flatnonzero(present)
@@ -108,7 +113,7 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: 
         joining[bins[ends[:, 0]], places[ends[:, 0]]] = edges
         joining = joining.reshape(number, -1)
         plans = [plan.replace(live=own[plan.edge] < graph.num_edges) for own in joining]
-        return Packing(in_blocks, joining, None, _stacked(plans), alike)
+        return Packing(nodes=in_blocks, edges=joining, ends=None, alike=alike, schedule=_stacked(plans))
 
     joining, slots = _table(bins[ends[:, 0]], number, edges, graph.num_edges, 1, agree)
     if shared:
@@ -117,9 +122,12 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: 
         joining = pad_rows(joining.T, widths[1], graph.num_edges).T
     local = np.full((*joining.shape, 2), -1, np.int32)
     local[bins[ends[:, 0]], slots] = places[ends]
-    known = forest or namespace(task.weight) is np
-    scheduled = _schedules(local, in_blocks.shape[1], forest, agree, shared) if known else None
-    return Packing(in_blocks, joining, local, scheduled, alike)
+    packing = Packing(nodes=in_blocks, edges=joining, ends=local, alike=alike)
+    if forest:
+        return packing.replace(schedule=_schedules(local, in_blocks.shape[1], agree))
+    if namespace(task.weight) is np:
+        return packing.replace(timetable=_timetables(local, in_blocks.shape[1], task.num_labels, agree))
+    return packing
 
 
 def _enough_blocks(task: Task, nodes: int, edges: int, forest: bool) -> int:
@@ -156,14 +164,14 @@ def _table(
     return table, places
 
 
-def _schedules(ends: np.ndarray, nodes: int, forest: bool, agree: Agree, shared: bool) -> Schedule:
+def _schedules(ends: np.ndarray, nodes: int, agree: Agree) -> Schedule:
     """Schedule each block, in one static form."""
-    plans = [schedule(own, own[:, 0] >= 0, nodes, shared=shared, lanes=False) for own in ends]
+    plans = [schedule(own, own[:, 0] >= 0, nodes, lanes=False) for own in ends]
     forms = np.array([(plan.width, plan.hubs) for plan in plans], np.int32)
     width, hubs = agree(forms.max(0)).tolist()
     width = min(width, 32) if hubs else width
     plans = [
-        schedule(own, own[:, 0] >= 0, nodes, lanes=False, width=width).replace(forest=forest, hubs=bool(hubs))
+        schedule(own, own[:, 0] >= 0, nodes, lanes=False, width=width).replace(hubs=bool(hubs))
         for own in ends
     ]
     if agree(np.array([any(plan.flipped is not None for plan in plans)], np.int32))[0]:
@@ -173,5 +181,16 @@ def _schedules(ends: np.ndarray, nodes: int, forest: bool, agree: Agree, shared:
     return _stacked(plans)
 
 
-def _stacked(plans: list[Schedule]) -> Schedule:
+def _timetables(ends: np.ndarray, nodes: int, labels: int, agree: Agree) -> Timetable:
+    """Order each block's messages, in one static form."""
+    scopes = [Scope(nodes=own.clip(0), live=own[:, 0] >= 0, entries=labels**2) for own in ends]
+    plans = [by_levels(scope, nodes, shared=True) for scope in scopes]
+    forms = [(max(route.width for route in plan.routes), plan.hubs) for plan in plans]
+    width, hubs = agree(np.array(forms, np.int32).max(0)).tolist()
+    return _stacked(
+        [by_levels(scope, nodes, shared=True, width=width).replace(hubs=bool(hubs)) for scope in scopes]
+    )
+
+
+def _stacked(plans: list[Plan]) -> Plan:
     return jax.tree.map(lambda *arrays: np.stack(arrays), *plans)

@@ -41,7 +41,7 @@ def sweep(
     upward: bool,
     opposite: Tables | None = None,
     share: PerClique | None = None,
-    temperature: PerClique | float | None = None,
+    soft: bool = False,
 ) -> Pass:
     """Pass a message along every live edge: that of `share` · the sender's belief - the `opposite` message.
 
@@ -52,21 +52,20 @@ def sweep(
         upward: Whether later nodes send to earlier ones.
         opposite: The messages of the last pass the other way. The default is zeros.
         share: For each slot. The default is 1.
-        temperature: That of `PairScores.message`, one number or one for each slot.
+        soft: That of `PairScores.message`.
     """
     backward = schedule.backward(upward)
     each_way = None if isinstance(backward, bool) else backward
-    each_heat = temperature if getattr(temperature, "ndim", 0) else None
 
     def send(beliefs: Tables, chunk: tuple) -> tuple[Tables, Kept]:
-        pairs, opposite, share, way, heat = chunk
+        pairs, opposite, share, way = chunk
         sent, taken = cavity(beliefs, opposite, share)
-        message = pairs.message(sent, backward if way is None else way, temperature if heat is None else heat)
+        message = pairs.message(sent, backward if way is None else way, soft=soft)
         peak = top(message)
         message = message - peak
         return message, (message, peak + taken, sent)
 
-    slots = pairs, opposite, share, each_way, each_heat
+    slots = pairs, opposite, share, each_way
     received, kept = propagate(schedule, scores, send, slots, upward=upward)
     return Pass(received, *kept)
 

@@ -1,26 +1,33 @@
 """A learning problem cut into blocks of whole examples, for XLA or for NumPy."""
 
 import math
+from functools import partial
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import namespace, pad_rows, take_rows
+from dalcrf._data.arrays import is_traced, namespace, pad_rows, take_rows
 from dalcrf._data.graph import at_nodes
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Ends, Labels, NodeRows, PerClique, Scalar, Tensor, Weights
+from dalcrf._data.shapes import EdgeList, Ends, Labels, Mask, NodeRows, PerClique, Scalar, Tensor, Weights
 from dalcrf._data.sparse import Rows, without_overflow
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.host_features import HostFeatures
 from dalcrf._kernels.scores import finite
+from dalcrf._messages.timetable import Scope, Timetable, appearances, by_levels
 from dalcrf._method.problem import Shared
 from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.task import Task, gram_diagonal, raw_gram
 from dalcrf._method.ties import tie
+from dalcrf._trees.loops import Loops
 from dalcrf._trees.packing import Packing
-from dalcrf._trees.schedule import Schedule, schedule
+from dalcrf._trees.schedule import Schedule
+
+Block = TypeVar("Block")
 
 _PRIOR = 0.1  # In M, a feature counts this much towards labels that it was not seen with, in all.
 
@@ -29,7 +36,7 @@ class Examples(Pytree):
     """One block.
 
     Attributes:
-        schedule: Its edges.
+        graph: Its edges. On a forest their order is that of the slots.
         nodes: The nodes' features.
         edges: Those of each slot, or of one edge if all are alike.
         weight: Each node's, 0 for padding.
@@ -39,7 +46,7 @@ class Examples(Pytree):
         offsets: [nodes, K], if any.
     """
 
-    schedule: Schedule
+    graph: Schedule | Loops
     nodes: Features | HostFeatures
     edges: Features | HostFeatures
     weight: PerClique
@@ -87,9 +94,7 @@ class TreeProblem(Pytree, Shared):
     def in_numpy(self) -> "TreeProblem":
         """Unstack concrete blocks, and give them features that NumPy multiplies."""
         assert isinstance(self.blocks, Examples)
-        blocks = (
-            jax.tree.map(lambda array, at=at: array[at], self.blocks) for at in range(len(self.blocks.weight))
-        )
+        blocks: list[Any] = _unstacked(self.blocks, len(self.blocks.weight))
         return self.replace(
             blocks=[
                 own.replace(
@@ -105,27 +110,32 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     graph, xp, shapes = task.graph, namespace(task, packing), task.weight_shapes()
     weight = _partitioned(task.weight, packing.nodes)
     labels = _partitioned(task.labels.clip(0), packing.nodes)
-    plan, edge_weight = packing.schedule, task.edge_weight()
+    edge_weight = task.edge_weight()
     live = _partitioned(edge_weight, packing.edges) > 0
-    if plan is None:
-        plan = lax.map(lambda block: schedule(block[0], block[1], weight.shape[1]), (packing.ends, live))
 
     def in_slots(array: Tensor, index: Tensor) -> Tensor:
         return xp.take_along_axis(array, index, 1)
 
-    plan = plan.replace(live=plan.live & in_slots(live, plan.edge))
-    pairs = xp.stack([in_slots(labels, plan.earlier), in_slots(labels, plan.later)], 1)
-    edges = in_slots(packing.edges, plan.edge)
+    structure: Schedule | Loops
+    if (plan := packing.schedule) is None:
+        structure = _loops(packing, live, task)
+        edges, ends = packing.edges, structure.ends
+    else:
+        live = plan.live & in_slots(live, plan.edge)
+        structure = plan.replace(live=live)
+        edges, ends = in_slots(packing.edges, plan.edge), xp.stack([plan.earlier, plan.later], 1)
+        if plan.flipped is not None:
+            ends = xp.where(plan.flipped[:, None], ends[:, ::-1], ends)
     if packing.alike:
         edges = xp.broadcast_to(pad_rows(edge_weight, len(edge_weight) + 1).argmax(), (len(weight), 1))
     blocks = Examples(
-        schedule=plan,
+        graph=structure,
         nodes=_features(graph.node_features, graph.node_types, packing.nodes, shapes[0]),
         edges=_features(without_overflow(graph.edge_features), graph.edge_types, edges, shapes[1]),
         weight=weight,
-        edge_weight=in_slots(weight, plan.later) * plan.live,
+        edge_weight=in_slots(weight, ends[:, 1]) * live,
         labels=labels,
-        pairs=pairs if plan.flipped is None else xp.where(plan.flipped[:, None], pairs[:, ::-1], pairs),
+        pairs=xp.stack([in_slots(labels, ends[:, 0]), in_slots(labels, ends[:, 1])], 1),
         offsets=None
         if graph.node_offsets is None
         else _partitioned(finite(graph.node_offsets), packing.nodes),
@@ -142,6 +152,26 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     sizes = raw_gram(whole, task.bases[0]), raw_gram(whole_edges, task.bases[1])
     settings = task.entropy.strength, task.regulariser
     return TreeProblem(blocks, *settings, (on_nodes, on_edges), sizes, edge_weight.sum(), task.ties)
+
+
+def _loops(packing: Packing, live: Mask, task: Task) -> Loops:
+    """Order the blocks' messages, unless the packing has."""
+    ends, timetables = packing.ends.clip(0), packing.timetable
+
+    def order(block: tuple[EdgeList, Mask]) -> Timetable:
+        return by_levels(Scope(*block, entries=task.num_labels**2), packing.nodes.shape[1], shared=False)
+
+    if timetables is None:
+        timetables = lax.map(order, (ends, live))
+    if is_traced(timetables):
+        chances = lax.map(partial(appearances, dtype=task.weight.dtype), timetables)
+    else:
+        chances = np.stack([appearances(own, task.weight.dtype) for own in _unstacked(timetables, len(ends))])
+    return Loops(timetable=timetables, ends=ends.swapaxes(1, 2), appearances=chances)
+
+
+def _unstacked(blocks: Block, count: int) -> list[Block]:
+    return [jax.tree.map(itemgetter(index), blocks) for index in range(count)]
 
 
 def pair_counts(examples: Examples, like: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from jax import lax
 from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Count, Mask, NodeRows, Tables, Tensor
 from dalcrf._kernels.fusion import materialised
+from dalcrf._kernels.sweeps import window
 from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._trees.schedule import Schedule
 
@@ -54,24 +55,24 @@ def _on_host(
 ) -> tuple[NodeRows, Kept]:
     (nodes, labels), (arrays, structure) = scores.shape, jax.tree.flatten(slots)
     starts = schedule.starts[: schedule.chunks + 1].tolist() if schedule.chunks else [0, 1]
-    windows = list(itertools.starmap(slice, itertools.pairwise(starts)))
+    spans = list(itertools.starmap(slice, itertools.pairwise(starts)))
     # A hub may receive so many messages that their sum needs double precision.
     received, entries = np.zeros((nodes + 1, labels)), np.arange(labels)[:, None]
     senders, receivers = _route(schedule, upward)
     kept: Kept = ()
-    for window in reversed(windows) if upward else windows:
+    for span in reversed(spans) if upward else spans:
         chunk = jax.tree.unflatten(
-            structure, [array if array.shape[-1] == 1 else array[..., window] for array in arrays]
+            structure, [array if array.shape[-1] == 1 else array[..., span] for array in arrays]
         )
         message, keep = send(
-            (scores[senders[window]] + received[senders[window]]).T.astype(scores.dtype, "C"), chunk
+            (scores[senders[span]] + received[senders[span]]).T.astype(scores.dtype, "C"), chunk
         )
         np.add.at(
-            received.ravel(), (receivers[window] * labels + entries).ravel(), message.astype(float).ravel()
+            received.ravel(), (receivers[span] * labels + entries).ravel(), message.astype(float).ravel()
         )
         kept = kept or tuple(np.zeros((*part.shape[:-1], len(senders)), part.dtype) for part in keep)
         for array, part in zip(kept, keep, strict=True):
-            array[..., window] = part
+            array[..., span] = part
     return received[:-1].astype(scores.dtype), kept
 
 
@@ -85,7 +86,7 @@ def _along_lanes(
 
     def step(received: Tables, turn: tuple[Tables, Mask, Count]) -> tuple[Tables, tuple[Tables, Kept]]:
         own, live, first = turn
-        message, keep = send(own + received, _window(slots, first, lanes))
+        message, keep = send(own + received, window(slots, first, lanes))
         message = jnp.where(live, message, 0)
         return message, (message, keep)
 
@@ -111,7 +112,7 @@ def _by_chunks(
         return (end - width, lanes >= width - (end - start)) if upward else (start, lanes < end - start)
 
     def look_up(array: Tensor, nodes: Tensor, first: Count) -> Tensor:
-        return array.at[_window(nodes, first, width)].get(mode="promise_in_bounds")
+        return array.at[window(nodes, first, width)].get(mode="promise_in_bounds")
 
     def total(received: Tensor) -> NodeRows:
         return received[:, :labels] + received[:, labels:] if schedule.hubs else received
@@ -124,8 +125,8 @@ def _by_chunks(
 
     def step(turn: Count, carry: tuple) -> tuple:
         received, kept, (first, own, beliefs, before) = carry
-        messages, keep = send(beliefs, _window(slots, first, width))
-        rows, terms = jnp.where(own, _window(receivers, first, width), nodes), messages.T
+        messages, keep = send(beliefs, window(slots, first, width))
+        rows, terms = jnp.where(own, window(receivers, first, width), nodes), messages.T
         if schedule.hubs:
             rows, terms = _compensated(rows, terms, before[:, :labels], spare=nodes)
         received = received.at[rows].add(terms, mode="promise_in_bounds")
@@ -138,7 +139,7 @@ def _by_chunks(
 
     received = jnp.zeros_like(scores, shape=(nodes + 1, labels * (1 + schedule.hubs)))
     opening = first, _, beliefs, _ = opened(received, jnp.int32(0))
-    keep = jax.eval_shape(lambda: send(beliefs, _window(slots, first, width))[1])
+    keep = jax.eval_shape(lambda: send(beliefs, window(slots, first, width))[1])
     kept = tuple(jnp.zeros_like(beliefs, part.dtype, (*part.shape[:-1], len(senders))) for part in keep)
     received, kept, _ = lax.fori_loop(np.int32(0), schedule.chunks, step, (received, kept, opening))
     return total(received[:-1]), kept
@@ -151,12 +152,3 @@ def _compensated(rows: Tensor, terms: NodeRows, before: NodeRows, *, spare: int)
     after = before + terms
     lost = jnp.where(after > FORBIDDEN / 2, (before - after) + terms, 0)
     return jnp.where(jnp.tril(same, -1).any(1), spare, rows), jnp.concatenate([terms, lost], 1)
-
-
-def _window(slots: Chunk, first: Count, width: int) -> Chunk:
-    def cut(array: Tensor) -> Tensor:
-        if array.shape[-1] == 1:
-            return array
-        return lax.dynamic_slice_in_dim(array, first, width, -1, allow_negative_indices=False)
-
-    return jax.tree.map(cut, slots)

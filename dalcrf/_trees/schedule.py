@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from dalcrf._data.arrays import constant, namespace, pad_rows
+from dalcrf._data.arrays import namespace, pad_rows
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by, sum_rows_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tables, Tensor
+from dalcrf._kernels.orders import breadth_first
 from dalcrf._kernels.pair_scores import PairScores
-from dalcrf._trees.order import breadth_first
 
 _WIDTHS, _SHARED_WIDTHS = (2, 4, 8, 16, 32, 64, 128), (8, 128)
 _TRACED_WIDTH, _HUB_WIDTH = 16, 32
@@ -74,17 +74,9 @@ class Schedule(Pytree):
             by_chain = values.reshape(-1, self.width, *rest).swapaxes(0, 1)
             return xp.concatenate([xp.zeros_like(by_chain[:, :1]), by_chain], 1).reshape(-1, *rest)
 
-        def add_up(values: Tensor) -> Tensor:
-            if not rest:
-                return sum_by(self.later, values, len(self.root))
-            return sum_rows_by(self.later, values, xp.ones(len(values), values.dtype), len(self.root))
-
-        if self.forest or not self.hubs or values.dtype.kind != "f":
-            return add_up(values)
-        # Whole multiples of the sum's spacing add up exactly, and the rest is tiny.
-        unit = xp.spacing(2 * add_up(abs(constant(values))) + 1e-25)[self.later]
-        whole = xp.round(constant(values) / unit) * unit
-        return add_up(whole) + add_up(values - whole)
+        if not rest:
+            return sum_by(self.later, values, len(self.root))
+        return sum_rows_by(self.later, values, xp.ones(len(values), values.dtype), len(self.root))
 
     def roundings(self) -> Tensor:
         """Estimate by how many times its spacing the sum of each node's messages from later ones is off."""

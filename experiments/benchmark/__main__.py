@@ -45,6 +45,7 @@ def main(arguments: list[str] | None = None) -> list[Row]:
     parser.add_argument("--runs", type=int, help="of each job; the default is 3, or 1 with --quick")
     parser.add_argument("--baseline", help="a git revision, or a checkout's folder, to time beside this")
     parser.add_argument("--pystruct", help="the Python 3.6 that has pystruct, without which it is left out")
+    parser.add_argument("--pgmax", help="likewise, a Python that has PGMax")
     options = parser.parse_args(arguments)
     options.runs = options.runs or (1 if options.quick else 3)
     tables = {}

@@ -22,6 +22,7 @@ _DTYPES, _ENTROPIES = ("float32", "float64"), ("Gini", "QuadraticTRW", "Shannon"
 _TRIALS = {
     "fit": learning.trial,
     "infer": inference.infer_trial,
+    "bounds": inference.bounds_trial,
     "decode": inference.decode_trial,
     "factors": factors.trial,
     "budgets": budgets.trial,
@@ -30,8 +31,9 @@ _TRIALS = {
     "derivative": derivatives.trial,
 }
 _SHARES = {
-    "fit": 0.33,
+    "fit": 0.3,
     "infer": 0.25,
+    "bounds": 0.03,
     "decode": 0.15,
     "factors": 0.1,
     "budgets": 0.1,
@@ -80,6 +82,9 @@ def forms() -> dict[str, list[Form]]:
         "large": [
             Form("large", "float32", *own)
             for own in itertools.product(("TreeReweighted", "Gini", ""), ("host", "jit"), large.FAMILIES)
+        ],
+        "bounds": [
+            Form("bounds", dtype, "", "jit", kind) for dtype, kind in zip(_DTYPES, pairs[::2], strict=False)
         ],
     }
 
@@ -146,7 +151,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--problems", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--only", nargs="+", default=(), help="words of a form, such as: fit float32 Shannon")
-    parser.add_argument("--derivatives", type=int, default=40, help="rows of their table, of 1,728")
+    parser.add_argument("--derivatives", type=int, default=40, help="rows of their table, of 2,016")
     options = parser.parse_args(arguments)
     jax.config.update("jax_num_cpu_devices", 2)
     seeds = range(options.first, options.first + options.problems)

@@ -18,7 +18,7 @@ import dalcrf
 from experiments.soak import draws
 from experiments.soak.draws import Form, Verdict
 
-ENTROPIES = ("Gini", "QuadraticTRW", "Shannon", "Shearer", "TreeReweighted", "Exact")
+ENTROPIES = ("Gini", "QuadraticTRW", "Shannon", "Shearer", "TreeReweighted", "Bethe", "Exact")
 KINDS = ("tables", "shared", "Potts", "Linear", "Scaled", "layer")
 RUNNERS = ("eager", "jit", "vmap")
 ARGUMENTS = {"nodes": (0,), "pairs": (1,), "strength": (2,), "all": (0, 1, 2)}

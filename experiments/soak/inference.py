@@ -1,4 +1,4 @@
-"""One trial of `infer` and its loss, or of `decode`."""
+"""One trial of `infer` and its loss, of `log_partition_bounds` or of `decode`."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from experiments.soak.draws import EDGES, LABELS, NODES, Form, Verdict
 _UNDER_JIT = {
     dalcrf.loss_with_info: jax.jit(dalcrf.loss_with_info, static_argnames="slots"),
     dalcrf.decode: jax.jit(dalcrf.decode),
+    dalcrf.log_partition_bounds: jax.jit(dalcrf.log_partition_bounds),
 }
 
 
@@ -72,6 +73,17 @@ def infer_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Ver
     return Verdict(
         well_scaled and not short and form.holds(best.nodes), solved, draws.faults(out.converged, **claims)
     )
+
+
+def bounds_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:
+    """Bound log Z. The edges are traced, so no component is solved by elimination."""
+    (scale, well_scaled), constant = draws.scale(rng), rng.random() < 0.3
+    scores, mask = _scores(rng, form, *((1, 1, scale) if constant else (scale, scale, 0))), draws.mask(rng)
+    lower, upper = map(float, _call(dalcrf.log_partition_bounds, form)(*scores[:3], node_mask=mask))
+    true = _maximum(scores, dalcrf.Exact(), np.ones(NODES), mask)
+    slack = true.accuracy if true.value > -np.inf else 0
+    claims = {"lower": (lower, true.value + slack), "upper": (true.value - slack, upper)}
+    return Verdict(well_scaled, lower > -np.inf or true.value == -np.inf, draws.faults(True, **claims))
 
 
 def decode_trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:

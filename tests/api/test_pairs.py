@@ -39,7 +39,7 @@ def answers(pairs, ends, sent, ways):
         pairs.at(ends),
         pairs.given(ends),
     )
-    yield from (pairs.message(sent, ways, heat) for heat in (None, 0.5, 1 + ways))
+    yield from (pairs.message(sent, ways, soft=soft) for soft in (False, True))
     yield from pairs.max_message(sent, ways)
 
 
@@ -68,13 +68,15 @@ def test_traced_messages_and_their_first_and_second_derivatives_are_those_of_the
     pairs = pairs.replace(limit=np.array(2.5)) if kind == "linear" else pairs
 
     def derivatives(convert, *point):
-        def message(sent, pairs, heat=0.5):
+        def message(sent, pairs, soft=True):
             return (
-                as_pair_scores(convert(pairs), 8, 5, float)[0].max_normalised()[0].message(sent, True, heat)
+                as_pair_scores(convert(pairs), 8, 5, float)[0]
+                .max_normalised()[0]
+                .message(sent, True, soft=soft)
             )
 
         slopes = jax.grad(lambda *point: (message(*point) ** 2).sum(), (0, 1))
-        return message(*point, None), jax.jvp(slopes, point, point)
+        return message(*point, False), jax.jvp(slopes, point, point)
 
     compiled = jax.jit(derivatives, static_argnums=0)
     ours, theirs = (compiled(f, sent, pairs) for f in (lambda p: p, lambda p: dense(p, 5, jnp)))

@@ -121,13 +121,13 @@ def test_refine_removes_speckle_and_needs_the_image_to_keep_borders(speckled):
     np.testing.assert_allclose(guided.sum(-1), 1, atol=1e-5)
     before, after, unguided = ((p.argmax(-1) == truth).mean() for p in (probabilities, guided, blind))
     assert before < 0.7 < unguided < after
-    assert after > 0.99
+    assert after > 0.99 and guided.min() > 0
 
 
-def test_refine_changes_no_label_at_strength_zero(speckled):
+def test_refine_changes_nothing_at_strength_zero(speckled):
     probabilities, image, _ = speckled
     refined = refine(probabilities, image, strength=0, tolerance=1e-6)
-    np.testing.assert_array_equal(refined.argmax(-1), probabilities.argmax(-1))
+    np.testing.assert_allclose(refined, probabilities, atol=1e-3)
 
 
 def test_refine_keeps_exact_zeros_and_reads_pixels_as_stored(speckled):
@@ -146,8 +146,10 @@ def test_refine_has_finite_gradients_at_exact_zeros():
     slope = jax.jit(jax.grad(lambda p, strength: refine(p, [[0, 0]], strength=strength)[0, 1, 0], (0, 1)))
     to_probabilities, to_strength = slope(probabilities, 0.5)
     assert np.isfinite(to_probabilities).all()
-    # The first pixel is fixed, so the second's share is 1/2 + (log(0.4 / 0.6) + strength) / 8γ.
-    np.testing.assert_allclose([to_strength, to_probabilities[0, 1, 0]], [1 / 4, 1 / 4 / 0.4], rtol=1e-2)
+    # The first pixel is fixed, so the second's share is the sigmoid of log(0.4 / 0.6) + strength.
+    share = scipy.special.expit(np.log(0.4 / 0.6) + 0.5)
+    wanted = share * (1 - share) * np.array([1, 1 / 0.4])
+    np.testing.assert_allclose([to_strength, to_probabilities[0, 1, 0]], wanted, rtol=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -209,8 +211,7 @@ def test_an_object_survives_a_fill_value(function):
 
 
 @pytest.mark.parametrize("function", [refine, refine_dense])
-def test_pictures_of_like_size_share_programs(speckled, function, monkeypatch):
-    monkeypatch.setattr("dalcrf.image._WORTH_A_START", 0)
+def test_pictures_of_like_size_share_programs(speckled, function):
     probabilities, image, _ = speckled
     function(probabilities, image)
     before = jax.extend.backend.get_backend().live_executables()

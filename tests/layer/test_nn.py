@@ -96,7 +96,7 @@ def test_chains_decode_exactly_under_jit_without_the_relaxation():
 
 def test_grids_match_the_model_on_a_grid_graph():
     crf = layer(num_edge_types=2, num_edge_features=2, pairwise=("full", "potts"))
-    model = dalcrf.Model(np.zeros((1, 3, 3)), crf.edge_weights)
+    model = dalcrf.Model(np.zeros((1, 3, 3)), crf.edge_weights, dalcrf.Shearer())
     logits, mask = LOGITS.reshape(2, 2, 2, 3), MASK.reshape(2, 2, 2)
     graphs = [
         dalcrf.grid(image, contrast=True, node_offsets=own, node_mask=live)
@@ -110,16 +110,18 @@ def test_each_example_may_have_its_own_edges_and_weights():
     crf, edges = layer(), [[[0, 1], [1, 2], [2, 0]], [[3, 0], [-1, -1], [-1, -1]]]
     joined, weight = [[0, 1], [1, 2], [2, 0], [7, 4], [-1, -1], [-1, -1]], 1.0 + LABELS
     scores = LOGITS.reshape(8, 3), crf.edge_weights[0, 0], joined
-    wanted = dalcrf.loss(*scores, LABELS.ravel(), sample_weight=weight.ravel(), tolerance=1e-3)
+    wanted = dalcrf.loss(
+        *scores, LABELS.ravel(), sample_weight=weight.ravel(), entropy=dalcrf.Shearer(), tolerance=1e-3
+    )
     np.testing.assert_allclose(crf.loss(LOGITS, LABELS, edges=edges, sample_weight=weight), wanted)
 
 
-def test_the_default_is_the_exact_crf_on_chains_and_gini_on_other_input():
-    crf, exact, gini = (layer(entropy=entropy) for entropy in (None, dalcrf.TreeReweighted(), dalcrf.Gini()))
+def test_the_default_is_the_exact_crf_on_chains_and_shearer_on_other_input():
+    crf, exact, relaxed = (layer(entropy=h) for h in (None, dalcrf.TreeReweighted(), dalcrf.Shearer()))
     assert crf.entropy is None
     np.testing.assert_array_equal(crf(LOGITS), exact(LOGITS))
-    np.testing.assert_array_equal(crf(LOGITS.reshape(8, 3), edges=CHAINS), gini(LOGITS).reshape(8, 3))
-    np.testing.assert_array_equal(crf(LOGITS.reshape(2, 2, 2, 3)), gini(LOGITS.reshape(2, 2, 2, 3)))
+    np.testing.assert_array_equal(crf(LOGITS.reshape(8, 3), edges=CHAINS), relaxed(LOGITS).reshape(8, 3))
+    np.testing.assert_array_equal(crf(LOGITS.reshape(2, 2, 2, 3)), relaxed(LOGITS.reshape(2, 2, 2, 3)))
 
 
 def test_a_traced_edge_cannot_reach_into_the_next_example():

@@ -129,7 +129,8 @@ def test_lattices_match_the_model_on_the_builders_graph(shape, connectivity):
         build(image, contrast=True, node_offsets=own, connectivity=connectivity)
         for image, own in zip(images, logits, strict=True)
     ]
-    wanted = dalcrf.marginals(dalcrf.Model(np.zeros((1, 3, 3)), crf.edge_weights), dalcrf.batch(graphs))
+    model = dalcrf.Model(np.zeros((1, 3, 3)), crf.edge_weights, dalcrf.Shearer())
+    wanted = dalcrf.marginals(model, dalcrf.batch(graphs))
     np.testing.assert_allclose(crf(logits, contrast=images).reshape(8, 3), wanted, atol=1e-3)
 
 
@@ -210,7 +211,7 @@ def test_a_traced_batch_of_images_agrees_with_cvxpy(monkeypatch, large):
     tables = np.einsum("ef,fkl->ekl", graph.edge_features.astype(float), crf.edge_weights[0])
     scores = LOGITS.reshape(8, 3), tables, graph.edges
     wanted, rough = (
-        oracle.infer(*scores, dalcrf.Gini()),
+        oracle.infer(*scores, dalcrf.Shearer()),
         crf.marginals_with_info(logits / 2, contrast=images)[1],
     )
 
@@ -224,6 +225,26 @@ def test_a_traced_batch_of_images_agrees_with_cvxpy(monkeypatch, large):
     # Tables are within about √(tolerance · cliques) of the optimum.
     np.testing.assert_allclose(out.edges, wanted.edges, atol=5e-3)
     np.testing.assert_allclose(slope.reshape(8, 3), wanted.nodes - np.eye(3)[labels.ravel()], atol=5e-3)
+    marginals = jax.jit(lambda logits: crf.marginals(logits, contrast=images))(logits)
+    np.testing.assert_allclose(marginals.reshape(8, 3), wanted.nodes, atol=5e-3)
+
+
+def test_a_new_layer_on_a_grid_is_cross_entropy():
+    crf, logits, labels = (
+        dalcrf.nn.CRF(3, rngs=nnx.Rngs(0)),
+        LOGITS.reshape(2, 2, 2, 3),
+        LABELS.reshape(2, 2, 2),
+    )
+    wanted = -np.take_along_axis(np.asarray(jax.nn.log_softmax(logits)), labels[..., None], 3).sum()
+    np.testing.assert_allclose(crf.loss(logits, labels), wanted, rtol=1e-3)
+    np.testing.assert_allclose(crf.marginals(logits), jax.nn.softmax(logits), atol=1e-3)
+
+
+def test_marginals_that_keep_no_tables_skip_masked_positions():
+    crf, logits = layer(entropy=dalcrf.Shearer()), LOGITS.reshape(1, 8, 3)
+    kept = np.arange(8) % 3 > 0
+    found = crf.marginals(logits, mask=kept[None], skip_masked=True)
+    np.testing.assert_allclose(found[:, kept], crf.marginals(logits[:, kept]), atol=1e-3)
 
 
 def test_labels_of_plus_and_minus_one_are_refused_unless_they_are_traced():

@@ -10,7 +10,7 @@ from flax import nnx
 
 import dalcrf
 from dalcrf._kernels import platforms
-from dalcrf._trees.order import breadth_first
+from dalcrf._kernels.orders import breadth_first
 from experiments.soak import __main__ as soak
 
 
@@ -90,3 +90,16 @@ def test_the_chain_loss_has_no_conditional_on_its_scores_for_cuda():
     product = re.compile(r"dot_general.*\(tensor<4x4xf32>, tensor<4x\d+xf32>\)")
     assert product.search(jax.jit(slope).lower(*arguments).as_text())
     assert not product.search(for_cuda(slope, *arguments))
+
+
+@pytest.mark.parametrize("name", ["Shearer", "Bethe"])
+def test_messages_give_the_same_answer_in_an_accelerators_wide_windows(name, monkeypatch):
+    rng, edges = np.random.default_rng(0), dalcrf.grid_edges(9, 9)
+    problem = rng.normal(size=(81, 3)), rng.normal(size=(len(edges), 3, 3)), edges
+    wanted = dalcrf.infer(*problem, entropy=getattr(dalcrf, name)())
+    monkeypatch.setattr(platforms, "_CPU", "tpu")
+    found = jax.jit(lambda nodes: dalcrf.infer(nodes, *problem[1:], entropy=getattr(dalcrf, name)()))(
+        problem[0]
+    )
+    jax.clear_caches()
+    np.testing.assert_allclose(found.nodes, wanted.nodes, atol=1e-3)

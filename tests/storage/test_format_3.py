@@ -79,7 +79,7 @@ def test_a_layer_with_the_default_entropy(kind, whole):
     if not whole:
         options = {
             "chain": {"boundaries": True, "constraints": [[1, 1, 0], [1, 1, 1], [1, 1, 1]]},
-            "grid": {"pairwise": "symmetric"},
+            "grid": {"pairwise": "symmetric", "entropy": dalcrf.Gini(1.0)},
         }
         parameters, layer = layer, dalcrf.nn.CRF(3, **options[kind], rngs=nnx.Rngs(1))
         nnx.update(layer, parameters)

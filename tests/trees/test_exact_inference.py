@@ -38,8 +38,8 @@ def test_forests_give_log_z_and_the_true_marginals(run):
             run(nodes, tables, edges, mask),
             forests.exact(nodes, tables, edges, mask),
         )
-        assert out.converged and out.gap == 0
-        assert_allclose(out.value, value, atol=3e-6 * scale)
+        assert out.converged and out.gap <= (run is traced_infer) * 2e-5 * scale
+        assert_allclose(out.value - out.gap / 2, value, atol=3e-6 * scale)  # A bound is rounded upwards.
         assert_allclose(out.nodes, on_nodes, atol=1e-5)
         assert_allclose(out.edges, on_edges, atol=1e-5)
 
@@ -183,7 +183,7 @@ def test_with_loops_the_value_and_gap_enclose_the_maximum(run):
             with pytest.warns(dalcrf.ConvergenceWarning):
                 early = infer(nodes, tables, LOOPS, max_epochs=1, tolerance=0)
             assert early.value - early.gap - 1e-4 <= best <= early.value + 1e-6
-            assert infer(nodes, tables, LOOPS, init=out).epochs == 0
+            assert infer(nodes, tables, LOOPS, init=out).epochs == 1
 
 
 def test_a_small_component_meets_the_tolerance_beside_many_others():

@@ -18,8 +18,8 @@ def pairs_of(tables):
 def solve(nodes, tables, edges, live):
     plan = schedule(edges, live, len(nodes))
     pairs = plan.arrange(pairs_of(tables))
-    up = sweep(plan, nodes, pairs, upward=True, temperature=1.0)
-    down = sweep(plan, nodes + up.received, pairs, upward=False, opposite=up.messages, temperature=1.0)
+    up = sweep(plan, nodes, pairs, upward=True, soft=True)
+    down = sweep(plan, nodes + up.received, pairs, upward=False, opposite=up.messages, soft=True)
     return best_labels(plan, nodes, pairs_of(tables)), nodes + up.received + down.received, plan.in_trees()
 
 

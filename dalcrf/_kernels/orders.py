@@ -1,7 +1,7 @@
-"""The breadth-first order of a graph, which directs every edge from an earlier node to a later one.
+"""Orders of a graph's nodes, which direct every edge from an earlier node to a later one.
 
-Each connected component is searched from its lowest-numbered node. Nodes are ordered by their distance from
-that root, and then by number. So a component has the same order alone, in a batch and under a trace.
+Each connected component is searched from its lowest-numbered node, and its order depends on nothing else. So
+it has the same order alone, in a batch and under a trace.
 
 Each loop here writes a big array and then reads what its next turn needs. The other order makes XLA copy the
 array every turn.
@@ -18,6 +18,7 @@ from jax import lax
 from dalcrf._data.arrays import namespace
 from dalcrf._data.segments import components
 from dalcrf._data.shapes import EdgeList, Labels, Mask, Tensor
+from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.platforms import by_platform
 
 
@@ -36,32 +37,59 @@ class Order(NamedTuple):
 
 
 def breadth_first(edges: EdgeList, live: Mask, num_nodes: int) -> Order:
-    """Order the nodes along the `live` edges, in linear time on a CPU. There must be a node."""
-    xp = namespace(edges, live)
-    if xp is np:
-        root, depth = _search_on_host(edges[live], num_nodes)
-    else:
-        graph = jnp.asarray(edges), jnp.asarray(live), num_nodes
-        root, depth = by_platform(lambda: _search_in_trace(*graph), lambda: _search_at_once(*graph))
-    first, second = edges.T
-    descent = depth[first] - depth[second]
-    flipped = live & ((descent > 0) | ((descent == 0) & (first > second)))
-    if xp is np and descent[live].all():
-        return Order(root, depth, flipped)
+    """Order the nodes by their distance from the root, and then by number. There must be a node."""
+    root, depth = _search(edges, live, num_nodes)
+    if namespace(edges, live) is np and _all_differ(depth, edges[live]):
+        return Order(root=root, level=depth, flipped=_flipped(edges, live, depth))
+    return _by_rank(edges, live, root, depth)
 
-    earlier, later = xp.where(flipped, second, first), xp.where(flipped, first, second)
-    turns = xp.lexsort((later, depth[later]))
-    steps = xp.stack([earlier, xp.where(live, later, num_nodes)], 1)[turns]
-    size = num_nodes + 1
+
+def colouring(edges: EdgeList, live: Mask, num_nodes: int) -> Order:
+    """Order the nodes in few levels, which are their colours. A bipartite graph gets two."""
+    xp = namespace(edges, live)
+    root, depth = _search(edges, live, num_nodes)
+    parity = depth % 2
+    if xp is np and _all_differ(parity, edges[live]):
+        return Order(root=root, level=parity, flipped=_flipped(edges, live, parity))
+    # Paths along which a random rank rises are short.
+    shuffle = scramble(xp.arange(num_nodes, dtype=np.int32) - root) >> 2
+    return _by_rank(edges, live, root, (parity << 30) + shuffle.astype(np.int32))
+
+
+def _all_differ(rank: Labels, edges: EdgeList) -> bool:
+    return bool((rank[edges[:, 0]] != rank[edges[:, 1]]).all())
+
+
+def _flipped(edges: EdgeList, live: Mask, rank: Labels) -> Mask:
+    """Mark the live edges whose second node has the lower rank, or the same rank and the lower number."""
+    first, second = edges.T
+    return live & ((rank[first] > rank[second]) | ((rank[first] == rank[second]) & (first > second)))
+
+
+def _by_rank(edges: EdgeList, live: Mask, root: Labels, rank: Labels) -> Order:
+    xp = namespace(edges, live)
+    flipped = _flipped(edges, live, rank)
+    earlier, later = xp.where(flipped, edges.T[::-1], edges.T)
+    spare = len(root)  # The edges that are not live lead to this extra node.
+    steps = xp.stack([earlier, xp.where(live, later, spare)], 1)[xp.lexsort((later, rank[later]))]
     if xp is np:
-        level = _levels_on_host(steps, size)
+        level = _levels_on_host(steps, spare + 1)
     else:
-        level = by_platform(lambda: _levels_in_trace(steps, size), lambda: _levels_at_once(steps, size))
-    return Order(root, level[:num_nodes], flipped)
+        level = by_platform(
+            lambda: _levels_in_trace(steps, spare + 1), lambda: _levels_at_once(steps, spare + 1)
+        )
+    return Order(root=root, level=level[:spare], flipped=flipped)
+
+
+def _search(edges: EdgeList, live: Mask, num_nodes: int) -> tuple[Labels, Labels]:
+    """Return each node's root, and its distance from it along the `live` edges."""
+    if namespace(edges, live) is np:
+        return _search_on_host(edges[live], num_nodes)
+    graph = jnp.asarray(edges), jnp.asarray(live), num_nodes
+    return by_platform(lambda: _search_in_trace(*graph), lambda: _search_at_once(*graph))
 
 
 def _search_on_host(edges: np.ndarray, num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each node's root, and its distance from it."""
     nodes = np.arange(num_nodes, dtype=np.int32)
     root, (first, second) = nodes.copy(), edges.T.astype(np.int32, copy=False)  # SciPy 1.14 takes no other.
     root[np.maximum(first, second)] = np.minimum(first, second)
