@@ -219,6 +219,7 @@ class _Options(NamedTuple):
     key: Any = None
     init: Any = None
     slots: Any = None
+    leniency: float = 1.0
 
 
 class _Truth(NamedTuple):
@@ -247,6 +248,7 @@ def _infer(
         tolerance=checks.number(options.tolerance, "tolerance", nodes.dtype, zero=True),
         max_epochs=np.int32(as_count(options.max_epochs, "max_epochs", 0)),
         seed=as_seed(options.key),
+        leniency=options.leniency,
     )
     posed, truth = pose(checks, scores, weight, options.entropy), given and _Truth(labels, held)
     request = request._replace(multipliers=_warm_start(options.init, posed.task))

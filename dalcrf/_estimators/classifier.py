@@ -280,6 +280,7 @@ class CRFClassifier(Estimator):
         """Return each example's marginals, with a last axis in the order of `classes_`. See `predict`.
 
         A graph that is too wide for a model's `Exact` gets those of `TreeReweighted`, with a warning.
+        Messages on a wide graph aim for `infer`'s tolerance, and after 30 epochs accept one of 1e-3.
         """
         tagging = self._tagging(X, known, allowed)
         return _ragged(map(shaped, tagging.examples, tagging.marginals()))

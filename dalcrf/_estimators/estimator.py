@@ -25,6 +25,9 @@ from dalcrf._estimators.named_weights import INTERCEPT, Axes, carried_over
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 
+LENIENCY = 100.0
+"""Messages that are slow to reach `infer`'s tolerance of 1e-5 stop at 1e-3 when an estimator predicts."""
+
 _FIT_OPTIONS = ("regularization", "l1", "margin", "slots", "tolerance", "max_epochs", "progress")
 _CHUNK_NUMBERS = 2**23  # The most scores and features to hold at a time when predicting.
 _BYTES_PER_NUMBER = 128  # With padding and the solver's working copies, in float64.

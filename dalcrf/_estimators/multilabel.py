@@ -17,7 +17,7 @@ from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import called_by
 from dalcrf._data.public import public
 from dalcrf._estimators.class_weights import class_weights, tilted
-from dalcrf._estimators.estimator import Estimator, chunks, with_intercept
+from dalcrf._estimators.estimator import LENIENCY, Estimator, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges
 from dalcrf._estimators.labels import VOID, Labels, as_labels, is_void
 from dalcrf._estimators.named_weights import INTERCEPT, Axes
@@ -184,7 +184,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         return codes
 
     def _marginals(self, scores: ModelScores) -> np.ndarray:
-        nodes = np.asarray(scores.marginals(self.entropy_, key=self._key())[0])
+        nodes = np.asarray(scores.marginals(self.entropy_, key=self._key(), leniency=LENIENCY)[0])
         return tilted(nodes.reshape(-1, len(self.model_.node_weights), 2), self.class_weight_).reshape(-1, 2)
 
     def _scores(self, X: Any, known: Any) -> Iterator[ModelScores]:

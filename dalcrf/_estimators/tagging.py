@@ -12,7 +12,7 @@ from dalcrf._api.predict import ModelScores, is_likelihood, model_scores, most_l
 from dalcrf._data.graph import batch, in_column_order
 from dalcrf._estimators.class_weights import tilted
 from dalcrf._estimators.constraints import Constraints
-from dalcrf._estimators.estimator import chunks, with_intercept
+from dalcrf._estimators.estimator import LENIENCY, chunks, with_intercept
 from dalcrf._estimators.examples import (
     Example,
     are_chains,
@@ -114,7 +114,7 @@ class Tagging(NamedTuple):
     def _marginals(self, chunk: slice, scores: ModelScores) -> np.ndarray:
         if not len(scores.nodes):
             return scores.nodes
-        nodes, value = scores.predicted_marginals(self.model.entropy, **self.options)
+        nodes, value = scores.predicted_marginals(self.model.entropy, leniency=LENIENCY, **self.options)
         _require_feasible(chunk, float(value) != -np.inf)
         return tilted(np.array(nodes), self.class_weight)
 

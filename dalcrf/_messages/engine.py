@@ -235,6 +235,7 @@ def _solve(
         floor=backend.put(floors),
         max_steps=request.max_epochs,
         verdict=verdict,
+        leniency=xp.asarray(request.leniency, dtype),
     )
     state = solver.start(_first_messages(task, timetable, request.multipliers), xp.zeros(num_nodes, dtype))
     return backend.solve(problem, solver, goal, request.seed, backend.put(state))

@@ -18,6 +18,8 @@ from dalcrf._messages.timetable import Timetable
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._runtime.solver import Solver
 
+_FEW_ENTRIES = 1 << 18
+
 
 class Problem(NamedTuple):
     """Potentials, their timetable, and the gap that each component may have, at its root."""
@@ -45,6 +47,8 @@ class Sweeps(Solver[Any, Iterate]):
     first_steps: Count
     kind: Kind = static()
 
+    first_rate, certificate_cost = 1.0, 1
+
     @classmethod
     def of(cls, kind: Kind, tolerance: Scalar, *, warm: bool) -> "Sweeps":
         """Put the first certificate where an easy problem ends: each step then gains a digit."""
@@ -62,6 +66,9 @@ class Sweeps(Solver[Any, Iterate]):
 
     def opening(self) -> Count:
         return self.first_steps
+
+    def brief(self, problem: Problem) -> bool:
+        return len(problem.timetable.receivers) * len(problem.potentials.scores) ** 2 <= _FEW_ENTRIES
 
     def chunk(self, problem: Problem, state: Iterate, steps: Callable[[Any, Iterate], Iterate]) -> Iterate:
         return steps(Sweeper.of(Network.of(problem.potentials, problem.timetable)), state)

@@ -26,11 +26,10 @@ CHUNK = 10
 # half of the solve. One that runs out of epochs is also called stalled if its gap has not halved in as long.
 _PATIENCE = 300
 _FALLS = np.array([0.99, 0.5])
+_SLOW = 30
 _IDLE = 100  # A solver that may be enlarged is, if its gap has not halved for so many steps.
 
-_FIRST_RATE = 0.5  # The guess, before any step, at how much each step lowers the logarithm of the gap.
 _CAUTION = 1.3  # Gaps fall ever more slowly, so the steps that a trend predicts are stretched by this.
-_CERTIFICATE_COST = 3  # An extra certificate must promise to save this many steps.
 HISTORY = ("primal", "dual", "gap", "residual", "violation", "inner_gap")
 
 
@@ -44,6 +43,7 @@ class Goal(NamedTuple):
         floor: No feasible point is worth less, so an upper bound below it proves that there is none.
         max_steps: The most multiplier steps to take.
         verdict: `RUNNING`, or a status that the input has already decided.
+        leniency: The factor by which `absolute` grows after `_SLOW` steps.
     """
 
     relative: Scalar
@@ -52,6 +52,7 @@ class Goal(NamedTuple):
     floor: Tensor
     max_steps: Count
     verdict: Count
+    leniency: Scalar | float = 1.0
 
 
 class Run(NamedTuple):
@@ -131,14 +132,15 @@ def _conclude(problem: Any, solver: AnySolver, goal: Goal, run: Run, count: Coun
     audit = solver.certify(problem, run.state)
     state = solver.review(problem, run.state, audit, run.steps)
     saturated = namespace(run.steps).asarray(solver.saturated(problem, run.state, audit, run.steps))
-    run = _judge(goal, run._replace(state=state), audit, count)
+    run = _judge(solver, goal, run._replace(state=state), audit, count)
     return run._replace(ahead=solver.pause(run.steps, run.ahead), saturated=saturated)
 
 
-def _judge(goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
+def _judge(solver: AnySolver, goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
     """Give a run its new certificate, `count` steps after its last, and decide whether it goes on."""
     xp, certificate, steps = namespace(audit, run.steps), audit.certificate, run.steps
-    gap, allowed = certificate.gap, goal.relative * (certificate.dual + certificate.gap) + goal.absolute
+    absolute = xp.where(steps < _SLOW, goal.absolute, goal.leniency * goal.absolute)
+    gap, allowed = certificate.gap, goal.relative * (certificate.dual + certificate.gap) + absolute
     # Where the precision leaves room for it, the bounds meet the tolerance after their own rounding too.
     rounding = certificate.primal - certificate.dual - gap
     allowed = allowed * (1 - xp.minimum(divide(rounding, allowed.sum()), 0.5))
@@ -164,11 +166,11 @@ def _judge(goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
     for holds, verdict in reversed(verdicts):
         status = xp.where(holds, xp.int32(verdict), status)
     excess = xp.where(gaps > 0, gaps / allowed, 0).max()
-    ahead = steps_ahead(steps, count, run.certificate.gap / gap, excess)
+    ahead = steps_ahead(solver, steps, count, run.certificate.gap / gap, excess)
     return Run(run.state, certificate, steps, status, best_gap, best_step, ahead, infeasible)
 
 
-def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Array:
+def steps_ahead(solver: AnySolver, steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Array:
     """Go to the next multiple of `CHUNK`, or stop once on the way if the goal should be met by then.
 
     Args:
@@ -178,10 +180,10 @@ def steps_ahead(steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Arr
         excess: The factor by which it must still fall.
     """
     xp = namespace(steps, count, fall, excess)
-    rate = xp.where(fall < np.inf, xp.log(fall) / xp.maximum(count, 1), _FIRST_RATE)
+    rate = xp.where(fall < np.inf, xp.log(fall) / xp.maximum(count, 1), solver.first_rate)
     needed, left = xp.ceil(_CAUTION * xp.log(excess) / rate), CHUNK - steps % CHUNK
     may_stop = (left == CHUNK) | (count == steps)
-    early = may_stop & (rate > 0) & (needed > 0) & (needed <= left - _CERTIFICATE_COST)
+    early = may_stop & (rate > 0) & (needed > 0) & (needed <= left - solver.certificate_cost)
     return xp.where(early, needed, left).astype(np.int32)
 
 

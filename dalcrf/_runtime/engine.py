@@ -60,12 +60,18 @@ class Wanted(enum.Enum):
 
 
 class Request(NamedTuple):
-    """The options of `infer` or `decode`, checked. `multipliers` are those to start from, if any."""
+    """The options of `infer` or `decode`, checked.
+
+    Attributes:
+        multipliers: Those to start from, if any.
+        leniency: That of a `Goal`, which only messages heed.
+    """
 
     tolerance: Scalar
     max_epochs: Count
     seed: Seed
     multipliers: Multipliers | None = None
+    leniency: Scalar | float = 1.0
 
 
 class Maximum(NamedTuple):

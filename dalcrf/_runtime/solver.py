@@ -16,6 +16,9 @@ State = TypeVar("State")
 class Solver(Pytree, Generic[Problem, State]):
     """Steps on a problem and a state of its own kinds. It must define `step` and `certify`."""
 
+    first_rate = 0.5  # The guess, before any is measured, at how much a step lowers the logarithm of the gap.
+    certificate_cost = 3  # An extra certificate must promise to save this many steps.
+
     @property
     def passes(self) -> float:
         """The epochs that one `step` takes."""

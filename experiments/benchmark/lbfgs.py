@@ -28,6 +28,7 @@ from dalcrf._method.moments import moment_errors
 from dalcrf._method.problem import Problem, State
 from dalcrf._method.whitening import whiten
 from dalcrf._runtime.driver import CHUNK, steps_ahead
+from dalcrf._runtime.solver import Solver
 from experiments.common.workloads import Workload
 
 _OPTIMIZER = optax.lbfgs()
@@ -77,7 +78,11 @@ def _advance(problem: Problem, carry: Any, done: Any, count: Any, last_gap: Any,
     carry = lax.fori_loop(0, count, iterate, carry)
     bounds = certify(problem, _evaluate(problem, carry[0])[2]).certificate
     fall = jnp.where(done == 0, bounds.primal, last_gap) / bounds.gap
-    return carry, bounds, steps_ahead(done + count, count, fall, bounds.gap / (tolerance * bounds.primal))
+    return (
+        carry,
+        bounds,
+        steps_ahead(Solver(), done + count, count, fall, bounds.gap / (tolerance * bounds.primal)),
+    )
 
 
 def _evaluate(problem: Problem, point: Any) -> tuple[jax.Array, Any, State]:

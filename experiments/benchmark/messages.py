@@ -1,6 +1,6 @@
 """Probabilities on wide graphs: marginals, the layer, missing labels, and `Bethe` beside PGMax.
 
-Pass `--baseline` for the ratios of the first three.
+Pass `--baseline` for the ratios of all but the last.
 """
 
 import argparse
@@ -24,7 +24,10 @@ from experiments.benchmark.clock import (
     Timing,
     alone,
     by_turns,
+    figure,
+    in_new_process,
     measure,
+    peak_bytes,
     row,
     timed,
 )
@@ -58,20 +61,51 @@ def marginals(options: argparse.Namespace) -> Iterator[Row]:
     def learn(name: str, entropy: str) -> tuple[np.ndarray, np.ndarray]:
         train = pictures(options.data, name, "train", downscale=4, limit=2 if options.quick else 20)
         labels = 11 if name == "camvid" else 21
-        result = dalcrf.fit(*workloads.joined(*train), num_labels=labels, entropy=getattr(dalcrf, entropy)())
+        settings = {"num_labels": labels, "regularization": 10.0, "tolerance": 1e-2, "max_epochs": 100}
+        result = dalcrf.fit(*workloads.joined(*train), entropy=getattr(dalcrf, entropy)(), **settings)
         return np.asarray(result.model.node_weights), np.asarray(result.model.edge_weights)
 
     for name, entropy in [
         ("camvid", "Shannon"),
         ("camvid", "TreeReweighted"),
-        ("camvid", "Shearer"),
         ("msrc21", "Shannon"),
-        ("msrc21", "Shearer"),
     ]:
         weights = records.measured(options, f"messages-{name}-{entropy}", partial(learn, name, entropy))
         prepare = partial(marginals_job, options.data, name, entropy, weights, 8 if options.quick else 1)
-        own = options if entropy != "Shearer" else argparse.Namespace(**vars(options) | {"baseline": None})
-        yield from _compared(f"marginals, {name}, {entropy}", prepare, own)
+        yield from _compared(f"marginals, {name}, {entropy}", prepare, options)
+
+
+def memory_taken(side: int) -> str:
+    """Take an epoch under `Shannon` with 21 labels and contrast, and read the peak of memory."""
+    rng = np.random.default_rng(0)
+    graph = dalcrf.grid(rng.random((side, side, 3), np.float32), contrast=True)
+    weights = (rng.standard_normal(shape, np.float32) for shape in [(1, 3, 21), (2, 2, 21, 21)])
+    model, before = dalcrf.Model(*weights, dalcrf.Shannon()), peak_bytes()
+    timed(partial(dalcrf.marginals, model, graph, max_epochs=1))
+    return f"{(peak_bytes() - before) / 1e9:.2f} GB"
+
+
+def memory(options: argparse.Namespace) -> Iterator[Row]:
+    """Measure what `marginals` adds to the memory of a process, the compiler's included."""
+    side = 16 if options.quick else 512
+    for name, checkout in [("", None)] + [("baseline", options.baseline)] * (options.baseline is not None):
+        yield figure(
+            name, f"marginals, {side}×{side}×21", in_new_process(memory_taken, side, checkout=checkout)
+        )
+
+
+def probabilities_job(folder: Path, name: str, quick: bool) -> Job:
+    graphs, masks = pictures(folder, name, "train", downscale=8, limit=2 if quick else 100)
+    crf = dalcrf.CRFClassifier(latent=False).fit(graphs, masks)
+    test, _ = pictures(folder, name, "test", downscale=8 if quick else 1, limit=1)
+    return lambda: f"mean confidence {crf.predict_proba(test)[0].max(-1).mean():.3f}"
+
+
+def probabilities(options: argparse.Namespace) -> Iterator[Row]:
+    """Ask the default estimator, fitted to 100 tiny pictures, for the probabilities of one test picture."""
+    for name in "camvid", "msrc21":
+        prepare = partial(probabilities_job, options.data, name, options.quick)
+        yield from _compared(f"predict_proba, {name}", prepare, options)
 
 
 def layer_job(shape: tuple[int, int, int, int]) -> Job:
@@ -120,8 +154,8 @@ def missing_labels(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def pictures_job(folder: Path, share: float | None, quick: bool) -> Job:
-    """Fit to 10 pictures of 40×30, of whose labels a `share` is kept. None drops the void pixels."""
-    graphs, masks = pictures(folder, "camvid", "train", downscale=4, limit=1 if quick else 10)
+    """Fit to 5 pictures of 40×30, of whose labels a `share` is kept. None drops the void pixels."""
+    graphs, masks = pictures(folder, "camvid", "train", downscale=4, limit=1 if quick else 5)
     rng = np.random.default_rng(0)
     masks = [np.where(rng.random(mask.shape) < (share or 1), mask, -1) for mask in masks]
     crf = dalcrf.CRFClassifier(latent=share is not None)
@@ -143,7 +177,7 @@ def bethe_job(*shape: float) -> Job:
 
 def pgmax(options: argparse.Namespace) -> Iterator[Row]:
     """PGMax gets the damping and the fewest sweeps that come as near to the fixed point as `Bethe` does."""
-    for shape in [] if options.pgmax is None else [(40, 2, 1.0), (150, 2, 1.0), (60, 11, 1.0), (100, 5, 1.5)]:
+    for shape in [] if options.pgmax is None else [(40, 2, 1.0), (150, 2, 1.0), (60, 11, 1.0)]:
         (nodes, tables, edges), ours = grid_problem(*shape), measure(partial(bethe_job, *shape), options.runs)
         with jax.enable_x64(True):
             settle = partial(dalcrf.infer, entropy=dalcrf.Bethe(), tolerance=1e-10)
@@ -160,4 +194,11 @@ def pgmax(options: argparse.Namespace) -> Iterator[Row]:
         yield row("PGMax", work, ours, Measured(first, later, None, 0), note)
 
 
-PARTS = {"wide_marginals": marginals, "layer_step": layer, "missing_labels": missing_labels, "pgmax": pgmax}
+PARTS = {
+    "wide_marginals": marginals,
+    "wide_probabilities": probabilities,
+    "wide_memory": memory,
+    "layer_step": layer,
+    "missing_labels": missing_labels,
+    "pgmax": pgmax,
+}

@@ -187,3 +187,12 @@ def test_a_potts_model_keeps_no_table_for_each_edge(constraints, monkeypatch):
     expected = dalcrf.decode(nodes, tables, graph.edges).labels
     monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", str(tables.nbytes / 2e9))
     assert lists(crf.predict([graph])) == [expected.tolist()]
+
+
+def test_probabilities_that_are_slow_to_settle_stop_near_the_answer():
+    rng, graph = np.random.default_rng(0), dalcrf.grid(np.random.default_rng(1).normal(size=(20, 20, 4)))
+    crf = dalcrf.CRFClassifier(fit_intercept=False).fit([graph], [rng.integers(4, size=(20, 20))])
+    weights = np.broadcast_to(4 * np.eye(4, dtype=np.float32), crf.model_.edge_weights.shape)
+    crf.model_ = crf.model_.replace(node_weights=4 * np.eye(4, dtype=np.float32)[None], edge_weights=weights)
+    wanted = dalcrf.marginals(crf.model_, graph, max_epochs=5000)
+    assert np.abs(crf.predict_proba([graph])[0].reshape(-1, 4) - wanted).mean() < 2e-3

@@ -29,7 +29,7 @@ def test_an_estimator_predicts_what_it_did_when_it_was_saved(name):
 
 
 def test_a_model_keeps_its_columns():
-    assert tuple(dalcrf.load(SAVED / "format4_framed_classifier.npz").model_.columns[0][:3]) == (
+    assert dalcrf.load(SAVED / "format4_framed_classifier.npz").model_.columns[0][:3] == (
         "a",
         "b",
         "c",
