@@ -47,7 +47,7 @@ def maximise(
     backend: Backend, task: Task, solver: CliqueSolver, request: Request, verdict: Count, plan: Plan
 ) -> tuple[Run, State]:
     """Solve each component of a max-normalised task. The state and `infeasible` are in graph order."""
-    (tolerance, max_epochs, seed, warm), layout = request, plan.layout
+    tolerance, warm, layout = request.tolerance, request.multipliers, plan.layout
     problem, floors = backend.put((task.with_offsets(plan.skeleton, layout), task.floors(len(plan.cliques))))
     allowed = backend.put(tolerance * task.entropy.strength * plan.cliques)
     if warm is not None:
@@ -56,8 +56,14 @@ def maximise(
         )
         warm = warm._replace(edges=layout.edges.partition(warm.edges), factors=factors)
     state = backend.call(start_inference, problem, solver, warm)
-    run = backend.solve(
-        problem, solver, Goal(0 * tolerance, allowed, tolerance, floors, max_epochs, verdict), seed, state
+    goal = Goal(
+        relative=0 * tolerance,
+        absolute=allowed,
+        residual=tolerance,
+        floor=floors,
+        max_steps=request.max_epochs,
+        verdict=verdict,
     )
+    run = backend.solve(problem, solver, goal, request.seed, state)
     solved = layout.collect(jax.tree.map(as_array, backend.call(feasible_point, problem, run.state)))
     return run._replace(state=None, infeasible=run.at_nodes(plan.components)), solved
