@@ -17,6 +17,7 @@ from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scalar, Ta
 from dalcrf._kernels.edge_tables import outer, padded_line
 from dalcrf._kernels.ends import add_in_lanes, lanes
 from dalcrf._kernels.exponentials import softmax_and_logs
+from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 from dalcrf._kernels.sweeps import in_pieces, window
 from dalcrf._kernels.tables import first_largest, largest, sums, total
 from dalcrf._messages.potentials import DEAD, Cliques, Network, Potentials, entropy
@@ -24,6 +25,7 @@ from dalcrf._messages.sweep import Sweeper
 from dalcrf._messages.timetable import Route, Timetable, each_chunk, each_turn
 from dalcrf._method.roundoff import accurate_sum, epsilon, exp_log_error
 
+_CACHED_SCORES = 1 << 12  # Chains run side by side on a CPU while their scores are this few.
 _MOST_SWEEPS = 300
 _SETTLED = 1e-4  # Mean field ends when no probability moves by more.
 
@@ -70,10 +72,13 @@ def gibbs(potentials: Potentials, timetable: Timetable, starts: Labels, key: Arr
 
         return each_turn(timetable, draw, labels)
 
-    def chain(index: Count, labels: Labels) -> Labels:
+    def chain(start: tuple[Count, Labels]) -> Labels:
+        index, labels = start
         return lax.fori_loop(np.int32(0), sweeps, partial(sweep, jax.random.fold_in(key, index)), labels)
 
-    return jax.vmap(chain)(jnp.arange(len(starts)), starts)
+    room = ACCELERATED_ENTRIES if runs_on_accelerator() else _CACHED_SCORES
+    together = room // potentials.scores.size
+    return lax.map(chain, (jnp.arange(len(starts)), starts), batch_size=together if together > 1 else None)
 
 
 def _mean_field(sweeper: Sweeper, start: Labels) -> Tables:

@@ -1,18 +1,17 @@
 """`Bethe` and the bounds on log Z on wide graphs, beside plain belief propagation in float64."""
 
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from scipy.special import entr, logsumexp, softmax
 
 import dalcrf
 from dalcrf.factors import Table
 from experiments.common import cli, data
+from experiments.exactness import references
 
 _FLOOR = -1e4  # It stands for -inf.
 
@@ -81,30 +80,25 @@ def compare(
     def error(marginals: Any) -> str:
         return f"{np.abs(np.asarray(marginals) - true).max(1).mean():.4f}"
 
-    began = time.perf_counter()
     out = dalcrf.infer(nodes, factors=factors, entropy=dalcrf.Bethe())
-    seconds, plain = time.perf_counter() - began, plain_propagation(nodes, factors)
+    plain = plain_propagation(nodes, factors)
     lower, upper = dalcrf.log_partition_bounds(nodes, factors=factors)
     return {
         "graph": name,
         "`Bethe`": error(out.nodes) + "*" * (not out.converged),
         "plain": error(plain.marginals) + "*" * (not plain.settled),
-        "`Shearer`": error(
-            dalcrf.infer(nodes, factors=factors, entropy=dalcrf.Shearer(), tolerance=1e-3).nodes
-        ),
         "log Z": "" if log_z is None else f"{log_z:.1f}",
         "`Bethe`'s": f"{out.value:.1f}",
         "bounds": f"{lower:.1f} to {upper:.1f}",
-        "first call, s": f"{seconds:.1f}",
     }
 
 
 def rows(folder: Path, quick: bool) -> Iterator[dict[str, Any]]:
-    """The grids' true marginals come from 10,000 Gibbs chains, and the networks' are published."""
+    """The grids' true marginals come from long Gibbs chains, and the networks' are published."""
     for name, glass in ("ferromagnet", False), ("spin glass", True):
         nodes, factors = ising(6 if quick else 40, glass=glass)
-        labels = dalcrf.sample(nodes, factors=factors, key=jax.random.key(0), num_samples=10_000, sweeps=60)
-        yield compare(name, nodes, factors, np.eye(2)[labels].mean(0), None)
+        (table,) = factors
+        yield compare(name, nodes, factors, references.gibbs(nodes, table.scores, table.nodes), None)
     for path in [] if quick else sorted(data.locate(folder, "networks").glob("linkage_*.uai.MAR.gz")):
         name = path.name.split(".")[0]
         yield compare(name, *data.network(folder, name), *data.uai_solution(data.network_stem(folder, name)))

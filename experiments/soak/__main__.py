@@ -156,7 +156,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     jax.config.update("jax_num_cpu_devices", 2)
     seeds = range(options.first, options.first + options.problems)
     table = random.Random(options.first).sample(forms()["derivative"], options.derivatives)
-    trials = plan(seeds, options.only) + [own for own in enumerate(table) if set(options.only) <= set(own[1])]
+    # A process keeps only so many programs, so the problems that share theirs go together.
+    trials = sorted(plan(seeds, options.only), key=lambda trial: trial[1])
+    trials += [own for own in enumerate(table) if set(options.only) <= set(own[1])]
     rows, faults = soak(tqdm(trials, disable=None))
     cli.print_table(rows)
     converged, drawn = (
