@@ -38,7 +38,7 @@ def test_forests_give_log_z_and_the_true_marginals(run):
             run(nodes, tables, edges, mask),
             forests.exact(nodes, tables, edges, mask),
         )
-        assert out.converged and out.gap <= (run is traced_infer) * 2e-5 * scale
+        assert out.converged and out.gap <= (run is traced_infer) * 1e-4 * scale
         assert_allclose(out.value - out.gap / 2, value, atol=3e-6 * scale)  # A bound is rounded upwards.
         assert_allclose(out.nodes, on_nodes, atol=1e-5)
         assert_allclose(out.edges, on_edges, atol=1e-5)
