@@ -11,6 +11,8 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+from flax import nnx
+
 import dalcrf
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -41,6 +43,8 @@ def public_api():
         if inspect.isclass(thing):
             ours = [base for base in thing.__mro__ if base.__module__.startswith("dalcrf")]
             members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+            if issubclass(thing, nnx.Module):  # `nnx.tabulate` copies the inherited methods into the class.
+                members -= set(dir(nnx.Module))
             shown = re.findall(r"\w+", "\n".join([manual, *(base.__doc__ or "" for base in ours)]))
             for member in sorted(members if issubclass(thing, enum.Enum) else members.intersection(shown)):
                 if not re.fullmatch(r"_.*|set_\w+_request", member):

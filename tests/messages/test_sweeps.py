@@ -116,9 +116,9 @@ def test_derivatives_of_factors_and_their_weights(float64, name):
 
 
 def test_many_labels_need_no_room_for_tables(monkeypatch):
-    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "0.2")
-    nodes, edges = np.random.default_rng(0).normal(size=(900, 200)), dalcrf.grid_edges(30, 30)
-    with pytest.raises(MemoryError, match=re.escape("200 labels")):
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "0.05")
+    nodes, edges = np.random.default_rng(0).normal(size=(400, 128)), dalcrf.grid_edges(20, 20)
+    with pytest.raises(MemoryError, match=re.escape("128 labels")):
         dalcrf.infer(nodes, Potts(0.0), edges, entropy=dalcrf.Shearer())
-    loss = dalcrf.loss(nodes, Potts(0.0), edges, np.zeros(900, int), entropy=dalcrf.Shearer())
+    loss = dalcrf.loss(nodes, Potts(0.0), edges, np.zeros(400, int), entropy=dalcrf.Shearer())
     assert float(loss) == pytest.approx(-float(jax.nn.log_softmax(nodes)[:, 0].sum()), rel=1e-4)
