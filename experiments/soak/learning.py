@@ -37,6 +37,11 @@ def trial(rng: np.random.Generator, form: Form, earlier: list[Any]) -> Verdict:
         earlier.append(result)
     best, _ = oracle.learn(graph, labels, **options)
     faults = _faults(result, best, graph, labels, options)
+    if faults and form.runner != "jit":  # An earlier iterate's weights may show that cvxpy's optimum is none.
+        epochs = int(result.history["epoch"][np.argmin(result.history["primal"])])
+        _faults(
+            dalcrf.fit(graph, labels, **settings, **options, max_epochs=epochs), best, graph, labels, options
+        )
     return Verdict(well_scaled and not short and form.holds(best.nodes), result.converged, faults)
 
 

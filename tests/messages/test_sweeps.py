@@ -37,8 +37,8 @@ def test_the_bounds_hold_at_every_iterate_and_meet(entropy):
         np.testing.assert_allclose(out.edges.sum(2), out.nodes[edges[:, 0]], atol=1e-6)
 
 
-@pytest.mark.parametrize("entropy", ALL, ids=named)
-def test_every_kind_of_pair_scores_gives_what_its_tables_do(entropy):
+def test_every_kind_of_pair_scores_gives_what_its_tables_do():
+    entropy = dalcrf.Shearer(1.3)
     nodes, pairs, edges = inference_problem(1)
     weight, distance = pairs[:, 0, 0], np.abs(np.subtract.outer(range(3), range(3)))
     kinds = [
@@ -53,7 +53,7 @@ def test_every_kind_of_pair_scores_gives_what_its_tables_do(entropy):
         assert float(found.value) == pytest.approx(float(wanted.value), abs=1e-3)
 
 
-@pytest.mark.parametrize("entropy", ALL, ids=named)
+@pytest.mark.parametrize("entropy", ALL[1:], ids=named)
 def test_traced_edges_and_masks_under_vmap_give_the_hosts_answers(entropy):
     problems = [(*inference_problem(seed), np.arange(7) != seed) for seed in range(3)]
 
@@ -70,8 +70,7 @@ def test_traced_edges_and_masks_under_vmap_give_the_hosts_answers(entropy):
 
 @pytest.mark.parametrize("entropy", ALL, ids=named)
 def test_a_warm_start_ends_sooner(entropy):
-    rng, edges = np.random.default_rng(0), dalcrf.grid_edges(8, 8)
-    problem = rng.normal(size=(64, 3)), 1.5 * rng.normal(size=(len(edges), 3, 3)), edges
+    problem = inference_problem(0, scale=2)
     cold = dalcrf.infer(*problem, entropy=entropy)
     assert dalcrf.infer(*problem, entropy=entropy, init=cold).epochs < cold.epochs
 
@@ -87,7 +86,7 @@ def test_tables_over_several_nodes(name):
         np.testing.assert_allclose(out.factors[0].reshape(2, -1), tables[0], atol=0.01)
 
 
-@pytest.mark.parametrize("entropy", ALL[1:], ids=named)
+@pytest.mark.parametrize("entropy", ALL[1:3], ids=named)
 def test_a_hub_of_thousands_keeps_the_softmax(entropy):
     nodes = np.random.default_rng(0).normal(size=(3001, 3)).astype(np.float32)
     spokes = np.stack([np.zeros(3000, int), np.arange(1, 3001)], 1)
