@@ -85,7 +85,7 @@ class LBFGS(Solver[Likelihood, Iterate]):
         if (product := float(move @ change)) > 0:
             pairs = (*pairs, (move, change, product))[-memory(len(move)) :]
         if len(move) <= _FEW_WEIGHTS and point.gap < np.inf:
-            planes = (*planes, _plane(problem, point))[-_PLANES:]
+            planes = (*planes, _plane(problem, point, _held_plane(problem, point)))[-_PLANES:]
         return Iterate(new, pairs, accuracy, 0, planes)
 
     def certify(self, problem: Likelihood, state: Iterate) -> Audit:
@@ -112,9 +112,8 @@ def _gap(problem: Likelihood, point: Point) -> float:
     return point.gap + float(problem.regulariser.gap(point.weights, point.errors))
 
 
-def _plane(problem: Likelihood, point: Point) -> Plane:
+def _plane(problem: Likelihood, point: Point, held: Plane) -> Plane:
     loss = point.value - point.gap - point.rounding - problem.regulariser.value(point.weights)
-    held = _held_plane(problem, point)
     return Plane(level=loss - point.weights @ point.errors + held.level, moments=point.errors + held.moments)
 
 
@@ -130,8 +129,8 @@ def _mixed_gap(problem: Likelihood, point: Point, planes: tuple[Plane, ...]) -> 
     Those errors say little about P, yet each point's own gap is their square over 2λ.
     """
     regulariser, weights = problem.regulariser, point.weights
-    levels, moments = map(np.array, zip(_plane(problem, point), *planes, strict=True))
     held = _held_plane(problem, point)
+    levels, moments = map(np.array, zip(_plane(problem, point, held), *planes, strict=True))
     levels, errors = levels - held.level, moments - held.moments
     below = np.maximum(point.value - regulariser.value(weights) - levels - errors @ weights, 0)
     # Any shares give a true gap. These nearly minimise it, and the last row asks that they sum to 1.

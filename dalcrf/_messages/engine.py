@@ -255,12 +255,16 @@ def _first_messages(task: Task, timetable: Timetable, warm: Multipliers | None) 
 
 def _read_nodes(potentials: Potentials, timetable: Timetable, messages: Tables) -> tuple:
     """Return the nodes' marginals, each group's messages and no tables, all with the clique axis first."""
-    finite = jnp.where(messages > DEAD, messages, 0)
-    by_clique = [lanes(finite, slots).transpose(2, 1, 0) for slots in timetable.slots]
-    return solution(potentials, timetable, messages).nodes.T, by_clique, []
+    return solution(potentials, timetable, messages).nodes.T, _by_clique(timetable, messages), []
 
 
 def _read_tables(potentials: Potentials, timetable: Timetable, messages: Tables) -> tuple:
     found = solution(potentials, timetable, messages)
     tables = [cliques_first(unfused(own)) for own in clique_tables(potentials, timetable, found)]
-    return found.nodes.T, _read_nodes(potentials, timetable, messages)[1], tables
+    return found.nodes.T, _by_clique(timetable, messages), tables
+
+
+def _by_clique(timetable: Timetable, messages: Tables) -> list[Tensor]:
+    """Return each group's messages as [cliques, ends, K], with 0 for dead labels."""
+    finite = jnp.where(messages > DEAD, messages, 0)
+    return [lanes(finite, slots).transpose(2, 1, 0) for slots in timetable.slots]

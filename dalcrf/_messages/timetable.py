@@ -23,12 +23,11 @@ from dalcrf._kernels.ends import add_in_lanes, lanes
 from dalcrf._kernels.fusion import in_big_loop
 from dalcrf._kernels.orders import Order, breadth_first, colouring
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, by_platform, runs_on_accelerator
-from dalcrf._method.roundoff import accurate_sums_by
+from dalcrf._method.roundoff import HUB_DEGREE, accurate_sums_by
 
 _CACHED_ENTRIES = 1 << 15  # The most entries of tables that a CPU forms at a time.
 _NARROWEST, _WIDEST = 16, 1024  # On a CPU, the messages to send at a time.
 _USUAL_COLOURS = 8  # A guess for traced graphs.
-_HUB = 256  # A plain sum of more terms than this may be off by a hundred times its spacing.
 Carry = TypeVar("Carry")
 
 _NEVER = np.iinfo(np.int32).max
@@ -195,7 +194,7 @@ def _timetable(
         turn=turn,
         root=order.root,
         colour=order.level,
-        hubs=bool(degree > _HUB),
+        hubs=bool(degree > HUB_DEGREE),
     )
 
 

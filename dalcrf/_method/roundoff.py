@@ -13,6 +13,9 @@ from jax import lax
 from dalcrf._data.arrays import constant, is_traced, namespace
 from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights
 
+HUB_DEGREE = 256
+"""A plain sum of more terms than this may be off by a hundred times its spacing."""
+
 _LEAST_TOTAL = 1e-25  # Its spacing is still a normal float32.
 
 # The worst errors of exp and log, in units of ε. That of TPUs is what JAX documents for log, up to v5e.

@@ -26,7 +26,7 @@ CHUNK = 10
 # half of the solve. One that runs out of epochs is also called stalled if its gap has not halved in as long.
 _PATIENCE = 300
 _FALLS = np.array([0.99, 0.5])
-_SLOW = 30
+_SLOW = 30  # The steps after which a goal's `leniency` applies.
 _IDLE = 100  # A solver that may be enlarged is, if its gap has not halved for so many steps.
 
 _CAUTION = 1.3  # Gaps fall ever more slowly, so the steps that a trend predicts are stretched by this.

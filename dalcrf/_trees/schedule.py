@@ -8,10 +8,10 @@ from dalcrf._data.segments import sum_by, sum_rows_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tables, Tensor
 from dalcrf._kernels.orders import breadth_first
 from dalcrf._kernels.pair_scores import PairScores
+from dalcrf._method.roundoff import HUB_DEGREE
 
 _WIDTHS, _SHARED_WIDTHS = (2, 4, 8, 16, 32, 64, 128), (8, 128)
 _TRACED_WIDTH, _HUB_WIDTH = 16, 32
-_HUB = 256  # A plain sum of more terms than this may be off by a hundred times its spacing.
 _OVERHEAD = 24  # A chunk costs as much as this many edges, before its own.
 
 
@@ -173,11 +173,11 @@ def _by_levels(edges: EdgeList, live: Mask, num_nodes: int, widths: tuple[int, .
     keys, places = keys[edge], xp.arange(count, dtype=np.int32)
     within = places - xp.searchsorted(keys, keys)
     if xp is np:
-        hubs = bool(np.bincount(edges[live].ravel()).max(initial=0) > _HUB)
+        hubs = bool(np.bincount(edges[live].ravel()).max(initial=0) > HUB_DEGREE)
         width = _cheapest(widths, within[keys < num_nodes])
         width = min(width, _HUB_WIDTH) if hubs else width
     else:
-        hubs, width = count > _HUB, min(_TRACED_WIDTH, max(count, 2))
+        hubs, width = count > HUB_DEGREE, min(_TRACED_WIDTH, max(count, 2))
     opens = (within % width == 0) & (keys < num_nodes)
     starts = xp.sort(xp.append(xp.where(opens, places, live.sum()), live.sum()))
 
