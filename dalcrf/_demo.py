@@ -29,11 +29,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"--out must name a .png, .pdf or .svg file in a folder that exists, not {out}")
 
     images, masks = make_shapes(_TRAIN + _TEST, shape=_SHAPE, noise=_NOISE)
-    train, test = _graph(images[:_TRAIN]), _graph(images[_TRAIN:])
+    train = _graph(images[:_TRAIN])
+    test = _graph(images[_TRAIN:])
     print(f"Learning from {_TRAIN} noisy pictures: {train.num_nodes:,} pixels, {train.num_edges:,} edges.")
     print("Most of the wait is JAX compiling.\n", flush=True)
 
-    results, predictions = {}, {}
+    results = {}
+    predictions = {}
     for name, change in (("No edges", _without_edges), ("CRF", lambda graph: graph)):
         result = results[name] = fit(change(train), masks[:_TRAIN].ravel())
         labels = np.reshape(
@@ -67,7 +69,8 @@ def _without_edges(graph: Graph) -> Graph:
 def _draw(image: np.ndarray, predictions: dict[str, Any], truth: np.ndarray, result: FitResult) -> Figure:
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     columns = figure.add_gridspec(1, 2, width_ratios=(3, 2))
-    pictures, curves = figure.add_subfigure(columns[0]), figure.add_subfigure(columns[1])
+    pictures = figure.add_subfigure(columns[0])
+    curves = figure.add_subfigure(columns[1])
     segmentation(image, predictions, truth, label_names=_LABELS, axes=list(pictures.subplots(2, 2).flat))
     convergence(result, title="Learning the CRF", ax=curves.subplots())
     return figure

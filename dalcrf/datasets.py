@@ -135,9 +135,11 @@ def make_sentences(
     """
     _require(count=(count, 1), noise=(noise, 0))
     rng = np.random.default_rng(seed)
-    sentences, tag_lists = [], []
+    sentences = []
+    tag_lists = []
     for _ in range(count):
-        words, tags = [], []
+        words = []
+        tags = []
         for kind in rng.choice(list(_ENTITIES), rng.integers(1, 4)):
             cues, names = map(str.split, _ENTITIES[kind])
             lead = [*rng.choice(_FILLERS, rng.integers(1, 4)), rng.choice(cues)]

@@ -70,7 +70,8 @@ def refine(
     checks = Checks()
     logs, colours = logs_and_colours(checks, probabilities, image, alpha)
     strength = checks.number(strength, "strength", logs.dtype, zero=True)
-    edges, pixels = grid_edges(*logs.shape[:2]), logs.shape[0] * logs.shape[1]
+    edges = grid_edges(*logs.shape[:2])
+    pixels = logs.shape[0] * logs.shape[1]
     alike = similarity(*clip_outliers(colours.reshape(pixels, colours.shape[2])), edges)
     weight = strength * alike.astype(logs.dtype)
     out = infer_nodes(
@@ -128,7 +129,8 @@ def refine_dense(
         >>> refine_dense(doubtful, [[0.0, 1.0, 0.0, 1.0]], reach=2, smoothness=0).argmax(-1).tolist()
         [[0, 1, 0, 1]]
     """
-    checks, spacing = Checks(), as_floats(spacing, "spacing")
+    checks = Checks()
+    spacing = as_floats(spacing, "spacing")
     if spacing.shape not in ((2,), (3,)):
         raise ValueError(f"spacing must be two numbers for an image or three for a volume, not {spacing}.")
     checks.refuse(
@@ -136,9 +138,12 @@ def refine_dense(
         lambda _: f"spacing must be finite and positive, not {spacing}.",
     )
     logs, colours = logs_and_colours(checks, probabilities, image, alpha, axes=len(spacing))
-    shape, landmarks = logs.shape, as_count(landmarks, "landmarks", 1)
+    shape = logs.shape
+    landmarks = as_count(landmarks, "landmarks", 1)
     if len(spacing) == 3 and len(logs) == 1:
-        logs, colours, spacing = logs[0], colours[0], spacing[1:]
+        logs = logs[0]
+        colours = colours[0]
+        spacing = spacing[1:]
     kernels = Kernels(
         strength=checks.number(strength, "strength", logs.dtype, zero=True),
         reach=checks.number(reach, "reach", logs.dtype),
@@ -241,8 +246,10 @@ def _pool(maps: Any, segments: np.ndarray) -> Any:
         (2 * np.arange(pixels) + 1) * cells // (2 * pixels)
         for pixels, cells in zip(segments.shape, maps.shape[:2], strict=True)
     )
-    nodes, cells = segments.ravel(), (rows[:, None] * maps.shape[1] + columns).ravel()
-    areas, flat = np.bincount(nodes), maps.reshape(-1, maps.shape[2])
+    nodes = segments.ravel()
+    cells = (rows[:, None] * maps.shape[1] + columns).ravel()
+    areas = np.bincount(nodes)
+    flat = maps.reshape(-1, maps.shape[2])
     counts = scipy.sparse.csr_array((np.ones(len(nodes)), (nodes, cells)), (len(areas), len(flat))).tocoo()
     if namespace(maps) is not np:
         sums = jax.ops.segment_sum(counts.data[:, None] * flat[counts.col], counts.row, len(areas))

@@ -58,7 +58,8 @@ class _Call(NamedTuple):
         settings = {"entropy": self.entropy} | self.settings
         value, out = run(function, self.batch, **settings)
         if in_turns:
-            value, out = jax.tree.map(jnp.sum, value), out and examples.joined(out)
+            value = jax.tree.map(jnp.sum, value)
+            out = out and examples.joined(out)
         if out and self.closing:
             nodes, edges = jax.device_put(self.closing.reopen(out.nodes, vars(out)["edges"]))
             out = out.replace(nodes=nodes, edges=edges)
@@ -66,7 +67,8 @@ class _Call(NamedTuple):
 
     def restricted(self) -> "_Call":
         """Forbid the labels that are not `allowed`."""
-        per_node, logits = dict(self.batch.per_node), self.batch.logits
+        per_node = dict(self.batch.per_node)
+        logits = self.batch.logits
         if "allowed" in per_node:
             rows = restrict(Checks(), flat(logits), flat(per_node.pop("allowed")), flat(self.batch.mask))
             logits = rows.reshape(logits.shape)
@@ -166,7 +168,9 @@ class CRF(nnx.Module):
         self.num_edge_features = as_count(num_edge_features, "num_edge_features", 1)
         self.num_edge_types = as_count(num_edge_types, "num_edge_types", 1)
         self.pairwise = as_ties(pairwise, self.num_edge_features)
-        self.connectivity, self.tolerance, self.max_epochs = connectivity, tolerance, max_epochs
+        self.connectivity = connectivity
+        self.tolerance = tolerance
+        self.max_epochs = max_epochs
         self.slots = None if slots is None else as_count(slots, "slots", 4)
         if is_traced(entropy):
             raise TypeError("A layer's own entropy cannot be traced. Pass entropy= to its method instead.")
@@ -293,7 +297,8 @@ class CRF(nnx.Module):
         if weight is not None:
             weighted = weighted_losses(call.batch, weight)
             # The plain loss has checked the input, and is +inf or NaN where this one must be.
-            total, weighted = constant(total), weighted if reduction == "none" else weighted.sum()
+            total = constant(total)
+            weighted = weighted if reduction == "none" else weighted.sum()
             total = weighted * jnp.where(total == total, 1, total) + jnp.where(total == np.inf, total, 0)
         if reduction == "mean":
             total = total / jnp.maximum(call.batch.mask.sum(), 1).astype(total.dtype)
@@ -313,13 +318,16 @@ class CRF(nnx.Module):
         def taken(*names: str) -> dict[str, Any]:
             return {name: settings.pop(name) for name in names if name in settings}
 
-        structure, pairs = Structure(**taken(*Structure._fields)), settings.pop("edge_scores", None)
-        types, void = self.num_edge_types if pairs is None else 1, settings.pop("ignore_label", None)
+        structure = Structure(**taken(*Structure._fields))
+        pairs = settings.pop("edge_scores", None)
+        types = self.num_edge_types if pairs is None else 1
+        void = settings.pop("ignore_label", None)
         batch = as_batch(logits, taken("mask", "allowed", *per_node), structure, types, void)
         if pairs is not None:
             batch = self._with_given_scores(batch, pairs)
 
-        chains, skip = logits.ndim <= 3 and structure.edges is None, settings.pop("skip_masked", False)
+        chains = logits.ndim <= 3 and structure.edges is None
+        skip = settings.pop("skip_masked", False)
         constraints = self.constraints
         rules_ends = constraints is not None and len(constraints) > self.num_labels
         if (skip or self.boundaries or rules_ends) and not chains:

@@ -121,7 +121,8 @@ def _as_block(
     margin: Any = 0.0,
 ) -> tuple[Problem, State, Flag]:
     nodes, edges, multipliers = (as_floats(array, "tables") for array in tables)
-    count, checks = nodes.shape[-1], Checks()
+    count = nodes.shape[-1]
+    checks = Checks()
     wanted = (graph.num_nodes, count), (graph.num_edges, count, count), (graph.num_edges, 2, count)
     if (given := (nodes.shape, edges.shape, multipliers.shape)) != wanted:
         raise ValueError(f"The node tables, edge tables and multipliers have shapes {given}, not {wanted}.")

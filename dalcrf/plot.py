@@ -55,7 +55,8 @@ def segmentation(
         check_plane(labels, (height, width), name, ndim=2)
     present = np.unique(np.concatenate([labels[~missing(labels)] for _, labels in panels])).tolist()
     classes = [c for c in present if c != ignore_label and not (isinstance(c, int | float) and c < 0)]
-    names, colours = _names(classes, label_names), _colours(classes)
+    names = _names(classes, label_names)
+    colours = _colours(classes)
 
     if axes is None:
         size = 3 * (len(panels) + 1) + 1, 3 * min(height / width, 2) + 0.5

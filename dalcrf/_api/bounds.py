@@ -79,7 +79,8 @@ def _maximum(posed: Posed, entropy: Entropy) -> Scalar:
 
 def _lower_bound(posed: Posed) -> Scalar:
     """Run mean field from a good labelling. The nodes of hard constraints keep their labels."""
-    start, task = allowed_labelling(posed, as_seed(None)), posed.task
+    start = allowed_labelling(posed, as_seed(None))
+    task = posed.task
     if (counts := task.counts) is not None:
         xp = namespace(task, start)
         constrained = sum_by(counts.nodes, (counts.weights != 0).astype(np.int32), len(start)) > 0

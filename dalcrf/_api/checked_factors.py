@@ -49,7 +49,8 @@ def checked_group(checks: Checks, group: Fixed, name: str, weight: PerClique, la
 def _table(checks: Checks, group: Table, name: str, weight: PerClique, labels: int) -> Table:
     if max(group.shape) > labels:
         raise ValueError(f"{name} has tables of shape {list(group.shape)}, but there are {labels} labels.")
-    scores, live = group.scores.astype(weight.dtype, copy=False), edge_weight(group.nodes, weight) > 0
+    scores = group.scores.astype(weight.dtype, copy=False)
+    live = edge_weight(group.nodes, weight) > 0
     if scores.ndim == len(group.shape):
         return group.replace(scores=checks.scores(scores[None], live.any()[None], name, "table"))
     return group.replace(scores=checks.scores(scores, live, name, "row"))
@@ -58,7 +59,8 @@ def _table(checks: Checks, group: Table, name: str, weight: PerClique, labels: i
 def _count(checks: Checks, group: Count, name: str, num_labels: int) -> Count:
     live = (group.nodes >= 0).ravel()
     label, weights = (zero_unless(live, x.ravel()).reshape(x.shape) for x in (group.label, group.weights))
-    lower, upper = group.lower, group.upper
+    lower = group.lower
+    upper = group.upper
     checks.refuse(
         (label < 0) | (label >= num_labels),
         lambda row: (

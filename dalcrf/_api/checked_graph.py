@@ -32,7 +32,8 @@ def training_set(
 ) -> TrainingSet:
     """Check a graph and its labels. A node with no label is masked, unless it is to be `latent`."""
     require_graph(graph)
-    codes, mask = as_codes(labels, "labels"), as_array(graph.node_mask)
+    codes = as_codes(labels, "labels")
+    mask = as_array(graph.node_mask)
     check_rows(codes, graph.num_nodes, "labels", "nodes")
     count = _count_labels(graph, codes) if num_labels is None else as_count(num_labels, "num_labels", 1)
     codes = checks.codes(codes, mask, count)
@@ -64,7 +65,8 @@ def checked_graph(checks: Checks, graph: Graph, live: Mask, dtype: DTypeLike, nu
     changes: dict[str, Any] = {"edges": edges, "factors": ()}
     for kind, alive in (("node", live), ("edge", edge_weight(edges, live.astype(dtype)) > 0)):
         changes[f"{kind}_features"] = _finite(checks, getattr(graph, f"{kind}_features"), alive, kind, dtype)
-        types, count = getattr(graph, f"{kind}_types"), getattr(graph, f"num_{kind}_types")
+        types = getattr(graph, f"{kind}_types")
+        count = getattr(graph, f"num_{kind}_types")
         if not surely(((types >= 0) & (types < count)).all()):
             checks.refuse(
                 alive & ((types < 0) | (types >= count)), lambda row: f"Row {row} has an unknown type."

@@ -117,8 +117,10 @@ class Checks:
     def even_weights(self, entropy: Entropy, weight: PerClique, *groups: Scopes) -> None:
         """Under `Exact` and `TreeReweighted`, refuse weights that differ within a connected component."""
         for place, scopes in enumerate(groups if isinstance(entropy, WholeGraphEntropy) else ()):
-            ends, xp = list(at_nodes(weight, scopes.clip(0)).T), namespace(weight, scopes)
-            low, high = functools.reduce(xp.minimum, ends), functools.reduce(xp.maximum, ends)
+            ends = list(at_nodes(weight, scopes.clip(0)).T)
+            xp = namespace(weight, scopes)
+            low = functools.reduce(xp.minimum, ends)
+            high = functools.reduce(xp.maximum, ends)
             self.refuse(
                 (low != high) & (low > 0),
                 functools.partial(_uneven, entropy, "factor" if place else "edge", low, high),

@@ -125,7 +125,8 @@ def decode(
 
 def allowed_labelling(posed: Posed, seed: Seed) -> Labels:
     """Return a good labelling soon. It searches only where factors make it hard to find an allowed one."""
-    task, dtype = posed.task, posed.task.weight.dtype
+    task = posed.task
+    dtype = posed.task.weight.dtype
     request = Request(tolerance=np.array(1e-3, dtype), max_epochs=np.int32(_BRIEF_EPOCHS), seed=seed)
     is_hard = task.counts is not None or (task.forbids and bool(task.graph.factors))
     seconds = np.array(_BRIEF_SECONDS, dtype) if is_hard else None
@@ -162,7 +163,9 @@ def _answer(
     *,
     watch: Watch,
 ) -> Decoding:
-    task, xp, valid = posed.task, backend.xp, posed.verdict == RUNNING
+    task = posed.task
+    xp = backend.xp
+    valid = posed.verdict == RUNNING
     task = (
         task.replace(components=plan.components[: len(task.weight)])
         if task.is_pairwise

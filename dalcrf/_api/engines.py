@@ -104,7 +104,8 @@ def _suits_messages(task: Task) -> bool:
 
 def _suits_lbfgs(task: Task) -> bool:
     """SDCA needs many examples, and in float32 it needs dense features of a moderate size."""
-    graph, live = task.graph, task.weight > 0
+    graph = task.graph
+    live = task.weight > 0
     if not isinstance(task.entropy, WholeGraphEntropy | Shannon):
         return False
     dense = (rows for rows in (graph.node_features, graph.edge_features) if not isinstance(rows, SparseRows))

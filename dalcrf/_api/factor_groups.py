@@ -31,13 +31,15 @@ _PER_ENTRY = 240  # The bytes that a solve takes for each label of a node that a
 
 def is_edges(table: Table, labels: int) -> bool:
     """Say whether these are pairs, which cost little more with K labels at both ends."""
-    count, shape = len(table.nodes), table.shape
+    count = len(table.nodes)
+    shape = table.shape
     return len(shape) == 2 and count * labels**2 <= max(2 * count * math.prod(shape), _FEW_ENTRIES)
 
 
 def onto_nodes(nodes: NodeRows, table: Table, weight: PerClique) -> NodeRows:
     """Forbid the labels past a table's end, and add it to the nodes' scores if it is over one node."""
-    xp, (count, labels) = namespace(nodes, table, weight), nodes.shape
+    xp = namespace(nodes, table, weight)
+    count, labels = nodes.shape
     live = edge_weight(table.nodes, weight) > 0
     if len(table.shape) == 1:
         entries = table.nodes.clip(0) * labels + np.arange(table.shape[0])
@@ -56,7 +58,8 @@ def onto_edges(
     """Append tables over two nodes to the edges."""
     if not tables:
         return edges, pairs
-    xp, dtype = namespace(pairs, [own.scores for own in tables]), tables[0].scores.dtype
+    xp = namespace(pairs, [own.scores for own in tables])
+    dtype = tables[0].scores.dtype
     parts = [Table._assemble(nodes=edges, scores=cliques_first(pairs.tables()))] if len(edges) else []
     parts += tables
     edges = namespace(scopes := [own.nodes for own in parts]).concatenate(scopes)
@@ -89,7 +92,8 @@ def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dty
         scores = np.where(np.eye(labels, dtype=bool), -np.inf, 0).astype(dtype)
         yield Table._assemble(nodes=pairs[pairs.min(1) >= 0], scores=scores[None])
         return
-    lengths, order = (nodes >= 0).sum(1), np.argsort(nodes < 0, axis=1, kind="stable")
+    lengths = (nodes >= 0).sum(1)
+    order = np.argsort(nodes < 0, axis=1, kind="stable")
     given = GivenNumbers.of(group)
     for length in np.unique(lengths[lengths > 0]).tolist():
         rows = np.flatnonzero(lengths == length)
@@ -102,7 +106,8 @@ def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dty
         require_table_size(
             length, f"Row {rows[0]} of {name}, as the table that Exact, Bethe and sample need,"
         )
-        at, per_table = (rows[:, None], order[rows, :length]), (len(given.lower), -1, *[1] * length)
+        at = (rows[:, None], order[rows, :length])
+        per_table = (len(given.lower), -1, *[1] * length)
         numbers = GivenNumbers(
             weights=given.weights[:, *at],
             lower=given.lower[:, rows].reshape(per_table),
@@ -116,7 +121,8 @@ def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dty
 
 def _sums_of_all_labellings(counted: Mask, weights: Tensor) -> Tensor:
     """Return [rows, K, …, K], given weights [rows, n] and the labels [rows, n, K] that they count."""
-    (rows, length, labels), terms = counted.shape, weights[..., None] * counted
+    rows, length, labels = counted.shape
+    terms = weights[..., None] * counted
     return sum(
         terms[:, axis].reshape(rows, *[1] * axis, labels, *[1] * (length - axis - 1))
         for axis in range(length)
@@ -129,7 +135,9 @@ def as_counts(groups: Sequence[Count | AllDifferent], labels: int, dtype: np.dty
     require_memory(
         _PER_ENTRY * entries, f"Counting {entries:,} labels of nodes", "Pass fewer examples at a time."
     )
-    parts, first_row, xp = [], 0, namespace(groups)
+    parts = []
+    first_row = 0
+    xp = namespace(groups)
     for group in groups:
         count = _as_count(group, labels, dtype)
         reason = "A Count has no derivative in its bounds and weights. Use jax.lax.stop_gradient on them."
@@ -140,14 +148,18 @@ def as_counts(groups: Sequence[Count | AllDifferent], labels: int, dtype: np.dty
 
 def _as_rows(count: Count, first_row: int, dtype: np.dtype) -> tuple[Counts, Mask]:
     """Do what `as_counts` does for one group."""
-    xp, given, (rows, length) = namespace(count), GivenNumbers.of(count), count.nodes.shape
-    owners, heaviest = count.nodes.max(1), abs(count.weights).max(1)
+    xp = namespace(count)
+    given = GivenNumbers.of(count)
+    rows, length = count.nodes.shape
+    owners = count.nodes.max(1)
+    heaviest = abs(count.weights).max(1)
     never_enough = given.breaches(lambda part: (part * (count.weights > 0)).sum(1))[0]
     always_too_much = given.breaches(lambda part: (part * (count.weights < 0)).sum(1))[1]
 
     scale = 2.0 ** -xp.floor(xp.log2(xp.where(heaviest > 0, heaviest, 1)))
     weights = (count.weights * scale[:, None]).astype(dtype)
-    least, most = weights.clip(max=0).sum(1), weights.clip(min=0).sum(1)
+    least = weights.clip(max=0).sum(1)
+    most = weights.clip(min=0).sum(1)
     counts = Counts(
         rows=np.arange(first_row, first_row + rows, dtype=np.int32).repeat(length),
         nodes=count.nodes.clip(0).ravel(),
@@ -168,7 +180,8 @@ def _as_count(group: Count | AllDifferent, labels: int, dtype: np.dtype) -> Coun
         return group
     nodes = group.nodes.repeat(labels, 0)
     label = np.broadcast_to(np.arange(len(nodes), dtype=np.int32)[:, None] % labels, nodes.shape)
-    lower, upper = ((nodes >= 0).sum(1) >= labels).astype(dtype), np.ones(len(nodes), dtype)
+    lower = ((nodes >= 0).sum(1) >= labels).astype(dtype)
+    upper = np.ones(len(nodes), dtype)
     return Count(nodes, label, lower=lower, upper=upper, weights=(nodes >= 0).astype(dtype))
 
 
@@ -176,9 +189,12 @@ def factor_marginals(
     groups: Sequence[Fixed], weight: PerClique, nodes: NodeRows, pairs: Tensor, tables: Sequence[Tensor]
 ) -> Iterator[Tensor]:
     """Yield each group's marginals or expected sums, given those of the appended edges and of the tables."""
-    labels, others, first = nodes.shape[1], iter(tables), 0
+    labels = nodes.shape[1]
+    others = iter(tables)
+    first = 0
     for group in groups:
-        xp, ends = namespace(group, weight, nodes), group.nodes.clip(0)
+        xp = namespace(group, weight, nodes)
+        ends = group.nodes.clip(0)
         if not isinstance(group, Table):
             own = _as_count(group, labels, nodes.dtype)
             terms = own.weights * at_nodes(nodes.ravel(), own.nodes.clip(0) * labels + own.label)

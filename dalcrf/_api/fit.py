@@ -162,11 +162,14 @@ class Options(NamedTuple):
 
 def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = None) -> Learnt:
     """Check the options, and minimise the objective."""
-    dtype, seed, warm = task.weight.dtype, as_seed(options.key), _warm_start(options.init, task)
+    dtype = task.weight.dtype
+    seed = as_seed(options.key)
+    warm = _warm_start(options.init, task)
     solver = checks.solver(options.solver, dtype)
     tolerance = checks.number(options.tolerance, "tolerance", dtype, zero=True)
     seconds = checks.number(options.checkpoint_every, "checkpoint_every", np.float64, zero=True)
-    backend, mesh = backend_for(task, warm, solver, tolerance, seed, checks.valid), options.mesh
+    backend = backend_for(task, warm, solver, tolerance, seed, checks.valid)
+    mesh = options.mesh
     if backend is TRACE and (options.checkpoint is not None or mesh is not None):
         raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
     engine = choose_engine(
@@ -180,7 +183,8 @@ def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = N
     )
 
     file = None if options.checkpoint is None else Checkpoint(options.checkpoint, task, float(seconds))
-    warm, placement = (file and file.read()) or warm, Placement(backend, mesh)
+    warm = (file and file.read()) or warm
+    placement = Placement(backend, mesh)
     copies = 1 if warm is None and mesh is None and file is None else 2
     job = Job(task, engine.plan_fit(task, placement, warm, copies), goal, seed)
     if allowed is None:

@@ -232,12 +232,15 @@ class _Truth(NamedTuple):
 def _infer(
     name: str, scores: RawScores, given: tuple[Any, Any, Any] | None, options: _Options, wanted: Wanted
 ) -> tuple[Array, Inference]:
-    checks, nodes, mask = Checks(), scores.nodes, scores.mask
+    checks = Checks()
+    nodes = scores.nodes
+    mask = scores.mask
     labels, allowed, weight = given or (None, None, None)
     if given and labels is None and allowed is None:
         raise TypeError(f"{name} needs labels, or else allowed.")
     if labels is not None:
-        given_labels, labels = labels, checks.labels(labels, mask, nodes.shape[1])
+        given_labels = labels
+        labels = checks.labels(labels, mask, nodes.shape[1])
         if nodes.shape[1] == 2 and not is_traced(labels):
             checks.refuse(are_signs(given_labels, mask), lambda _: SIGNS)
     weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
@@ -250,7 +253,8 @@ def _infer(
         seed=as_seed(options.key),
         leniency=options.leniency,
     )
-    posed, truth = pose(checks, scores, weight, options.entropy), given and _Truth(labels, held)
+    posed = pose(checks, scores, weight, options.entropy)
+    truth = given and _Truth(labels, held)
     request = request._replace(multipliers=_warm_start(options.init, posed.task))
     value, out = solve(posed, request, wanted, truth=truth, slots=options.slots, edges=len(scores.edges))
     tables = vars(out)["edges"]
@@ -284,7 +288,8 @@ def _warm_start(init: Any, task: Task) -> Multipliers | None:
         init = Multipliers(init._multipliers, *init._factor_multipliers)
     if not isinstance(init, Multipliers):
         raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
-    init, labels = jax.tree.map(lambda own: as_array(own).astype(task.weight.dtype), init), task.num_labels
+    init = jax.tree.map(lambda own: as_array(own).astype(task.weight.dtype), init)
+    labels = task.num_labels
     if init.edges.shape != (task.graph.num_edges, 2, labels):
         raise ValueError(
             f"init has {len(init.edges)} edges and {init.edges.shape[-1]} labels, "
@@ -311,11 +316,14 @@ def _answer(
     wanted: Wanted,
     edges: int,
 ) -> tuple[Scalar, Inference]:
-    task, xp, excess = posed.task, backend.xp, None
+    task = posed.task
+    xp = backend.xp
+    excess = None
     found = engine.maximum(backend, task, request, posed.verdict, wanted)
     infeasible = posed.infeasible(found.components, found.infeasible)
     rounding = posed.rounding * found.is_bound
-    status, gap = posed.status(found.status, infeasible), _gap(found, request) + 2 * rounding
+    status = posed.status(found.status, infeasible)
+    gap = _gap(found, request) + 2 * rounding
     value = unless_failed(status, found.value + posed.shift + rounding, -np.inf)
     if truth is not None:
         held = task if truth.held is None else _with_scores(task, task.graph.node_offsets + truth.held)
@@ -323,7 +331,8 @@ def _answer(
             excess = found.value - held.score(truth.labels.clip(0, task.num_labels - 1))
         else:
             least, other = _held_value(backend, engine, held, request, posed.verdict)
-            excess, gap = found.value - least, gap + _gap(other, request)
+            excess = found.value - least
+            gap = gap + _gap(other, request)
             status = xp.where((status == int(Status.CONVERGED)) & (least > -np.inf), other.status, status)
         # Only rounding and the solves' gaps can make this negative, so the correction has no derivative.
         excess = unless_failed(status, excess - constant(xp.minimum(excess, 0)), np.inf)
@@ -334,7 +343,8 @@ def _answer(
             return None
         if isinstance(tables, SlotTables):
             return tables.replace(values=shown(tables.values, weight, infeasible))
-        shape, live = (-1, *[1] * (tables.ndim - 1)), weight > 0
+        shape = (-1, *[1] * (tables.ndim - 1))
+        live = weight > 0
         fill = xp.where(live, np.nan, 0).astype(tables.dtype).reshape(shape)
         return nan_unless(
             posed.verdict == RUNNING, xp.where((live & ~infeasible).reshape(shape), tables, fill)
@@ -380,7 +390,8 @@ def _held_value(
     backend: Backend, engine: Engine, held: Task, request: Request, verdict: Count
 ) -> tuple[Scalar, Maximum]:
     """Return the maximum over the allowed labels, which is -inf if they leave no labelling, and its solve."""
-    xp, live = backend.xp, held.weight > 0
+    xp = backend.xp
+    live = held.weight > 0
     nodes, best = max_normalise(xp.where(live[:, None], held.graph.node_offsets, 0).T)
     found = engine.maximum(backend, _with_scores(held, nodes.T), request, verdict, Wanted.VALUE)
     empty = (live & (found.infeasible | (best <= FORBIDDEN))).any()

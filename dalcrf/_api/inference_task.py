@@ -105,13 +105,15 @@ def as_scores(
     node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any, factors: Any = None
 ) -> RawScores:
     """Convert the scores, and check their shapes."""
-    nodes, factors = as_signed(node_scores, "node_scores"), as_fixed(factors)
+    nodes = as_signed(node_scores, "node_scores")
+    factors = as_fixed(factors)
     if nodes.ndim != 2 or nodes.shape[1] == 0:
         raise ValueError(f"node_scores must have shape [nodes, labels], but has shape {list(nodes.shape)}.")
     if (edges is None) != (edge_scores is None):
         raise TypeError("Pass both edge_scores and edges, or neither.")
     edges, edge_scores = ([], []) if edges is None else (edges, edge_scores)
-    edges, labels = as_edges(edges, len(nodes)), nodes.shape[1]
+    edges = as_edges(edges, len(nodes))
+    labels = nodes.shape[1]
     tables = [group.scores for group in factors if isinstance(group, Table)]
     pairs, dtype = as_pair_scores(edge_scores, len(edges), labels, float_type(nodes, *tables))
     require_memory(
@@ -150,7 +152,8 @@ def hold(node_scores: NodeRows, known: Labels) -> NodeRows:
 
 def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> Posed:
     """Check the values of converted scores, and make the task. Call it after all other checks."""
-    (count, labels), dtype = scores.nodes.shape, scores.nodes.dtype
+    count, labels = scores.nodes.shape
+    dtype = scores.nodes.dtype
     nodes = checks.scores(scores.nodes, weight > 0, "node_scores", "node")
     edges = checks.edges(scores.edges, count)
     pairs = scores.pairs.only(edge_weight(edges, weight) > 0)
@@ -179,9 +182,12 @@ def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> 
 
     largest = _largest_finite((nodes, [scores for _, scores in groups]))
     nodes, best = max_normalise(nodes.T)
-    dead, shifts, counts = best <= FORBIDDEN, [(weight, best)], None
+    dead = best <= FORBIDDEN
+    shifts = [(weight, best)]
+    counts = None
     for place, (scopes, own) in enumerate(groups):
-        (own, best), own_weight = own.max_normalised(), edge_weight(scopes, weight)
+        own, best = own.max_normalised()
+        own_weight = edge_weight(scopes, weight)
         dead = dead | _marked(scopes[:, 0], (best <= FORBIDDEN) & (own_weight > 0), count)
         shifts.append((own_weight.sum(keepdims=True) if len(best) == 1 else own_weight, best))
         groups[place] = scopes, own
@@ -197,7 +203,8 @@ def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> 
 
 
 def _largest_finite(scores: Any) -> Scalar:
-    xp, arrays = namespace(scores), jax.tree.leaves(constant(scores))
+    xp = namespace(scores)
+    arrays = jax.tree.leaves(constant(scores))
     sizes = [abs(array).max(where=array > -np.inf, initial=0) for array in arrays]
     return functools.reduce(xp.maximum, sizes)
 

@@ -90,10 +90,13 @@ def sample(
     """
     if key is None:
         raise TypeError("key must be a JAX key, such as jax.random.key(0), not None.")
-    count, seed, checks = as_count(num_samples, "num_samples", 0), as_seed(key), Checks()
+    count = as_count(num_samples, "num_samples", 0)
+    seed = as_seed(key)
+    checks = Checks()
     scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
     posed = pose(checks, scores, scores.mask.astype(scores.nodes.dtype), Exact())
-    backend, task = backend_for(posed, seed), posed.task
+    backend = backend_for(posed, seed)
+    task = posed.task
     _require_room(posed, count, 4 * task.num_labels, "num_samples")
     if sweeps is not None:
         return _by_gibbs(posed, seed, count, as_count(sweeps, "sweeps", 1))
@@ -154,7 +157,8 @@ def _require_room(posed: Posed, count: int, numbers: int, name: str) -> None:
 def _sample(
     backend: Backend, posed: Posed, scores: Scores | None, plan: Schedule | Plan, seed: Seed, *, count: int
 ) -> Tensor:
-    size, noise = posed.task.graph.num_nodes, _noise(backend, posed, seed, count)
+    size = posed.task.graph.num_nodes
+    noise = _noise(backend, posed, seed, count)
     if isinstance(plan, Plan):
         found = passes.draw(plan, scores_of(backend, posed.task), noise[:, :size])[1]
     else:
@@ -185,8 +189,11 @@ def _gibbs(
     count: int,
 ) -> Tensor:
     """Start from draws of the nodes alone, or from the `allowed` labelling where a draw is forbidden."""
-    xp, task, timetable = backend.xp, posed.task, plan.timetable
-    size, root = task.graph.num_nodes, timetable.root[: task.graph.num_nodes]
+    xp = backend.xp
+    task = posed.task
+    timetable = plan.timetable
+    size = task.graph.num_nodes
+    root = timetable.root[: task.graph.num_nodes]
     starts = (task.graph.node_offsets + _noise(backend, posed, ~seed, count)[:, :size]).argmax(2)
     starts = starts.astype(np.int32)
     if allowed is not None:
@@ -220,12 +227,14 @@ def _gumbel(seed: Seed, samples: Tensor, like: Tensor) -> Tensor:
 
 
 def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, count: int) -> TopK:
-    xp, size = backend.xp, posed.task.graph.num_nodes
+    xp = backend.xp
+    size = posed.task.graph.num_nodes
     # Masked nodes and padding keep one label, so that they repeat no labelling.
     free = xp.pad(posed.task.weight > 0, (0, len(scores.nodes) - size))[:, None] | (
         np.arange(scores.nodes.shape[1]) == 0
     )
-    nodes, turns = xp.where(free, finite(scores.nodes), FORBIDDEN), xp.arange(count, dtype=np.int32)
+    nodes = xp.where(free, finite(scores.nodes), FORBIDDEN)
+    turns = xp.arange(count, dtype=np.int32)
     found = pass_messages(
         backend, k_best, plan, nodes, scores.pairs.finite(), turns, passes=2 + count // _UNSHARED
     )

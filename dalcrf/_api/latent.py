@@ -81,7 +81,8 @@ def fit_latent(
         raise TypeError(f"fit_latent takes no {min(unknown)}. Its other options are those of fit.")
     if labels is None and allowed is None:
         raise TypeError("fit_latent needs labels, or else allowed.")
-    checks, settings = Checks(), Options(**{n: options.pop(n) for n in Options._fields if n in options})
+    checks = Checks()
+    settings = Options(**{n: options.pop(n) for n in Options._fields if n in options})
     if num_labels is None and np.ndim(allowed) == 2:
         num_labels = np.shape(allowed)[1]
     labels = np.full(len(allowed), -1) if labels is None else labels
@@ -100,7 +101,8 @@ def fit_latent(
         guess = np.where(allowed[np.arange(len(guess)), guess] & (data.labels < 0), guess, data.labels)
         guessed = task.replace(labels=guess, weight=task.weight * (guess >= 0))
         start = learn(checks, guessed, settings._replace(checkpoint=None))
-        settings, interrupted = settings._replace(init=start.result.model), start.interrupted
+        settings = settings._replace(init=start.result.model)
+        interrupted = start.interrupted
         if interrupted:  # Its bounds are about the guess, so the model still gets its own.
             settings = settings._replace(max_epochs=0, checkpoint=None)
     learnt = learn(checks, task, settings, allowed if latent else None)
@@ -113,7 +115,8 @@ def fit_latent(
 def _held(checks: Checks, data: TrainingSet, allowed: Any) -> tuple[TrainingSet, Mask]:
     """Return the labels that each node may have had. A node that has only one is labelled."""
     graph, labels, weight, count = data
-    live, offsets = weight > 0, graph.node_offsets
+    live = weight > 0
+    offsets = graph.node_offsets
     scores = np.zeros((len(live), count)) if offsets is None else as_array(offsets)
     allowed = (hold(restrict(checks, scores, allowed, live), labels) > -np.inf) | ~live[:, None]
     checks.refuse(

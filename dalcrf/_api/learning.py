@@ -93,7 +93,8 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     task = whiten(job.task)
     (frozen, engine, goal, seed), warm = constant((job._replace(task=task), warm))
     first = None if warm is None else _rotated(frozen, (warm, layout))
-    rows, whole = -(-steps // driver.CHUNK) + 1, task.sizes().whole()
+    rows = -(-steps // driver.CHUNK) + 1
+    whole = task.sizes().whole()
 
     def solve(accelerator: bool) -> tuple[driver.Run, driver.History, State]:
         start = engine.start(frozen, Placement(backend, accelerator=accelerator), first)
@@ -107,7 +108,8 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     # Nothing of an invalid fit may pass for an answer.
     invalid = run.status == int(Status.INVALID)
     weights, bounds = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), (state.weights, run.certificate))
-    solved, values = (state.replace(weights=weights), whole), jnp.stack([bounds.primal, bounds.dual])
+    solved = (state.replace(weights=weights), whole)
+    values = jnp.stack([bounds.primal, bounds.dual])
     if task.regulariser.l1 is None:
         (primal, dual), weights = engine.optimum(
             task, run.state, solved, values, run.spare_steps(goal.max_steps)
@@ -140,7 +142,9 @@ def _check_agreement(task: Task, placement: Placement) -> None:
 def _result(
     task: Task, engine: Engine, run: driver.Run, history: driver.History, snapshot: Snapshot
 ) -> FitResult:
-    xp, certificate, (state, layout) = namespace(run.steps), run.certificate, snapshot
+    xp = namespace(run.steps)
+    certificate = run.certificate
+    state, layout = snapshot
 
     def epochs(steps: Count) -> Count:
         return xp.ceil(steps * engine.passes).astype(np.int32)

@@ -7,11 +7,7 @@ from numpy.typing import DTypeLike
 
 from dalcrf._api.checked_graph import TrainingSet
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import (
-    as_floats,
-    namespace,
-    surely,
-)
+from dalcrf._data.arrays import as_floats, namespace, surely
 from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.shapes import Labels
 from dalcrf._kernels.scores import max_normalised_rows
@@ -31,7 +27,8 @@ def learning_task(
     margin: Any = 0.0,
 ) -> Task:
     """Check the rest of what defines the objective, and fold the margin into the offsets."""
-    (graph, labels, weight, count), dtype = data, data.weight.dtype
+    graph, labels, weight, count = data
+    dtype = data.weight.dtype
     checks.even_weights(entropy, weight, *graph.scopes)
     return Task(
         graph=with_margin(checks, graph, labels, margin, count, dtype),
@@ -80,7 +77,8 @@ def with_margin(
         raise ValueError(
             f"margin must be a number or [{count}, {count}], but has shape {list(margin.shape)}."
         )
-    xp, offsets = namespace(margin, labels), graph.node_offsets
+    xp = namespace(margin, labels)
+    offsets = graph.node_offsets
     checks.refuse(~xp.isfinite(margin), lambda _: "margin must be finite.")
     offsets = None if offsets is None else max_normalised_rows(offsets)
     if not surely(~margin.any()):

@@ -96,7 +96,8 @@ def _cliques(graph: Graph, labels: int, pairwise: str | Sequence[str] = "full") 
             )
         return own.replace(values=jnp.where(live, own.values, 0))
 
-    mask, ties = graph.node_mask, as_ties(pairwise, graph.edge_features.shape[1])
+    mask = graph.node_mask
+    ties = as_ties(pairwise, graph.edge_features.shape[1])
     live = edge_weight(graph.edges, mask.astype(np.float32)) > 0
     on_nodes = features(graph.node_features, graph.node_types, mask, graph.num_node_types, labels)
     on_edges = features(graph.edge_features, graph.edge_types, live, graph.num_edge_types, labels, labels)

@@ -21,7 +21,9 @@ def structured_pairs(weights: Tensor, graph: Graph, *, alike: bool) -> PairScore
     Args:
         alike: Whether all edges have the same features and type, so that one table would serve.
     """
-    xp, labels, features = namespace(weights, graph), weights.shape[-1], graph.edge_features
+    xp = namespace(weights, graph)
+    labels = weights.shape[-1]
+    features = graph.edge_features
     if isinstance(features, SparseRows) or not features.size or not weights.size or labels == 1:
         return None
     equal = weights[..., 0, 0]
@@ -30,7 +32,8 @@ def structured_pairs(weights: Tensor, graph: Graph, *, alike: bool) -> PairScore
     if alike or equal.size > _MOST_TERMS or graph.num_edges * labels**2 < _FEW_SCORES:
         return None
     own = graph.edge_types == np.arange(len(weights))[:, None, None]
-    terms, none = weights.reshape(-1, labels, labels, 1), np.zeros((labels, labels, 1), weights.dtype)
+    terms = weights.reshape(-1, labels, labels, 1)
+    none = np.zeros((labels, labels, 1), weights.dtype)
     return Combination(xp.where(own, features.T, 0).reshape(len(terms), -1), terms, none, none[0, 0])
 
 

@@ -109,13 +109,15 @@ class Scaled(Pairs):
         vars(self).update(weight=as_signed(weight, "weight"), table=as_signed(table, "table"))
 
     def _scores(self, edges: int, labels: int) -> PairScores:
-        weight, table = self._per_edge(edges), as_signed(self.table, "table")
+        weight = self._per_edge(edges)
+        table = as_signed(self.table, "table")
         if table.shape != (labels, labels):
             raise ValueError(
                 f"The table of Scaled has shape {list(table.shape)}, but {labels} labels need "
                 f"[{labels}, {labels}]."
             )
-        xp, barred = namespace(table), table[..., None] == -np.inf
+        xp = namespace(table)
+        barred = table[..., None] == -np.inf
         terms = xp.where(barred, 0, table[..., None])[None]
         barred = xp.where(barred, -np.inf, 0).astype(table.dtype)
         return Combination(weight[None], terms, barred, np.zeros(1, weight.dtype))

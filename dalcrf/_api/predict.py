@@ -102,7 +102,8 @@ class ModelScores(NamedTuple):
         groups = scopes_of(self.edges, self.factors, self.mask)
         if groups is None:
             return {Shannon if self.factors else TreeReweighted: self}
-        live, wide = possibly(as_array(self.mask)), too_wide(groups, self.mask, self.nodes.shape[1])
+        live = possibly(as_array(self.mask))
+        wide = too_wide(groups, self.mask, self.nodes.shape[1])
         if not wide.any():
             return {Exact: self}
         in_factors = np.isin(np.arange(len(live)), np.concatenate([[-1], *groups[1:]], axis=None))
@@ -279,7 +280,8 @@ def model_scores(
         nodes = nodes + (graph.node_offsets if plain else max_normalised_rows(graph.node_offsets))
     edges = edges[0] if shared and pairs is None else edges
     if plain:
-        nodes, edges = xp.where(graph.node_mask[:, None], nodes, 0), xp.where(live[:, None, None], edges, 0)
+        nodes = xp.where(graph.node_mask[:, None], nodes, 0)
+        edges = xp.where(live[:, None, None], edges, 0)
         edges = nan_unless(checks.valid, edges)
     nodes = restrict(checks, nodes, allowed, graph.node_mask)
     if known is not None:
@@ -332,10 +334,12 @@ def _check_shapes(model: Model, graph: Graph) -> None:
 
 def _times(features: Rows, types: Tensor, weights: np.ndarray) -> Tensor:
     """Apply Ψᵀ on the host, which compiles nothing."""
-    (count, width, *table), rows = weights.shape, len(types)
+    count, width, *table = weights.shape
+    rows = len(types)
     if rows == 0:
         return np.zeros((0, *table), weights.dtype)
-    flat, types = weights.reshape(count, width, math.prod(table)), types.clip(0, count - 1)
+    flat = weights.reshape(count, width, math.prod(table))
+    types = types.clip(0, count - 1)
     if isinstance(features, SparseRows):
         own = features.tocsr().tocoo()
         typed = scipy.sparse.csr_array(

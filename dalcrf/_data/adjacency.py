@@ -39,7 +39,9 @@ def edges_from_adjacency(matrix: Any) -> tuple[Int[np.ndarray, "edges 2"], Float
     entries = scipy.sparse.coo_array(matrix, copy=True)
     entries.sum_duplicates()
     kept = (entries.data != 0) & (entries.row != entries.col)
-    rows, columns, values = entries.row[kept], entries.col[kept], as_floats(entries.data[kept], "matrix")
+    rows = entries.row[kept]
+    columns = entries.col[kept]
+    values = as_floats(entries.data[kept], "matrix")
     if (bad := np.flatnonzero(~np.isfinite(values))).size:
         raise ValueError(
             f"matrix must be finite, but has {values[bad[0]]} at ({rows[bad[0]]}, {columns[bad[0]]}). "

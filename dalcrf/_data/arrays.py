@@ -69,8 +69,10 @@ def rounding_of(numbers: Tensor) -> Tensor:
     The first two entries add up to what `as_floats` takes from a number. The third is the doubt about the
     number itself: none if it is whole, and otherwise half of its last bit.
     """
-    xp, dtype = namespace(numbers), float_type(numbers)
-    rounded, doubt = numbers.astype(dtype), xp.zeros(numbers.shape, dtype)
+    xp = namespace(numbers)
+    dtype = float_type(numbers)
+    rounded = numbers.astype(dtype)
+    doubt = xp.zeros(numbers.shape, dtype)
     if jnp.issubdtype(numbers.dtype, jnp.floating):
         doubt = xp.where(numbers == xp.round(numbers), 0, abs(xp.spacing(numbers)) / 2)
     if xp is np:

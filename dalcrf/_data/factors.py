@@ -34,7 +34,8 @@ class Table(Pytree):
     scores: Float[Tensor, "..."]
 
     def __init__(self, nodes: Any, scores: Any) -> None:
-        nodes, scores = as_scopes(nodes, "Table"), as_signed(scores, "A Table's scores")
+        nodes = as_scopes(nodes, "Table")
+        scores = as_signed(scores, "A Table's scores")
         count, n = nodes.shape
         require_table_size(n, "A Table")
         if scores.ndim not in (n, n + 1) or scores.shape[:-n] not in ((), (count,)) or 0 in scores.shape[-n:]:
@@ -145,7 +146,8 @@ class Learned(Pytree):
     columns: Names = static(default=None)
 
     def __init__(self, nodes: Any, features: Any = None) -> None:
-        nodes, columns = as_scopes(nodes, "Learned"), column_names(features)
+        nodes = as_scopes(nodes, "Learned")
+        columns = column_names(features)
         require_table_size(nodes.shape[1], "A Learned factor")
         features = np.ones((len(nodes), 1), np.float32) if features is None else features
         features = as_floats(features, "A Learned factor's features")

@@ -171,7 +171,8 @@ def batch(graphs: Iterable[Graph]) -> Graph:
     graphs = [in_column_order(graph, columns, "an earlier graph") for graph in graphs]
     xp = namespace(graphs)
     sizes = [graph.num_nodes for graph in graphs]
-    starts, offsets = np.cumsum([0, *sizes[:-1]], dtype=np.int32), None
+    starts = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
+    offsets = None
     if widths := [graph.node_offsets.shape[1] for graph in graphs if graph.node_offsets is not None]:
         zeros = [np.zeros((size, widths[0]), np.float32) for size in sizes]
         given = [graph.node_offsets for graph in graphs]
@@ -338,7 +339,8 @@ def as_edges(edges: Any, nodes: int) -> EdgeList:
 
 def bad_edges(edges: EdgeList, nodes: int) -> Mask:
     """Mark the edges that are neither padding nor a pair of different nodes."""
-    first, second = edges[:, 0], edges[:, 1]
+    first = edges[:, 0]
+    second = edges[:, 1]
     wrong = (first < 0) | (second < 0) | (first >= nodes) | (second >= nodes) | (first == second)
     return wrong & ((first != -1) | (second != -1))
 
@@ -349,7 +351,8 @@ def bad_scopes(scopes: Scopes, nodes: int, name: str, *, ragged: bool = False) -
     Args:
         ragged: Whether -1 may also pad a part of a row.
     """
-    padding, ordered = scopes == -1, namespace(scopes).sort(scopes, axis=1)
+    padding = scopes == -1
+    ordered = namespace(scopes).sort(scopes, axis=1)
     outside = ((scopes < -1) | (scopes >= nodes)).any(1) | ((not ragged) & padding.any(1) & ~padding.all(1))
     refuse(
         outside,
@@ -470,5 +473,6 @@ def links(*groups: Scopes) -> EdgeList:
 
 def at_nodes(values: Tensor, ends: Tensor) -> Tensor:
     """Look up a value per node at the ends of edges. A graph with no nodes may still have padding."""
-    xp, values = namespace(values, ends), pad_rows(values, max(len(values), 1))
+    xp = namespace(values, ends)
+    values = pad_rows(values, max(len(values), 1))
     return np.take(values, ends, axis=0) if xp is np else xp.asarray(values)[ends]

@@ -44,7 +44,8 @@ def _machine_limit() -> float:
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers in ("", "memory"):  # Version 2 and version 1.
-            own, name = Path(group.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
             files = [_GROUPS / controllers / folder / name for folder in (own, *own.parents)]
             texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
             limits += [int(text) for text in texts if text.isdecimal()]

@@ -34,7 +34,8 @@ def are_signs(labels: Any, mask: Mask) -> Flag:
     array = as_array(labels)
     array = np.where(missing(array), 0, array) if array.dtype == object else array
     present = mask & ~np.ma.getmask(labels)
-    minus, plus = present & (array == -1), present & (array == 1)
+    minus = present & (array == -1)
+    plus = present & (array == 1)
     return minus.any() & plus.any() & (~mask | minus | plus).all()
 
 

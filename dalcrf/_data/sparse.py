@@ -66,7 +66,8 @@ class SparseRows(Pytree):
         """Pad the rows to `entries` stored values."""
         if entries == self.values.shape[1]:
             return self
-        xp, widths = namespace(self), [(0, 0), (0, entries - self.values.shape[1])]
+        xp = namespace(self)
+        widths = [(0, 0), (0, entries - self.values.shape[1])]
         return self.replace(columns=xp.pad(self.columns, widths), values=xp.pad(self.values, widths))
 
     def tocsr(self) -> scipy.sparse.csr_array:
@@ -83,16 +84,20 @@ def from_scipy(matrix: Any, name: str) -> SparseRows:
     """Convert anything that `scipy.sparse.csr_array` takes."""
     matrix = scipy.sparse.csr_array(matrix, copy=True)
     matrix.sum_duplicates()
-    values, lengths = as_floats(matrix.data, name), np.diff(matrix.indptr)
-    rows, length = len(lengths), _row_length(lengths)
+    values = as_floats(matrix.data, name)
+    lengths = np.diff(matrix.indptr)
+    rows = len(lengths)
+    length = _row_length(lengths)
     pieces = np.maximum(-(-lengths // length), 1)
     _require_room(int(pieces.sum()), length, name)
     first = np.cumsum(pieces) - pieces
     owners = np.repeat(np.arange(rows, dtype=np.int32), pieces)
     before = length * (np.arange(len(owners)) - first[owners])
     filled = np.arange(length) < (lengths[owners] - before)[:, None]
-    columns, padded = np.zeros(filled.shape, np.int32), np.zeros(filled.shape, values.dtype)
-    columns[filled], padded[filled] = matrix.indices, values
+    columns = np.zeros(filled.shape, np.int32)
+    padded = np.zeros(filled.shape, values.dtype)
+    columns[filled] = matrix.indices
+    padded[filled] = values
     if len(owners) == rows:
         return SparseRows(columns, padded, matrix.shape[1])  # type: ignore[arg-type]
     later = before > 0
@@ -106,7 +111,8 @@ def stack_rows(parts: list[Rows], name: str) -> Rows:
     if not any(isinstance(part, SparseRows) for part in parts):
         return xp.concatenate(parts)
     parts = [part if isinstance(part, SparseRows) else from_scipy(part, name) for part in parts]
-    starts, longest = np.cumsum([0, *map(len, parts)]), max(part.values.shape[1] for part in parts)
+    starts = np.cumsum([0, *map(len, parts)])
+    longest = max(part.values.shape[1] for part in parts)
     wasteful = starts[-1] * longest > max(_MANY, _WASTE * sum(part.values.size for part in parts))
     if not is_traced(parts) and (wasteful or any(map(overflow_of, parts))):
         values, *places = map(np.concatenate, zip(*map(_entries, parts, starts), strict=True))
@@ -134,13 +140,16 @@ def without_overflow(features: Rows) -> Rows:
     _require_room(
         len(features), features.values.shape[1] + overflow.most * overflow.values.shape[1], "features"
     )
-    xp, (first, count), rank = namespace(features), overflow.spans(len(features)), np.arange(overflow.most)
+    xp = namespace(features)
+    first, count = overflow.spans(len(features))
+    rank = np.arange(overflow.most)
     pieces = xp.where(rank < count[:, None], first[:, None] + rank, len(overflow.owners))
 
     def joined(own: Tensor, more: Tensor) -> Tensor:
         return xp.concatenate([own, take_rows(more, pieces, 0).reshape(len(own), -1)], 1)
 
-    columns, values = joined(features.columns, overflow.columns), joined(features.values, overflow.values)
+    columns = joined(features.columns, overflow.columns)
+    values = joined(features.values, overflow.values)
     return SparseRows(columns, values, features.width)
 
 
@@ -151,7 +160,8 @@ def _entries(features: SparseRows, first_row: int = 0) -> tuple[np.ndarray, ...]
         parts.append((features.overflow, np.asarray(features.overflow.owners)))
     found = []
     for part, owners in parts:
-        values, columns = np.asarray(part.values), np.asarray(part.columns)
+        values = np.asarray(part.values)
+        columns = np.asarray(part.columns)
         rows, slots = np.nonzero(values)
         found.append((values[rows, slots], first_row + owners[rows], columns[rows, slots]))
     return tuple(map(np.concatenate, zip(*found, strict=True)))

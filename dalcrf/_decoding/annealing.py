@@ -29,8 +29,10 @@ def anneal(
     seed: Seed,
 ) -> Labels:
     """Improve the labels of the `wanted` nodes, which are whole components. `scale` is each node's."""
-    xp, scores = backend.xp, scores.replace(live=scores.live & wanted[scores.ends[:, 0]])
-    nodes, edges = backend.positions(wanted), backend.positions(scores.live)
+    xp = backend.xp
+    scores = scores.replace(live=scores.live & wanted[scores.ends[:, 0]])
+    nodes = backend.positions(wanted)
+    edges = backend.positions(scores.live)
     rounds = int(min(_WORK / max((len(nodes) + len(edges)) * scores.nodes.shape[1], 1), _ROUNDS))
     if rounds < 10 * _FEWEST or surely(~wanted.any()):
         return labels
@@ -58,7 +60,8 @@ def _attempts(
     seed: Seed,
 ) -> Labels:
     """Heat the labels several times, enough to shake a typical node loose. Keep what gains."""
-    local, count = scores.given(labels, _BARRIERS[0] * scale), len(labels)
+    local = scores.given(labels, _BARRIERS[0] * scale)
+    count = len(labels)
     losses = local.max(1, keepdims=True) - local
     grip = losses.min(1, where=(losses > 0) & (losses < _PENALTY * scale[:, None]), initial=jnp.inf)
     heat = _HEAT * jnp.nan_to_num(median_by(components, grip, count), posinf=0)[components, None]

@@ -72,13 +72,15 @@ class Best(NamedTuple):
 def make_plan(backend: Backend, task: Task) -> Plan:
     """Order a max-normalised task. Images are recognised by their edges, if those are concrete."""
     own = [array.size // array.shape[-1] for array in jax.tree.leaves(task.offsets[0]) if array.shape[-1] > 1]
-    nodes, edges = task.graph.num_nodes, task.graph.edges
+    nodes = task.graph.num_nodes
+    edges = task.graph.edges
     places = diagonals(edges, nodes, max([task.num_labels, *own])) if namespace(edges) is np else None
     if places is None:
         scores, plan = prepare(backend, task)
         return Plan(scores, plan, None, plan.root, None if plan.forest else ~plan.in_trees())
     scores = padded_scores(backend, task)
-    size, firsts = len(scores.nodes), scores.ends[:, 0]
+    size = len(scores.nodes)
+    firsts = scores.ends[:, 0]
     owner = components(scores.ends, scores.live, size)
     surplus = sum_by(firsts, scores.live.astype(np.int32), size) - 1
     looped = (sum_by(owner, surplus, size) >= 0)[owner]
@@ -107,15 +109,20 @@ def find_best(
             if it has factors.
         watch: Sees what messages have found, now and then.
     """
-    xp, scores, count, live = backend.xp, plan.scores, task.graph.num_nodes, task.weight > 0
+    xp = backend.xp
+    scores = plan.scores
+    count = task.graph.num_nodes
+    live = task.weight > 0
     looped = xp.zeros(len(scores.nodes), bool) if plan.looped is None else plan.looped
     factored = _with_factors(task)
-    hard, labels = looped[:count] | factored, _on_trees(backend, scores, plan.schedule, looped)
+    hard = looped[:count] | factored
+    labels = _on_trees(backend, scores, plan.schedule, looped)
     bounds = xp.where(looped, 0, scores.by_node(labels))
     if init is not None:
         init = pad_rows(xp.where(hard, init, -1), len(labels), -1)
         labels = xp.where(init >= 0, init, labels)
-    best, epochs = Solutions(labels[:count], bounds[:count], ~hard), np.int32(0)
+    best = Solutions(labels[:count], bounds[:count], ~hard)
+    epochs = np.int32(0)
     in_numpy = (backend is HOST or not task.is_pairwise) and seconds is not None and count > 0
 
     def stage(function: Callable[..., Solutions], wanted: Mask, *arguments: object) -> Solutions:
@@ -137,7 +144,8 @@ def find_best(
     found = None
     if plan.looped is not None and not surely(best.solved.all()):
         rule = StoppingRule(backend, scores, plan.components, looped, request.tolerance)
-        order, start = plan.diagonals or plan.schedule, rule.start(labels, scores.by_node(labels))
+        order = plan.diagonals or plan.schedule
+        start = rule.start(labels, scores.by_node(labels))
         assert order is not None
         found = pass_in_order(rule, scores, order, start, request.max_epochs, watch)
         # Messages might give up what `init` gains in the factors.

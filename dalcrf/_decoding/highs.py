@@ -79,7 +79,8 @@ class Program:
         if pressed.is_set():
             raise KeyboardInterrupt
 
-        status, solution = highs.getModelStatus(), highs.getSolution()
+        status = highs.getModelStatus()
+        solution = highs.getSolution()
         if status == highspy.HighsModelStatus.kInfeasible:
             return Solution(values=None, least_cost=np.inf, finished=True)
         if status not in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit):

@@ -69,8 +69,13 @@ class StoppingRule:
     def __init__(
         self, backend: Backend, scores: Scores, components: Labels, looped: Mask, tolerance: Scalar
     ) -> None:
-        self.backend, self.components, self.looped, self.tolerance = backend, components, looped, tolerance
-        xp, firsts, self.scores = backend.xp, scores.ends[:, 0], scores
+        self.backend = backend
+        self.components = components
+        self.looped = looped
+        self.tolerance = tolerance
+        xp = backend.xp
+        firsts = scores.ends[:, 0]
+        self.scores = scores
         counted = xp.concatenate([looped, scores.live & looped[firsts]])
         on_edges = xp.broadcast_to(scores.pairs.top_two_margins(), firsts.shape)
         self.margins = xp.where(counted, xp.concatenate([top_two_margins(scores.nodes.T), on_edges]), np.inf)
@@ -81,8 +86,10 @@ class StoppingRule:
 
     def start(self, labels: Labels, scores: PerClique) -> Incumbents:
         """Begin with a labelling of lowered scores, whose bound is 0."""
-        xp, unit = self.backend.xp, self._typical_margin(self.backend.xp.full_like(self.sizes, _HUGE))
-        unit, zeros = xp.where(unit < np.inf, unit, 1), xp.zeros_like(scores)
+        xp = self.backend.xp
+        unit = self._typical_margin(self.backend.xp.full_like(self.sizes, _HUGE))
+        unit = xp.where(unit < np.inf, unit, 1)
+        zeros = xp.zeros_like(scores)
         return Incumbents(labels, scores, zeros, unit, np.int32(0))
 
     def total(self, shares: PerClique) -> Tensor:
@@ -121,16 +128,21 @@ class StoppingRule:
         """Judge other labels and bounds, in the units that messages found."""
         found = found._replace(labels=labels, scores=self.scores.by_node(labels), bounds=bounds)
         found = self.refined(found, self.sizes > 0, found.scores)
-        gaps, proved, small = self.gaps(found), self.proved(found), self.sizes <= SMALL
-        close, left = (gaps <= self.sizes) | proved, ~proved & (self.total(bounds) > FORBIDDEN / 1e6)
+        gaps = self.gaps(found)
+        proved = self.proved(found)
+        small = self.sizes <= SMALL
+        close = (gaps <= self.sizes) | proved
+        left = ~proved & (self.total(bounds) > FORBIDDEN / 1e6)
         # A bound's own error grows with the size.
         marks = close, proved, left & (small | ~close), left & (~close | (small & (gaps > self.sizes**0.5)))
         return Verdict(*(own[self.components] for own in marks))
 
     def refined(self, found: Incumbents, wanted: Mask, shares: PerClique) -> Incumbents:
         """Change the units of the wanted components where these shares show them too coarse, or too fine."""
-        xp, cliques = self.backend.xp, self.backend.xp.maximum(self.sizes, 1)
-        loss, least = -self.total(shares) / cliques, -self.total(found.bounds) / cliques
+        xp = self.backend.xp
+        cliques = self.backend.xp.maximum(self.sizes, 1)
+        loss = -self.total(shares) / cliques
+        least = -self.total(found.bounds) / cliques
 
         def refine(carry: tuple[Mask, Tensor]) -> tuple[Mask, Tensor]:
             finer = self._typical_margin(_FINER * carry[1])

@@ -57,18 +57,22 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
     No score is positive, so a better labelling uses no entry below this one's total. A first try also does
     without the worst penalty that this one pays, which makes the program far smaller.
     """
-    score, bound, last_floor = float(task.score(labels)), 0.0, None
+    score = float(task.score(labels))
+    bound = 0.0
+    last_floor = None
     worst = min(float(own.min(initial=0)) for _, own in task.terms(labels))
     hopeful = -np.inf < worst < _PENALTY * score
     while score < 0 and (seconds := deadline - time.monotonic()) > 0:
         floor = worst * (1 - 1e-5) if hopeful else max(score * (1 + 1e-5), FORBIDDEN / 2)
         if last_floor is not None and last_floor <= floor < last_floor / 2:
             break
-        seconds, last_floor = seconds / (1 + hopeful), None if hopeful else floor
+        seconds = seconds / (1 + hopeful)
+        last_floor = None if hopeful else floor
         answer = _solve(task, floor, seconds, urgent=score == -np.inf)
         reached = -np.inf if answer.labels is None else float(task.score(answer.labels))
         if reached > score:
-            labels, score = answer.labels, reached
+            labels = answer.labels
+            score = reached
         rounding = -16 * epsilon(task.weight) * score if score > -np.inf else 0
         claimed = max(answer.bound, floor if floor > FORBIDDEN / 2 else -np.inf)
         if claimed + rounding < score:  # A labelling that we hold refutes it.
@@ -85,11 +89,13 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
 
 def _solve(task: Task, floor: float, seconds: float, *, urgent: bool) -> _Answer:
     """Solve with only the entries that score `floor` or more. It is `urgent` while no labelling is known."""
-    end, nodes = time.monotonic() + seconds, np.asarray(task.graph.node_offsets, float)
+    end = time.monotonic() + seconds
+    nodes = np.asarray(task.graph.node_offsets, float)
     allowed = nodes >= floor
     if not allowed.any(1).all():
         return _Answer(bound=-np.inf, finished=True)
-    program, variable = Program(), np.full(allowed.shape, -1)
+    program = Program()
+    variable = np.full(allowed.shape, -1)
     variable[allowed] = program.add_columns(-nodes[allowed], integer=True)
     one_label = program.add_rows(len(nodes), lower=1, upper=1)
     program.add_entries(one_label[allowed.nonzero()[0]], variable[allowed], 1)
@@ -169,8 +175,10 @@ def _add_conflicts(program: Program, variable: np.ndarray, scopes: np.ndarray, b
     entries = np.argwhere(barred)
     columns = variable[scopes[entries[:, 0]], entries[:, 1:]]
     possible = (columns >= 0).all(1)
-    entries, columns = entries[possible], columns[possible]
-    opens_row, others = np.diff(entries[:, :-1], axis=0, prepend=-1).any(1), scopes.shape[1] - 1
+    entries = entries[possible]
+    columns = columns[possible]
+    opens_row = np.diff(entries[:, :-1], axis=0, prepend=-1).any(1)
+    others = scopes.shape[1] - 1
     rows = program.add_rows(opens_row.sum(), lower=-np.inf, upper=others)
     program.add_entries(rows[np.cumsum(opens_row) - 1], columns[:, -1], 1)
     program.add_entries(rows.repeat(others), columns[opens_row, :-1].ravel(), 1)
@@ -181,7 +189,9 @@ def _add_counts(program: Program, variable: np.ndarray, counts: Counts) -> None:
     weights, lower, upper = _in_whole_numbers(counts)
     columns = variable[counts.nodes, counts.labels]
     # A label that is ruled out adds nothing, but its row stays.
-    rows, weights, columns = counts.rows[columns >= 0], weights[columns >= 0], columns[columns >= 0]
+    rows = counts.rows[columns >= 0]
+    weights = weights[columns >= 0]
+    columns = columns[columns >= 0]
     large = np.bincount(rows, abs(weights) > _BASE, len(lower)) > 0
     numbers = np.zeros(len(lower), int)
     numbers[~large] = program.add_rows((~large).sum(), lower=lower[~large], upper=upper[~large])
@@ -197,7 +207,8 @@ def _in_whole_numbers(counts: Counts) -> tuple[np.ndarray, ...]:
     """Return the least whole weights and bounds that say the same. Fractions get the benefit of the doubt."""
     assert counts.given is not None
     weights, lower, upper = (np.asarray(parts[:-1], float).sum(0) for parts in counts.given)
-    rows, count = counts.rows, len(lower)
+    rows = counts.rows
+    count = len(lower)
     quantum = np.spacing(2 * np.bincount(rows, abs(weights), count) + 1e-200)
     whole = np.round(weights / quantum[rows])
     doubt = np.bincount(rows, counts.given.weights[-1] + abs(weights - whole * quantum[rows]), count)

@@ -9,12 +9,7 @@ from jax import Array, lax
 
 from dalcrf._data.arrays import namespace
 from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import (
-    Count,
-    Flag,
-    Labels,
-    Tensor,
-)
+from dalcrf._data.shapes import Count, Flag, Labels, Tensor
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.scores import finite
 from dalcrf._method.scores import Scores
@@ -27,7 +22,8 @@ def spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
     if namespace(scores, old, new) is not np:
         return _spliced(scores, old, new)
     # Late in a search few labels differ, and the rest of the graph need not be read.
-    involved, labels = old != new, old.copy()
+    involved = old != new
+    labels = old.copy()
     edges = np.flatnonzero(
         (involved.take(scores.ends[:, 0]) | involved.take(scores.ends[:, 1])) & scores.live
     )
@@ -38,7 +34,8 @@ def spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
 
 
 def _spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
-    xp, inside = namespace(scores, old, new), (old != new)[scores.ends]
+    xp = namespace(scores, old, new)
+    inside = (old != new)[scores.ends]
     region = components(scores.ends, scores.live & inside.all(1), len(old))
     on_nodes, on_edges = (
         finite(a) - finite(b) for a, b in zip(scores.terms(new), scores.terms(old), strict=True)

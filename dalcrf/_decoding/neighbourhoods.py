@@ -20,12 +20,17 @@ _PATIENCE = 8  # It stops when each node has been free so many times, on average
 
 def improve(task: Task, labels: Labels, seed: np.ndarray, deadline: float) -> Labels:
     """Improve a labelling of a max-normalised task that has no counts."""
-    (allowed, groups), scores, chance = structure(task), scores_of(HOST, task), np.random.default_rng(seed)
-    count, pairs = len(labels), links_of(task.graph.scopes).astype(np.int32)
+    allowed, groups = structure(task)
+    scores = scores_of(HOST, task)
+    chance = np.random.default_rng(seed)
+    count = len(labels)
+    pairs = links_of(task.graph.scopes).astype(np.int32)
     # A forbidden entry costs more than all others together, so that fewer of them is a gain.
     penalty = 1 - 2 * sum(len(own) * own.min(where=own > FORBIDDEN / 2, initial=0) for own in scores)
     scores = [own.clip(min=-penalty) for own in scores]
-    size, idle, best = 16.0, 0.0, _total(task, scores, labels)
+    size = 16.0
+    idle = 0.0
+    best = _total(task, scores, labels)
     while idle < _PATIENCE * count and time.monotonic() < deadline:
         lengths = scipy.sparse.csr_array(
             (chance.exponential(size=len(pairs)), tuple(pairs.T)), (count, count)

@@ -43,7 +43,8 @@ def eliminate(found: Solutions, task: Task, wanted: Mask, seconds: Scalar, whole
     usable = wanted & ~np.isin(task.components, task.components[counted]) & _fit(task, wanted, together=True)
     if not usable.any() or (whole and (usable != wanted).any()):
         return found
-    part, seconds = task.part(usable), float(seconds)
+    part = task.part(usable)
+    seconds = float(seconds)
     plan = whole_plan(*structure(part), seconds) if whole else make_plan(*structure(part), seconds=seconds)
     if plan is None or not plan.solved.any():
         return found
@@ -62,12 +63,14 @@ def search(found: Solutions, task: Task, wanted: Mask, seconds: Scalar, seed: Se
         share = (end - time.monotonic()) / math.sqrt(len(owners) - turn)
         if share <= 0 and not (task.forbids or task.counts):
             break
-        part, labels = task.part(nodes := task.components == owner), found.labels[nodes]
+        part = task.part(nodes := task.components == owner)
+        labels = found.labels[nodes]
         if part.score(labels) == -np.inf:
             share = max(share, _LEAST_SHARE * float(seconds))
         if share > 0:
             labels, bound, solved = _improved(part, labels, seed, share)
-            bounds, lower = found.bounds[nodes], bound < found.bounds[nodes].sum(dtype=float)
+            bounds = found.bounds[nodes]
+            lower = bound < found.bounds[nodes].sum(dtype=float)
             bounds = np.where(np.arange(len(labels)) == 0, bound, 0) if lower else bounds
             found = _updated(found, nodes, labels, bounds, solved)
     return found
@@ -85,7 +88,8 @@ def _improved(part: Task, labels: Labels, seed: Seed, seconds: float) -> Result:
 
 def _fit(task: Task, wanted: Mask, *, together: bool = False) -> Mask:
     """Mark the nodes of the wanted components whose tables are small enough, each alone or all together."""
-    count, room = len(wanted), memory_limit(on_host=True) / _BYTES_PER_ENTRY
+    count = len(wanted)
+    room = memory_limit(on_host=True) / _BYTES_PER_ENTRY
     entries = task.per_component((math.prod(shape[2:]) for shape in task.weight_shapes()), count)
     entries = entries * (sum_by(task.components, wanted.astype(np.int32), count) > 0)
     if together:
@@ -100,5 +104,7 @@ def _updated(
     found = Solutions(*map(np.array, found))
     # A bound must stay above a score that is summed in shorter floats.
     bounds = np.maximum(bounds, FORBIDDEN) * (1 - 4 * np.finfo(found.bounds.dtype).eps)
-    found.labels[nodes], found.bounds[nodes], found.solved[nodes] = labels, bounds, solved
+    found.labels[nodes] = labels
+    found.bounds[nodes] = bounds
+    found.solved[nodes] = solved
     return found

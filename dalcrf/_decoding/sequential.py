@@ -53,7 +53,9 @@ def pass_in_order(
     watch: Watch,
 ) -> Incumbents:
     """Improve the labellings and the bounds of the components with loops. A round counts as an epoch."""
-    backend, xp, sizes = rule.backend, rule.backend.xp, rule.sizes
+    backend = rule.backend
+    xp = rule.backend.xp
+    sizes = rule.sizes
     passes, history = backend.call(_lay_out, order, scores)
     size = len(scores.ends) * scores.nodes.shape[1]
     between = np.int32(np.clip(_SCORES_PER_LOOK // size, _FEWEST_ROUNDS, _MOST_ROUNDS))
@@ -67,7 +69,9 @@ def pass_in_order(
         history, bounds, labels = backend.update(
             advance, history, passes, since_restart[rule.components], rounds
         )
-        bounds, labels, taken = as_array(bounds), as_array(labels), taken + rounds
+        bounds = as_array(bounds)
+        labels = as_array(labels)
+        taken = taken + rounds
         since_restart = xp.where(
             rule.total(bounds - found.bounds) > 0, 0, since_restart + rounds.astype(sizes.dtype)
         )
@@ -76,8 +80,10 @@ def pass_in_order(
         found = rule.refined(found._replace(epochs=taken), pending, found.scores)
         watch(found)
         gap = rule.total(found.bounds - found.scores)
-        gaps, fell = rule.in_tolerances(gap, found), gap < _FALL * mark
-        mark, marked = xp.where(fell, gap, mark), xp.where(fell, taken, marked)
+        gaps = rule.in_tolerances(gap, found)
+        fell = gap < _FALL * mark
+        mark = xp.where(fell, gap, mark)
+        marked = xp.where(fell, taken, marked)
         patience = xp.where(gaps > sizes, xp.maximum(marked, _PATIENCE), 3 * between)
         loss = -rule.total(found.bounds) / found.unit
         aim = xp.where(sizes > SMALL, xp.clip(_RELATIVE_AIM * loss, sizes**0.5, sizes), 0)

@@ -51,7 +51,8 @@ class BeliefWeights(NamedTuple):
         Nothing in a belief is positive, so rounding changes it by a few ε of its size. Each share is lowered
         by as much. Every message then errs upwards, and the bound holds beside penalties of any size.
         """
-        ways, eps = jnp.maximum(jnp.maximum(parents, children), 1), epsilon(parents)
+        ways = jnp.maximum(jnp.maximum(parents, children), 1)
+        eps = epsilon(parents)
         whole = 1 - (parents + children) * eps / 2
         return cls(jnp.maximum(whole / ways - 3 * eps, 0), (ways - parents) / ways * (whole - 3 * eps))
 
@@ -129,7 +130,8 @@ class Chunked(Passes):
         return values
 
     def round(self, history: MessageHistory, momentum: Tensor) -> tuple[MessageHistory, PerClique]:
-        plan, factors = self.schedule, (momentum[self.schedule.earlier], momentum[:, None])
+        plan = self.schedule
+        factors = (momentum[self.schedule.earlier], momentum[:, None])
         messages, received = map(moved_on, history[:2], history[2:], factors)
         received, (messages, _) = self._sweep(self.nodes + received, messages, upward=False)
         below = self.nodes + received
@@ -141,7 +143,8 @@ class Chunked(Passes):
         return labels_of(assign(self.schedule, self.nodes + history[1], self.pairs))
 
     def _sweep(self, scores: NodeRows, opposite: Tables, *, upward: bool) -> tuple[NodeRows, Kept]:
-        plan, backward = self.schedule, self.schedule.backward(upward)
+        plan = self.schedule
+        backward = self.schedule.backward(upward)
 
         def send(beliefs: Tables, chunk: tuple[PairScores, Tables, PerClique, Mask | None]) -> tuple:
             pairs, opposite, share, way = chunk

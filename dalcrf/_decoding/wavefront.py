@@ -69,12 +69,14 @@ def diagonals(edges: EdgeList, num_nodes: int, entries: int) -> Diagonals | None
         entries: The most numbers that an array will hold for one place.
     """
     real = np.flatnonzero(edges[:, 0] >= 0).astype(np.int32)
-    first, second = edges[:, 0][real], edges[:, 1][real]
+    first = edges[:, 0][real]
+    second = edges[:, 1][real]
     span = second - first
     if len(span) == 0 or span.min() != 1:
         return None
     spans = np.flatnonzero(np.bincount(span)).tolist()
-    slope, width = len(spans) // 2, spans[len(spans) // 2]
+    slope = len(spans) // 2
+    width = spans[len(spans) // 2]
     height = int(second.max()) // width + 1
     if spans not in ([1, width], [1, width - 1, width, width + 1]) or min(height, width) < _VECTOR:
         return None
@@ -91,12 +93,14 @@ def diagonals(edges: EdgeList, num_nodes: int, entries: int) -> Diagonals | None
 
     step, lane = moved(*np.indices((height, width), np.int32))
     pixels = ((step + _MARGIN) * lanes + lane).ravel()[:num_nodes]
-    node, edge = np.full(steps * lanes, -1, np.int32), np.full((len(spans), steps * lanes), -1, np.int32)
+    node = np.full(steps * lanes, -1, np.int32)
+    edge = np.full((len(spans), steps * lanes), -1, np.int32)
     node[pixels] = np.arange(len(pixels))
     shifts = []
     for own, slots in zip(spans, edge, strict=True):
         ahead, aside = moved(*((0, 1) if own == 1 else (1, own - width)))
-        shift, chosen = Shift(abs(ahead), abs(aside), ahead < 0), span == own
+        shift = Shift(abs(ahead), abs(aside), ahead < 0)
+        chosen = span == own
         ends = pixels[first[chosen]], pixels[second[chosen]]
         if (ends[1] - ends[0] != ahead * lanes + aside).any():
             return None
@@ -126,13 +130,15 @@ class Wavefront(Passes):
     @classmethod
     def of(cls, plan: Diagonals, scores: Scores) -> "Wavefront":
         """Lay out the scores."""
-        dtype, lanes = scores.nodes.dtype, plan.node.shape[1]
+        dtype = scores.nodes.dtype
+        lanes = plan.node.shape[1]
 
         def placed(rows: Tensor, index: Tensor) -> Tensor:
             # A step at a time, so that no second copy is made to be transposed.
             return lax.map(lambda own: finite(jnp.moveaxis(rows[own.clip(0)], 0, -1)), index)
 
-        shared, live = scores.pairs.finite(), [(edge >= 0) & scores.live[edge] for edge in plan.edge]
+        shared = scores.pairs.finite()
+        live = [(edge >= 0) & scores.live[edge] for edge in plan.edge]
 
         def arranged(edge: Tensor) -> PairScores:
             return shared.map_edges(lambda array: placed(jnp.moveaxis(array, -1, 0), edge))
@@ -154,7 +160,8 @@ class Wavefront(Passes):
         return values.ravel()[self.diagonals.place]
 
     def round(self, history: MessageHistory, momentum: Tensor) -> tuple[MessageHistory, Tensor]:
-        last, own = history[0], len(self.nodes) - history[0]
+        last = history[0]
+        own = len(self.nodes) - history[0]
         messages, bounds = self._backward(self._forward(history[1:], last, own, momentum), own)
         return (own, *messages), bounds.reshape(momentum.shape)
 
@@ -197,7 +204,8 @@ class Wavefront(Passes):
         return lax.fori_loop(np.int32(_MARGIN), self.diagonals.end + 1, turn, (messages, blank))[0]
 
     def _backward(self, messages: Messages, own: Count) -> tuple[Messages, PerClique]:
-        shifts, end = self.diagonals.shifts, self.diagonals.end
+        shifts = self.diagonals.shifts
+        end = self.diagonals.end
 
         def turn(index: Count, carry: tuple[Messages, list, PerClique]) -> tuple[Messages, list, PerClique]:
             step = in_big_loop(end - index)
@@ -223,7 +231,9 @@ class Wavefront(Passes):
         self, step: Count, beliefs: Tables, opposite: list[Tables], *, backward: bool
     ) -> tuple[list[Tables], PerClique]:
         """Return a step's messages in each direction, and the sum of the peaks that were taken from them."""
-        share, messages, peaks = _at(self.shares.sent, step), [], []
+        share = _at(self.shares.sent, step)
+        messages = []
+        peaks = []
         for (pairs, live, shift), own in zip(
             self._directions(step, incoming=backward), opposite, strict=True
         ):

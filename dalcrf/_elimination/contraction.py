@@ -46,7 +46,8 @@ def marginalise(
         return tuple(_sum_to(marginal, shape) for shape in shapes)
     if xp is np and step.matrices and (found := _matrix_product(*operands)):
         ratio = np.divide(marginal[0], np.maximum(found.product, _TINY, out=found.product), out=found.product)
-        small, large = found.small * (ratio @ found.large.mT), found.large
+        small = found.small * (ratio @ found.large.mT)
+        large = found.large
         large *= found.small.mT @ ratio
         return small.transpose(2, 0, 1), large.transpose(1, 0, 2)
 
@@ -120,7 +121,8 @@ def _in_pieces(
 
 def _cuts(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
     """Cut all axes but the first into pieces, the last one least."""
-    room, axes = _PIECE // shape[0], []
+    room = _PIECE // shape[0]
+    axes = []
     for length in shape[:0:-1]:
         stride = min(max(room, 1), length)
         axes.append([slice(first, first + stride) for first in range(0, length, stride)])

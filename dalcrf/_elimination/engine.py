@@ -44,8 +44,14 @@ class ExactEngine(Engine):
         self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
     ) -> Maximum:
         assert self.plan is not None
-        xp, dtype, live, count = backend.xp, task.weight.dtype, task.weight > 0, len(task.weight)
-        scores, nodes, edges, factors = scores_of(backend, task), None, None, []
+        xp = backend.xp
+        dtype = task.weight.dtype
+        live = task.weight > 0
+        count = len(task.weight)
+        scores = scores_of(backend, task)
+        nodes = None
+        edges = None
+        factors = []
         if wanted is not Wanted.VALUE:
             values, tables = passes.marginals(self.plan, scores)
             nodes, edges, *factors = (own.astype(dtype) for own in tables)
@@ -61,18 +67,18 @@ class ExactEngine(Engine):
         # A traced mask may cut what was planned as one component into parts, which cannot be weighed apart.
         uneven = (live & ~xp.isclose(task.weight, weight, 1e-4, 0)).any()
         status = xp.where(uneven, np.int32(Status.INVALID), np.int32(Status.CONVERGED))
-        zero, shape = (
-            np.zeros((), dtype),
-            (task.graph.num_edges * (wanted is not Wanted.VALUE), 2, task.num_labels),
-        )
+        zero = np.zeros((), dtype)
+        shape = (task.graph.num_edges * (wanted is not Wanted.VALUE), 2, task.num_labels)
         report = zero, zero, zero, np.int32(0), xp.where(verdict == RUNNING, status, verdict)
-        multipliers, marks = Multipliers(xp.zeros(shape, dtype)), (self.components, infeasible)
+        multipliers = Multipliers(xp.zeros(shape, dtype))
+        marks = (self.components, infeasible)
         return Maximum(nodes, edges, multipliers, value.astype(dtype), False, *report, *marks, tuple(factors))
 
 
 def scores_of(backend: Backend, task: Task) -> list[Tensor]:
     """Return an inference task's scores in units of γ, with each masked node held to label 0."""
-    xp, live = backend.xp, task.weight[:, None] > 0
+    xp = backend.xp
+    live = task.weight[:, None] > 0
     scores = [xp.where(live | (np.arange(task.num_labels) == 0), task.graph.node_offsets, FORBIDDEN)]
     for group, own in zip(task.groups(), task.offsets, strict=True):
         scores.append(cliques_first(xp.where(group.weight > 0, own.tables(), 0)))
@@ -82,7 +88,8 @@ def scores_of(backend: Backend, task: Task) -> list[Tensor]:
 
 def structure(task: Task) -> tuple[Mask, list[Group]]:
     """Return what a plan is made from: the labels that may be allowed, and the cliques that may be live."""
-    live, offsets = possibly(task.weight > 0), task.graph.node_offsets
+    live = possibly(task.weight > 0)
+    offsets = task.graph.node_offsets
     allowed = True if offsets is None else possibly(offsets > FORBIDDEN)
     groups = [Group(live_edges(own.nodes, live), (len(own.nodes), *own.shape[2:])) for own in task.groups()]
     return np.where(live[:, None], allowed, np.arange(task.num_labels) == 0), groups

@@ -84,10 +84,13 @@ def _search(
         (np.ones(len(indices)), np.array(indices, np.int32), np.array(starts, np.int32)), (len(sizes),) * 2
     )
     neighbours = [list(indices[start:end]) for start, end in itertools.pairwise(starts)]
-    bits, best, effort = np.log2(sizes).tolist(), None, 0.0
+    bits = np.log2(sizes).tolist()
+    best = None
+    effort = 0.0
     for tries, nodes in enumerate(_candidates(adjacency, neighbours, bits), 1):
         order = _measure(nodes, neighbours, bits)
-        best, effort = order if best is None or order.bits < best.bits else best, effort + order.effort
+        best = order if best is None or order.bits < best.bits else best
+        effort = effort + order.effort
         cost = per_entry * 2 ** min(best.bits, HOPELESS)
         if best.bits > HOPELESS or cost > 1000 * seconds:  # More luck with ties would not be enough.
             if tries > 1:
@@ -108,7 +111,8 @@ def _candidates(
     adjacency: scipy.sparse.csr_array, neighbours: list[list[int]], bits: list[float]
 ) -> Iterator[list[int]]:
     """Yield greedy orders, and breadth-first sweeps, which are far better on grids."""
-    count, chance = len(bits), random.Random(0)
+    count = len(bits)
+    chance = random.Random(0)
     for turn in itertools.count():
         if adjacency.nnz < 2 * HOPELESS * count:  # Some node of a denser graph has that many neighbours.
             fill_cost, noise = (chance.choice((1, 3, 10)), chance.choice((1, 4, 10))) if turn else (100, 0)
@@ -163,7 +167,8 @@ def _measure(nodes: list[int], neighbours: list[list[int]], bits: list[float]) -
     scopes = [
         {place[other] for other in neighbours[node] if place[other] > at} for at, node in enumerate(nodes)
     ]
-    widths, cliques = [], []
+    widths = []
+    cliques = []
     for at, scope in enumerate(scopes):
         scope.discard(at)
         widths.append(len(scope))

@@ -30,7 +30,8 @@ Tick = Callable[[float], object]
 
 def log_partition(plan: Plan, scores: Sequence[Tensor]) -> PerClique:
     """Return [nodes], with each piece's log Z."""
-    xp, values = namespace(plan, scores), []
+    xp = namespace(plan, scores)
+    values = []
     with _progress(xp, plan, 1) as tick:
         for batch, leaves in _leaves(xp, plan, scores):
             values.append((batch.nodes[0], _upward(xp, batch.tree, leaves, tick)[0]))
@@ -44,7 +45,9 @@ def marginals(
 
     The gradient is the marginals, added up over the factors that share a table.
     """
-    xp, values, found = namespace(plan, scores, weight), [], []
+    xp = namespace(plan, scores, weight)
+    values = []
+    found = []
     with _progress(xp, plan, 2) as tick:
         for batch, leaves in _leaves(xp, plan, scores):
             value, operands = _upward(xp, batch.tree, leaves, tick)
@@ -71,7 +74,10 @@ def draw(plan: Plan, scores: Sequence[Tensor], noise: Tensor) -> tuple[PerClique
 
 
 def _labellings(plan: Plan, scores: Sequence[Tensor], noise: Tensor | None) -> tuple[PerClique, Tensor]:
-    xp, count, values, found = namespace(plan, scores, noise), len(plan.solved), [], []
+    xp = namespace(plan, scores, noise)
+    count = len(plan.solved)
+    values = []
+    found = []
     rows = np.arange(1 if noise is None else len(noise))
     with _progress(xp, plan, 1) as tick:
         for batch, leaves in _leaves(xp, plan, scores):
@@ -91,7 +97,8 @@ def _leaves(xp: Namespace, plan: Plan, scores: Sequence[Tensor]) -> Iterator[tup
     if plan.folded.size:
         flat += sum_by(plan.folded[1], flat[plan.folded[0]], len(flat))
     for whole in plan.batches:
-        tree, members = whole.tree, whole.nodes.shape[1]
+        tree = whole.tree
+        members = whole.nodes.shape[1]
         stride = max(_AT_ONCE // tree.stored(), 1) if xp is np and members > 1 else members
         shapes = tree.shapes[: tree.leaves]
         ends = list(itertools.accumulate(-math.prod(shape) for shape in shapes))
@@ -107,7 +114,9 @@ def _upward(
 ) -> tuple[Tensor, Operands]:
     """Return each member's value, and the operands of the steps that eliminate a node."""
     zero = np.zeros(leaves[0].shape[-1], leaves[0].dtype)
-    tables, operands, shift = dict(enumerate(leaves)), [], zero
+    tables = dict(enumerate(leaves))
+    operands = []
+    shift = zero
     for number, step in enumerate(tree.steps, tree.leaves + 1):
         small, large = (
             tables.pop(own.table, zero).transpose(own.axes).reshape(own.shape) for own in step.operands
@@ -119,7 +128,8 @@ def _upward(
             peak = constant(table).max(
                 np.delete(np.arange(table.ndim), axis).tolist(), keepdims=True, initial=FORBIDDEN
             )
-            table, shift = table - peak, shift + peak.ravel()
+            table = table - peak
+            shift = shift + peak.ravel()
         tables[number] = table
         operands.append(None if step.node is None else (small, large))
         tick(step.entries * len(zero))

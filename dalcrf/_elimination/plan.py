@@ -118,7 +118,8 @@ def whole_plan(allowed: np.ndarray, groups: Sequence[Group], seconds: float) -> 
 
 
 def _plan(allowed: np.ndarray, groups: list[Group], trees: list[tuple[_Alike, Tree]]) -> Plan:
-    sizes, solved = allowed.sum(1).clip(1), np.zeros(len(allowed), bool)
+    sizes = allowed.sum(1).clip(1)
+    solved = np.zeros(len(allowed), bool)
     for alike, _ in trees:
         solved[alike.rows[0]] = True
 
@@ -147,13 +148,17 @@ def _trees(
     sizes: np.ndarray, groups: list[Group], passes: float, seconds: float, search: float
 ) -> Iterator[tuple[_Alike, Tree | None]]:
     """Yield the pieces with their trees, or None past the budget. Finding an order may take `search`."""
-    strict, per_factor = seconds == math.inf, _PLAN_FACTOR + passes * _PASS_FACTOR
+    strict = seconds == math.inf
+    per_factor = _PLAN_FACTOR + passes * _PASS_FACTOR
     for alike in pieces(sizes > 1, groups, seconds / per_factor):
-        overhead, tree = per_factor * sum(map(len, alike.scopes)), None
+        overhead = per_factor * sum(map(len, alike.scopes))
+        tree = None
         if overhead <= seconds:
-            labels, per_entry = sizes[alike.rows[0]].max(0), passes * len(alike.rows[0]) * _PASS_ENTRY
+            labels = sizes[alike.rows[0]].max(0)
+            per_entry = passes * len(alike.rows[0]) * _PASS_ENTRY
             order = find_order(adjacency_of(alike.scopes), labels, per_entry, min(seconds, search))
-            cost, seconds = overhead + per_entry * 2 ** min(order.bits, HOPELESS), seconds - order.effort
+            cost = overhead + per_entry * 2 ** min(order.bits, HOPELESS)
+            seconds = seconds - order.effort
             if cost <= seconds and (tree := _tree(alike, labels, order, strict)):
                 seconds -= cost
         yield alike, tree
@@ -162,7 +167,8 @@ def _trees(
 def pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Alike]:
     """Find the connected pieces of at most so many factors, fewest nodes first."""
     count = len(free)
-    rows, scopes = [np.arange(count)], [groups[0].nodes]
+    rows = [np.arange(count)]
+    scopes = [groups[0].nodes]
     for nodes, _ in groups[1:]:
         own = np.where((nodes >= 0) & np.append(free, False)[nodes], nodes, -1)
         rows.append(np.flatnonzero(sum(column >= 0 for column in own.T) > 1))
@@ -173,7 +179,8 @@ def pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Alik
     counts = np.stack([np.bincount(own, minlength=piece.max(initial=-1) + 1) for own in owners], 1)
     if not (small := np.flatnonzero(counts.sum(1) <= most)).size:
         return
-    firsts, by_piece = np.cumsum(counts, 0) - counts, [np.argsort(own, kind="stable") for own in owners]
+    firsts = np.cumsum(counts, 0) - counts
+    by_piece = [np.argsort(own, kind="stable") for own in owners]
     local = np.full(count + 1, -1)
     local[by_piece[0]] = np.arange(count) - firsts[piece[by_piece[0]], 0]
     for same in _equal_rows(counts[small]):
@@ -206,14 +213,16 @@ def links_of(scopes: Sequence[np.ndarray]) -> np.ndarray:
 
 def adjacency_of(scopes: list[np.ndarray]) -> scipy.sparse.csr_array:
     """Join the nodes that share a factor. The first of the `scopes` lists the nodes."""
-    links, count = links_of(scopes), len(scopes[0])
+    links = links_of(scopes)
+    count = len(scopes[0])
     ends = tuple(np.concatenate([links, links[:, ::-1]]).T.astype(np.int32))
     return scipy.sparse.csr_array((np.ones(2 * len(links)), ends), (count, count))
 
 
 def _tree(alike: _Alike, labels: np.ndarray, order: Order, strict: bool) -> Tree | None:
     """Return the tree of an order if its tables fit in memory. Otherwise refuse, if `strict`."""
-    tree, size = None, math.inf
+    tree = None
+    size = math.inf
     if order.bits <= HOPELESS:
         factors: list[Scope] = [
             tuple(v for v in row if v >= 0) for own in alike.scopes for row in own.tolist()
@@ -242,7 +251,8 @@ def _positions(group: Group, start: int, rows: np.ndarray, labels: Sequence[np.n
 
 
 def _batch(alike: _Alike, tree: Tree, groups: list[Group], starts: np.ndarray, ranked: np.ndarray) -> Batch:
-    sizes, positions = np.array([*tree.sizes[:-1], 1]), []
+    sizes = np.array([*tree.sizes[:-1], 1])
+    positions = []
     for group, start, rows, scopes in zip(groups, starts, *alike, strict=False):
         if len(scopes):
             lengths = sizes[scopes]
@@ -265,6 +275,7 @@ def _folded(group: Group, start: int, allowed: np.ndarray, free: np.ndarray) -> 
     rows = np.flatnonzero((group.nodes[:, 0] >= 0) & (free[group.nodes].sum(1) <= 1))
     nodes = group.nodes[rows]
     owners = nodes[np.arange(len(rows)), free[nodes].argmax(1)].astype(int)
-    (at, label), held = np.nonzero(allowed[owners]), allowed.argmax(1)
+    at, label = np.nonzero(allowed[owners])
+    held = allowed.argmax(1)
     labels = [np.where(column == owners[at], label, held[column]) for column in nodes[at].T]
     return np.stack([_positions(group, start, rows[at], labels), owners[at] * allowed.shape[1] + label])

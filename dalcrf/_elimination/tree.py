@@ -67,7 +67,8 @@ class Tree(NamedTuple):
 
 def contraction_tree(factors: Sequence[Scope], labels: Sequence[int], order: list[int], members: int) -> Tree:
     """Put each table in the bucket of its first node, and empty the buckets in order, small tables first."""
-    sizes, place = (*labels, MEMBERS), {node: at for at, node in enumerate(order)} | {MEMBERS: len(order)}
+    sizes = (*labels, MEMBERS)
+    place = {node: at for at, node in enumerate(order)} | {MEMBERS: len(order)}
     scopes = [(*scope, MEMBERS) for scope in (*factors, ())]
     buckets: list[list[tuple[int, int]]] = [[] for _ in place]
     steps: list[Step] = []
@@ -83,7 +84,8 @@ def contraction_tree(factors: Sequence[Scope], labels: Sequence[int], order: lis
         file(table)
     for node, bucket in zip(order, buckets, strict=False):
         while bucket:
-            first, second = bucket.pop()[1], len(factors)
+            first = bucket.pop()[1]
+            second = len(factors)
             if bucket:
                 own = set(scopes[first])
                 near = range(len(bucket) - 1, max(len(bucket) - _PARTNERS, 0) - 1, -1)
@@ -100,7 +102,8 @@ def _step(
     tables: tuple[int, int], scopes: list[Scope], sizes: tuple[int, ...], node: int | None, members: int
 ) -> Step:
     """Lay out a step so that its last axis is long, since NumPy's inner loops run along that."""
-    small, large = scopes[tables[0]], scopes[tables[1]]
+    small = scopes[tables[0]]
+    large = scopes[tables[1]]
     groups = [
         () if node is None else (node,),
         (*[v for v in large if v in small and v != node and v != MEMBERS], MEMBERS),

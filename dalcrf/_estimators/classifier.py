@@ -191,10 +191,12 @@ class CRFClassifier(Estimator):
         graph, vocabulary = self._training_graph(examples, repeats)
         refuse_non_finite(non_finite(graph) & (weight > 0), examples)
         if self.constraints is not None:
-            edges, trained = np.asarray(graph.edges), np.where(repeats > 0, codes, VOID)
+            edges = np.asarray(graph.edges)
+            trained = np.where(repeats > 0, codes, VOID)
             refuse_breaches(self.constraints, classes, edges, np.asarray(graph.node_mask), trained)
 
-        (columns, spelling), width = vocabulary or (None, "escaped"), graph.node_features.shape[1]
+        columns, spelling = vocabulary or (None, "escaped")
+        width = graph.node_features.shape[1]
         axes = Axes(
             range(graph.num_node_types),
             _feature_names(columns, width) + [INTERCEPT] * bool(self.fit_intercept),
@@ -206,8 +208,11 @@ class CRFClassifier(Estimator):
         options = {"allowed": allowed, "pairwise": self.pairwise, "init": self._start(init, axes)}
         graph = with_intercept(graph) if self.fit_intercept else graph
         self._learn(graph, codes, weight, len(classes), **options)
-        self.classes_, self.n_features_in_ = classes, width
-        self.vocabulary_, self.spelling_, self.class_weight_ = columns, spelling, by_class
+        self.classes_ = classes
+        self.n_features_in_ = width
+        self.vocabulary_ = columns
+        self.spelling_ = spelling
+        self.class_weight_ = by_class
         if self.l1:
             self._drop_unused_features()
         return self
@@ -251,8 +256,10 @@ class CRFClassifier(Estimator):
         nodes = as_matrix(state_features, names + intercept, labels, "state_features")
         pairs = as_matrix(transition_features, labels, labels, "transition_features")
         entropy = Exact() if crf.entropy is None else crf.entropy
-        crf.model_, crf.certificate_ = Model(nodes[None], pairs[None, None], entropy), None
-        crf.vocabulary_, crf.n_features_in_ = dict(zip(map(as_feature, names), itertools.count())), len(names)
+        crf.model_ = Model(nodes[None], pairs[None, None], entropy)
+        crf.certificate_ = None
+        crf.vocabulary_ = dict(zip(map(as_feature, names), itertools.count()))
+        crf.n_features_in_ = len(names)
         crf.spelling_ = spelling_of(names, spelling)
         if isinstance(crf.class_weight, str):
             raise ValueError(
@@ -299,7 +306,8 @@ class CRFClassifier(Estimator):
             >>> [labels.tolist() for labels, chance in crf.predict_top_k([[{"word": "york"}]], 5)[0]]
             [['B-LOC'], ['O']]
         """
-        tagging, k = self._tagging(X, known, allowed), as_count(k, "k", 1)
+        tagging = self._tagging(X, known, allowed)
+        k = as_count(k, "k", 1)
         return [
             [(self._labels(example, codes), value) for codes, value in tagging.ranked(number, k)]
             for number, example in enumerate(tagging.examples)
@@ -309,7 +317,8 @@ class CRFClassifier(Estimator):
     def score(self, X: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Return the share of labelled nodes, or pixels, that are predicted right. Any of a set is right."""
         tagging = self._tagging(X)
-        examples, classes = tagging.examples, self.classes_.tolist()
+        examples = tagging.examples
+        classes = self.classes_.tolist()
         labels = read_labels(y, examples, "y")
         values = labels_in_use(labels, examples)
         if self.classes is None:
@@ -321,7 +330,9 @@ class CRFClassifier(Estimator):
         totals = np.zeros(3)
         for example, *parts in zip(examples, truths, weights, self._codes(tagging), strict=True):
             if parts[0].ndim == 1:
-                truth, weight, guess = parts[0], node_means(example, parts[1]), parts[2]
+                truth = parts[0]
+                weight = node_means(example, parts[1])
+                guess = parts[2]
             else:
                 truth, weight, guess = (shaped(example, part) if part.ndim == 1 else part for part in parts)
             weight = weight * ((truth >= 0) & (guess >= 0))
@@ -344,7 +355,8 @@ class CRFClassifier(Estimator):
     @property
     def transition_features_(self) -> dict[tuple[Any, Any], float]:
         """{(label, next label): weight}, if all edges have one table. A label with only zeros lists one."""
-        weights, labels = np.asarray(self.model_.edge_weights), self.classes_.tolist()
+        weights = np.asarray(self.model_.edge_weights)
+        labels = self.classes_.tolist()
         if weights.shape[:2] != (1, 1):
             raise AttributeError(
                 "Each edge type and feature has its own table here: see model_.edge_weights."
@@ -364,7 +376,8 @@ class CRFClassifier(Estimator):
         """
         check_is_fitted(self)
         weights = np.asarray(self.model_.node_weights)[:, : self.n_features_in_]
-        names, n = self._row_names(weights), as_count(n, "n", 0)
+        names = self._row_names(weights)
+        n = as_count(n, "n", 0)
         return {
             label: [(names[row], float(own[row])) for row in np.argsort(-own, kind="stable")[:n]]
             for label, own in zip(self.classes_.tolist(), np.concatenate(weights).T, strict=True)
@@ -403,7 +416,9 @@ class CRFClassifier(Estimator):
     def _tagging(self, X: Any, known: Any = None, allowed: Any = None) -> Tagging:
         if not self.__sklearn_is_fitted__():  # scikit-learn's own check is a tenth of a sentence's time.
             check_is_fitted(self)
-        examples, columns, classes = as_examples(X), self.vocabulary_, self.classes_
+        examples = as_examples(X)
+        columns = self.vocabulary_
+        classes = self.classes_
         if examples and isinstance(examples[0], Graph) != (columns is None):
             kind = "graphs" if columns is None else "lists of feature dicts"
             raise TypeError(f"This CRFClassifier was fitted on {kind}, so it predicts only those.")

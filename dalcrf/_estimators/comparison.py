@@ -37,7 +37,8 @@ class Comparison(NamedTuple):
 
 def compare(truth: Any, predicted: Any, ignore_label: Any, classes: Any, sample_weight: Any) -> Comparison:
     """Check the examples against each other, and pool their nodes."""
-    (truth, flat), (predicted, _) = _examples(truth), _examples(predicted)
+    truth, flat = _examples(truth)
+    predicted, _ = _examples(predicted)
     if len(truth) != len(predicted):
         raise ValueError(f"truth has {len(truth)} examples, but predicted has {len(predicted)}.")
     for number, (true, guessed) in enumerate(zip(truth, predicted, strict=True)):
@@ -60,7 +61,8 @@ def compare(truth: Any, predicted: Any, ignore_label: Any, classes: Any, sample_
     weight = _weights([sample_weight] if flat and sample_weight is not None else sample_weight, truth)
     if not weight[kept].any():
         raise ValueError("There is nothing to score: no node has both a true label and a weight.")
-    true, guessed = true[kept], np.where(valid[guessed], guessed, VOID)[kept]
+    true = true[kept]
+    guessed = np.where(valid[guessed], guessed, VOID)[kept]
     values = _choose_candidates(values, true, guessed)
     _refuse_mismatch(_in_use(values, true), _in_use(values, guessed), ignore_label, classes)
     examples = np.arange(len(truth), dtype=np.int32).repeat([own.size for own in truth])

@@ -86,7 +86,8 @@ class Estimator(BaseEstimator):
         """Fit. Nodes of weight 0 are dropped, and so are those with a negative code unless `latent`."""
         checked_method(self.method)
         weight = weight * (np.asarray(graph.node_mask) & (bool(self.latent) | (codes >= 0)))
-        graph, entropy = graph.replace(node_mask=weight > 0), self.entropy
+        graph = graph.replace(node_mask=weight > 0)
+        entropy = self.entropy
         if self._chooses_entropy():
             latent = bool((codes[weight > 0] < 0).any())
             entropy = choose_entropy(graph, weight, num_labels, latent=latent, slots=self.slots)
@@ -97,7 +98,8 @@ class Estimator(BaseEstimator):
         if isinstance(self.random_state, _DRAWN):
             key[1] = check_random_state(self.random_state).randint(2**31 - 1)
         result = fit_latent(graph, np.where(codes < 0, NO_LABEL, codes), key=key, **options)
-        self.model_, self.certificate_ = jax.device_get(result.model), FitCertificate.of(result)
+        self.model_ = jax.device_get(result.model)
+        self.certificate_ = FitCertificate.of(result)
 
     def _start(self, init: Any, axes: Axes) -> Model | None:
         """Return the weights to start from, for a fit whose weights have these axes."""
@@ -142,7 +144,8 @@ def with_intercept(graph: Graph) -> Graph:
 def chunks(sizes: Sequence[int], *, on_host: bool = False) -> Iterator[slice]:
     """Cut examples, each of so many numbers, into runs that are predicted in bounded memory."""
     budget = min(_CHUNK_NUMBERS, memory_limit(on_host=on_host) / _BYTES_PER_NUMBER)
-    starts, held = [], np.inf
+    starts = []
+    held = np.inf
     for position, size in enumerate(sizes):
         if held + size > budget:
             starts.append(position)

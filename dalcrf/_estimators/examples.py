@@ -122,7 +122,8 @@ def _is_pair(example: list[Any] | tuple[Any, ...]) -> bool:
 def _as_sentence(example: Any, number: int) -> Sentence:
     if not isinstance(example, Iterable) and hasattr(example, "items"):  # pycrfsuite.ItemSequence
         return Sentence(example.items(), from_crfsuite=True)
-    found, advice = f"is a {type(example).__name__}", "Put one sentence in a list."
+    found = f"is a {type(example).__name__}"
+    advice = "Put one sentence in a list."
     if isinstance(example, Iterable) and not isinstance(example, Mapping | str | bytes):
         tokens = list(example)
         if not (others := [token for token in tokens if not is_token(token)]):

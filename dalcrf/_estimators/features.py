@@ -103,7 +103,8 @@ class Vocabulary(NamedTuple):
     def rows(self, sentences: list[Sentence]) -> scipy.sparse.csr_array:
         """Return a row per token, without the features that have no column."""
         spelling = "crfsuite" if self.spelling == EITHER else self.spelling
-        entries, column = _Entries(spelling), self.columns.get
+        entries = _Entries(spelling)
+        column = self.columns.get
         for tokens, _, from_crfsuite in sentences:
             names = entries.add(tokens)
             if from_crfsuite and spelling != "crfsuite":
@@ -117,7 +118,8 @@ class Vocabulary(NamedTuple):
 
     def _column_of_crfsuite(self, name: str) -> int:
         """Find a name in which CRFsuite wrote a colon for our `=`. Any of its colons may be that one."""
-        plain, spell = name.replace("\\=", "="), _SPELLINGS[self.spelling][0]
+        plain = name.replace("\\=", "=")
+        spell = _SPELLINGS[self.spelling][0]
         splits = (f"{spell(plain[:i])}={plain[i + 1 :]}" for i, sign in enumerate(plain) if sign == ":")
         return next((self.columns[n] for n in (name, plain, *splits) if n in self.columns), _UNSEEN)
 
@@ -136,7 +138,10 @@ class _Entries:
         """Add a row per token, and return the names of its entries, whose columns the caller adds."""
         # Tagging spends most of its time here, so the common cases call no function of ours.
         names: list[str] = []
-        first, separator, places, values = self.ends[-1], self.separator, self.places, self.values
+        first = self.ends[-1]
+        separator = self.separator
+        places = self.places
+        values = self.values
         for token in tokens:
             if type(token) is not dict and not isinstance(token, Mapping):
                 names += [name if type(name) is str else _text(name) for name in token]
@@ -161,7 +166,8 @@ class _Entries:
 
     def rows(self, width: int) -> scipy.sparse.csr_array:
         columns = np.fromiter(self.columns, np.int32, len(self.columns))
-        values, kept = np.ones(len(columns), np.float32), columns != _UNSEEN
+        values = np.ones(len(columns), np.float32)
+        kept = columns != _UNSEEN
         with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
             values[self.places] = np.array(self.values, np.float32)
         ends = np.array(self.ends, np.int32)

@@ -35,7 +35,8 @@ class Labels(NamedTuple):
     def of(cls, arrays: Iterable[np.ndarray]) -> "Labels":
         """Read what `as_labels` gave for each example."""
         seen: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
-        places, dtypes = [], set()
+        places = []
+        dtypes = set()
         for number, labels in enumerate(arrays):
             own, inverse = (labels, ...) if labels.dtype == object else np.unique(labels, return_inverse=True)
             try:
@@ -104,7 +105,8 @@ def refuse_negative_classes(values: Collection[Any], ignore_label: Any) -> None:
 def refuse_doubtful(values: Collection[Any], ignore_label: Any, classes: Collection[Any] = ()) -> None:
     """Refuse labels that would count as classes, but probably are none. Those in `classes` are."""
     found = [label for value in values for label in members(value) if not is_void(label, ignore_label)]
-    doubtful, every = [label for label in found if label not in classes], {*classes, *found}
+    doubtful = [label for label in found if label not in classes]
+    every = {*classes, *found}
     spellings = collections.defaultdict(set)
     for label in (*every, ignore_label):
         if isinstance(label, str | bytes):

@@ -110,10 +110,13 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
             sample_weight: One number for each row.
             init: Weights to start from: a `Model` of this fit's shapes, or a fitted `MultiLabelCRF`.
         """
-        given, label_names = X, column_names(y)
-        X, y = _finite(check_array(X, estimator=self, **_TABLES)), _as_table(y)
+        given = X
+        label_names = column_names(y)
+        X = _finite(check_array(X, estimator=self, **_TABLES))
+        y = _as_table(y)
         codes = _as_codes(y, X.shape[0], "y")
-        present, weight = codes != VOID, _row_weights(sample_weight, len(y))
+        present = codes != VOID
+        weight = _row_weights(sample_weight, len(y))
         for column in range(y.shape[1]):
             _refuse_signs(y[:, column], codes[:, column], f"Column {column} of y")
         if not present.any():
@@ -124,7 +127,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         if not weight.any():
             raise ValueError("Every labelled row has a weight of zero, so there is nothing to learn from.")
         by_class = None if self.class_weight is None else _class_weights(self.class_weight, codes, weight)
-        labels, edges = y.shape[1], label_edges(self.structure, codes, weight)
+        labels = y.shape[1]
+        edges = label_edges(self.structure, codes, weight)
         require_memory(
             16 * len(y) * _row_size(X, labels, edges),
             f"A graph of {len(y):,} rows, each with {labels:,} labels and {len(edges):,} pairs,",
@@ -136,7 +140,9 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         self._learn(graph, codes.ravel(), weight.repeat(labels), 2, init=init)
         validate_data(self, given, skip_check_array=True)  # Keeps the number and the names of the features.
         dtype = np.array(y[present].tolist()).dtype if y.dtype == object else y.dtype
-        self.edges_, self.values_, self.label_names_ = edges, np.array([0, 1], dtype), label_names
+        self.edges_ = edges
+        self.values_ = np.array([0, 1], dtype)
+        self.label_names_ = label_names
         self.class_weight_ = by_class
         return self
 
@@ -166,7 +172,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose labels are all right. Missing labels are left out."""
-        predicted, y = self.predict(X), self._in_order(y, "y")
+        predicted = self.predict(X)
+        y = self._in_order(y, "y")
         codes = self._given(y[:, None] if y.ndim == 1 else y, len(predicted), "y")
         _refuse_signs(y, codes, "y")
         weight = _row_weights(sample_weight, len(codes)) * (codes != VOID).any(axis=1)
@@ -178,7 +185,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         return reordered(_as_table(table), column_names(table), self.label_names_, name, "training")
 
     def _given(self, table: np.ndarray, rows: int, name: str) -> np.ndarray:
-        codes, labels = _as_codes(table, rows, name), len(self.model_.node_weights)
+        codes = _as_codes(table, rows, name)
+        labels = len(self.model_.node_weights)
         if codes.shape[1] != labels:
             raise ValueError(f"{name} has {codes.shape[1]} columns, but there are {labels} labels.")
         return codes
@@ -190,8 +198,10 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
     def _scores(self, X: Any, known: Any) -> Iterator[ModelScores]:
         """Score as many rows at a time as fit in bounded memory."""
         check_is_fitted(self)
-        X, labels = _finite(validate_data(self, X, reset=False, **_TABLES)), len(self.model_.node_weights)
-        rows, intercept = X.shape[0], self.model_.node_weights.shape[1] > X.shape[1]
+        X = _finite(validate_data(self, X, reset=False, **_TABLES))
+        labels = len(self.model_.node_weights)
+        rows = X.shape[0]
+        intercept = self.model_.node_weights.shape[1] > X.shape[1]
         unknown = np.broadcast_to(VOID, (rows, labels))
         known = unknown if known is None else self._given(self._in_order(known, "known"), rows, "known")
         for chunk in chunks([_row_size(X, labels, self.edges_)] * rows):

@@ -64,7 +64,8 @@ def as_matrix(
 ) -> np.ndarray:
     """Undo `as_dict`."""
     row, column = ({own: place for place, own in enumerate(axis)} for axis in (rows, columns))
-    matrix, values = np.zeros((len(rows), len(columns))), np.array(list(weights.values()), float)
+    matrix = np.zeros((len(rows), len(columns)))
+    values = np.array(list(weights.values()), float)
     if not np.isfinite(values).all():
         raise ValueError(f"{name} must be finite, but {[*weights][np.isfinite(values).argmin()]!r} is not.")
     matrix[[row[own] for own, _ in weights], [column[own] for _, own in weights]] = values

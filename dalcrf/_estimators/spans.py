@@ -21,7 +21,8 @@ def span_counts(nodes: Comparison) -> tuple[list[str], np.ndarray]:
 
     def spans(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give the first node of each span its end and its type, and every other node an end of 0."""
-        inside, kind = (prefixes != "O")[codes], kinds[codes]
+        inside = (prefixes != "O")[codes]
+        kind = kinds[codes]
         joined = np.isin(prefixes, _OPEN)[codes[:-1]] & np.isin(prefixes, _CONTINUING)[codes[1:]]
         joined &= (np.diff(kind) == 0) & (np.diff(nodes.examples) == 0)
         ends = np.zeros(len(codes), int)
@@ -33,7 +34,8 @@ def span_counts(nodes: Comparison) -> tuple[list[str], np.ndarray]:
         means = (totals[ends[starts]] - totals[starts]) / (ends[starts] - starts)
         return np.bincount(kind[starts], means, len(types))
 
-    (ends, kind), guessed = spans(nodes.true), spans(nodes.guessed)
+    ends, kind = spans(nodes.true)
+    guessed = spans(nodes.guessed)
     right = np.where((ends == guessed[0]) & (kind == guessed[1]), ends, 0)
     return types.tolist(), np.column_stack([weigh(right, kind), weigh(ends, kind), weigh(*guessed)])
 

@@ -75,7 +75,8 @@ class Tagging(NamedTuple):
 
     def ranked(self, number: int, k: int) -> list[tuple[np.ndarray, float]]:
         """List the codes of an example's best labellings, each with its probability."""
-        chunk, entropy = slice(number, number + 1), self.model.entropy
+        chunk = slice(number, number + 1)
+        entropy = self.model.entropy
         scores = self._scores(chunk)
         if scores.factors:
             raise ValueError(f"Example {number} cannot be ranked: it has factors, and is no chain or tree.")
@@ -83,9 +84,11 @@ class Tagging(NamedTuple):
             best = top_k(scores.nodes, scores.pairs, scores.edges, k, node_mask=scores.mask)
         except ValueError as error:
             raise ValueError(f"Example {number} cannot be ranked: {error}") from error
-        labels, values = np.asarray(best.labels), np.asarray(best.scores, float)
+        labels = np.asarray(best.labels)
+        values = np.asarray(best.scores, float)
         _require_feasible(chunk, values[0] > -np.inf)
-        labels, values = labels[values > -np.inf], values[values > -np.inf]
+        labels = labels[values > -np.inf]
+        values = values[values > -np.inf]
         log_partition = scores.marginals(Exact(entropy.strength))[1] if len(scores.nodes) else 0.0
         values = np.exp(np.minimum(values - float(log_partition), 0) / float(entropy.strength))
         return list(zip(labels, values.tolist(), strict=True))
@@ -121,7 +124,8 @@ class Tagging(NamedTuple):
     def _scores(self, chunk: slice) -> ModelScores:
         """Score a run of examples, with -inf for all that is ruled out."""
         scores = self._graph_scores(chunk) if self.vocabulary is None else self._sentence_scores(chunk)
-        nodes, pairs = scores.nodes, scores.pairs
+        nodes = scores.nodes
+        pairs = scores.pairs
         if self.known is not None:
             nodes = np.where(self.known.candidates[np.concatenate(self.known.codes[chunk])], nodes, -np.inf)
         if self.allowed is not None:
@@ -136,7 +140,8 @@ class Tagging(NamedTuple):
         assert self.vocabulary is not None
         sentences = self.examples[chunk]
         rows = self.vocabulary.rows(sentences)
-        weights, pairs = np.asarray(self.model.node_weights)[0], np.asarray(self.model.edge_weights)[0, 0]
+        weights = np.asarray(self.model.node_weights)[0]
+        pairs = np.asarray(self.model.edge_weights)[0, 0]
         nodes = rows @ weights[: self.width] + weights[self.width :].sum(0)
         if not np.isfinite(nodes.sum() + pairs.sum()):
             refuse_non_finite(non_finite(sentence_graph(sentences, rows)), sentences, chunk.start)
@@ -150,7 +155,8 @@ class Tagging(NamedTuple):
         graph = batch(in_column_order(example, columns, "training") for example in self.examples[chunk])
         count = self.model.num_labels
         if not graph.num_nodes:
-            nodes, pairs = np.zeros((0, count), np.float32), np.zeros((count, count), np.float32)
+            nodes = np.zeros((0, count), np.float32)
+            pairs = np.zeros((count, count), np.float32)
             return ModelScores(nodes, pairs, np.zeros((0, 2), np.int32), np.zeros(0, bool))
         if (width := graph.node_features.shape[1]) != self.width:
             raise ValueError(f"The examples have {width} node features, but training had {self.width}.")

@@ -82,9 +82,11 @@ def labels_in_use(labels: Labels, examples: list[Example]) -> list[Any]:
 
 def allowed_labels(allowed: Any, examples: list[Example], classes: np.ndarray) -> list[np.ndarray]:
     """Return booleans [nodes, K] per example, given those, or for each node a set of labels or None."""
-    masks, places = [], {label: place for place, label in enumerate(classes.tolist())}
+    masks = []
+    places = {label: place for place, label in enumerate(classes.tolist())}
     for number, (entry, example) in enumerate(_paired(allowed, examples, "allowed")):
-        name, mask = f"allowed[{number}]", np.ones((length(example), len(classes)), bool)
+        name = f"allowed[{number}]"
+        mask = np.ones((length(example), len(classes)), bool)
         if isinstance(entry, list | tuple) and all(map(_is_label_set, entry)):
             if len(entry) != len(mask):
                 raise ValueError(f"{name} has {len(entry)} entries, but that example has {len(mask)} nodes.")
@@ -150,7 +152,8 @@ def _per_example(values: Any, examples: list[Example], name: str) -> Iterator[np
     for number, (entry, example) in enumerate(_paired(values, examples, name)):
         shapes = [(length(example),), *([example.shape] if isinstance(example, IMAGES) else [])]
         entry = list(entry) if isinstance(entry, Iterator) else entry
-        array, rows = as_labels(entry), entry if isinstance(entry, list | tuple) else [entry]
+        array = as_labels(entry)
+        rows = entry if isinstance(entry, list | tuple) else [entry]
         if array.shape not in shapes and array.ndim > 1 and all(isinstance(row, tuple) for row in rows):
             array = np.fromiter(entry, object)
         if array.shape not in shapes:

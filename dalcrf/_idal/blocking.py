@@ -22,7 +22,8 @@ def choose_layout(sizes: Sizes, blocks: int | None, kept: int | None = None) -> 
     tables = labels, labels**2, *(math.prod(table) for _, table in sizes.factors)
     few = sum(n * (t + f) for n, t, f in zip(counts, tables, sizes.features, strict=True)) <= _FEW_NUMBERS
     rooms = buckets(*counts) if few else map(close_bucket, counts)
-    sides, layout = zip(counts, rooms, tables, sizes.features, sizes.weights, strict=True), []
+    sides = zip(counts, rooms, tables, sizes.features, sizes.weights, strict=True)
+    layout = []
     for count, room, table, width, weights in sides:
         cut = partial(_cut, table, width, weights, blocks, sizes.accelerator)
         if count == 0 or (table > _LARGE_TABLE and count < bucket(1)):

@@ -49,10 +49,14 @@ def step_under_counts(
     node_steps: Callable[[NodeRows], Tables],
 ) -> tuple[Tables, PerRow, CountMemory]:
     """Step on all nodes, given what they have `received` from the groups, and then on the multipliers."""
-    counts, mirror, rows = problem.counts, problem.entropy._mirror, node_rows(state.nodes)
+    counts = problem.counts
+    mirror = problem.entropy._mirror
+    rows = node_rows(state.nodes)
     assert counts is not None and problem.nodes.component is not None
-    weight, component = problem.nodes.weight.ravel(), problem.nodes.component.ravel()
-    penalty_weight, owner = memory.gain / memory.mobility, component[counts.owners]
+    weight = problem.nodes.weight.ravel()
+    component = problem.nodes.component.ravel()
+    penalty_weight = memory.gain / memory.mobility
+    owner = component[counts.owners]
     pushed, gains = _together(
         partial(Counts.adjoint, shape=rows.shape),
         counts,
@@ -79,7 +83,8 @@ def step_under_counts(
 
 def _measure(problem: Problem, rows: NodeRows, distances: NodeRows) -> tuple[PerRow, PerRow, PerRow]:
     """Return each row's sum, its entries' total distance, and its mobility: at least that of one entry."""
-    counts, weight = problem.counts, problem.nodes.weight.ravel()
+    counts = problem.counts
+    weight = problem.nodes.weight.ravel()
     assert counts is not None
     entries = (
         problem.entropy._mobility(rows.T, problem.nodes.degrees.ravel()).T * divide(1.0, weight)[:, None]

@@ -82,10 +82,12 @@ def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
 @jax.jit
 def _optimum_tangent(inputs: Task, state: State, spare_epochs: Count, tangent: Task) -> Solution:
     task = constant(inputs)
-    layout, (problem, solved) = task.sizes().whole(), _in_one_block(task, state)
+    layout = task.sizes().whole()
+    problem, solved = _in_one_block(task, state)
     if problem.has_weights:
         solved = settled(problem, solved, spare_epochs)
-    block, (point, best) = one_block(problem), _maximisers(problem, solved)
+    block = one_block(problem)
+    point, best = _maximisers(problem, solved)
 
     def conditions(task: Task) -> Change:
         problem = _in_one_block(task, state)[0]

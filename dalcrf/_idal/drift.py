@@ -28,7 +28,8 @@ class Drift(NamedTuple):
         """If it is `due`, expect the new δ to shrink as the last one did."""
         drift = tuple(new - own for new, own in zip(audit.repaired[1:], audit.errors[1:], strict=True))
         pairs = list(zip(drift, self.last, strict=True))
-        kept, before = sum((new * old).sum() for new, old in pairs), sum((old**2).sum() for _, old in pairs)
+        kept = sum((new * old).sum() for new, old in pairs)
+        before = sum((old**2).sum() for _, old in pairs)
         share = _TRUST * jnp.clip(divide(kept, jnp.asarray(before), _FIRST), 0, _MOST)
         return Drift(tuple(jnp.where(due, *pair) for pair in pairs), jnp.where(due, share, self.share))
 

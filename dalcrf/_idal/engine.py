@@ -47,7 +47,9 @@ class CliqueEngine(Engine):
         return platforms_to_plan_for(sum(task.sizes().whole().cliques))
 
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Engine:
-        solver, sizes, devices = self.solver, task.sizes(), placement.devices * placement.processes
+        solver = self.solver
+        sizes = task.sizes()
+        devices = placement.devices * placement.processes
         if isinstance(solver, PlainSolver) and devices > 1:
             raise ValueError(
                 f"mesh has {devices} devices, and only IDAL shares its sums between them. "
@@ -97,7 +99,10 @@ class CliqueEngine(Engine):
         task = task.replace(components=self.plans[0].components)
         solve = partial(maximise, backend, *constant((task, self.solver, request)), verdict)
         run, solved = on_its_platform(solve, constant(self.plans))
-        found, nodes, edges, factors = run.certificate, None, None, []
+        found = run.certificate
+        nodes = None
+        edges = None
+        factors = []
         spare_epochs = run.spare_steps(request.max_epochs)
         value = backend.differentiable(optimal_value)(task, solved, spare_epochs, found.primal)
         if wanted is not Wanted.VALUE or (backend is HOST and solved.kept is not None):
@@ -115,7 +120,8 @@ def _start_on_one_device(
 ) -> Start:
     sizes = task.sizes()._replace(bucketed=placement.backend.bucketed, accelerator=placement.accelerator)
     layout = solver.layout(sizes)
-    problem, state = placement.spread([task.problem(layout)]), None
+    problem = placement.spread([task.problem(layout)])
+    state = None
     if warm is not None:
         state = warm[0] if warm[1] == layout else layout.partition(warm[1].collect(warm[0]))
     state = placement.call(start_learning, problem, solver, state)
@@ -126,7 +132,8 @@ def _start_on_one_device(
 
 def _cut(snapshot: Snapshot, width: int) -> Snapshot:
     """Give a snapshot's node weights so many features."""
-    (state, layout), (nodes, *others) = snapshot, snapshot[0].weights
+    state, layout = snapshot
+    nodes, *others = snapshot[0].weights
     if nodes.shape[1] != width:
         nodes = pad_rows(np.asarray(nodes).swapaxes(0, 1)[:width], width).swapaxes(0, 1)
     return state.replace(weights=(nodes, *others)), layout

@@ -33,7 +33,8 @@ def make_plans(
     backend: Backend, task: Task, solver: CliqueSolver, *, platforms: tuple[bool, ...]
 ) -> tuple[Plan, ...]:
     """Find the components, and cut the task into blocks for each of the `platforms`."""
-    task, plans = task.by_component(), []
+    task = task.by_component()
+    plans = []
     shares = [task.entropy._share(degrees.T) for degrees in task.degrees()]
     for accelerator in platforms:
         layout = solver.layout(task.sizes()._replace(bucketed=backend.bucketed, accelerator=accelerator))
@@ -47,7 +48,9 @@ def maximise(
     backend: Backend, task: Task, solver: CliqueSolver, request: Request, verdict: Count, plan: Plan
 ) -> tuple[Run, State]:
     """Solve each component of a max-normalised task. The state and `infeasible` are in graph order."""
-    tolerance, warm, layout = request.tolerance, request.multipliers, plan.layout
+    tolerance = request.tolerance
+    warm = request.multipliers
+    layout = plan.layout
     problem, floors = backend.put((task.with_offsets(plan.skeleton, layout), task.floors(len(plan.cliques))))
     allowed = backend.put(tolerance * task.entropy.strength * plan.cliques)
     if warm is not None:

@@ -20,9 +20,11 @@ from dalcrf._runtime.placement import Placement
 
 def start_on_mesh(solver: CliqueSolver, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
     """Spread the problem and its first state over the devices."""
-    members, task = _members(task, placement.devices), placement.alike(task)
+    members = _members(task, placement.devices)
+    task = placement.alike(task)
     counts = placement.largest(np.array([[*map(len, own)] for own in members]).max(0)).tolist()
-    sizes, labels = task.sizes(), task.num_labels
+    sizes = task.sizes()
+    labels = task.num_labels
     factors = tuple((count, table) for count, (_, table) in zip(counts[2:], sizes.factors, strict=True))
     part_sizes = sizes._replace(nodes=counts[0], edges=counts[1], factors=factors)
     layout = solver.layout(part_sizes._replace(bucketed=True, accelerator=placement.accelerator))
@@ -88,7 +90,8 @@ def start_on_mesh(solver: CliqueSolver, task: Task, placement: Placement, warm: 
 
 def _members(task: Task, devices: int) -> list[list[np.ndarray]]:
     """Give each device a run of components of about equal work: its nodes, and each group's live rows."""
-    component, groups = task.by_component().components, task.groups()
+    component = task.by_component().components
+    groups = task.groups()
     assert component is not None
     rows = [np.arange(len(component)), *(np.flatnonzero(group.weight) for group in groups)]
     owners = [

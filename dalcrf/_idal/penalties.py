@@ -75,7 +75,8 @@ def first_proximal(problem: Problem, cliques: Cliques) -> Scalar:
 
 def next_proximal(problem: Problem, audit: Audit, errors: Weights, proximal: Weights) -> Weights:
     """Lower σ while the weights lag the steps' `errors` by too much."""
-    regularization, certificate = problem.regulariser.strength, audit.certificate
+    regularization = problem.regulariser.strength
+    certificate = audit.certificate
     squares = tuple(part**2 / 2 for part in problem.regulariser.imbalance(audit.weights, errors))
     rest = certificate.inner_gap - problem.regulariser.gap(audit.weights, audit.errors)
     rest = jnp.maximum(rest, 0) + 1e-5 * jnp.abs(certificate.primal)
@@ -90,7 +91,8 @@ def next_proximal(problem: Problem, audit: Audit, errors: Weights, proximal: Wei
 
 def _modulus(problem: Problem, cliques: Cliques) -> Tensor:
     """Return the entropy's least curvature on each clique, in blocks."""
-    table, size = cliques.features.table, cliques.weight.shape[1]
+    table = cliques.features.table
+    size = cliques.weight.shape[1]
     uniform = jnp.full((*table, size), 1 / math.prod(table), cliques.weight.dtype)
     return jax.vmap(lambda degrees: jnp.broadcast_to(problem.entropy.curvature(uniform, degrees)[0], size))(
         cliques.degrees

@@ -49,7 +49,9 @@ class _Constant:
     """Hides an object from tracing. Each instance compiles afresh, since the object may have changed."""
 
     def __init__(self, solver: UserSolver) -> None:
-        self.init, self.step, self.passes = solver.init, solver.step, getattr(solver, "passes", 1)
+        self.init = solver.init
+        self.step = solver.step
+        self.passes = getattr(solver, "passes", 1)
 
 
 def _from_block(state: State) -> State:

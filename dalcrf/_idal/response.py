@@ -52,7 +52,8 @@ def one_block(problem: Problem) -> tuple[Any, ...]:
 
 def reparametrised_tables(problem: Problem, point: Point) -> tuple[Tables, ...]:
     """Return z for the nodes and for each group of a problem that is one block."""
-    (nodes, *groups), weights = one_block(problem), problem.tied(point.weights)
+    nodes, *groups = one_block(problem)
+    weights = problem.tied(point.weights)
     received = jnp.zeros((len(nodes.weight), *nodes.features.table), nodes.weight.dtype)
     for group, multipliers in zip(groups, point.multipliers, strict=True):
         received = send_to_nodes(group, multipliers, received)
@@ -75,7 +76,8 @@ class Linearisation(Pytree):
     def at(cls, problem: Problem, best: tuple[Tables, ...], multipliers: Tensor | None) -> "Linearisation":
         """Linearise at the cliques' maximisers. The hard constraints with no multiplier do not bind."""
         nodes, edges, *factors = (own.replace(offsets=None) for own in (problem.nodes, *problem.groups))
-        counts, off = problem.counts, None
+        counts = problem.counts
+        off = None
         if counts is not None and multipliers is not None:
             binding = (multipliers != 0) | (counts.lower == counts.upper)
             off = binding * jnp.abs(
@@ -106,7 +108,8 @@ class Linearisation(Pytree):
     def residual(self, moved: Change, direct: tuple[Tensor, ...]) -> Point:
         """Return minus what a move leaves of the two conditions."""
         sides = zip(self.block, moved.tables, moved.weights, direct, strict=True)
-        counts, regularization = self.problem.counts, self.problem.regulariser.strength
+        counts = self.problem.counts
+        regularization = self.problem.regulariser.strength
         return Point(
             tuple(-(regularization * w + moments(c, tables) + own) for c, tables, w, own in sides),
             tuple(
@@ -117,14 +120,16 @@ class Linearisation(Pytree):
 
     def diagonal(self) -> Point:
         """Estimate the system's diagonal, to precondition with."""
-        problem, (nodes, *groups) = self.problem, self.block
+        problem = self.problem
+        nodes, *groups = self.block
         mobility = tuple(map(problem.entropy._mobility, self.support, (c.degrees for c in self.block)))
         weights = tuple(
             problem.regulariser.strength
             + gram * divide((c.weight * total(m)).sum(), c.weight.sum() * m[..., 0].size)
             for c, m, gram in zip(self.block, mobility, problem.gram, strict=True)
         )
-        rows, counts = divide(mobility[0], nodes.weight).T, problem.counts
+        rows = divide(mobility[0], nodes.weight).T
+        counts = problem.counts
 
         def at_the_ends(group: Edges, own: Tables) -> AtEnds:
             diagonal = edge_marginals(own, rows.shape[1]) + group.weight * at_ends(rows, group.ends)
@@ -150,7 +155,8 @@ class Linearisation(Pytree):
         return tuple(values[0] if own is None else values[own] for own in self._components())
 
     def _components(self) -> list[Tensor | None]:
-        own, counts = [cliques.component for cliques in self.block], self.problem.counts
+        own = [cliques.component for cliques in self.block]
+        counts = self.problem.counts
         return [*own, counts and own[0][counts.owners]]
 
     def times(self, factors: Tensor, change: Change) -> Change:
@@ -201,7 +207,9 @@ class _Iterate(NamedTuple):
 
 
 def _solve(system: Linearisation, forces: Change) -> Change:
-    block, diagonal, regularization = system.block, system.diagonal(), system.problem.regulariser.strength
+    block = system.block
+    diagonal = system.diagonal()
+    regularization = system.problem.regulariser.strength
     scores = [
         jnp.where(p > 0, f, 0) * divide(1.0, c.weight)
         for c, p, f in zip(block, system.support, forces.tables, strict=True)
@@ -237,7 +245,9 @@ def _solve(system: Linearisation, forces: Change) -> Change:
 
         residual = system.residual(moved, direct)
         eased = jax.tree.map(jnp.divide, residual, diagonal)
-        square, reached, eps = dot(residual, eased), size(moved), epsilon(unit)
+        square = dot(residual, eased)
+        reached = size(moved)
+        eps = epsilon(unit)
         floor = jnp.where(now.count == 0, (_FLOOR * eps) ** 2 * (reached + square), now.floor)
         going = now.going & (square > jnp.maximum(_TOLERANCE * eps, _FINEST) ** 2 * reached + floor)
         keep = jnp.where(going, divide(square, now.square), 0)
@@ -248,7 +258,8 @@ def _solve(system: Linearisation, forces: Change) -> Change:
 
     limit = min(_LEAST_ITERATIONS + _PER_CLIQUE * sum(len(c.weight) for c in block), _MOST_ITERATIONS)
     # With no direction the first turn only measures, which then need not be compiled twice.
-    none, zero = jax.tree.map(jnp.zeros_like, diagonal._replace(weights=direct)), jnp.zeros_like(unit)
+    none = jax.tree.map(jnp.zeros_like, diagonal._replace(weights=direct))
+    zero = jnp.zeros_like(unit)
     first = _Iterate(start, none, none, zero, zero, zero == 0, jnp.int32(0))
     last = lax.while_loop(lambda now: now.going.any() & (now.count < limit), iterate, first)
     return system.times(jnp.where(last.going | ~jnp.isfinite(last.square), jnp.nan, unit), last.moved)

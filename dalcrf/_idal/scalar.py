@@ -99,7 +99,8 @@ class ScalarIDAL(Pytree):
 
     def ascend(self, objective: Objective, state: State, key: Array) -> State:
         """Run the inner loop alone: SDCA steps on D_ρ, with ξ fixed."""
-        (nodes, edges), penalty_weight = objective._block(), 1 / self.penalty
+        nodes, edges = objective._block()
+        penalty_weight = 1 / self.penalty
         cliques = len(state.nodes) + len(state.edges)
         draws = jax.random.randint(key, (math.ceil(self.passes * cliques) + 1,), 0, cliques)
         incident = jnp.zeros_like(nodes.weight).at[edges.ends].add(edges.weight)
@@ -142,7 +143,8 @@ def _read(data: _Data, draw: Count, iterate: _Iterate, penalty_weight: Scalar) -
         (data.nodes, data.incident, iterate.nodes, iterate.received), s
     )
     edge, multipliers, edge_table = _one((data.edges, data.multipliers, iterate.edges), e)
-    violation, weights = consistency(edge, iterate.nodes, edge_table), iterate.weights
+    violation = consistency(edge, iterate.nodes, edge_table)
+    weights = iterate.weights
     return _Visit(
         node_table,
         augmented_dual_gradient(node, weights[0], received, -incident * node_table, penalty_weight),
@@ -156,7 +158,8 @@ def _write(
 ) -> _Iterate:
     """Step on the drawn clique, and update the running sums."""
     is_node, s, e = _drawn(data, draw)
-    (node, incident), edge = _one((data.nodes, data.incident), s), _one(data.edges, e)
+    node, incident = _one((data.nodes, data.incident), s)
+    edge = _one(data.edges, e)
 
     def change(clique: Cliques, table: Tables, gradient: Tables, coupling: PerClique) -> Tables:
         through_weights = clique.weight * (_whole(clique).values ** 2).sum(0) / problem.regulariser.strength

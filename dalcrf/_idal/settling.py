@@ -39,13 +39,15 @@ def settled(problem: Problem, state: State, max_epochs: Count) -> State:
     """Step on a problem of one block until the tables neither move nor disagree."""
     if problem.entropy._entropic:  # Its tables have no zeros, and their derivative is continuous.
         return state
-    solver, at_rest = BlockIDAL(IDAL()), max(_ROUNDINGS * epsilon(state.nodes), _STILL)
+    solver = BlockIDAL(IDAL())
+    at_rest = max(_ROUNDINGS * epsilon(state.nodes), _STILL)
 
     def step(epoch: Count, state: State) -> State:
         return solver.step(problem, state, scramble(jnp.stack([epoch, ~epoch])))
 
     def chunk(now: _Progress) -> _Progress:
-        state, epochs = now.state, now.epochs + CHUNK
+        state = now.state
+        epochs = now.epochs + CHUNK
         if problem.has_weights:
             state = solver.review(problem, state, solver.certify(problem, state), now.epochs)
         state = lax.fori_loop(now.epochs, epochs, step, state)
@@ -63,14 +65,16 @@ def settled(problem: Problem, state: State, max_epochs: Count) -> State:
         patient = now.epochs - now.halved_at < jnp.maximum(_PATIENCE, now.halved_at)
         return (now.unrest > at_rest) & patient & (now.epochs < max_epochs)
 
-    unknown, zero = jnp.full((), jnp.inf, state.nodes.dtype), np.int32(0)
+    unknown = jnp.full((), jnp.inf, state.nodes.dtype)
+    zero = np.int32(0)
     start = _Progress(solver.init(problem, state), zero, unknown, unknown, zero)
     return lax.while_loop(going, chunk, start).state.replace(memory=None)
 
 
 def _unrest(problem: Problem, before: State, after: State) -> Scalar:
     """Return the most that a node's marginal has moved, or that a clique disagrees with its nodes."""
-    rows, sides = node_rows(after.nodes), take((problem.groups, after.groups), 0)
+    rows = node_rows(after.nodes)
+    sides = take((problem.groups, after.groups), 0)
     violations = [consistency(group, rows, tables) for group, (tables, _) in zip(*sides, strict=True)]
     moved = jnp.where(problem.nodes.weight[:, None] > 0, after.nodes - before.nodes, 0)
     return jnp.stack(jax.tree.map(lambda part: jnp.abs(part).max(), [moved, *violations])).max()

@@ -114,7 +114,8 @@ def _close(problem: Problem, slots: Problem, held: State, before: State) -> Stat
     Such a label's multiplier may be anywhere between what its edge needs and what its node can bear. One left
     at the node's limit would seem about to gain mass, and one at the edge's would bar its neighbours' labels.
     """
-    labels, entropy = before.nodes.shape[1], problem.entropy
+    labels = before.nodes.shape[1]
+    entropy = problem.entropy
     # Shortened steps leave traces of mass that would hold their slots for ever.
     nodes = in_simplex(jnp.where(held.nodes > epsilon(held.nodes) ** 0.5, held.nodes, 0))
     rows = node_rows(nodes)
@@ -130,7 +131,8 @@ def _close(problem: Problem, slots: Problem, held: State, before: State) -> Stat
 
     def room(cliques: Nodes, tables: Tables, kept: Kept, received: NodeRows) -> tuple[Tables, Tables]:
         """Find how far each of a node's edges could raise the multiplier of each inactive label."""
-        received, tables = node_tables(received), widen(tables, kept, labels)
+        received = node_tables(received)
+        tables = widen(tables, kept, labels)
         scores = reparametrised_scores(cliques, held.weights[0], received[:-1])
         spare = jnp.minimum(_level(entropy, cliques, tables, scores) - scores, -problem.forbidden)
         return tables, jnp.where(tables > 0, 0, spare * divide(cliques.weight, received[-1]))

@@ -111,7 +111,9 @@ class BlockIDAL(CliqueSolver):
 
     def init(self, problem: Problem, state: State) -> State:
         """Give a starting state its memory."""
-        sides, least, given = (problem.nodes, *problem.groups), self._least(problem), self.settings.proximal
+        sides = (problem.nodes, *problem.groups)
+        least = self._least(problem)
+        given = self.settings.proximal
         given = given if problem.has_weights else jnp.ones((), least[0].dtype)
         proximal = tuple(penalties.first_proximal(problem, c) if given is None else given for c in sides)
         curvature = tuple(
@@ -122,7 +124,8 @@ class BlockIDAL(CliqueSolver):
             _EdgeMemory(own, lowest, jnp.full_like(lowest, 3))
             for own, lowest in zip(_marginals(state), least, strict=True)
         )
-        errors, age = jax.tree.map(jnp.zeros_like, state.weights), jnp.zeros((), least[0].dtype)
+        errors = jax.tree.map(jnp.zeros_like, state.weights)
+        age = jnp.zeros((), least[0].dtype)
         counts = None if problem.counts is None else count_memory(problem, state.nodes)
         drift = Drift(jax.tree.map(jnp.zeros_like, errors[1:]), jnp.zeros_like(age))
         return state.replace(memory=_Memory(errors, curvature, proximal, age, least, groups, counts, drift))
@@ -134,9 +137,11 @@ class BlockIDAL(CliqueSolver):
 
     def step(self, problem: Problem, state: State, seed: Seed) -> State:
         """Take a multiplier step and one epoch of block steps."""
-        memory, rows = state.memory, node_rows(state.nodes)
+        memory = state.memory
+        rows = node_rows(state.nodes)
         shared = list(map(partial(recentre, problem.regulariser), state.weights, *memory[:3], problem.gram))
-        limits, swept = penalties.Limits.at(problem, memory.age), []
+        limits = penalties.Limits.at(problem, memory.age)
+        swept = []
 
         # Each node receives its groups' multipliers, and in a last column the sum of their 1/ρ.
         received = jnp.zeros((len(rows), rows.shape[1] + 1), rows.dtype)
@@ -154,7 +159,9 @@ class BlockIDAL(CliqueSolver):
             return nodes
 
         if problem.counts is None:
-            nodes, multipliers, counts = node_steps(received), None, None
+            nodes = node_steps(received)
+            multipliers = None
+            counts = None
         else:
             nodes, multipliers, counts = step_under_counts(
                 problem, state, memory.counts, limits, received, node_steps
@@ -204,8 +211,10 @@ def _edge_step(
     carry: tuple[SharedWeights, NodeRows],
 ) -> tuple[_EdgeBlock, tuple[SharedWeights, NodeRows]]:
     """Step on one block of a group, given with its lowest 1/ρ, and send ξ + Aμ/ρ to their nodes."""
-    (edges, least), mirror = take(group, index), problem.entropy._mirror
-    (tables, multipliers, (marginals, penalty_weight, coupling)), (shared, received) = block, carry
+    edges, least = take(group, index)
+    mirror = problem.entropy._mirror
+    tables, multipliers, (marginals, penalty_weight, coupling) = block
+    shared, received = carry
 
     # The multiplier step that closes the last epoch happens here, where the nodes are looked up anyway.
     nodes = at_ends(rows, edges.ends)
@@ -224,7 +233,8 @@ def _edge_step(
     )
     distance = total(distance) / len(nodes)
     length, shared = line_search(problem, edges, move, distance, penalty_weight * shift, shared)
-    tables, marginals = tables + scaled(move.change, length), marginals + scaled(reached - marginals, length)
+    tables = tables + scaled(move.change, length)
+    marginals = marginals + scaled(reached - marginals, length)
 
     most = sum(tables[..., 0].size / size for size in tables.shape[:-1])
     coupling = jnp.clip((coupling + divide(shift, distance, coupling)) / 2, 1, most)

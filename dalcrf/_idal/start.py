@@ -103,7 +103,8 @@ def _at_the_truth(problem: Problem, count: int | None) -> State:
         uniform = (cliques.labels < 0) * allowed / jnp.maximum(total(allowed.astype(truth.dtype)), 1)
         return problem.entropy._start(truth + uniform, allowed)
 
-    state, (labels,) = _zeros(problem), problem.nodes.features.table
+    state = _zeros(problem)
+    (labels,) = problem.nodes.features.table
     kept = _keep(problem, jnp.zeros((1, labels, 1), problem.nodes.weight.dtype), count)
     held = problem if kept is None else restrict(problem, kept)
     return state.replace(
@@ -130,7 +131,8 @@ def _maximisers(problem: Problem, count: int | None, state: State, *, cold: bool
         own = scores(group, weights) if cold else reparametrised_scores(group, weights, multipliers)
         return problem.entropy._maximiser(own, group.degrees)
 
-    (labels,), weight = problem.nodes.features.table, problem.nodes.weight
+    (labels,) = problem.nodes.features.table
+    weight = problem.nodes.weight
     received = jnp.zeros((weight.size, labels), weight.dtype)
     for group, (_, multipliers) in zip(problem.groups, state.groups, strict=True):
         received = scan_blocks(send, received, (group, multipliers))[0]
@@ -156,7 +158,8 @@ def _allowed(cliques: Cliques, lowest: Scalar | float = FORBIDDEN) -> Tables:
 
 def _zeros(problem: Problem) -> State:
     """Return w = 0 and ξ = 0, with no tables."""
-    (labels,), zeros = problem.nodes.features.table, partial(jnp.zeros, dtype=problem.nodes.weight.dtype)
+    (labels,) = problem.nodes.features.table
+    zeros = partial(jnp.zeros, dtype=problem.nodes.weight.dtype)
     weights = tuple(zeros(cliques.features.shape) for cliques in (problem.nodes, *problem.groups))
     counts = problem.counts and jnp.zeros_like(problem.counts.lower)
     return State(None, None, None, weights, counts=counts).with_groups(

@@ -53,7 +53,8 @@ def best_store(
         warm: The state to start from, in blocks. Its store is kept where that can be.
         seen: How many labels occur in training. The others are alike, so a node gives mass to all or none.
     """
-    labels, limit = sizes.labels, memory_limit()
+    labels = sizes.labels
+    limit = memory_limit()
     if not _has_slots(solver, entropy) or labels < _FEWEST_LABELS:
         return solver
     kept = math.ceil(min(2 * math.sqrt(labels), 0.3 * labels))
@@ -65,7 +66,8 @@ def best_store(
         quicker = False
     if not quicker and sizes.memory(copies) <= limit:
         return solver
-    growths, larger = 0, grown(kept, labels)
+    growths = 0
+    larger = grown(kept, labels)
     while sizes.memory(max(copies, _COPIES), larger) <= limit:
         growths += 1
         if larger is None:

@@ -22,7 +22,8 @@ def contrast_features(pixels: Pixels, edges: EdgeList, live: Mask) -> Float[Tens
 
 def similarity(colours: Pixels, ordinary: Mask, edges: EdgeList) -> PerClique:
     """Return exp(−β‖difference‖²) along each edge, with β = 1 / (2 mean ‖difference‖²) over ordinary ones."""
-    colours, counted = _within_one(colours), ordinary[edges[:, 0]] & ordinary[edges[:, 1]]
+    colours = _within_one(colours)
+    counted = ordinary[edges[:, 0]] & ordinary[edges[:, 1]]
     squares = ((colours[edges[:, 0]] - colours[edges[:, 1]]) ** 2).sum(axis=1)
     return namespace(squares, counted).exp(-squares / (2 * _positive(_mean(squares, counted))))
 
@@ -41,7 +42,8 @@ def clip_outliers(pixels: Pixels, live: Mask = np.True_) -> tuple[Pixels, Mask]:
     Only a wide, empty gap sets values apart, so a long tail stays as it is. Masked pixels become 0, and
     what is not finite stays so.
     """
-    xp, live = namespace(pixels, live), namespace(live).broadcast_to(live, len(pixels))
+    xp = namespace(pixels, live)
+    live = namespace(live).broadcast_to(live, len(pixels))
     pixels = pixels if surely(live.all()) else xp.where(live[:, None], pixels, 0)
     if not pixels.size:
         return pixels, live
@@ -65,12 +67,15 @@ def _bulk(pixels: Pixels, live: Mask) -> tuple[Tensor, Tensor]:
 
     The lowest and the highest value have no say, since a fill value may cover most of a picture.
     """
-    xp, size = namespace(pixels, live), len(pixels)
+    xp = namespace(pixels, live)
+    size = len(pixels)
     rows = np.arange(size) if size <= _SAMPLE else (np.arange(_SAMPLE) * GOLDEN % 1 * size).astype(np.int32)
-    sample, live = pixels[rows], live[rows, None]
+    sample = pixels[rows]
+    live = live[rows, None]
     highest = xp.where(live, sample, sample.min()).max(axis=0)
     sample = xp.sort(xp.where(live, sample, highest), axis=0)
-    low, high = sample == sample[0], sample == sample[-1]
+    low = sample == sample[0]
+    high = sample == sample[-1]
     # The median of the values between those two. If there are none, it is the one that is nearer to 0.
     lowest_is_far = abs(sample[0]) > abs(sample[-1])
     middle = (len(sample) + low.sum(axis=0) - high.sum(axis=0) - 1 + lowest_is_far) // 2

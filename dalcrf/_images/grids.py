@@ -132,9 +132,11 @@ def lattice(shape: Shape, connectivity: int) -> tuple[EdgeList, Int[np.ndarray, 
     """Return the edges of an image or a volume, and the direction of each."""
     choices = _STEPS[len(shape)]
     if connectivity not in tuple(choices):
-        kind, (few, many) = "an image" if len(shape) == 2 else "a volume", choices
+        kind = "an image" if len(shape) == 2 else "a volume"
+        few, many = choices
         raise ValueError(f"connectivity must be {few} or {many} for {kind}, not {connectivity!r}.")
-    steps, size = choices[connectivity], math.prod(shape)
+    steps = choices[connectivity]
+    size = math.prod(shape)
     if size * len(steps) >= 2**31:
         raise ValueError(f"A lattice of shape {list(shape)} has more edges than 32 bits can count.")
     purpose = f"A lattice of shape {list(shape)}"
@@ -171,7 +173,8 @@ def _build(
         image = features if contrast is True else contrast
         image = as_pixels(image, "contrast", axes=len(shape), rgba=alpha is False)
         image = as_floats(without_alpha(image) if alpha else image, "contrast")
-        pixels, live = _rows(image, shape, "contrast", trailing=1), graph.node_mask
+        pixels = _rows(image, shape, "contrast", trailing=1)
+        live = graph.node_mask
         # Traced pixels that are not finite give features that are not, which every solve refuses.
         check_finite(Checks(), namespace(image, live).where(live.reshape(*shape, 1), image, 0), "contrast")
         graph = graph.replace(edge_features=contrast_features(pixels, edges, live))

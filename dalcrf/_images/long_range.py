@@ -61,10 +61,12 @@ class _Row(Pytree):
 
 def mean_field(logs: Bands, bands: Bands, kernels: Kernels, landmarks: int) -> Bands:
     """Settle the landmarks' beliefs on a sample of the pixels, tell every pixel, and then smooth locally."""
-    (*shape, labels), backend = logs.shape, backend_for(logs, bands, kernels)
+    *shape, labels = logs.shape
+    backend = backend_for(logs, bands, kernels)
     rounded = bucket if backend.bucketed else int
     spaced = shape[0], *(side + _RADIUS for side in shape[1:])
-    size, sample = rounded(math.prod(spaced)), _sample(shape, landmarks)
+    size = rounded(math.prod(spaced))
+    sample = _sample(shape, landmarks)
     count = math.prod(logs[sample].shape[:-1])
     require_memory(
         (size * (10 * labels + 6 * bands.shape[-1] + 20) + 3 * landmarks * rounded(count)) * logs.itemsize,
@@ -79,7 +81,8 @@ def mean_field(logs: Bands, bands: Bands, kernels: Kernels, landmarks: int) -> B
 
     points = _embedded(bands, kernels).astype(logs.dtype)
     few = [pad_rows(array[sample].reshape(count, -1), rounded(count)) for array in (points, logs)]
-    centres, live = points[_spread_over(shape, landmarks)], np.arange(rounded(count)) < count
+    centres = points[_spread_over(shape, landmarks)]
+    live = np.arange(rounded(count)) < count
     centres, beliefs = backend.call(_settle, *few, live, centres, kernels)
 
     strides = [math.prod(spaced[axis + 1 :]) for axis in range(len(shape))]
@@ -91,7 +94,8 @@ def mean_field(logs: Bands, bands: Bands, kernels: Kernels, landmarks: int) -> B
 
 def _embedded(bands: Bands, kernels: Kernels) -> Bands:
     """Place each pixel in the space of colour and position, in units of the kernel's widths."""
-    xp, shape = namespace(bands, kernels), bands.shape[:-1]
+    xp = namespace(bands, kernels)
+    shape = bands.shape[:-1]
     colours: Pixels = three_if_grey(standardised(bands.reshape(math.prod(shape), -1))) / kernels.colour
     sides = np.array(shape, bands.dtype)
     units = kernels.spacing / (sides * kernels.spacing).max() / kernels.reach
@@ -102,7 +106,8 @@ def _embedded(bands: Bands, kernels: Kernels) -> Bands:
 
 def _sample(shape: list[int], landmarks: int) -> tuple[slice, ...]:
     """Return the coarsest regular grid that leaves each landmark enough pixels."""
-    stride, spare = 1, math.prod(shape) // (_SAMPLE * landmarks)
+    stride = 1
+    spare = math.prod(shape) // (_SAMPLE * landmarks)
     while math.prod(min(stride + 1, side) for side in shape) <= spare:
         stride += 1
     return tuple(slice(min(stride, side) // 2, None, stride) for side in shape)
@@ -127,7 +132,8 @@ def _settle(points: Points, logs: NodeRows, live: Mask, centres: Points, kernels
         return _pooled(members, jax.nn.softmax(logs + kernels.strength * messages), otherwise=0)
 
     centres = lax.fori_loop(0, _CENTRING, lambda _, old: _pooled(memberships(old), points, old), centres)
-    members, start = memberships(centres), jnp.zeros((len(centres), logs.shape[1]), logs.dtype)
+    members = memberships(centres)
+    start = jnp.zeros((len(centres), logs.shape[1]), logs.dtype)
     return centres, lax.fori_loop(0, kernels.steps, step, start)
 
 
@@ -171,7 +177,8 @@ def _blurred(planes: Tables, row: _Row, spacing: Tensor) -> Tables:
     size = planes.shape[1]
     for axis, margin in enumerate(row.margins):  # In this order, the padding that each axis reads is still 0.
         side = (spacing.min() / spacing[axis]) ** 2 / 4
-        middle, stride = 1 - 2 * side, 1 if margin == _RADIUS else row.strides[axis]
+        middle = 1 - 2 * side
+        stride = 1 if margin == _RADIUS else row.strides[axis]
         wider = unfused(jnp.pad(planes, [(0, 0), (margin, margin)]))
         planes = sum(
             tap

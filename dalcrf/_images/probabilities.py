@@ -33,7 +33,8 @@ def logs_and_colours(
         )
     check_plane(probabilities, shape, "probabilities", ndim=axes + 1)
     check_finite(checks, colours, "image")
-    xp, rows = namespace(probabilities), probabilities.reshape(math.prod(shape), probabilities.shape[-1])
+    xp = namespace(probabilities)
+    rows = probabilities.reshape(math.prod(shape), probabilities.shape[-1])
     checks.refuse(
         ~((rows >= 0) & (rows < np.inf)).all(axis=1) | ~(rows > 0).any(axis=1),
         lambda pixel: (

@@ -40,7 +40,8 @@ class Blocks(NamedTuple):
 
     def partition(self, array: Tensor, fill: float = 0) -> Tensor:
         """Turn [cliques, ...] into [blocks, ..., slots], with `fill` in the spare slots."""
-        xp, blocks = namespace(array), self.number + (self.spare or 0)
+        xp = namespace(array)
+        blocks = self.number + (self.spare or 0)
         if self.cliques == 0:
             return xp.full((blocks, *array.shape[1:], self.size), fill, array.dtype)
         if self.number == 1:
@@ -65,7 +66,8 @@ class Blocks(NamedTuple):
 
     def position(self, clique: Tensor) -> Tensor:
         """Return block · size + slot for each clique index."""
-        piece, within = clique // self.run, clique % self.run
+        piece = clique // self.run
+        within = clique % self.run
         rounds = piece // self.number
         return (piece + self._first_block(rounds)) % self.number * self.size + rounds * self.run + within
 

@@ -40,7 +40,8 @@ def padded_line(line: Tensor, labels: int) -> Tensor:
 
 def spread(values: AtEnds, table: Sequence[int] | None = None) -> Tables:
     """Give each entry the sum of its labels' values. The default shape of a table is K along each axis."""
-    table, values = table or [values.shape[1]] * len(values), materialised(values)
+    table = table or [values.shape[1]] * len(values)
+    values = materialised(values)
     return functools.reduce(operator.add, (_along(own, axis, table) for axis, own in enumerate(values)))
 
 

@@ -49,7 +49,8 @@ class Features(Pytree):
         if (overflow := overflow_of(rows)) is None:
             return own
         first, count = map(partition, overflow.spans(len(rows)))
-        xp, slots = namespace(first, overflow), count.shape[1]
+        xp = namespace(first, overflow)
+        slots = count.shape[1]
         most = len(overflow.owners) if is_traced(count) else bucket(int(count.sum(1).max()))
         # Number the pieces in the order of the slots. Each block takes the next `most`, if they are its own.
         ends = xp.cumsum(count.ravel())
@@ -70,7 +71,8 @@ class Features(Pytree):
     def times(self, weights: Array) -> Array:
         """Multiply each clique's features by its type's weights, giving a table per clique."""
         types, width, *table = self.shape
-        cliques, size = len(self.types), math.prod(table)
+        cliques = len(self.types)
+        size = math.prod(table)
         matrix = weights.reshape(types * width, size)
         if self._looks_up():
             flat = self._looked_up(matrix)

@@ -20,13 +20,16 @@ class HostFeatures:
     """
 
     def __init__(self, features: Features, *, narrow: bool) -> None:
-        (types, width, *table), (entries, cliques) = features.shape, features.values.shape
-        self.used, self.shape = None, features.shape
+        types, width, *table = features.shape
+        entries, cliques = features.values.shape
+        self.used = None
+        self.shape = features.shape
         if features.columns is None and types == 1:
             self.matrix = np.ascontiguousarray(features.values.T)
         else:
             own = np.arange(width) if features.columns is None else features.columns.T
-            values, columns = np.ravel(features.values.T), np.ravel(features.types[:, None] * width + own)
+            values = np.ravel(features.values.T)
+            columns = np.ravel(features.types[:, None] * width + own)
             lengths = np.full(cliques, entries)
             if features.pieces is not None:
                 pieces: Tensor = features.pieces
@@ -34,7 +37,8 @@ class HostFeatures:
                     np.repeat(np.arange(cliques), entries),
                     np.tile(np.asarray(features.owners), len(pieces.values)),
                 )
-                order, lengths = np.argsort(owners, kind="stable"), np.bincount(owners)
+                order = np.argsort(owners, kind="stable")
+                lengths = np.bincount(owners)
                 values = np.append(values, pieces.values)[order]
                 columns = np.append(columns, pieces.types * width + pieces.columns)[order]
             if narrow and features.columns is not None:

@@ -97,7 +97,8 @@ def _search_on_host(edges: np.ndarray, num_nodes: int) -> tuple[np.ndarray, np.n
     if depth.sum() == len(edges):
         # No node has two lower neighbours, as in chains. Then each jump doubles how far a node has looked.
         while (further := depth[root]).any():
-            depth, root = depth + further, root[root]
+            depth = depth + further
+            root = root[root]
         return root, depth
     graph = scipy.sparse.csr_array((np.ones(len(edges)), (first, second)), (num_nodes, num_nodes))
     component = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
@@ -144,8 +145,10 @@ def _search_in_trace(edges: EdgeList, live: Mask, num_nodes: int) -> tuple[Label
 
     def turn(_: Tensor, search: _Search) -> _Search:
         book = search.book.at[search.node].set(search.entry)
-        queue, tail = search.queue.at[search.tail].set(search.node), search.tail + (search.node < num_nodes)
-        idle, current = search.head == tail, queue[search.head]
+        queue = search.queue.at[search.tail].set(search.node)
+        tail = search.tail + (search.node < num_nodes)
+        idle = search.head == tail
+        current = queue[search.head]
         looking = ~idle & (search.seen < degrees[current])
         node = jnp.where(idle, search.unrooted, neighbours[offsets[current] + search.seen])
         return _Search(
@@ -161,7 +164,8 @@ def _search_in_trace(edges: EdgeList, live: Mask, num_nodes: int) -> tuple[Label
             ),
         )
 
-    zero, nothing = jnp.int32(0), jnp.full((num_nodes + 1, 2), -1, np.int32)
+    zero = jnp.int32(0)
+    nothing = jnp.full((num_nodes + 1, 2), -1, np.int32)
     start = _Search(nothing, jnp.zeros_like(degrees), zero, zero, zero, zero, zero + num_nodes, nothing[0])
     book = lax.fori_loop(0, 2 * num_nodes + len(sources), turn, start).book
     return book[:-1, 0], book[:-1, 1]
@@ -169,7 +173,8 @@ def _search_in_trace(edges: EdgeList, live: Mask, num_nodes: int) -> tuple[Label
 
 def _levels_in_trace(steps: EdgeList, size: int) -> Labels:
     def turn(carry: tuple[Labels, Tensor], step: tuple[Tensor, Tensor]) -> tuple[tuple[Labels, Tensor], None]:
-        (level, ends), (own, following) = carry, step
+        level, ends = carry
+        own, following = step
         level = level.at[own[1]].set(jnp.maximum(ends[0] + 1, ends[1]))
         return (level, level[following]), None
 
@@ -179,7 +184,8 @@ def _levels_in_trace(steps: EdgeList, size: int) -> Labels:
 
 def _search_at_once(edges: EdgeList, live: Mask, num_nodes: int) -> tuple[Labels, Labels]:
     """Reach a whole level of every component in each turn."""
-    root, ends = components(edges, live, num_nodes), jnp.where(live[:, None], edges, 0)
+    root = components(edges, live, num_nodes)
+    ends = jnp.where(live[:, None], edges, 0)
     start = jnp.where(root == jnp.arange(num_nodes), 0, num_nodes).astype(np.int32)
     return root, _fixed_point(lambda depth: depth.at[ends].min(depth[ends[:, ::-1]] + 1), start)
 

@@ -200,7 +200,8 @@ class Combination(PairScores):
 
     def max_normalised(self) -> tuple[Self, PerClique]:
         # A constant in a term would cancel against the base each time, and take the differences with it.
-        xp, flat = namespace(self), constant(self.terms).reshape(len(self.terms), -1)
+        xp = namespace(self)
+        flat = constant(self.terms).reshape(len(self.terms), -1)
         sizes = xp.where(self.barred.ravel() > FORBIDDEN, abs(flat), np.inf)
         levels = xp.take_along_axis(flat, sizes.argmin(1)[:, None], 1)
         centred = self.replace(terms=self.terms - levels[..., None, None], base=0 * self.base)

@@ -42,7 +42,8 @@ class PairScores(Pytree):
     def given(self, labels: Ends) -> AtEnds:
         """Score the labels of each end against the label that the other end has."""
         tables = self.tables()
-        xp, edge = namespace(tables, labels), _own(tables, labels)
+        xp = namespace(tables, labels)
+        edge = _own(tables, labels)
         tables = xp.asarray(tables)
         return xp.stack([tables[:, labels[1], edge], tables[labels[0], :, edge].T])
 
@@ -133,7 +134,8 @@ class Tabled(PairScores):
 
 def scale(scores: Tensor, factor: Scalar) -> Tensor:
     """Multiply scores by a positive number. Forbidden ones become `FORBIDDEN`, with no derivative."""
-    xp, allowed = namespace(scores, factor), scores > FORBIDDEN
+    xp = namespace(scores, factor)
+    allowed = scores > FORBIDDEN
     return xp.where(allowed, xp.maximum(xp.where(allowed, scores, 0) * factor, FORBIDDEN), FORBIDDEN)
 
 

@@ -31,7 +31,8 @@ def unless_forbidden(peaks: PerClique) -> PerClique:
 
 def log_sum_exp(scores: Tensor) -> Tensor:
     """Return log Σ exp along the first axis, no lower than `FORBIDDEN`."""
-    xp, best = namespace(scores), top(scores)
+    xp = namespace(scores)
+    best = top(scores)
     terms = _exp(scores - best)
     mass = terms.sum(0) if xp is np else sums((terms,), 0)[0]
     return best + xp.log(mass + _SAFE)
@@ -56,8 +57,10 @@ def log_sum_product(vectors: Tables, tables: EdgeTables) -> Tables:
 
     if tables.shape[-1] > 1:
         return in_logarithms(vectors, tables)
-    xp, table = namespace(vectors, tables), tables[..., 0]
-    peak, peaks = top(vectors), top(table)
+    xp = namespace(vectors, tables)
+    table = tables[..., 0]
+    peak = top(vectors)
+    peaks = top(table)
     factors = xp.exp(table - peaks).T, xp.exp(vectors - peak)
     mass = np.matmul(*factors) if xp is np else jnp.matmul(*factors, precision="highest")
     # Labels that the table forbids outright, and edges whose sender has no label left, lose nothing.
@@ -75,10 +78,12 @@ def log_sum_product(vectors: Tables, tables: EdgeTables) -> Tables:
 
 def potts_product(vectors: Tables, equal: PerClique, unequal: PerClique, *, soft: bool) -> Tables:
     """Return `max_product` or `log_sum_product` for tables with one score on the diagonal and one off it."""
-    xp, vectors = namespace(vectors, equal, unequal), _once(vectors)
+    xp = namespace(vectors, equal, unequal)
+    vectors = _once(vectors)
     first, second = _top_two(vectors)
     alone = vectors > second  # The one label, if any, that is higher than all others.
-    stay, move = vectors + equal, xp.where(alone, second, first) + unequal
+    stay = vectors + equal
+    move = xp.where(alone, second, first) + unequal
     best = xp.maximum(xp.maximum(stay, move), FORBIDDEN)
     if not soft:
         return best
@@ -107,7 +112,9 @@ def best_nearby(vectors: Tables, weight: PerClique, limit: PerClique, reach: int
 
     No weight may be negative. Each round looks four times as far as the last, up to `reach`.
     """
-    xp, best, stride = namespace(vectors, weight, limit), vectors, 1
+    xp = namespace(vectors, weight, limit)
+    best = vectors
+    stride = 1
     while stride < reach:
         steps = range(stride, min(4 * stride, reach), stride)
         shifted = _shifts(best, steps[-1])
@@ -122,10 +129,13 @@ def best_nearby(vectors: Tables, weight: PerClique, limit: PerClique, reach: int
 def best_at_a_distance(vectors: Tables, weight: PerClique, limit: PerClique) -> Tables:
     """Do the same for weights of either sign, in windows whose lengths are the bits of the limit."""
     xp = namespace(vectors, weight, limit)
-    length, window = xp.ceil(limit).astype(np.int32), xp.stack([vectors, vectors[::-1]], 1)
-    near, far = xp.full_like(window, FORBIDDEN), window
+    length = xp.ceil(limit).astype(np.int32)
+    window = xp.stack([vectors, vectors[::-1]], 1)
+    near = xp.full_like(window, FORBIDDEN)
+    far = window
     for bit in range(len(vectors).bit_length()):
-        step, used = 1 << bit, (length >> bit) % 2 == 1
+        step = 1 << bit
+        used = (length >> bit) % 2 == 1
         near = xp.where(used, xp.maximum(window, _shifts(near, step)(step) - weight * step), near)
         window = xp.maximum(window, _shifts(window, step)(step) - weight * step)
         further = _shifts(far, 2 * step)

@@ -12,7 +12,8 @@ def max_normalise(tables: Tables) -> tuple[Tables, PerClique]:
 
     Also return those best scores, with no derivative. A table that allows nothing becomes all 0.
     """
-    xp, best = namespace(tables), constant(tables).max(_axes(tables))
+    xp = namespace(tables)
+    best = constant(tables).max(_axes(tables))
     dead = best <= FORBIDDEN
     tables = tables - xp.where(dead, 0, best)
     return tables if surely(~dead.any()) else xp.where(dead, 0, tables), best

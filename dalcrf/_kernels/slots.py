@@ -45,7 +45,8 @@ def leading_labels(scores: Tables, count: int) -> Kept:
     `lax.top_k` sorts each node by itself, which is 10 times slower. Here each label replaces the last bits
     of its score's distance from the best, so that one maximum over all nodes finds each next label.
     """
-    mask, labels = np.int32(2 ** (len(scores) - 1).bit_length() - 1), np.arange(len(scores), dtype=np.int32)
+    mask = np.int32(2 ** (len(scores) - 1).bit_length() - 1)
+    labels = np.arange(len(scores), dtype=np.int32)
     below = jnp.clip((largest(scores) - scores).astype(np.float32), 1e-30, 1e35)
     bits = lax.bitcast_convert_type(jnp.nan_to_num(below, nan=1e-30), np.int32)
     keys = unfused(-lax.bitcast_convert_type(bits & ~mask | labels[:, None], np.float32))

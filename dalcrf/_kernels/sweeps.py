@@ -89,7 +89,8 @@ def in_pieces(function: Callable[[Block], Output], cliques: Block, entries: int)
     Its arguments and results have the clique axis last. An argument that all share has length 1 there.
     Derivatives form the entries again, and do not keep them.
     """
-    xp, count = namespace(cliques), max(array.shape[-1] for array in jax.tree.leaves(cliques))
+    xp = namespace(cliques)
+    count = max(array.shape[-1] for array in jax.tree.leaves(cliques))
     room = ACCELERATED_ENTRIES if xp is not np and runs_on_accelerator() else _PIECE
     size = max(room // entries, 16)
     if count <= size:

@@ -127,7 +127,8 @@ def rough_power(array: Array, exponent: float) -> Array:
 
 def divide(numerator: Array | float, denominator: Array, otherwise: Array | float = 0.0) -> Array:
     """Divide where the denominator is positive, with no NaN elsewhere, in derivatives either."""
-    xp, positive = namespace(numerator, denominator, otherwise), denominator > 0
+    xp = namespace(numerator, denominator, otherwise)
+    positive = denominator > 0
     return xp.where(positive, numerator / xp.where(positive, denominator, 1), otherwise)
 
 

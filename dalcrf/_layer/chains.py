@@ -55,7 +55,8 @@ def with_boundaries(
     logits: Rows, live: Live, start: Float[Tensor, " labels"], end: Float[Tensor, " labels"]
 ) -> Rows:
     """Add scores to the first and to the last live position of each chain."""
-    xp, length = namespace(logits, live, start, end), live.shape[1]
+    xp = namespace(logits, live, start, end)
+    length = live.shape[1]
     positions = np.arange(length)
     first = positions == xp.where(live, positions, length).min(1, keepdims=True, initial=length)
     last = positions == xp.where(live, positions, -1).max(1, keepdims=True, initial=-1)
@@ -67,7 +68,9 @@ def weighted_losses(batch: Batch, weight: Float[Tensor, "batch length"]) -> Floa
 
     The terms sum to the negative log-likelihood. The scores must be checked elsewhere.
     """
-    checks, (count, length, labels), live = Checks(), batch.logits.shape, batch.mask
+    checks = Checks()
+    count, length, labels = batch.logits.shape
+    live = batch.mask
     edges = count * batch.edges.shape[1]
     pairs, dtype = as_pair_scores(batch.pairs(flat), edges, labels, batch.logits.dtype)
     weight = checks.weight(flat(weight), flat(live), dtype).reshape(count, length)
@@ -80,7 +83,8 @@ def weighted_losses(batch: Batch, weight: Float[Tensor, "batch length"]) -> Floa
 
 def _chain_rule(logits: Rows, held: Tensor, tables: Tensor, live: Live, weight: Tensor) -> Tensor:
     free = _max_normalised(finite(jnp.where(live[..., None], logits, 0)))
-    held, joined = finite(jnp.where(held | ~live[..., None], free, -np.inf)), live[:, :-1] & live[:, 1:]
+    held = finite(jnp.where(held | ~live[..., None], free, -np.inf))
+    joined = live[:, :-1] & live[:, 1:]
     tables = jnp.moveaxis(finite(tables), 2, 0)
     if len(tables) == 1:
         tables = jnp.broadcast_to(tables, (1, joined.shape[1], *tables.shape[1:]))

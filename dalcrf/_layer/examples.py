@@ -46,7 +46,8 @@ def apart(function: Callable[..., Any], batch: Batch, **options: Any) -> Any:
 
     Large examples take turns, so that only one holds a solver's memory, and each stops when it is done.
     """
-    (count, nodes, labels), init = batch.logits.shape, options.pop("init", None)
+    count, nodes, labels = batch.logits.shape
+    init = options.pop("init", None)
     multipliers = None
     if isinstance(init, Inference):
         multipliers = as_array(init._multipliers).reshape(count, batch.edges.shape[1], 2, labels)

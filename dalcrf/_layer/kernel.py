@@ -19,7 +19,8 @@ Kernel = Float[Tensor, "types features labels labels"]
 def tied(kernel: Kernel, ties: tuple[str, ...]) -> Kernel:
     """Project onto the ties. An entry of -inf forbids the entries that it is tied to be equal to."""
     kernel = as_floats(kernel, "kernel")
-    xp, forbidden = namespace(kernel), kernel == -np.inf
+    xp = namespace(kernel)
+    forbidden = kernel == -np.inf
     equalities = tuple("full" if name == "antisymmetric" else name for name in ties)
     spread = tie(forbidden.astype(kernel.dtype), equalities) > 0
     return xp.where(spread, -np.inf, tie(xp.where(forbidden, 0, kernel), ties))

@@ -60,7 +60,9 @@ class Batch(NamedTuple):
 
     def union_edges(self) -> EdgeList:
         """Return all edges, with each example's nodes numbered after those of the one before."""
-        (examples, nodes), edges, xp = self.mask.shape, self.edges, namespace(self.edges)
+        examples, nodes = self.mask.shape
+        edges = self.edges
+        xp = namespace(self.edges)
         bad = bad_edges(flat(edges), nodes).reshape(*edges.shape[:2], 1)
         starts = nodes * np.arange(examples, dtype=np.int32)[:, None, None]
         # A traced edge that is out of range must stay invalid, and not reach into the next example.
@@ -100,7 +102,8 @@ def as_batch(logits: Tensor, given: dict[str, Any], structure: Structure, num_ty
         per_node["sample_weight"] = as_floats(per_node["sample_weight"], "sample_weight")
         mask = mask & (per_node["sample_weight"] != 0)
     if "labels" in given:
-        labels, per_node["labels"] = per_node["labels"], as_codes(per_node["labels"], "labels", void)
+        labels = per_node["labels"]
+        per_node["labels"] = as_codes(per_node["labels"], "labels", void)
         if shape[-1] == 2 and not is_traced(labels, mask, void) and not np.isin(-1, void):
             refuse(are_signs(labels, mask), lambda _: SIGNS)
         mask = mask & (per_node["labels"] >= 0)
@@ -110,7 +113,8 @@ def as_batch(logits: Tensor, given: dict[str, Any], structure: Structure, num_ty
 
 def per_edge(values: Any, name: str, rows: Shape, *, trailing: int = 0) -> Tensor:
     """Return [batch, edges, ...] from an array that is given for each example, or once for all."""
-    values, (examples, edges) = stacked(values, name), rows
+    values = stacked(values, name)
+    examples, edges = rows
     axes = max(values.ndim - trailing, 0)
     if values.shape[:axes] not in ((edges,), rows):
         more = ", ..." * trailing
@@ -133,13 +137,16 @@ def _per_node(values: Any, name: str, shape: Shape, rows: Shape) -> Tensor:
 def _edges(structure: Structure, shape: Shape, mask: Tensor, num_types: int) -> tuple[Tensor, dict]:
     """Return a batch's `edges` and `per_edge`. The shape is that of the logits, without the labels."""
     edges, features, types, contrast, alpha, connectivity = structure
-    (examples, nodes), is_lattice, hint = mask.shape, len(shape) > 2, ""
+    examples, nodes = mask.shape
+    is_lattice = len(shape) > 2
+    hint = ""
     if is_lattice:
         connectivity = 2 * (len(shape) - 1) if connectivity is None else connectivity
         edges, directions = lattice(shape[1:], connectivity)
         if types is None and num_types == connectivity // 2:
             types = directions
-        edges, hint = edges[None], f" One for each direction would be {connectivity // 2}."
+        edges = edges[None]
+        hint = f" One for each direction would be {connectivity // 2}."
     elif connectivity is not None:
         raise ValueError("connectivity is for grids and volumes, but the logits are chains or graphs.")
     else:

@@ -40,8 +40,10 @@ class LikelihoodEngine(Engine):
                 "Missing labels, and Exact on a graph with loops, are learned on the host: not on a mesh, "
                 "and not under jit, vmap or grad. There, use fit with TreeReweighted(), or minimise loss."
             )
-        sizes, graph = task.sizes(), task.graph
-        weights, varied = sum(sizes.weights), graph.num_edge_types * graph.edge_features.shape[1] > 1
+        sizes = task.sizes()
+        graph = task.graph
+        weights = sum(sizes.weights)
+        varied = graph.num_edge_types * graph.edge_features.shape[1] > 1
         tables = sizes.nodes * sizes.labels + varied * sizes.edges * sizes.labels**2 + sizes.factor_entries()
         features = sizes.nodes * sizes.features[0] + sizes.edges * sizes.features[1]
         numbers = (2 * lbfgs.memory(weights) + _WEIGHT_COPIES) * weights + _TABLE_COPIES * tables
@@ -53,7 +55,8 @@ class LikelihoodEngine(Engine):
         return self
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
-        problem, layout = Likelihood(task, self.inference, self.allowed), task.sizes().whole()
+        problem = Likelihood(task, self.inference, self.allowed)
+        layout = task.sizes().whole()
         weights = (
             np.zeros(sum(map(math.prod, problem.shapes))) if warm is None else problem.join(warm[0].weights)
         )

@@ -36,16 +36,22 @@ class Design:
         share: bool,
         rotate: bool,
     ) -> None:
-        live, self.shape, self.size = np.flatnonzero(weight), shape, math.prod(shape[2:])
+        live = np.flatnonzero(weight)
+        self.shape = shape
+        self.size = math.prod(shape[2:])
         sparse = isinstance(features, SparseRows)
         matrix = features.tocsr() if sparse else features
         self.shared = share and len(live) > 0 and _alike(matrix[live], types[live])
         if self.shared:
-            matrix, types, live = matrix[live[:1]], types[live[:1]], np.zeros(1, int)
+            matrix = matrix[live[:1]]
+            types = types[live[:1]]
+            live = np.zeros(1, int)
         if not sparse and np.count_nonzero(matrix) < _SPARSE * matrix.size:
-            matrix, sparse = scipy.sparse.csr_array(matrix), True
+            matrix = scipy.sparse.csr_array(matrix)
+            sparse = True
         rotate = rotate and not sparse and worth_rotating(*shape[:2])
-        self.count, self.parts = len(types), []
+        self.count = len(types)
+        self.parts = []
         by_type = live[np.argsort(types[live], kind="stable")]
         for kind, rows in enumerate(np.split(by_type, np.cumsum(np.bincount(types[live]))[:-1])):
             if len(rows):
@@ -65,7 +71,8 @@ class Design:
 
     def moments(self, tables: np.ndarray, *, squared: bool = False) -> np.ndarray:
         """Apply Ψ, or the same map with the squares of the whitened features."""
-        moments, tables = np.zeros((*self.shape[:2], self.size)), tables.reshape(self.count, self.size)
+        moments = np.zeros((*self.shape[:2], self.size))
+        tables = tables.reshape(self.count, self.size)
         for kind, rows, matrix, squares, _ in self.parts:
             moments[kind] = (squares if squared else matrix).T @ tables[rows]
         return moments.reshape(self.shape)

@@ -90,7 +90,8 @@ class LBFGS(Solver[Likelihood, Iterate]):
 
     def certify(self, problem: Likelihood, state: Iterate) -> Audit:
         """The lower bound is the dual at μ_free, which is P less the regulariser's gap, or at a mixture."""
-        point, weights = state.point, model_weights(problem, state)
+        point = state.point
+        weights = model_weights(problem, state)
         model = point if np.array_equal(weights, point.weights) else problem.at(weights, state.accuracy)
         gap = _gap(problem, point)
         gap = min(gap, _mixed_gap(problem, point, state.planes)) if state.planes and gap < np.inf else gap
@@ -98,7 +99,8 @@ class LBFGS(Solver[Likelihood, Iterate]):
         gap = min(max(gap + model.value - point.value, model.gap), max(model.value, 0))
         rounding = point.rounding + model.rounding
         primal, dual = np.array([model.value + rounding, model.value - gap - rounding], problem.dtype)
-        primal, dual = np.nextafter(primal, np.inf), np.maximum(np.nextafter(dual, -np.inf), 0)
+        primal = np.nextafter(primal, np.inf)
+        dual = np.maximum(np.nextafter(dual, -np.inf), 0)
         gap, zero = np.array([gap, 0], problem.dtype)
         return Audit(Certificate(primal, dual, gap, zero, zero, gap, zero), None, None, gap, primal)
 
@@ -128,10 +130,12 @@ def _mixed_gap(problem: Likelihood, point: Point, planes: tuple[Plane, ...]) -> 
 
     Those errors say little about P, yet each point's own gap is their square over 2λ.
     """
-    regulariser, weights = problem.regulariser, point.weights
+    regulariser = problem.regulariser
+    weights = point.weights
     held = _held_plane(problem, point)
     levels, moments = map(np.array, zip(_plane(problem, point, held), *planes, strict=True))
-    levels, errors = levels - held.level, moments - held.moments
+    levels = levels - held.level
+    errors = moments - held.moments
     below = np.maximum(point.value - regulariser.value(weights) - levels - errors @ weights, 0)
     # Any shares give a true gap. These nearly minimise it, and the last row asks that they sum to 1.
     scale = 1e-2 * abs(point.value) ** 0.5 + 1e-30
@@ -148,7 +152,8 @@ def _mixed_gap(problem: Likelihood, point: Point, planes: tuple[Plane, ...]) -> 
 
 def _gradient(problem: Likelihood, point: Point) -> np.ndarray:
     """Return ∇P, or under λ₁ its shortest subgradient."""
-    regulariser, weights = problem.regulariser, point.weights
+    regulariser = problem.regulariser
+    weights = point.weights
     smooth = point.errors + regulariser.strength * weights
     if regulariser.l1 is None:
         return smooth
@@ -157,7 +162,9 @@ def _gradient(problem: Likelihood, point: Point) -> np.ndarray:
 
 def _direction(problem: Likelihood, point: Point, pairs: tuple, gradient: np.ndarray) -> np.ndarray:
     """Apply the inverse Hessian to -`gradient`, by the two-loop recursion."""
-    precondition, direction, shares = problem.preconditioner(point), -gradient, []
+    precondition = problem.preconditioner(point)
+    direction = -gradient
+    shares = []
     for move, change, product in reversed(pairs):
         shares.append(move @ direction / product)
         direction = daxpy(change, direction, a=-shares[-1])
@@ -176,22 +183,28 @@ def _search(
     problem: Likelihood, point: Point, gradient: np.ndarray, direction: np.ndarray, accuracy: float
 ) -> Point | None:
     """Find a point that meets Wolfe's conditions, or failing that the first of them."""
-    best, shortened, length = None, False, 1.0
+    best = None
+    shortened = False
+    length = 1.0
     for _ in range(_TRIALS):
         weights = point.weights + length * direction
         if problem.regulariser.l1 is not None:  # A weight that would change its sign stops at 0.
             weights[weights * point.weights < 0] = 0
-        new, move = problem.at(weights, accuracy), weights - point.weights
-        slope, rise = gradient @ move, new.value - point.value
+        new = problem.at(weights, accuracy)
+        move = weights - point.weights
+        slope = gradient @ move
+        rise = new.value - point.value
         later = slope + move @ (new.errors - point.errors) + problem.regulariser.strength * (move @ move)
         noise = new.gap + point.gap + new.rounding + point.rounding
         if slope < 0 and (rise <= _DECREASE * slope or (rise <= noise and later <= -_CURVATURE * slope)):
             if later >= _CURVATURE * slope or shortened:
                 return new
-            best, length = new, 4 * length
+            best = new
+            length = 4 * length
         elif best is not None:
             break
         else:  # Go to the lowest point of a parabola, within limits.
             shrink = -slope / (2 * (rise - slope)) if slope < 0 < rise - slope else 0.1
-            shortened, length = True, length * min(max(shrink, 0.05), 0.5)
+            shortened = True
+            length = length * min(max(shrink, 0.05), 0.5)
     return best

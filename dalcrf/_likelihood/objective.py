@@ -59,10 +59,14 @@ class Likelihood:
     """
 
     def __init__(self, task: Task, engine: Engine, allowed: np.ndarray | None) -> None:
-        self.ties, self.dtype, self.strength = task.ties, task.weight.dtype, float(task.entropy.strength)
+        self.ties = task.ties
+        self.dtype = task.weight.dtype
+        self.strength = float(task.entropy.strength)
         # The two terms nearly cancel, so both must give an edge the same mean of its ends' weights.
         task = task.replace(weight=task.weight.astype(np.float64))
-        graph, groups, self.shapes = task.graph, task.groups(), task.weight_shapes()
+        graph = task.graph
+        groups = task.groups()
+        self.shapes = task.weight_shapes()
         self.regulariser = jax.tree.map(float, task.regulariser)
         self.mass = float(task.weight.sum() + sum(own.weight.sum() for own in groups))
         rotate = task.regulariser.l1 is None  # Exact zeros are those of the user's own columns.
@@ -72,7 +76,8 @@ class Likelihood:
             for own in groups
         ]
         self.offsets = 0.0 if graph.node_offsets is None else graph.node_offsets.astype(np.float64)
-        self.allowed, self.free = allowed, make_oracle(engine, task, self.dtype)
+        self.allowed = allowed
+        self.free = make_oracle(engine, task, self.dtype)
         self.by_messages = allowed is not None and isinstance(engine, MessageEngine)
         self.in_threads = False  # Until the first solve has compiled the program that both use.
         counts = [design.count for design in self.designs]
@@ -102,7 +107,8 @@ class Likelihood:
         errors = self.moments(map(np.subtract, free.tables, held.tables))
         value = self.strength * (free.value - held.value + held.gap) + self.regulariser.value(weights)
         rounding = free.rounding + held.rounding + _ROUNDING * (abs(free.value) + abs(held.value))
-        gap, rounding = self.strength * (free.gap + held.gap), self.strength * rounding + _ROUNDING * value
+        gap = self.strength * (free.gap + held.gap)
+        rounding = self.strength * rounding + _ROUNDING * value
         return Point(
             weights=weights,
             value=float(value),

@@ -54,11 +54,13 @@ def make_oracle(engine: Engine, task: Task, precision: np.dtype) -> Oracle:
     """Return the quickest oracle that gives this engine's answer. `precision` is the caller's float type."""
     if isinstance(engine, ExactEngine):
         return _by_elimination(task)
-    general, weight = _by_inference(engine, task, precision), task.edge_weight()
+    general = _by_inference(engine, task, precision)
+    weight = task.edge_weight()
     first, second = task.graph.edges[weight > 0].T
     if not isinstance(engine, TreeEngine) or (second != first + 1).any() or (np.diff(first) <= 0).any():
         return general
-    incoming, on_nodes = sum_by(second, weight[weight > 0], len(task.weight)), task.weight.astype(np.float64)
+    incoming = sum_by(second, weight[weight > 0], len(task.weight))
+    on_nodes = task.weight.astype(np.float64)
 
     def on_chains(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
         nodes, pairs = scores
@@ -73,7 +75,8 @@ def make_oracle(engine: Engine, task: Task, precision: np.dtype) -> Oracle:
 
 def labelled(task: Task, counts: Sequence[int]) -> Oracle:
     """Return the score of the task's labels as an oracle, for so many tables in each group."""
-    labels, tables = task.labels.clip(0), []
+    labels = task.labels.clip(0)
+    tables = []
     sides = [(np.arange(len(labels))[:, None], task.weight), *(own[:2] for own in task.groups())]
     for (nodes, weight), count in zip(sides, counts, strict=True):
         live = np.flatnonzero(weight)
@@ -91,7 +94,8 @@ def labelled(task: Task, counts: Sequence[int]) -> Oracle:
 
 
 def _by_elimination(task: Task) -> Oracle:
-    weight, (allowed, groups) = task.weight.astype(np.float64), structure(task)
+    weight = task.weight.astype(np.float64)
+    allowed, groups = structure(task)
     plan = marginals_plan(allowed, groups, EVALUATIONS, on_host=True)
     shapes = [allowed.shape, *(own.shape for own in groups)]
 
@@ -105,7 +109,9 @@ def _by_elimination(task: Task) -> Oracle:
 
 def _by_inference(engine: Engine, task: Task, precision: np.dtype) -> Oracle:
     """Each call starts from the multipliers of the last."""
-    planned, multipliers, groups = None, None, task.groups()
+    planned = None
+    multipliers = None
+    groups = task.groups()
 
     def oracle(scores: Sequence[np.ndarray], tolerance: float) -> Expected:
         nonlocal planned, multipliers
@@ -124,7 +130,8 @@ def _by_inference(engine: Engine, task: Task, precision: np.dtype) -> Oracle:
             found = jax.tree.map(
                 as_array, planned.maximum(HOST, own, request, np.int32(RUNNING), Wanted.TABLES)
             )
-        multipliers, marginals = found.multipliers, (found.nodes, found.edges, *found.factors)
+        multipliers = found.multipliers
+        marginals = (found.nodes, found.edges, *found.factors)
         value = float(found.value) + sum(
             (weight * best).sum() for weight, best in zip(weights, bests, strict=True)
         )

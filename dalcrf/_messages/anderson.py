@@ -92,10 +92,12 @@ def accelerated_sweep(sweeper: Sweeper, kind: Kind, search: Search) -> Search:
     network = sweeper.network
     timetable = network.timetable
     component = lanes(timetable.root, timetable.receivers)
-    relaxation, heat = lanes(search.relaxation, component), network.heat
+    relaxation = lanes(search.relaxation, component)
+    heat = network.heat
     if kind is Kind.REWEIGHTED:  # The messages down decide those up.
         upward = timetable.turn < timetable.turns // 2
-        relaxation, heat = jnp.where(upward, 1, relaxation), jnp.where(upward, 0, heat)
+        relaxation = jnp.where(upward, 1, relaxation)
+        heat = jnp.where(upward, 0, heat)
 
     latest, earlier = materialised(lanes(search.mixture, component))
     start = search.messages - latest * search.moves[0] - earlier * search.moves[1]

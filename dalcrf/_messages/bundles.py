@@ -19,7 +19,8 @@ _FEW_ENTRIES = 1 << 20  # The most that a bundle of several groups may have.
 
 def bundled(task: Task) -> Task:
     """Return an inference task with one group of factors for each bundle."""
-    factors, offsets = [], [task.offsets[0]]
+    factors = []
+    offsets = [task.offsets[0]]
     for bundle in _bundles(task):
         nodes = _joined([task.graph.factors[index].nodes for index in bundle], 0)
         factors.append(Learned._assemble(nodes=nodes, features=np.zeros((len(nodes), 0), task.weight.dtype)))
@@ -38,7 +39,8 @@ def rows_by_group(task: Task, bundles: Sequence[Tensor]) -> list[Tensor]:
     for bundle, rows in zip(_bundles(task), bundles, strict=True):
         for index in bundle:
             count = len(task.graph.factors[index].nodes)
-            groups[index], rows = rows[:count], rows[count:]
+            groups[index] = rows[:count]
+            rows = rows[count:]
     return [groups[index] for index in sorted(groups)]
 
 
@@ -50,7 +52,8 @@ def tables_by_group(task: Task, bundles: Sequence[Tensor]) -> list[Tensor]:
 
 def _bundles(task: Task) -> list[list[int]]:
     """Put each group with the first others of as many nodes that have room for it."""
-    shapes, counts = _shapes(task), [len(group.nodes) for group in task.graph.factors]
+    shapes = _shapes(task)
+    counts = [len(group.nodes) for group in task.graph.factors]
 
     def fits(bundle: list[int]) -> bool:
         if len({len(shapes[index]) for index in bundle}) > 1:
@@ -68,8 +71,10 @@ def _bundles(task: Task) -> list[list[int]]:
 
 
 def _widened_tables(task: Task, bundle: list[int]) -> Tabled:
-    xp, shapes = namespace(task.offsets), _shapes(task)
-    widest, parts = _widest(shapes, bundle), []
+    xp = namespace(task.offsets)
+    shapes = _shapes(task)
+    widest = _widest(shapes, bundle)
+    parts = []
     for index in bundle:
         count = len(task.graph.factors[index].nodes)
         tables = xp.broadcast_to(task.offsets[1 + index].tables(), (*shapes[index], count))

@@ -99,7 +99,8 @@ def repaired(
 
 def examine(network: Network, messages: Tables, *, with_gap: bool = True) -> Findings:
     """Evaluate messages. Without the gap, nothing is repaired."""
-    potentials, timetable = network.potentials, network.timetable
+    potentials = network.potentials
+    timetable = network.timetable
     marginals = Marginals.of(network.beliefs(messages))
     cavities = cavities_of(timetable, marginals, messages)
     values = network.mass * jnp.maximum(marginals.normaliser, DEAD)
@@ -113,7 +114,9 @@ def examine(network: Network, messages: Tables, *, with_gap: bool = True) -> Fin
             (cliques, ends),
             math.prod(cliques.shape),
         )
-        first, heat, live = cliques.nodes[0], cliques.weight * cliques.heat, cliques.weight > 0
+        first = cliques.nodes[0]
+        heat = cliques.weight * cliques.heat
+        live = cliques.weight > 0
         sums = jnp.stack(found[:3]).at[:, first].add(heat * jnp.stack(own[:3]), **IN_BOUNDS)
         peaks = jnp.stack(found[3:]).at[:, first].max(live * jnp.stack(own[3:]), **IN_BOUNDS)
         found = Findings(*sums, *peaks)
@@ -132,7 +135,8 @@ def _examine_cliques(
     residual = largest(jnp.abs(mismatch))
     size, unpaid = totals(jnp.concatenate(lines) * jnp.abs(cavities), mismatch * cavities)
     size += jnp.abs(own.normaliser) + math.log(math.prod(cliques.shape)) + 1
-    gap, skipped = jnp.zeros_like(size), np.False_
+    gap = jnp.zeros_like(size)
+    skipped = np.False_
     if with_gap:
         agreeing, skipped = repaired(cliques, own.values, ends, forbidden)
         ratio = log_alone(jnp.maximum(agreeing, 1e-37)) - own.logs

@@ -82,7 +82,8 @@ def gibbs(potentials: Potentials, timetable: Timetable, starts: Labels, key: Arr
 
 
 def _mean_field(sweeper: Sweeper, start: Labels) -> Tables:
-    scores, timetable = sweeper.network.potentials.scores, sweeper.network.timetable
+    scores = sweeper.network.potentials.scores
+    timetable = sweeper.network.timetable
 
     def expected_scores(marginals: Tables, tables: Tables, nodes: Ends, lengths: Sequence[int]) -> Tables:
         others = outer(*_at_ends(marginals, nodes, lengths))
@@ -104,7 +105,8 @@ def _mean_field(sweeper: Sweeper, start: Labels) -> Tables:
 
 def _conditional_scores(sweeper: Sweeper, turn: Count, condition: Condition) -> Tables:
     """Add to the scores of this turn's nodes what their cliques give each label."""
-    network, timetable = sweeper.network, sweeper.network.timetable
+    network = sweeper.network
+    timetable = sweeper.network.timetable
 
     def add(route: Route, first: Count, wanted: Mask, scores: Tables) -> Tables:
         senders = sweeper.senders_in(route, first)

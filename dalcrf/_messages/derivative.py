@@ -142,7 +142,8 @@ def _response(network: Network, messages: Tables, sent_mass: Tables, forces: Sol
     def unexplained(scaled_change: Tables) -> Tables:
         return scaled_change - next_change(0 * base_change, 0 * bias, scaled_change)
 
-    direct, eps = next_change(base_change, bias, jnp.zeros_like(messages)), epsilon(messages)
+    direct = next_change(base_change, bias, jnp.zeros_like(messages))
+    eps = epsilon(messages)
     found = krylov.solve(
         unexplained, direct, memory=_MEMORY, steps=_MOST_STEPS, aim=eps**0.75, limit=eps**0.4
     )

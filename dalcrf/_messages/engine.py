@@ -83,17 +83,23 @@ class MessageEngine(Engine):
         self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
     ) -> Maximum:
         assert self.plan is not None
-        xp, timetable, kind = backend.xp, self.plan.timetable, KINDS[type(task.entropy)]
-        strength, count = task.entropy.strength, task.graph.num_nodes
+        xp = backend.xp
+        timetable = self.plan.timetable
+        kind = KINDS[type(task.entropy)]
+        strength = task.entropy.strength
+        count = task.graph.num_nodes
         potentials = backend.put(potentials_of(task, self.plan))
         run = _solve(backend, *constant((task, potentials, self.plan, request)), verdict)
-        messages, found = run.state.search.messages, jax.tree.map(as_array, run.state.findings)
+        messages = run.state.search.messages
+        found = jax.tree.map(as_array, run.state.findings)
 
         is_bound = kind is not Kind.PROPAGATION
         value, rounding = accurate_sum(found.values)
         rounding = is_bound * (rounding + found.rounding.sum())
         value = backend.differentiable(optimal_value)(potentials, timetable, messages, value + rounding)
-        nodes, edges, factors = None, None, []
+        nodes = None
+        edges = None
+        factors = []
         multipliers = Multipliers(xp.zeros((0, 2, task.num_labels), value.dtype))
         if wanted is not Wanted.VALUE:
             read = partial(backend.call, _read_tables if wanted is Wanted.TABLES else _read_nodes)
@@ -103,7 +109,8 @@ class MessageEngine(Engine):
                 edges=by_clique[0][: task.graph.num_edges], factors=tuple(rows_by_group(task, by_clique[1:]))
             )
             if tables:
-                edges, factors = tables[0][: task.graph.num_edges], tables_by_group(task, tables[1:])
+                edges = tables[0][: task.graph.num_edges]
+                factors = tables_by_group(task, tables[1:])
         return Maximum(
             nodes=nodes,
             edges=edges,
@@ -124,7 +131,8 @@ class MessageEngine(Engine):
 def make_plan(backend: Backend, task: Task) -> Plan:
     """Order the messages, and give the cliques their temperatures. Concrete edges are ordered on the host."""
     task = bundled(task)
-    kind, groups = KINDS[type(task.entropy)], task.groups()
+    kind = KINDS[type(task.entropy)]
+    groups = task.groups()
     # Rows that are a multiple of a page long would collide in the cache.
     num_nodes, *counts = (size + 16 * (size % 256 == 0) for size in _padded_sizes(task, backend.bucketed))
     scopes = [
@@ -165,7 +173,8 @@ def _may_be_live(group: Group, kind: Kind) -> Mask:
 def potentials_of(task: Task, plan: Plan) -> Potentials:
     """Put a task's scores in units of γ, and pad them to its plan."""
     task = bundled(task)
-    inverse, num_nodes = 1 / task.entropy.strength, len(plan.timetable.root)
+    inverse = 1 / task.entropy.strength
+    num_nodes = len(plan.timetable.root)
 
     def cliques(group: Group, scores: PairScores, slots: Tensor, temperature: PerClique | None) -> Cliques:
         count = slots.shape[1]
@@ -217,10 +226,13 @@ def _padded_sizes(task: Task, bucketed: bool) -> list[int]:
 def _solve(
     backend: Backend, task: Task, potentials: Potentials, plan: Plan, request: Request, verdict: Count
 ) -> Run:
-    xp, timetable = backend.xp, plan.timetable
+    xp = backend.xp
+    timetable = plan.timetable
     solver = Sweeps.of(KINDS[type(task.entropy)], request.tolerance, warm=request.multipliers is not None)
-    num_nodes, dtype = len(timetable.root), task.weight.dtype
-    allowed, floors = request.tolerance * plan.sizes, np.array(-np.inf, dtype)
+    num_nodes = len(timetable.root)
+    dtype = task.weight.dtype
+    allowed = request.tolerance * plan.sizes
+    floors = np.array(-np.inf, dtype)
     if solver.kind is Kind.PROPAGATION:
         allowed = xp.where(plan.sizes > 0, request.tolerance, 0)
     elif task.forbids:
@@ -244,7 +256,8 @@ def _solve(
 def _first_messages(task: Task, timetable: Timetable, warm: Multipliers | None) -> Tables:
     if warm is None:
         return np.zeros((task.num_labels, len(timetable.receivers)), task.weight.dtype)
-    xp, groups = namespace(timetable, warm), (warm.edges, *rows_by_bundle(task, warm.factors))
+    xp = namespace(timetable, warm)
+    groups = (warm.edges, *rows_by_bundle(task, warm.factors))
     parts = [
         at_nodes(pad_rows(groups[route.group][:, route.axis], len(route.cliques)), route.cliques).T
         for route in timetable.routes

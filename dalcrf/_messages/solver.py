@@ -47,7 +47,8 @@ class Sweeps(Solver[Any, Iterate]):
     first_steps: Count
     kind: Kind = static()
 
-    first_rate, certificate_cost = 1.0, 1
+    first_rate = 1.0
+    certificate_cost = 1
 
     @classmethod
     def of(cls, kind: Kind, tolerance: Scalar, *, warm: bool) -> "Sweeps":
@@ -77,7 +78,8 @@ class Sweeps(Solver[Any, Iterate]):
         return state._replace(search=accelerated_sweep(sweeper, self.kind, state.search))
 
     def certify(self, problem: Problem, state: Iterate) -> Audit:
-        timetable, messages = problem.timetable, state.search.messages
+        timetable = problem.timetable
+        messages = state.search.messages
         network = Network.of(problem.potentials, timetable)
         if self.kind is Kind.REWEIGHTED:
             messages = passed_up(Sweeper.of(network), messages)
@@ -86,7 +88,9 @@ class Sweeps(Solver[Any, Iterate]):
         peaks = jnp.stack([found.residuals, found.unrepaired])
         residuals, unrepaired = jnp.zeros_like(peaks).at[:, timetable.root].max(peaks, **IN_BOUNDS)
         gaps = residuals if self.kind is Kind.PROPAGATION else gaps
-        primal, gap, residual = primals.sum(), gaps.sum(), residuals.max()
+        primal = primals.sum()
+        gap = gaps.sum()
+        residual = residuals.max()
         certificate = Certificate(
             primal=primal,
             dual=primal - gap,

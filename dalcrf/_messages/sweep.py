@@ -102,7 +102,8 @@ class Sweeper(Pytree):
 
         def send(route: Route, first: Count, wanted: Array, carry: tuple[Tables, Tables]) -> tuple:
             beliefs, messages = carry
-            senders, lengths = self.senders_in(route, first), self.lengths_in(route)
+            senders = self.senders_in(route, first)
+            lengths = self.lengths_in(route)
             first = route.offset + first
             receivers, share, step, bias = window(by_slot, first, route.width)
             share, step = materialised(jnp.stack([share, jnp.where(wanted & (share > 0), step, 0)]))

@@ -159,7 +159,9 @@ def _timetable(
     most_turns = count if fixed else 2 * len(order.root)
 
     routes: list[Route] = []
-    receivers, slot_turns, slots = [], [], []
+    receivers = []
+    slot_turns = []
+    slots = []
     for index, (group, own) in enumerate(zip(groups, turns, strict=True)):
         places = []
         for axis, turn in enumerate(own):
@@ -184,7 +186,8 @@ def _timetable(
             slot_turns.append(turn[cliques])
         slots.append(xp.stack(places))
 
-    receiver, turn = xp.concatenate(receivers), xp.concatenate(slot_turns)
+    receiver = xp.concatenate(receivers)
+    turn = xp.concatenate(slot_turns)
     degree = np.bincount(receiver[turn < _NEVER]).max(initial=0) if xp is np else len(receiver) // 2
     return Timetable(
         routes=tuple(routes),

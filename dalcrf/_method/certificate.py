@@ -131,20 +131,27 @@ _EdgeBlock = tuple[Edges, Edges | None, EdgeTables, AtEnds]
 
 def certify(problem: Problem, state: State) -> Audit:
     """Bring the state to what the bounds assume, and compute them block by block, in little memory."""
-    weights, nodes, slots = problem.agreed(problem.tied(state.weights)), in_simplex(state.nodes), None
-    rows, zeros = node_rows(nodes), jax.tree.map(jnp.zeros_like, weights)
+    weights = problem.agreed(problem.tied(state.weights))
+    nodes = in_simplex(state.nodes)
+    slots = None
+    rows = node_rows(nodes)
+    zeros = jax.tree.map(jnp.zeros_like, weights)
     received = jnp.zeros_like(rows)
     if state.kept is not None:
         held = in_simplex(map_blocks(pick, state.nodes, state.kept))
-        nodes, rows = on_all_labels(held, state.kept, nodes.shape[1]), node_rows(held)
+        nodes = on_all_labels(held, state.kept, nodes.shape[1])
+        rows = node_rows(held)
         slots = restrict(problem, state.kept).edges
 
     def edge_block(weights: Tensor, carry: tuple[Tensor, ...], block: _EdgeBlock) -> tuple[tuple, tuple]:
-        (received, parts, errors, repaired_errors), (edges, slots, tables, whole) = carry, block
-        tables, multipliers = jnp.maximum(tables, 0), whole
+        received, parts, errors, repaired_errors = carry
+        edges, slots, tables, whole = block
+        tables = jnp.maximum(tables, 0)
+        multipliers = whole
         if slots is not None:
             whole = covering_multipliers(problem, edges, slots, weights, whole, rows)
-            edges, multipliers = slots, pick(whole, end_labels(slots))
+            edges = slots
+            multipliers = pick(whole, end_labels(slots))
         repaired, terms, peaks = _edge_terms(problem, edges, tables, multipliers, rows, weights)
         errors += moment_errors(edges, tables)
         repaired_errors += moment_errors(edges, repaired)
@@ -153,7 +160,8 @@ def certify(problem: Problem, state: State) -> Audit:
         return carry, (_summary(edges.weight, terms, peaks), slots and whole)
 
     def node_block(carry: tuple[Tensor, ...], block: tuple[Nodes, Tables, NodeRows]) -> tuple[tuple, tuple]:
-        (parts, errors), (cliques, tables, received) = carry, block
+        parts, errors = carry
+        cliques, tables, received = block
         whole = node_tables(received)
         peak = divide(largest(jnp.abs(whole if slots is None else whole * (tables > 0))), cliques.weight)
         terms, peaks = _clique_terms(problem.entropy, cliques, tables, weights[0], whole, peak)
@@ -167,7 +175,8 @@ def certify(problem: Problem, state: State) -> Audit:
     hard = problem.edges.forbids or problem.counts is not None
     none = jnp.zeros((len(rows), 2), rows.dtype), jnp.zeros(len(rows), rows.dtype) if hard else None
     parts = None if problem.nodes.component is None else none
-    summaries, errors = [], []
+    summaries = []
+    errors = []
     for group, own, w, zero in zip(problem.groups, state.groups, weights[1:], zeros[1:], strict=True):
         (received, parts, *sums), (summary, whole) = scan_blocks(
             partial(edge_block, w), (received, parts, zero, zero), (group, slots, *own), group.used
@@ -237,7 +246,8 @@ def _edge_terms(
     peak = len(multipliers) * largest(jnp.abs(multipliers))
     terms, peaks = _clique_terms(problem.entropy, edges, repaired, weights, multipliers, peak)
     square, cost = totals(violation * violation, multipliers * violation)
-    residual, unpaid = largest(jnp.abs(violation)), skipped * cost
+    residual = largest(jnp.abs(violation))
+    unpaid = skipped * cost
     unrepaired_value = dual_terms(problem.entropy, edges, tables) - cost
     terms = terms._replace(
         gap=terms.gap + jnp.abs(unpaid),
@@ -251,9 +261,12 @@ def _edge_terms(
 
 def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> tuple[_Terms, _Peaks]:
     """No repair is known for hard constraints, so a broken one pays as an edge that has none does."""
-    sums, support = counts.sums(rows), counts.support(multipliers)
-    slack, violation = support - multipliers * sums, counts.violation(rows)
-    gap, zero = jnp.abs(slack), jnp.zeros_like(sums)
+    sums = counts.sums(rows)
+    support = counts.support(multipliers)
+    slack = support - multipliers * sums
+    violation = counts.violation(rows)
+    gap = jnp.abs(slack)
+    zero = jnp.zeros_like(sums)
     terms = _Terms(gap, support, slack - gap, 2 * jnp.abs(support), zero, zero, violation**2)
     return terms, _Peaks(violation, violation, zero, zero)
 
@@ -280,12 +293,18 @@ def _bounds(
     problem: Problem, sums: _Terms, peaks: _Peaks, weights: Weights, errors: Weights, repaired: Weights
 ) -> Certificate:
     """Add the terms in the weights, and allow for rounding. `repaired` is Ψ(μ - y) after the repair."""
-    regulariser, unit = problem.regulariser, epsilon(sums.gap)
-    upper, lower, gap, inner_gap = sums.primal, sums.dual, sums.gap, sums.inner_gap
+    regulariser = problem.regulariser
+    unit = epsilon(sums.gap)
+    upper = sums.primal
+    lower = sums.dual
+    gap = sums.gap
+    inner_gap = sums.inner_gap
     above = below = unit * sums.size
     if problem.has_weights:
-        noise, penalty = weight_noise(problem.raw_gram, weights, peaks.weight), regulariser.value(weights)
-        upper, lower = upper + penalty, dual(lower, repaired, regulariser)
+        noise = weight_noise(problem.raw_gram, weights, peaks.weight)
+        penalty = regulariser.value(weights)
+        upper = upper + penalty
+        lower = dual(lower, repaired, regulariser)
         gap = widened(gap, noise.all_scores * peaks.softness / 2)
         gap += regulariser.gap(weights, repaired, noise.moments)
         rounding = above + jnp.sqrt(sums.inexact) * jnp.sqrt(noise.worst_scores)
@@ -293,7 +312,8 @@ def _bounds(
         below = rounding + regulariser.conjugate(repaired, noise.moments) - regulariser.conjugate(repaired)
         groups = zip(weights[1:], errors[1:], repaired[1:], strict=True)
         inner_gap += regulariser.gap(weights, errors) - sum((w * (own - new)).sum() for w, own, new in groups)
-    above, below = above + 2 * unit * jnp.abs(upper), below + 2 * unit * (jnp.abs(lower) + jnp.abs(sums.dual))
+    above = above + 2 * unit * jnp.abs(upper)
+    below = below + 2 * unit * (jnp.abs(lower) + jnp.abs(sums.dual))
     # The gap and the bounds are found apart from each other. Where they disagree, the worse one stands.
     gap = jnp.maximum(gap, upper - lower - above - below)
     return Certificate(

@@ -34,7 +34,8 @@ class GivenNumbers(NamedTuple):
     @classmethod
     def of(cls, group: Count) -> "GivenNumbers":
         """Split the numbers of a checked group. The arrays keep the shapes of its own."""
-        xp, weights = namespace(group), group._given("weights")
+        xp = namespace(group)
+        weights = group._given("weights")
         weights = xp.where(group.nodes[..., None] >= 0, weights, 0)
         bounds = xp.stack([group._given("lower"), group._given("upper")], 1)
         bounds = xp.where((group.nodes >= 0).any(1)[:, None, None], bounds, 0)  # Other rows are padding.
@@ -102,7 +103,8 @@ class Counts(Pytree):
 
         Where that bound is 0, the row's lightest weight takes its place.
         """
-        xp, sums = namespace(self, tables), self.sums(tables)
+        xp = namespace(self, tables)
+        sums = self.sums(tables)
         cancelled = self.replace(weights=abs(self.weights)).sums(tables) - abs(sums)
         rounding = epsilon(sums) * xp.minimum(cancelled, 1)  # Heavy terms that cancel can hide light ones.
         shortfall = (self.lower - sums + rounding) / xp.where(self.lower == 0, self.lightest, abs(self.lower))
@@ -111,7 +113,8 @@ class Counts(Pytree):
 
     def part(self, kept: np.ndarray, place: np.ndarray) -> "Counts | None":
         """Keep the rows of some components, whose nodes get a new `place`. None if there are no such rows."""
-        rows, entries = kept[self.owners], kept[self.owners][self.rows] & (self.weights != 0)
+        rows = kept[self.owners]
+        entries = kept[self.owners][self.rows] & (self.weights != 0)
         if not entries.any():
             return None
         assert self.given is not None

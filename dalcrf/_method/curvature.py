@@ -53,7 +53,8 @@ def _message(name: str, found: Tensor, complaint: str, trial: int) -> str:
 
 def _trials(table: tuple[int, ...], dtype: DTypeLike) -> tuple[Tables, Tables, Degrees]:
     """Draw pairs of tables, from nearly uniform to nearly one-hot, both near each other and far apart."""
-    rng, entries = np.random.default_rng(0), math.prod(table)
+    rng = np.random.default_rng(0)
+    entries = math.prod(table)
     count = min(max(_ENTRIES // entries, 4), _TRIALS)
     scores = rng.normal(size=(2, entries, count)) * np.geomspace(0.3, 30, count)
     masses = np.exp(scores - scores.max(1, keepdims=True))
@@ -67,9 +68,12 @@ def _trials(table: tuple[int, ...], dtype: DTypeLike) -> tuple[Tables, Tables, D
 def _measure(entropy: "Entropy", first: Tables, second: Tables, degrees: Degrees) -> Tensor:
     """Stack the declared bounds, and the ends of the range in which rounding leaves the curvature met."""
     low, high = entropy.curvature(first, degrees)
-    before, after = entropy.height(first, degrees), entropy.height(second, degrees)
-    slopes, move = entropy.gradient(first, degrees), second - first
-    drop, half_square = before + total(slopes * move) - after, total(move * move) / 2 + 1e-30
+    before = entropy.height(first, degrees)
+    after = entropy.height(second, degrees)
+    slopes = entropy.gradient(first, degrees)
+    move = second - first
+    drop = before + total(slopes * move) - after
+    half_square = total(move * move) / 2 + 1e-30
     size = jnp.abs(before) + jnp.abs(after) + total(jnp.abs(slopes) * (first + second)) + low
     noise = 8 * epsilon(drop) * (exp_log_error(drop) + first[..., 0].size ** 0.5) * size
     ends = (drop - noise) / half_square, (drop + noise) / half_square

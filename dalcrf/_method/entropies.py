@@ -70,7 +70,8 @@ class QuadraticTRW(Entropy):
     _polynomial = True
 
     def height(self, tables: Array, degrees: Array) -> Array:
-        labels, chance = len(tables), 1 / (degrees + 1)
+        labels = len(tables)
+        chance = 1 / (degrees + 1)
         impurity = 1 - total(tables * tables)
         if tables.ndim == 2:
             return self.strength * labels * chance * impurity
@@ -78,7 +79,8 @@ class QuadraticTRW(Entropy):
         return self.strength * labels * (labels * chance.sum(0) * impurity - self.epsilon * given)
 
     def curvature(self, tables: Array, degrees: Array) -> tuple[PerClique, PerClique]:
-        labels, chance = len(tables), 1 / (degrees + 1)
+        labels = len(tables)
+        chance = 1 / (degrees + 1)
         if tables.ndim == 2:
             return (2 * self.strength * labels * chance,) * 2
         scale = 2 * self.strength * labels**2
@@ -126,7 +128,8 @@ class Shannon(Entropy):
         return uniform / total(uniform)
 
     def _prox(self, tables: Array, scores: Array, curvature: Array, degrees: Array) -> Move:
-        whole, logs = curvature + self._temperature(degrees), _log(tables)
+        whole = curvature + self._temperature(degrees)
+        logs = _log(tables)
         proposed, proposed_logs = softmax_and_logs(scaled(scores + scaled(logs, curvature), 1 / whole))
         change = proposed - tables
         return Move(change, unfused(jnp.abs(change * (proposed_logs - logs))), whole)

@@ -18,7 +18,8 @@ from dalcrf._method.regulariser import Regulariser
 
 def scores(cliques: Cliques, weights: Tensor) -> Tables:
     """Return θ = Ψᵀw + offsets."""
-    learned, offsets = moments_adjoint(cliques, weights), cliques.fixed_scores()
+    learned = moments_adjoint(cliques, weights)
+    offsets = cliques.fixed_scores()
     return learned if offsets is None else learned + offsets
 
 
@@ -34,7 +35,8 @@ def clique_conjugate(entropy: Entropy, cliques: Cliques, tables: Tables) -> PerC
 
 def dual_terms(entropy: Entropy, cliques: Cliques, tables: Tables) -> PerClique:
     """Return each clique's own part of D: -f*_c(μ_c) + ⟨offsets, μ_c - y_c⟩."""
-    own, offsets = -clique_conjugate(entropy, cliques, tables), cliques.fixed_scores()
+    own = -clique_conjugate(entropy, cliques, tables)
+    offsets = cliques.fixed_scores()
     return own if offsets is None else own + total(offsets * (tables - cliques.truth()))
 
 
@@ -51,7 +53,8 @@ def augmented_dual(
     penalty_weight: Scalar,
 ) -> Scalar:
     """Return D_ρ(μ, ξ), for a problem that is one block."""
-    (nodes, edges), (node_tables, edge_tables) = block, tables
+    nodes, edges = block
+    node_tables, edge_tables = tables
     terms = sum(
         (c.weight * dual_terms(problem.entropy, c, t)).sum() for c, t in zip(block, tables, strict=True)
     )

@@ -44,7 +44,8 @@ class Model(Pytree):
         factor_weights: Any = (),
         columns: tuple[Names, ...] = (),
     ) -> None:
-        nodes, edges = as_floats(node_weights, "node_weights"), as_floats(edge_weights, "edge_weights")
+        nodes = as_floats(node_weights, "node_weights")
+        edges = as_floats(edge_weights, "edge_weights")
         if nodes.ndim != 3 or edges.ndim != 4 or edges.shape[2:] != (nodes.shape[2],) * 2:
             raise ValueError(
                 "A model needs node_weights [types, d, K] and edge_weights [types, f, K, K], "

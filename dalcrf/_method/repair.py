@@ -50,7 +50,8 @@ def repair(tables: EdgeTables, marginals: AtEnds, nodes: AtEnds) -> EdgeTables:
     labels that hold too much, and then add the outer product of what the axes still lack. The first axis
     is scaled up too, which leaves less for that product to put on entries that had no mass.
     """
-    wanted, held = [own[:length] for own, length in zip(nodes, tables.shape, strict=False)], marginals[0]
+    wanted = [own[:length] for own, length in zip(nodes, tables.shape, strict=False)]
+    held = marginals[0]
     for axis, own in enumerate(wanted):
         held = axis_sums((tables,), axis)[0] if axis else held[: len(own)]
         tables = scale_axis(tables, jnp.minimum(divide(own, held), 1 if axis else _MOST_GROWTH), axis)
@@ -61,8 +62,10 @@ def repair(tables: EdgeTables, marginals: AtEnds, nodes: AtEnds) -> EdgeTables:
 
 def repair_block(edges: Edges, tables: EdgeTables, rows: NodeRows, forbidden: Scalar) -> Repair:
     """Repair tables that are not negative. An entry that scores below `forbidden` must not gain any mass."""
-    marginals, nodes = edge_marginals(tables, rows.shape[1]), at_ends(rows, edges.ends)
-    repaired, skipped = repair(tables, marginals, nodes), jnp.zeros((), bool)
+    marginals = edge_marginals(tables, rows.shape[1])
+    nodes = at_ends(rows, edges.ends)
+    repaired = repair(tables, marginals, nodes)
+    skipped = jnp.zeros((), bool)
     if edges.forbids:
         skipped = total(jnp.where(edges.fixed_scores() < forbidden, repaired, 0)) > 0
         repaired = jnp.where(skipped, scaled(tables, 1 / total(marginals[0])), repaired)

@@ -27,7 +27,9 @@ from dalcrf._method.roundoff import epsilon
 
 def restrict(problem: Problem, kept: Tensor) -> Problem:
     """Confine each node to its `kept` labels, [blocks, R, nodes], of which the true one is the first."""
-    nodes, edges, rows = problem.nodes, problem.edges, node_rows(kept)
+    nodes = problem.nodes
+    edges = problem.edges
+    rows = node_rows(kept)
     assert isinstance(nodes.features, Features) and isinstance(edges.features, Features)
 
     def on_edges(edges: Edges) -> tuple[Kept, PairScores | None]:
@@ -114,8 +116,10 @@ def covering_multipliers(
 
     `slots` is the block of `edges`, restricted, and `nodes` holds the tables on the kept labels.
     """
-    kept, scores = end_labels(slots), pair_scores(edges, weights)
-    active, multipliers = at_ends(nodes, edges.ends) > 0, pick(whole, kept)
+    kept = end_labels(slots)
+    scores = pair_scores(edges, weights)
+    active = at_ends(nodes, edges.ends) > 0
+    multipliers = pick(whole, kept)
     level = edge_level(problem.entropy, slots, weights, multipliers, active)
     size = jnp.abs(level) + largest(jnp.where(active, jnp.abs(multipliers), 0))
     fixed = widen(active.astype(whole.dtype), kept, whole.shape[1]) > 0

@@ -63,7 +63,8 @@ def accurate_sum(values: Tensor) -> tuple[Scalar, Scalar]:
 
     The parts that are whole multiples of the total's spacing add up exactly, and the rest is tiny.
     """
-    xp, fixed = namespace(values), constant(values)
+    xp = namespace(values)
+    fixed = constant(values)
     size = 2 * abs(fixed).sum(-1)
     unit = xp.spacing(xp.maximum(size, _LEAST_TOTAL))[..., None]
     whole = xp.round(fixed / unit) * unit
@@ -84,7 +85,8 @@ def exact_parts(terms: Tensor, count: int) -> list[Tensor]:
     A part holds whole multiples of the spacing at its row's total, so any sum over a row of it is exact.
     The last part takes what is left.
     """
-    xp, parts = namespace(terms), []
+    xp = namespace(terms)
+    parts = []
     for _ in range(count - 1):
         unit = xp.spacing(xp.maximum(2 * abs(terms).sum((1, 2), keepdims=True), _LEAST_TOTAL))
         whole = xp.round(terms / unit) * unit

@@ -7,14 +7,7 @@ from jax import Array
 from dalcrf._data.arrays import namespace, pad_lanes, pad_rows
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import (
-    EdgeList,
-    Labels,
-    Mask,
-    NodeRows,
-    PerClique,
-    Tensor,
-)
+from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, PerClique, Tensor
 from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.scores import finite

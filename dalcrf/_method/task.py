@@ -84,7 +84,8 @@ class Task(Pytree):
 
     def groups(self) -> list[Group]:
         """Return the edges, and then each group of factors."""
-        graph, shapes = self.graph, self.weight_shapes()[1:]
+        graph = self.graph
+        shapes = self.weight_shapes()[1:]
         parts = [(graph.edges, graph.edge_features, graph.edge_types, self.ties)] + [
             (own.nodes, own.features, np.zeros(len(own.nodes), np.int32), ("full",)) for own in graph.factors
         ]
@@ -95,7 +96,8 @@ class Task(Pytree):
 
     def degrees(self) -> list[Tensor]:
         """Return the degrees that the entropy takes: those of the nodes, and at the ends of each group."""
-        groups, count = self.groups(), self.graph.num_nodes
+        groups = self.groups()
+        count = self.graph.num_nodes
 
         def sum_at_nodes(values: Iterable[PerClique]) -> PerClique:
             return sum(
@@ -144,7 +146,8 @@ class Task(Pytree):
 
     def score(self, labels: Labels) -> Scalar:
         """Add up the `terms`. A labelling that is forbidden, or breaks a count, scores -inf."""
-        xp, terms = namespace(self, labels), self.terms(labels)
+        xp = namespace(self, labels)
+        terms = self.terms(labels)
         # A score of -inf must not meet a weight's derivative.
         total = sum((weight * xp.where(own > -np.inf, own, 0)).sum() for weight, own in terms)
         forbidden = [(own == -np.inf).any() for _, own in terms]
@@ -153,7 +156,9 @@ class Task(Pytree):
 
     def part(self, kept: np.ndarray) -> "Task":
         """Cut whole components out of a concrete inference task, given a mask of their live nodes."""
-        place, groups, counts = np.cumsum(kept, dtype=np.int32) - 1, [], self.counts
+        place = np.cumsum(kept, dtype=np.int32) - 1
+        groups = []
+        counts = self.counts
         for nodes, scores in zip(self.graph.scopes, self.offsets, strict=True):
             rows = np.flatnonzero(np.append(kept, False)[nodes].all(1))
             groups.append(
@@ -165,7 +170,8 @@ class Task(Pytree):
 
     def weight_shapes(self) -> tuple[tuple[int, ...], ...]:
         """Return the shapes of W, of V, and of each group of factors' weights."""
-        graph, labels = self.graph, self.num_labels
+        graph = self.graph
+        labels = self.num_labels
         tables = [scores.tables().shape[:-1] for scores in self.offsets[1:]]
         tables = tables or [(labels,) * own.nodes.shape[1] for own in graph.factors]
         return (
@@ -176,7 +182,8 @@ class Task(Pytree):
 
     def sizes(self) -> Sizes:
         """Measure the task."""
-        graph, shapes = self.graph, self.weight_shapes()
+        graph = self.graph
+        shapes = self.weight_shapes()
         rows = graph.node_features, graph.edge_features, *(own.features for own in graph.factors)
         return Sizes(
             graph.num_nodes,
@@ -196,7 +203,8 @@ class Task(Pytree):
     def with_offsets(self, skeleton: Problem, layout: Layout) -> Problem:
         """Add the fixed scores to a `skeleton`."""
         nodes = jax.tree.map(lambda own: layout.nodes.partition(finite(own)), self.graph.node_offsets)
-        groups, blocks = list(skeleton.groups), (layout.edges, *layout.factors)
+        groups = list(skeleton.groups)
+        blocks = (layout.edges, *layout.factors)
         for place, scores in enumerate(self.offsets):
             groups[place] = groups[place].replace(offsets=scores.finite().in_blocks(blocks[place]))
         return skeleton.replace(
@@ -205,8 +213,10 @@ class Task(Pytree):
 
     def skeleton(self, layout: Layout) -> Problem:
         """Return the `problem` without its fixed scores, which may be traced where the rest is not."""
-        graph, groups = self.graph, self.groups()
-        on_nodes, shape = layout.nodes, self.weight_shapes()[0]
+        graph = self.graph
+        groups = self.groups()
+        on_nodes = layout.nodes
+        shape = self.weight_shapes()[0]
         node_degrees, *group_degrees = self.degrees()
 
         places = on_nodes.position(namespace(graph.edges).arange(graph.num_nodes, dtype=np.int32))
@@ -249,7 +259,8 @@ class Task(Pytree):
             owners=on_nodes.position(self.counts.owners),
             given=None,
         )
-        raw, lowest = (*map(raw_gram, gram, self.bases), *gram[2:]), forbidden_below(self.entropy.strength)
+        raw = (*map(raw_gram, gram, self.bases), *gram[2:])
+        lowest = forbidden_below(self.entropy.strength)
         settings = self.entropy, self.regulariser
         return Problem(nodes, edges, *settings, gram, raw, lowest, factors=tuple(factors), counts=counts)
 
@@ -295,7 +306,8 @@ def inference_task(
             Learned._assemble(nodes=f, features=np.zeros((len(f), 0), nodes.dtype)) for f in factors
         ),
     )
-    labels, one = np.full(len(nodes), -1, np.int32), np.ones((), nodes.dtype)
+    labels = np.full(len(nodes), -1, np.int32)
+    one = np.ones((), nodes.dtype)
     lowest = [own.worst() for own in offsets] + jax.tree.leaves(offsets)
     forbids = not all(surely(own.min(initial=0) > forbidden_below(1.0)) for own in lowest)
     fixed: dict[str, Any] = {"offsets": offsets, "counts": counts, "forbids": forbids}

@@ -12,7 +12,8 @@ TIES = ("full", "symmetric", "antisymmetric", "potts")
 
 def tie(weights: Tensor, ties: tuple[str, ...]) -> Tensor:
     """Project edge weights onto the subspace that their ties allow."""
-    xp, tied = namespace(weights), weights
+    xp = namespace(weights)
+    tied = weights
     for name in sorted(set(ties) - {"full"}):
         if name == "potts":
             labels = weights.shape[-1]
@@ -29,7 +30,8 @@ def movable(change: Tensor, ties: tuple[str, ...] = ("full",)) -> Tensor:
 
     Only λ resists a constant. In a derivative's solve one would dwarf the rest, and drown it in rounding.
     """
-    tied, table = tie(change, ties), tuple(range(2, change.ndim))
+    tied = tie(change, ties)
+    table = tuple(range(2, change.ndim))
     holds_constants = np.array([name != "potts" for name in ties]).reshape(-1, *[1] * len(table))
     return tied - holds_constants * tied.mean(table, keepdims=True)
 

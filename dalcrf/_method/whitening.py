@@ -22,10 +22,14 @@ def whiten(task: Task, add_up: Callable[[Tensor], Tensor] = lambda partial: part
     """Rotate the features that are dense and narrow enough. `add_up` completes M across processes."""
     if task.regulariser.l1 is not None:  # ‖w‖₁ is about the user's own columns.
         return task
-    graph, bases = task.graph, []
+    graph = task.graph
+    bases = []
     for kind, weight, ties in (("node", task.weight, ("full",)), ("edge", task.edge_weight(), task.ties)):
-        features, types = getattr(graph, f"{kind}_features"), getattr(graph, f"{kind}_types")
-        count, width, basis = getattr(graph, f"num_{kind}_types"), features.shape[1], None
+        features = getattr(graph, f"{kind}_features")
+        types = getattr(graph, f"{kind}_types")
+        count = getattr(graph, f"num_{kind}_types")
+        width = features.shape[1]
+        basis = None
         if not isinstance(features, SparseRows) and worth_rotating(count, width):
             basis = eigenbasis(constant(add_up(gram_by(types, features, weight, count))), ties)
             graph = graph.replace(**{f"{kind}_features": multiply_by(types, features, basis)})
@@ -54,6 +58,7 @@ def eigenbasis(matrices: Tensor, ties: tuple[str, ...]) -> Tensor:
     basis = 0
     for name in sorted(set(ties)):
         members = np.array(ties) == name
-        own, place = xp.linalg.eigh(matrices[:, members][:, :, members])[1], np.cumsum(members) - 1
+        own = xp.linalg.eigh(matrices[:, members][:, :, members])[1]
+        place = np.cumsum(members) - 1
         basis += own[:, place][:, :, place] * np.outer(members, members)
     return basis

@@ -9,13 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.arrays import is_traced
-from dalcrf._data.shapes import (
-    Flag,
-    Mask,
-    Namespace,
-    Seed,
-    Tensor,
-)
+from dalcrf._data.shapes import Flag, Mask, Namespace, Seed, Tensor
 from dalcrf._kernels.compiling import compiled
 from dalcrf._runtime import derivatives, driver, loops
 from dalcrf._runtime.callbacks import call_back
@@ -94,7 +88,8 @@ class Trace:
 
     xp: Namespace = jnp
     bucketed = False
-    repeat, freeze = staticmethod(loops.repeat), staticmethod(loops.freeze)
+    repeat = staticmethod(loops.repeat)
+    freeze = staticmethod(loops.freeze)
     diagnostic = staticmethod(derivatives.diagnostic)
 
     def enter(self, function: Callable[..., Tree], *arguments: object, **static: object) -> Tree:

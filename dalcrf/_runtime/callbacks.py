@@ -23,7 +23,8 @@ def call_back(function: Callable[..., Tree], state: Tree, *arguments: object) ->
     from jax.experimental.buffer_callback import buffer_callback
 
     inputs, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (state, *arguments)))
-    outputs, x64 = inputs[: len(jax.tree.leaves(state))], jax.config.read("jax_enable_x64")
+    outputs = inputs[: len(jax.tree.leaves(state))]
+    x64 = jax.config.read("jax_enable_x64")
     input_types, output_types = ([jax.typeof(array) for array in side] for side in (inputs, outputs))
 
     def on_words(*words: Any) -> list[np.ndarray]:

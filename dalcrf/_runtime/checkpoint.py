@@ -38,7 +38,8 @@ class Checkpoint:
             digest.update(np.ascontiguousarray(array, "<i4").data)
         self.header = {"kind": "checkpoint", "data": digest.hexdigest()}
         self.factors = task.sizes().whole().factors
-        self.seconds, self.written = seconds, time.monotonic()
+        self.seconds = seconds
+        self.written = time.monotonic()
 
     def due(self) -> bool:
         """Say whether it is time to write."""

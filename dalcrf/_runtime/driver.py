@@ -107,7 +107,8 @@ def advance(
 
     def step(problem: Any, state: Any, index: Array) -> tuple[Any, None]:
         # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
-        turns, own = (index < first + count).astype(np.int32), seed ^ scramble(index)
+        turns = (index < first + count).astype(np.int32)
+        own = seed ^ scramble(index)
         return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, own), state), None
 
     def steps(problem: Any, state: Any) -> Any:
@@ -138,9 +139,12 @@ def _conclude(problem: Any, solver: AnySolver, goal: Goal, run: Run, count: Coun
 
 def _judge(solver: AnySolver, goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
     """Give a run its new certificate, `count` steps after its last, and decide whether it goes on."""
-    xp, certificate, steps = namespace(audit, run.steps), audit.certificate, run.steps
+    xp = namespace(audit, run.steps)
+    certificate = audit.certificate
+    steps = run.steps
     absolute = xp.where(steps < _SLOW, goal.absolute, goal.leniency * goal.absolute)
-    gap, allowed = certificate.gap, goal.relative * (certificate.dual + certificate.gap) + absolute
+    gap = certificate.gap
+    allowed = goal.relative * (certificate.dual + certificate.gap) + absolute
     # Where the precision leaves room for it, the bounds meet the tolerance after their own rounding too.
     rounding = certificate.primal - certificate.dual - gap
     allowed = allowed * (1 - xp.minimum(divide(rounding, allowed.sum()), 0.5))
@@ -152,8 +156,10 @@ def _judge(solver: AnySolver, goal: Goal, run: Run, audit: Audit, count: Count) 
     unmet = xp.where(gaps > allowed, gaps, 0).sum()
     unmet = xp.where(unmet > 0, unmet, xp.where(infeasible.any(), 0, gap) + unrepaired.max())
     improved = unmet < _FALLS.astype(gap.dtype) * run.best_gap
-    best_gap, best_step = xp.where(improved, unmet, run.best_gap), xp.where(improved, steps, run.best_step)
-    stuck, spent = steps - best_step > xp.maximum(_PATIENCE, best_step), steps >= goal.max_steps
+    best_gap = xp.where(improved, unmet, run.best_gap)
+    best_step = xp.where(improved, steps, run.best_step)
+    stuck = steps - best_step > xp.maximum(_PATIENCE, best_step)
+    spent = steps >= goal.max_steps
     verdicts = [
         (goal.verdict != RUNNING, goal.verdict),
         (~xp.isfinite(gap + certificate.primal), Status.NON_FINITE),
@@ -181,7 +187,8 @@ def steps_ahead(solver: AnySolver, steps: Count, count: Count, fall: Scalar, exc
     """
     xp = namespace(steps, count, fall, excess)
     rate = xp.where(fall < np.inf, xp.log(fall) / xp.maximum(count, 1), solver.first_rate)
-    needed, left = xp.ceil(_CAUTION * xp.log(excess) / rate), CHUNK - steps % CHUNK
+    needed = xp.ceil(_CAUTION * xp.log(excess) / rate)
+    left = CHUNK - steps % CHUNK
     may_stop = (left == CHUNK) | (count == steps)
     early = may_stop & (rate > 0) & (needed > 0) & (needed <= left - solver.certificate_cost)
     return xp.where(early, needed, left).astype(np.int32)
@@ -214,7 +221,8 @@ def solve_on_host(
     call: Callable[..., Any] = _compiled_call,
 ) -> tuple[Run, History]:
     """Solve chunk by chunk, using up `state`. `watch` sees each run, and returns True to stop."""
-    run, rows = begin(solver, state, goal), {}
+    run = begin(solver, state, goal)
+    rows = {}
     while True:
         count = np.int32(min(run.ahead, goal.max_steps - run.steps))
         run = advance(problem, solver, goal, seed, run, run.steps, count)
@@ -225,8 +233,10 @@ def solve_on_host(
             return run, jax.tree.map(lambda *column: np.stack(column), *rows.values())
         idle = run.steps - run.best_step[1] >= _IDLE
         if (run.saturated or idle) and (larger := solver.enlarged(problem)):
-            state, since = call(_adopt, problem, larger, run.state), np.full(2, run.steps)
-            solver, run = larger, run._replace(state=state, best_step=since)
+            state = call(_adopt, problem, larger, run.state)
+            since = np.full(2, run.steps)
+            solver = larger
+            run = run._replace(state=state, best_step=since)
 
 
 def solve_in_trace(
@@ -240,13 +250,15 @@ def solve_in_trace(
         count = unless_batched(run.ahead, jnp.where(first < 0, opening, CHUNK - first % CHUNK))
         first = jnp.maximum(first, 0)
         count = jnp.minimum(count, goal.max_steps - first).astype(np.int32)
-        new, written = advance(problem, solver, goal, seed, run, first, count), history
+        new = advance(problem, solver, goal, seed, run, first, count)
+        written = history
         if rows:
             index = _row_number(first + count)
             written = jax.tree.map(lambda column, x: column.at[index].set(x, mode="drop"), history, _row(new))
         return *freeze(run.status != RUNNING, (run, history), (new, written)), first + count
 
-    run, opening = begin(solver, state, goal), solver.opening()
+    run = begin(solver, state, goal)
+    opening = solver.opening()
     start = run, jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), _row(run)), np.int32(-1)
     return repeat(lambda carry: carry[0].status == RUNNING, chunk, start)[:2]
 

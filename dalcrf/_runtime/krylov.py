@@ -44,13 +44,15 @@ def solve(
 
     def extend(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         solution, residual, directions, images, count = carry
-        direction, image = residual, apply(residual)
+        direction = residual
+        image = apply(residual)
         for _ in range(min(memory, 2)):
             overlaps = jnp.tensordot(images, image, image.ndim, precision="highest")
             direction -= jnp.tensordot(overlaps, directions, 1, precision="highest")
             image -= jnp.tensordot(overlaps, images, 1, precision="highest")
         scale = lax.rsqrt((image * image).sum() + 1e-36)
-        direction, image = scale * direction, scale * image
+        direction = scale * direction
+        image = scale * image
         length = (image * residual).sum()
         history = directions.at[count % memory].set(direction), images.at[count % memory].set(image)
         return solution + length * direction, residual - length * image, *history, count + 1

@@ -42,12 +42,18 @@ class Placement:
         self, backend: Backend, mesh: Mesh | None = None, *, accelerator: bool | None = None
     ) -> None:
         self.accelerator = runs_on_accelerator() if accelerator is None else accelerator
-        self.backend, self.mesh, self.axis, self.devices, self.processes = backend, mesh, None, 1, 1
+        self.backend = backend
+        self.mesh = mesh
+        self.axis = None
+        self.devices = 1
+        self.processes = 1
         if mesh is None:
             return
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}.")
-        self.mesh, self.axis, self.devices = Mesh(mesh.devices.ravel(), _AXIS), _AXIS, len(mesh.local_devices)
+        self.mesh = Mesh(mesh.devices.ravel(), _AXIS)
+        self.axis = _AXIS
+        self.devices = len(mesh.local_devices)
         self.processes = len({device.process_index for device in mesh.devices.flat})
         if self.processes not in (1, jax.process_count()):
             raise ValueError(

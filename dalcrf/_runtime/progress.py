@@ -21,7 +21,8 @@ def progress_bar(wanted: bool | None, max_epochs: int, passes: float) -> Iterato
     with tqdm(total=max_epochs, bar_format="fit: epoch {n} of at most {total} [{elapsed}{postfix}]") as bar:
 
         def show(run: Run) -> None:
-            gap, primal = float(run.certificate.gap), float(run.certificate.primal)
+            gap = float(run.certificate.gap)
+            primal = float(run.certificate.primal)
             relative_gap = gap / primal if primal else gap
             bar.set_postfix_str(f"objective {primal:.6g}, relative gap {relative_gap:.1e}", refresh=False)
             bar.update(round(int(run.steps) * passes) - bar.n)

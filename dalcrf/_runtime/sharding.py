@@ -20,7 +20,8 @@ Tree = TypeVar("Tree")
 
 def as_on_one_device(function: Callable[..., Tree], *arguments: object) -> Tree:
     """Call a function whose results vary along every axis that any argument varies along."""
-    tracers, mesh = list(filter(is_traced, jax.tree.leaves(arguments))), jax.sharding.get_abstract_mesh()
+    tracers = list(filter(is_traced, jax.tree.leaves(arguments)))
+    mesh = jax.sharding.get_abstract_mesh()
     if not mesh.manual_axes:
         return function(*arguments)
     fixed = jnp.zeros((), bool)

@@ -16,7 +16,8 @@ Position = Callable[[Blocks, np.ndarray], np.ndarray]
 
 def in_graph_order(snapshot: Snapshot, position: Position = Blocks.position) -> Snapshot:
     """Undo the partition into blocks. The state of a batch has its axes in front."""
-    (state, layout), batch = snapshot, snapshot[0].weights[0].ndim - 3
+    state, layout = snapshot
+    batch = snapshot[0].weights[0].ndim - 3
     whole = Layout.whole(*layout.cliques)
     if layout == whole or state.nodes is None:
         return state, whole

@@ -107,7 +107,8 @@ def _read(
         raise ValueError(f"order must be one of {[*ORDERS]}, not {order!r}.")
     words = _Words(path)
     sizes, scopes, scope_comments = _read_preamble(words, pairwise)
-    labels, factors = max(sizes), []
+    labels = max(sizes)
+    factors = []
     edges = len({frozenset(scope) for scope in scopes if len(scope) == 2}) * pairwise
     require_memory(
         8 * labels * (2 * len(sizes) + edges * labels),
@@ -148,7 +149,8 @@ class _Words:
     """A file's words, taken in order. Errors name the file and the line."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.position = path, 0
+        self.path = path
+        self.position = 0
         parts = [line.partition("#") for line in read_lines(path)]
         lines = [text.lstrip() for text, _, _ in parts]
         self.lines = [[] if line.startswith("c") else line.split() for line in lines]
@@ -195,7 +197,8 @@ def _read_preamble(
         raise words.error(f"the file must start with MARKOV or BAYES, not {kind[:40]!r}.")
     variables = words.integer("the number of variables", least=1)
     sizes = [words.integer(f"the label count of variable {v}", least=1) for v in range(variables)]
-    scopes, comments = [], []
+    scopes = []
+    comments = []
     for factor in range(words.integer("the number of factors")):
         order = words.integer(f"the variable count of factor {factor}")
         if pairwise and order > 2:
@@ -271,7 +274,8 @@ def _read_evidence(path: Path) -> dict[int, int]:
         )
     observed: dict[int, int] = {}
     for _ in range(count := words.integer("the number of observed variables")):
-        variable, value = words.integer("an observed variable"), words.integer("an observed value")
+        variable = words.integer("an observed variable")
+        value = words.integer("an observed value")
         if observed.setdefault(variable, value) != value:
             raise words.error(f"variable {variable} is set to both {observed[variable]} and {value}.")
     words.finish(f"its {count} observed variables")

@@ -62,7 +62,8 @@ def by_features(
     if namespace(arrays) is not np:
         return function(*arrays)
     types, width, labels = arrays[0][0].shape
-    stride, total = max(_PIECE // (types * labels), 1), 0
+    stride = max(_PIECE // (types * labels), 1)
+    total = 0
     for first in range(0, max(width, 1), stride):
         cuts = slice(first, first + stride), slice(0 if first else None)  # The edges go with the first.
         views = [tuple(part[:, cut] for part, cut in zip(own, cuts, strict=True)) for own in arrays]

@@ -86,8 +86,11 @@ def certify(problem: TreeProblem, blocks: Any, weights: Weights) -> Audit:
 
 
 def _bounds(problem: TreeProblem, weights: Weights, sums: _Sums) -> Certificate:
-    xp, regulariser, unit = namespace(weights), problem.regulariser, epsilon(weights[0])
-    (loss, rounding, held_gap, asked_gap, off_truth), (residual, heaviest) = sums.terms, sums.peaks
+    xp = namespace(weights)
+    regulariser = problem.regulariser
+    unit = epsilon(weights[0])
+    loss, rounding, held_gap, asked_gap, off_truth = sums.terms
+    residual, heaviest = sums.peaks
     noise = weight_noise(problem.raw_gram, weights, heaviest)
     # The edges' sums cancel against those of their true labels.
     cancelled = 2 * unit * xp.sqrt(per_feature(problem.raw_gram[1])) * xp.sqrt(problem.edge_weight)

@@ -62,8 +62,11 @@ class TreeEngine(Engine):
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
         assert self.packing is not None
-        solver, weights, devices = TreeSDCA(self.proximal), placement.warm_weights(warm), placement.devices
-        problem, layout = tree_problem(placement.alike(task), self.packing), task.sizes().whole()
+        solver = TreeSDCA(self.proximal)
+        weights = placement.warm_weights(warm)
+        devices = placement.devices
+        problem = tree_problem(placement.alike(task), self.packing)
+        layout = task.sizes().whole()
 
         def snapshot(state: Iterate) -> Snapshot:
             return State(None, None, None, placement.fetch(state.weights)), layout
@@ -103,9 +106,13 @@ class TreeEngine(Engine):
     def maximum(
         self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
     ) -> Maximum:
-        plan, xp, strength = self.schedule, backend.xp, task.entropy.strength
+        plan = self.schedule
+        xp = backend.xp
+        strength = task.entropy.strength
         assert plan is not None
-        size, count, labels = task.graph.num_nodes, task.graph.num_edges, task.num_labels
+        size = task.graph.num_nodes
+        count = task.graph.num_edges
+        labels = task.num_labels
         scores = Scores.of(task).padded(len(plan.root), len(plan.slot))
         weight = pad_rows(task.weight, len(plan.root))
         field = Field.of(plan, scores.nodes, scores.pairs, strength)
@@ -113,10 +120,12 @@ class TreeEngine(Engine):
 
         nodes = edges = None
         if wanted is not Wanted.VALUE:
-            nodes, edges = beliefs.nodes.T, edge_tables(constant(field), beliefs)
+            nodes = beliefs.nodes.T
+            edges = edge_tables(constant(field), beliefs)
             if backend is not HOST:
                 nodes, edges = marginals(field, beliefs, edges)
-            nodes, edges = nodes[:size], cliques_first(plan.collect(edges))[:count]
+            nodes = nodes[:size]
+            edges = cliques_first(plan.collect(edges))[:count]
         zero = np.zeros((), weight.dtype)
         return Maximum(
             nodes=nodes,

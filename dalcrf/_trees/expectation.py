@@ -98,16 +98,21 @@ def block_scores(examples: Examples, weights: Weights) -> tuple[NodeRows, NodeRo
     def above_truth(scores: NodeRows) -> NodeRows:
         return scores - scores[np.arange(len(scores)), examples.labels][:, None]
 
-    learned, tables = above_truth(examples.nodes.times(weights[0]).T), examples.edges.times(weights[1])
+    learned = above_truth(examples.nodes.times(weights[0]).T)
+    tables = examples.edges.times(weights[1])
     scores = learned if examples.offsets is None else learned + above_truth(examples.offsets)
     return learned, scores, tables - constant(tables).max((0, 1))
 
 
 def expect(problem: TreeProblem, examples: Examples, weights: Weights, search: Search) -> Expectation:
     """Look at a block, given its `own` weights."""
-    (learned, scores, tables), strength = block_scores(examples, weights), problem.strength
-    xp, weight, shared = namespace(scores), examples.weight, tables.shape[-1] == 1
-    graph, found = examples.graph, None
+    learned, scores, tables = block_scores(examples, weights)
+    strength = problem.strength
+    xp = namespace(scores)
+    weight = examples.weight
+    shared = tables.shape[-1] == 1
+    graph = examples.graph
+    found = None
     if isinstance(graph, Loops):
         assert search is not None
         found = _on_loops(examples, graph, scale(scores, 1 / strength), tables / strength, search)
@@ -125,7 +130,9 @@ def expect(problem: TreeProblem, examples: Examples, weights: Weights, search: S
     nodes = found.nodes.astype(weight.dtype)
     factors = xp.ones(1, weight.dtype) if shared else examples.edge_weight
     edges = tie(examples.edges.outer_sum(found.edges, factors), problem.ties)
-    slopes, loss, gap = (learned * weight[:, None], weights[1]), strength * found.loss, strength * found.gap
+    slopes = (learned * weight[:, None], weights[1])
+    loss = strength * found.loss
+    gap = strength * found.gap
     size = xp.vdot(xp.abs(slopes[0]), xp.abs(nodes)) + xp.abs(weights[1] * edges).sum()
     rounding = strength * found.rounding + 2 * epsilon(weight) * size
     dual = DualBlock(nodes, edges, loss - gap - _learned(slopes, nodes, edges) - rounding)
@@ -147,7 +154,8 @@ def _learned(slopes: tuple[NodeRows, Tensor], nodes: NodeRows, edges: Tensor) ->
 def _along_lanes(
     examples: Examples, plan: Schedule, scores: NodeRows, table: Tensor, strength: Scalar
 ) -> _Marginals | None:
-    table, weight = table / strength, examples.weight
+    table = table / strength
+    weight = examples.weight
     scores = scores if strength == 1 else scores / np.float64(strength)
     found = forward_backward(scores, table, plan.onto_later(examples.edge_weight))
     if found is None:
@@ -162,7 +170,9 @@ def _along_lanes(
 
 
 def _on_forest(examples: Examples, field: Field) -> _Marginals:
-    plan, weight, beliefs = field.schedule, examples.weight, sum_product(field)
+    plan = field.schedule
+    weight = examples.weight
+    beliefs = sum_product(field)
     shared = field.pairs.tables().shape[-1] == 1
     if shared and namespace(field.nodes) is not np:
         summed = pair_slopes(field, beliefs, examples.edge_weight).tables()

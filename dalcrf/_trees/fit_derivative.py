@@ -82,7 +82,8 @@ def _value_jvp(primals: tuple[Task, _Solved, Array], tangents: tuple) -> tuple[A
 @jax.jit
 def _value_tangent(task: Task, solved: _Solved, tangent: Task) -> Scalar:
     def objective(task: Task) -> Scalar:
-        problem, weights = tree_problem(task, solved.packing), solved.weights
+        problem = tree_problem(task, solved.packing)
+        weights = solved.weights
         losses = _over_blocks(_loss, problem, weights, solved.messages)
         return losses + problem.regulariser.value(weights)
 
@@ -101,7 +102,8 @@ def _weights_tangent(task: Task, solved: _Solved, tangent: Task) -> Weights:
     )
     gram, unravel = ravel_pytree(problem.gram)
     # Scaling both sides by the preconditioner's root keeps the system symmetric.
-    root, unit = lax.rsqrt(problem.regulariser.strength + _VARIANCE / problem.strength * gram), epsilon(gram)
+    root = lax.rsqrt(problem.regulariser.strength + _VARIANCE / problem.strength * gram)
+    unit = epsilon(gram)
 
     def hessian(change: Array) -> Array:
         moved = jax.jvp(functools.partial(gradient, problem), (solved.weights,), (unravel(root * change),))[1]
@@ -123,8 +125,10 @@ def _over_blocks(
 
 
 def _loss(weights: Weights, strength: Scalar, examples: Examples, messages: Tables | None) -> Scalar:
-    graph, (_, scores, tables) = examples.graph, block_scores(examples, weights)
-    scores, tables = scale(scores, 1 / strength), tables / strength
+    graph = examples.graph
+    _, scores, tables = block_scores(examples, weights)
+    scores = scale(scores, 1 / strength)
+    tables = tables / strength
     if isinstance(graph, Loops):
         potentials = graph.potentials(scores, tables, examples.weight, examples.edge_weight)
         value = examine(

@@ -39,16 +39,19 @@ def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray
         table: [K, K]. Rows are the earlier label.
         incoming: The weight of each node's edge from the node before it, which is 0 where a chain starts.
     """
-    (count, labels), top = scores.shape, float(table.max())
+    count, labels = scores.shape
+    top = float(table.max())
     if not (spread := top - float(table.min())) <= _WIDEST_TABLE:
         return None
     period = min(int(_DRIFT / max(spread, math.log(labels), 1)), _PERIOD)
     length = period * math.ceil(min(max(math.sqrt(count), _SHORTEST_PIECE), count) / period)
-    pieces, factors = math.ceil(count / length), np.exp(table.astype(np.float64) - top)
+    pieces = math.ceil(count / length)
+    factors = np.exp(table.astype(np.float64) - top)
 
     def laid_out(rows: np.ndarray) -> np.ndarray:
         """Turn [nodes, n] into [steps, n, pieces]."""
-        array, whole = np.zeros((length, rows.shape[1], pieces)), (pieces - 1) * length
+        array = np.zeros((length, rows.shape[1], pieces))
+        whole = (pieces - 1) * length
         array[..., :-1] = rows[:whole].reshape(-1, length, rows.shape[1]).transpose(1, 2, 0)
         array[: len(rows) - whole, :, -1] = rows[whole:]
         return array
@@ -56,12 +59,16 @@ def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray
     def collected(array: np.ndarray) -> np.ndarray:
         return array.transpose(2, 0, 1).reshape(pieces * length, -1)[:count]
 
-    terms, before, after = laid_out(scores), laid_out(incoming[:, None]), laid_out(incoming[1:, None])
+    terms = laid_out(scores)
+    before = laid_out(incoming[:, None])
+    after = laid_out(incoming[1:, None])
     terms -= (peaks := terms.max(1, keepdims=True))
     np.exp(np.maximum(terms, -(2 * spread + 50), out=terms), out=terms)  # What is clipped could not matter.
     beliefs, masses = _walk(terms, np.stack([before, after[::-1]], 1) == 0, factors, period)
-    forward, following = beliefs[:, 0], terms
-    following[:-1], following[-1] = beliefs[-2::-1, 1], np.roll(beliefs[-1, 1], -1, 1)
+    forward = beliefs[:, 0]
+    following = terms
+    following[:-1] = beliefs[-2::-1, 1]
+    following[-1] = np.roll(beliefs[-1, 1], -1, 1)
     bounds = np.log(masses[:, 0] * np.where(after == 0, forward.sum(1, keepdims=True), 1))
     marginals = factors @ following
     np.copyto(marginals, 1, where=after == 0)
@@ -79,9 +86,11 @@ def _walk(
 
     The results and the cuts, which start chains, have a second axis: forward, and backward in reversed steps.
     """
-    beliefs, masses = np.empty((len(terms), 2, *terms.shape[1:])), np.ones(cuts.shape)
+    beliefs = np.empty((len(terms), 2, *terms.shape[1:]))
+    masses = np.ones(cuts.shape)
     entering = np.ones_like(beliefs[0])
-    factors, any_cut = np.stack([factors.T, factors]), np.any(cuts, (1, 2, 3))
+    factors = np.stack([factors.T, factors])
+    any_cut = np.any(cuts, (1, 2, 3))
     for walk in range(terms.shape[-1]):
         before = entering
         for step, belief in enumerate(beliefs):
@@ -97,7 +106,8 @@ def _walk(
                 belief /= belief.sum(1, out=masses[step], keepdims=True)
                 if old is not None and (np.abs(belief - old) <= FORGOTTEN * old).all():
                     return beliefs, masses
-        entering[0, :, 1:], entering[1, :, :-1] = before[0, :, :-1], before[1, :, 1:]
+        entering[0, :, 1:] = before[0, :, :-1]
+        entering[1, :, :-1] = before[1, :, 1:]
     return beliefs, masses
 
 
@@ -108,7 +118,8 @@ def sum_over_chains(
 
     Scores of -inf forbid. There must be a node, and nothing is checked.
     """
-    scores, table = scores.astype(np.float64) / strength, table.astype(np.float64) / strength
+    scores = scores.astype(np.float64) / strength
+    table = table.astype(np.float64) / strength
     ends = np.cumsum(lengths[lengths > 0])
     many = len(scores) > 4 * _SHORTEST_PIECE and (scores > -np.inf).any(1).all()
     if many and (found := forward_backward(scores, table, ~np.isin(np.arange(len(scores)), [0, *ends]))):
@@ -118,7 +129,8 @@ def sum_over_chains(
 
 
 def _in_logarithms(scores: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, float]:
-    tables, terms = np.stack([table, table.T], 1), np.stack([scores, scores[::-1]], 1)
+    tables = np.stack([table, table.T], 1)
+    terms = np.stack([scores, scores[::-1]], 1)
     messages = np.zeros_like(terms)  # Forward and backward, side by side.
     for sent, term, received in zip(messages, terms, messages[1:], strict=False):
         np.logaddexp.reduce(tables + (sent + term).T[..., None], out=received)

@@ -31,7 +31,8 @@ def log_partition(field: Field, weight: PerClique, beliefs: Beliefs) -> Scalar:
 @log_partition.defjvp
 @usual_settings()
 def _log_partition_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
-    (field, weight, beliefs), (change, weight_change, _) = primals, tangents
+    field, weight, beliefs = primals
+    change, weight_change, _ = tangents
     slopes = jax.tree.leaves(_gradient(field, weight, beliefs))
     along = sum(
         (slope * part).sum() for slope, part in zip(slopes, jax.tree.leaves(_scores(change)), strict=True)
@@ -69,7 +70,8 @@ def _shares(field: Field, beliefs: Beliefs) -> PerClique:
 @_shares.defjvp
 @usual_settings()
 def _shares_jvp(primals: tuple, tangents: tuple) -> tuple[PerClique, PerClique]:
-    (field, beliefs), change = first_order_only(primals), tangents[0]
+    field, beliefs = first_order_only(primals)
+    change = tangents[0]
     on_edges = jax.jvp(
         lambda pairs: edge_terms(field.replace(pairs=pairs), beliefs), (field.pairs,), (change.pairs,)
     )[1]
@@ -100,7 +102,8 @@ def _slopes(field: Field, beliefs: Beliefs, weight: PerClique) -> Slopes:
 
 def _curvature(read: Callable[[Field, Beliefs], Slopes], field: Field, change: Slopes) -> Slopes:
     """Return how a gradient of log Z, which `read` takes from the beliefs, moves with the scores."""
-    inputs, field = field, constant(field)
+    inputs = field
+    field = constant(field)
 
     def found(scores: Slopes) -> Slopes:
         moved = Field(field.schedule, *scores)

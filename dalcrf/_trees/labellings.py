@@ -50,8 +50,11 @@ def k_best(plan: Schedule, scores: NodeRows, pairs: PairScores, turns: Tensor) -
     After an upward pass, a labelling costs the sum over its nodes of what each label loses against the best
     one, given the parent's. So each is one departure from a better one, at a node after all of its own.
     """
-    xp, count, (nodes, labels) = namespace(plan, scores, pairs, turns), len(turns), scores.shape
-    pairs, choices = plan.arrange(pairs), np.arange(labels, dtype=np.int32)
+    xp = namespace(plan, scores, pairs, turns)
+    count = len(turns)
+    nodes, labels = scores.shape
+    pairs = plan.arrange(pairs)
+    choices = np.arange(labels, dtype=np.int32)
     beliefs = scores + sweep(plan, scores, pairs, upward=True).received
     beliefs = beliefs - beliefs.max(1, keepdims=True)
     rank = xp.argsort(xp.argsort(plan.level)).astype(np.int32)

@@ -62,7 +62,8 @@ def pack(
 
     If programs are `shared`, small graphs with loops are padded to a few shapes.
     """
-    packing, labels = _packed(task, blocks, devices, agree, shared), task.num_labels
+    packing = _packed(task, blocks, devices, agree, shared)
+    labels = task.num_labels
     count, edges = packing.edges.shape
     if packing.schedule is None or not packing.alike:
         require_memory(
@@ -74,7 +75,8 @@ def pack(
 
 
 def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: bool) -> Packing:
-    graph, count = task.graph, task.graph.num_nodes
+    graph = task.graph
+    count = task.graph.num_nodes
     if namespace(graph.edges) is not np:
         ends = namespace(graph.edges).concatenate([graph.edges, np.full((1, 2), -1, np.int32)])
         return Packing(
@@ -108,7 +110,8 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: 
     in_bins, places = _table(bins, number * lanes, nodes, count, 1 + chains, agree)
     in_blocks = in_bins.reshape(number, -1)
     if chains:
-        plan, length = in_lanes(lanes, in_bins.shape[1]), in_bins.shape[1]
+        plan = in_lanes(lanes, in_bins.shape[1])
+        length = in_bins.shape[1]
         joining = np.full((number * lanes, length - 1), graph.num_edges)
         joining[bins[ends[:, 0]], places[ends[:, 0]]] = edges
         joining = joining.reshape(number, -1)
@@ -132,7 +135,8 @@ def _packed(task: Task, blocks: int | None, devices: int, agree: Agree, shared: 
 
 def _enough_blocks(task: Task, nodes: int, edges: int, forest: bool) -> int:
     """Choose the number of blocks. Each keeps sums in the shape of the edge weights, and updates them all."""
-    labels, sizes = task.num_labels, task.sizes()
+    labels = task.num_labels
+    sizes = task.sizes()
     most = np.clip(nodes // _WORTH_A_STEP, _FEWEST_BLOCKS, _BLOCKS).item() if forest else _BLOCKS
     wanted = max(min(most, math.isqrt(nodes) // 2), nodes * labels // _CACHED_SCORES)
     return min(wanted, max(edges * labels**2, 1 << 20) // max(sizes.weights[1], 1))
@@ -141,8 +145,10 @@ def _enough_blocks(task: Task, nodes: int, edges: int, forest: bool) -> int:
 def _balance(sizes: np.ndarray, count: int) -> np.ndarray:
     """Put each item, largest first, in the emptiest of `count` bins. Each run of bins is a fair sample."""
     shuffle = np.random.default_rng(0).permutation
-    order, heap = shuffle(len(sizes)), [(0, index) for index in range(count)]
-    order, chosen = order[np.argsort(-sizes[order], kind="stable")], []
+    order = shuffle(len(sizes))
+    heap = [(0, index) for index in range(count)]
+    order = order[np.argsort(-sizes[order], kind="stable")]
+    chosen = []
     for size in sizes[order].tolist():
         load, index = heap[0]
         heapq.heapreplace(heap, (load + size, index))
@@ -156,7 +162,8 @@ def _table(
     bins: np.ndarray, count: int, items: np.ndarray, fill: int, least: int, agree: Agree
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give each bin a row of its items, in their order. Also return each item's place in its row."""
-    order, tally = np.argsort(bins, kind="stable"), np.bincount(bins, minlength=count)
+    order = np.argsort(bins, kind="stable")
+    tally = np.bincount(bins, minlength=count)
     places = np.zeros(len(bins), np.int32)
     places[order] = np.arange(len(bins)) - (np.cumsum(tally) - tally)[bins[order]]
     table = np.full((count, agree(np.array([max(tally.max(), least)], np.int32))[0]), fill)

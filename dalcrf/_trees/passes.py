@@ -75,10 +75,12 @@ def cavity(beliefs: Tables, opposite: Tables | None, share: PerClique | None) ->
 
     Labels that a belief forbids stay forbidden, whatever message it had.
     """
-    xp, peak = namespace(beliefs, opposite, share), top(beliefs)
+    xp = namespace(beliefs, opposite, share)
+    peak = top(beliefs)
     sent = beliefs - peak
     if share is not None:
-        sent, peak = share * sent, xp.where(peak > FORBIDDEN, share * peak, FORBIDDEN)
+        sent = share * sent
+        peak = xp.where(peak > FORBIDDEN, share * peak, FORBIDDEN)
     if opposite is not None:
         sent = sent - opposite
     return xp.where(beliefs > FORBIDDEN / 2, sent, FORBIDDEN), peak
@@ -95,7 +97,8 @@ def assign(schedule: Schedule, scores: NodeRows, pairs: PairScores) -> NodeRows:
     """
 
     def send(totals: Tables, chunk: tuple[PairScores, Mask | None]) -> tuple[Tables, Kept]:
-        (pairs, flipped), xp = chunk, namespace(totals)
+        pairs, flipped = chunk
+        xp = namespace(totals)
         labels = totals.argmax(0).astype(np.int32)
         to_first, to_second = pairs.given(xp.stack([labels, labels]))
         return to_second if flipped is None else xp.where(flipped, to_first, to_second), ()

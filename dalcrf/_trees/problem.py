@@ -107,7 +107,9 @@ class TreeProblem(Pytree, Shared):
 
 def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     """Cut a task into the packing's blocks."""
-    graph, xp, shapes = task.graph, namespace(task, packing), task.weight_shapes()
+    graph = task.graph
+    xp = namespace(task, packing)
+    shapes = task.weight_shapes()
     weight = _partitioned(task.weight, packing.nodes)
     labels = _partitioned(task.labels.clip(0), packing.nodes)
     edge_weight = task.edge_weight()
@@ -119,11 +121,13 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
     structure: Schedule | Loops
     if (plan := packing.schedule) is None:
         structure = _loops(packing, live, task)
-        edges, ends = packing.edges, structure.ends
+        edges = packing.edges
+        ends = structure.ends
     else:
         live = plan.live & in_slots(live, plan.edge)
         structure = plan.replace(live=live)
-        edges, ends = in_slots(packing.edges, plan.edge), xp.stack([plan.earlier, plan.later], 1)
+        edges = in_slots(packing.edges, plan.edge)
+        ends = xp.stack([plan.earlier, plan.later], 1)
         if plan.flipped is not None:
             ends = xp.where(plan.flipped[:, None], ends[:, ::-1], ends)
     if packing.alike:
@@ -156,7 +160,8 @@ def tree_problem(task: Task, packing: Packing) -> TreeProblem:
 
 def _loops(packing: Packing, live: Mask, task: Task) -> Loops:
     """Order the blocks' messages, unless the packing has."""
-    ends, timetables = packing.ends.clip(0), packing.timetable
+    ends = packing.ends.clip(0)
+    timetables = packing.timetable
 
     def order(block: tuple[EdgeList, Mask]) -> Timetable:
         return by_levels(Scope(*block, entries=task.num_labels**2), packing.nodes.shape[1], shared=False)
@@ -176,7 +181,8 @@ def _unstacked(blocks: Block, count: int) -> list[Block]:
 
 def pair_counts(examples: Examples, like: Tensor) -> Tensor:
     """Sum the slots' one-hot true tables, each times its weight. `like` gives K and the dtype."""
-    labels, weight = len(like), examples.edge_weight.astype(like.dtype)
+    labels = len(like)
+    weight = examples.edge_weight.astype(like.dtype)
     return sum_by(examples.pairs[0] * labels + examples.pairs[1], weight, labels**2).reshape(labels, labels)
 
 
@@ -194,7 +200,8 @@ def _gram(
     rows: Rows, types: Tensor, labels: Tensor, weight: PerClique, shape: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
     """Return M's diagonal for each label, and for all together."""
-    (count, width, *table), size = shape, math.prod(shape[2:])
+    count, width, *table = shape
+    size = math.prod(shape[2:])
     each = gram_diagonal(rows, types * size + labels, weight, (count * size, width)).reshape(
         count, size, width
     )

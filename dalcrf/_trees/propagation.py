@@ -53,11 +53,13 @@ def _route(schedule: Schedule, upward: bool) -> tuple[Tensor, Tensor]:
 def _on_host(
     schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
 ) -> tuple[NodeRows, Kept]:
-    (nodes, labels), (arrays, structure) = scores.shape, jax.tree.flatten(slots)
+    nodes, labels = scores.shape
+    arrays, structure = jax.tree.flatten(slots)
     starts = schedule.starts[: schedule.chunks + 1].tolist() if schedule.chunks else [0, 1]
     spans = list(itertools.starmap(slice, itertools.pairwise(starts)))
     # A hub may receive so many messages that their sum needs double precision.
-    received, entries = np.zeros((nodes + 1, labels)), np.arange(labels)[:, None]
+    received = np.zeros((nodes + 1, labels))
+    entries = np.arange(labels)[:, None]
     senders, receivers = _route(schedule, upward)
     kept: Kept = ()
     for span in reversed(spans) if upward else spans:
@@ -80,7 +82,8 @@ def _along_lanes(
     schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
 ) -> tuple[NodeRows, Kept]:
     """What a chunk receives is what the next one sends, so nothing is looked up."""
-    lanes, labels = schedule.width, scores.shape[1]
+    lanes = schedule.width
+    labels = scores.shape[1]
     by_position = scores.reshape(lanes, -1, labels).transpose(1, 2, 0)
     steps = len(by_position) - 1
 
@@ -101,7 +104,8 @@ def _along_lanes(
 def _by_chunks(
     schedule: Schedule, scores: NodeRows, send: Send[Chunk], slots: Chunk, upward: bool
 ) -> tuple[NodeRows, Kept]:
-    width, (nodes, labels) = schedule.width, scores.shape
+    width = schedule.width
+    nodes, labels = scores.shape
     senders, receivers = _route(schedule, upward)
     lanes = jnp.arange(width, dtype=np.int32)
 
@@ -126,7 +130,8 @@ def _by_chunks(
     def step(turn: Count, carry: tuple) -> tuple:
         received, kept, (first, own, beliefs, before) = carry
         messages, keep = send(beliefs, window(slots, first, width))
-        rows, terms = jnp.where(own, window(receivers, first, width), nodes), messages.T
+        rows = jnp.where(own, window(receivers, first, width), nodes)
+        terms = messages.T
         if schedule.hubs:
             rows, terms = _compensated(rows, terms, before[:, :labels], spare=nodes)
         received = received.at[rows].add(terms, mode="promise_in_bounds")

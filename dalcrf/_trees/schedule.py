@@ -68,7 +68,8 @@ class Schedule(Pytree):
 
     def onto_later(self, values: Tensor) -> Tensor:
         """Sum an array with the slot axis last over the live edges to each node from earlier ones."""
-        xp, rest = namespace(self, values), values.shape[:-1]
+        xp = namespace(self, values)
+        rest = values.shape[:-1]
         values = xp.where(self.live, values, 0).T
         if self.lanes:
             by_chain = values.reshape(-1, self.width, *rest).swapaxes(0, 1)
@@ -144,7 +145,8 @@ def lane_edges(chains: int, length: int) -> EdgeList:
 def in_lanes(chains: int, length: int) -> Schedule:
     """Schedule `lane_edges`. There must be at least one."""
     nodes = np.arange(chains * length, dtype=np.int32)
-    places, earlier = nodes[: chains * (length - 1)], nodes.reshape(chains, length).T[:-1].ravel()
+    places = nodes[: chains * (length - 1)]
+    earlier = nodes.reshape(chains, length).T[:-1].ravel()
     return Schedule(
         edge=places.reshape(chains, -1).T.ravel(),
         slot=places.reshape(-1, chains).T.ravel(),
@@ -163,21 +165,24 @@ def in_lanes(chains: int, length: int) -> Schedule:
 
 
 def _by_levels(edges: EdgeList, live: Mask, num_nodes: int, widths: tuple[int, ...]) -> Schedule:
-    xp, count = namespace(edges, live), len(edges)
+    xp = namespace(edges, live)
+    count = len(edges)
     edges = xp.where(live[:, None], edges, 0)
     root, level, flipped = breadth_first(edges, live, num_nodes)
     earlier, later = xp.where(flipped, edges.T[::-1], edges.T)
 
     keys = xp.where(live, level[later], num_nodes)
     edge = xp.argsort(keys, stable=True).astype(np.int32)
-    keys, places = keys[edge], xp.arange(count, dtype=np.int32)
+    keys = keys[edge]
+    places = xp.arange(count, dtype=np.int32)
     within = places - xp.searchsorted(keys, keys)
     if xp is np:
         hubs = bool(np.bincount(edges[live].ravel()).max(initial=0) > HUB_DEGREE)
         width = _cheapest(widths, within[keys < num_nodes])
         width = min(width, _HUB_WIDTH) if hubs else width
     else:
-        hubs, width = count > HUB_DEGREE, min(_TRACED_WIDTH, max(count, 2))
+        hubs = count > HUB_DEGREE
+        width = min(_TRACED_WIDTH, max(count, 2))
     opens = (within % width == 0) & (keys < num_nodes)
     starts = xp.sort(xp.append(xp.where(opens, places, live.sum()), live.sum()))
 

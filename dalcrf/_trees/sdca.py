@@ -67,7 +67,8 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
     def step(self, problem: TreeProblem, state: Iterate, seed: Seed) -> Iterate:
         """Recentre, and step on each block once."""
         errors, proximal, balance, _ = state.memory
-        regulariser, xp = problem.regulariser, namespace(state.weights)
+        regulariser = problem.regulariser
+        xp = namespace(state.weights)
         metric = regulariser.metric(proximal, problem.gram)
 
         def recentre(weights: Weights, errors: Weights, metric: Weights) -> tuple[Scalar, list[Weights]]:
@@ -86,7 +87,9 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
         def block_step(
             examples: Examples, held: tuple[DualBlock, Search], carry: tuple[Weights, Scalar]
         ) -> tuple:
-            (dual, search), (changes, gaps), own_metric = held, carry, examples.own(metric)
+            dual, search = held
+            changes, gaps = carry
+            own_metric = examples.own(metric)
             own_changes = examples.own(changes)
             weights = regulariser.shrink(_moved(examples.own(centre), own_metric, own_changes), own_metric)
             found = expect(problem, examples, weights, search)
@@ -113,7 +116,9 @@ class TreeSDCA(Solver[TreeProblem, Iterate]):
         return certify(problem, state.blocks, state.weights)
 
     def review(self, problem: TreeProblem, state: Iterate, audit: Audit, steps: Count) -> Iterate:
-        memory, gap, xp = state.memory, audit.certificate.gap, namespace(state.weights)
+        memory = state.memory
+        gap = audit.certificate.gap
+        xp = namespace(state.weights)
         balance = xp.where(gap > memory.gap, xp.minimum(2 * memory.balance, _BALANCES[1]), memory.balance)
         return state._replace(
             weights=audit.weights, memory=_Memory(audit.errors, memory.proximal, balance, gap)
@@ -125,7 +130,8 @@ def start(problem: TreeProblem, solver: TreeSDCA, warm: Weights | None) -> Itera
 
     Nothing else of an earlier fit is kept, since its running bounds need not hold for this problem.
     """
-    xp, labels = namespace(problem.gram), problem.gram[0].shape[-1]
+    xp = namespace(problem.gram)
+    labels = problem.gram[0].shape[-1]
     zeros = jax.tree.map(lambda gram: xp.zeros(gram.shape, gram.dtype), problem.gram)
     weights = zeros if warm is None else (warm[0] + 0, tie(warm[1] + 0, problem.ties))
 

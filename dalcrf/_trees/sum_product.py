@@ -52,7 +52,8 @@ class Beliefs(NamedTuple):
 
 def sum_product(field: Field) -> Beliefs:
     """Pass messages up and then down."""
-    plan, xp = field.schedule, namespace(field)
+    plan = field.schedule
+    xp = namespace(field)
     up = sweep(plan, field.nodes, field.pairs, upward=True, soft=True)
     below = field.nodes + up.received
     down = sweep(plan, below, field.pairs, upward=False, opposite=up.messages, soft=True)
@@ -81,7 +82,8 @@ def disagreement_cost(field: Field, beliefs: Beliefs, lost: PerClique) -> PerCli
     Rounding leaves a table and its nodes that far apart. So where large scores cancel, the value of the
     marginals errs by ε times their square.
     """
-    plan, ends = field.schedule, (beliefs.at_earlier, beliefs.at_later)
+    plan = field.schedule
+    ends = (beliefs.at_earlier, beliefs.at_later)
     sides = zip((plan.earlier, plan.later), ends, strict=True)
     size = sum((beliefs.nodes[:, nodes] * abs(own)).sum(0) for nodes, own in sides) * plan.live
     return size * (lost[plan.earlier] + lost[plan.later] + epsilon(lost) * size)
@@ -89,7 +91,8 @@ def disagreement_cost(field: Field, beliefs: Beliefs, lost: PerClique) -> PerCli
 
 def edge_tables(field: Field, beliefs: Beliefs) -> EdgeTables:
     """Return each slot's table, or zeros if it is not live. Rows are the labels of its edge's first node."""
-    xp, flipped = namespace(field, beliefs), field.schedule.flipped
+    xp = namespace(field, beliefs)
+    flipped = field.schedule.flipped
     ends = xp.stack([beliefs.at_earlier, beliefs.at_later])
     first, second = ends if flipped is None else xp.where(flipped, ends[::-1], ends)
     scores = field.pairs.tables() + first[:, None] + second

@@ -19,12 +19,14 @@ def best_on_chains(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray) -
     if len(scores) == 0:
         return np.zeros(0, np.int32)
     # Sums along a chain are not shifted, so they need double precision.
-    scores, table = scores.astype(np.float64), table.astype(np.float64)
+    scores = scores.astype(np.float64)
+    table = table.astype(np.float64)
     return _one(scores, table) if len(lengths) == 1 else _many(scores, table, np.asarray(lengths))
 
 
 def _one(totals: np.ndarray, table: np.ndarray) -> np.ndarray:
-    columns, highest = table.T.copy(), np.maximum.reduce
+    columns = table.T.copy()
+    highest = np.maximum.reduce
     rows = list(totals)
     for later, earlier in itertools.pairwise(rows[::-1]):
         earlier += highest(columns + later[:, None])
@@ -46,7 +48,8 @@ def _many(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray) -> np.ndar
         for column, row in zip(table.T[1:, :, None], later[1:], strict=True):
             np.maximum(best, column + row, out=best)
         earlier[:, : later.shape[1]] += best
-    labels, chosen = np.zeros(len(scores), np.int32), totals[0].argmax(0)
+    labels = np.zeros(len(scores), np.int32)
+    chosen = totals[0].argmax(0)
     labels[nodes[0]] = chosen
     for own, total in zip(nodes[1:], totals[1:], strict=True):
         labels[own] = chosen = (total.T + table[chosen[: len(own)]]).argmax(1)
