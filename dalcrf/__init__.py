@@ -25,7 +25,7 @@ with _collector_paused():
     from dalcrf._method.entropies import Bethe, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
     from dalcrf._method.entropy import Entropy
     from dalcrf._method.model import Model
-    from dalcrf._runtime.status import Status
+    from dalcrf._runtime.solver import Status
     from dalcrf._storage import pickles as _pickles
     from dalcrf._storage.files import load, save
 

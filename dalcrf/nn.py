@@ -24,7 +24,7 @@ from dalcrf._layer.kernel import tied, with_learned_scores
 from dalcrf._layer.padded import Batch, Structure, as_batch, flat, per_edge, stacked
 from dalcrf._method.entropies import Gini, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.ties import as_ties
+from dalcrf._method.regulariser import as_ties
 from dalcrf._runtime.backends import TRACE, backend_for
 
 __all__ = ["CRF"]

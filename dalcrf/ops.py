@@ -18,15 +18,15 @@ from dalcrf._api.linear_maps import consistency, consistency_adjoint, moments, m
 from dalcrf._data.arrays import as_floats
 from dalcrf._data.entry import usual_settings
 from dalcrf._data.graph import Graph
+from dalcrf._data.scores import cliques_first
 from dalcrf._data.shapes import Flag
 from dalcrf._kernels.simplex import project
-from dalcrf._kernels.tables import cliques_first
 from dalcrf._method.certificate import Certificate, certify
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import Layout
-from dalcrf._method.objective import Objective
+from dalcrf._method.lagrangian import Objective
 from dalcrf._method.problem import Problem, State
+from dalcrf._planning.blocks import Layout, in_blocks
 from dalcrf._runtime.derivatives import diagnostic
 
 __all__ = [
@@ -130,6 +130,6 @@ def _as_block(
     task = learning_task(
         checks, data, regularization=regularization, entropy=entropy, pairwise=pairwise, margin=margin
     )
-    layout = Layout.whole(graph.num_nodes, graph.num_edges)
+    layout = Layout.whole(task)
     state = layout.partition(State(nodes, edges, multipliers, None))
-    return *jax.tree.map(jnp.asarray, (task.problem(layout), state)), checks.valid
+    return *jax.tree.map(jnp.asarray, (in_blocks(task), state)), checks.valid

@@ -13,11 +13,11 @@ from dalcrf._api.inference_task import Posed, RawScores, as_scores, hold, pose, 
 from dalcrf._api.widths import scopes_of, too_wide
 from dalcrf._data.arrays import as_array, constant, namespace, possibly
 from dalcrf._data.entry import entry_point
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Labels, Mask, Scalar
 from dalcrf._messages.conditionals import mean_field_bound
-from dalcrf._messages.engine import MessageEngine, Plan, potentials_of
+from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._runtime.backends import Backend, backend_for
@@ -70,7 +70,7 @@ def _part(scores: RawScores, nodes: Mask, entropy: Entropy) -> Posed:
 
 def _maximum(posed: Posed, entropy: Entropy) -> Scalar:
     request = Request(
-        tolerance=np.array(_TOLERANCE, posed.task.weight.dtype),
+        tolerance=np.array(_TOLERANCE, posed.task.dtype),
         max_epochs=np.int32(_MOST_EPOCHS),
         seed=as_seed(None),
     )
@@ -84,16 +84,16 @@ def _lower_bound(posed: Posed) -> Scalar:
     if (counts := task.counts) is not None:
         xp = namespace(task, start)
         constrained = sum_by(counts.nodes, (counts.weights != 0).astype(np.int32), len(start)) > 0
-        held = hold(task.graph.node_offsets, xp.where(constrained, start, -1))
+        held = hold(task.node_scores, xp.where(constrained, start, -1))
         held = xp.where(counts.broken(start).any(), -np.inf, held)
-        posed = posed._replace(task=task.replace(graph=task.graph.replace(node_offsets=held), counts=None))
+        posed = posed._replace(task=task.with_node_scores(held).replace(counts=None))
     posed, backend = posed.under(Bethe()), backend_for(posed, start)
-    plan = MessageEngine().plan_inference(backend, posed.task, Wanted.VALUE).plan
+    plan = MessageEngine().plan_inference(backend, posed.task, Wanted.VALUE)
     return as_array(backend.enter(_mean_field, posed, plan, start))
 
 
-def _mean_field(backend: Backend, posed: Posed, plan: Plan, start: Labels) -> Scalar:
+def _mean_field(backend: Backend, posed: Posed, plan: MessageEngine, start: Labels) -> Scalar:
     start = backend.xp.pad(start, (0, len(plan.timetable.root) - len(start)))
-    value = as_array(backend.call(mean_field_bound, potentials_of(posed.task, plan), plan.timetable, start))
+    value = as_array(backend.call(mean_field_bound, plan.potentials(posed.task), plan.timetable, start))
     value = value + posed.shift - constant(posed.rounding)
     return unless_failed(posed.status(posed.verdict, posed.dead), value, -np.inf)

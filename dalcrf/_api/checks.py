@@ -23,7 +23,7 @@ from dalcrf._idal.solver import IDAL
 from dalcrf._method.curvature import curvature_faults
 from dalcrf._method.entropies import QuadraticTRW, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
-from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._runtime.solver import RUNNING, Status
 
 
 class Checks:

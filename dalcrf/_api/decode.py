@@ -13,16 +13,16 @@ from dalcrf._data.arrays import as_array, constant, namespace, surely
 from dalcrf._data.entry import entry_point
 from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import for_caller
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 from dalcrf._data.shapes import Labels, NodeRows, Scalar, Seed
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
 from dalcrf._decoding.progress import decoding_bar
 from dalcrf._decoding.sequential import Watch
-from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._method.entropies import Gini
+from dalcrf._method.pair_scores import PairScores
 from dalcrf._runtime.backends import HOST, Backend, backend_for
 from dalcrf._runtime.engine import Request
-from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._runtime.solver import RUNNING, Status
 
 _BRIEF_EPOCHS, _BRIEF_SECONDS = 50, 1.0
 
@@ -126,9 +126,9 @@ def decode(
 def allowed_labelling(posed: Posed, seed: Seed) -> Labels:
     """Return a good labelling soon. It searches only where factors make it hard to find an allowed one."""
     task = posed.task
-    dtype = posed.task.weight.dtype
+    dtype = posed.task.dtype
     request = Request(tolerance=np.array(1e-3, dtype), max_epochs=np.int32(_BRIEF_EPOCHS), seed=seed)
-    is_hard = task.counts is not None or (task.forbids and bool(task.graph.factors))
+    is_hard = task.counts is not None or (task.forbids and len(task.groups) > 1)
     seconds = np.array(_BRIEF_SECONDS, dtype) if is_hard else None
     return as_array(_solve(constant(posed), None, request, seconds, progress=False).labels).clip(0)
 
@@ -171,7 +171,7 @@ def _answer(
         if task.is_pairwise
         else task.by_component()
     )
-    request = request._replace(max_epochs=request.max_epochs * valid)
+    request = request.replace(max_epochs=request.max_epochs * valid)
     seconds = None if seconds is None else xp.where(valid, seconds, 0)
     best = find_best(backend, *constant((task, plan, init, request, seconds)), watch)
     infeasible = posed.infeasible(task.components, best.infeasible)

@@ -1,6 +1,6 @@
 """Which engine answers, and which entropy a user gets who names none."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,77 +10,97 @@ from dalcrf._data.graph import Graph, links
 from dalcrf._data.segments import components
 from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar
 from dalcrf._data.sparse import SparseRows
-from dalcrf._elimination.engine import ExactEngine, live_edges
+from dalcrf._elimination.engine import ExactEngine, is_small, live_edges
 from dalcrf._elimination.width import wide_nodes
-from dalcrf._idal.cliques import CliqueSolver
+from dalcrf._forests.engine import ForestEngine
+from dalcrf._idal.base import CliqueSolver
 from dalcrf._idal.engine import CliqueEngine
 from dalcrf._idal.plain import UserSolver, plain_solver
 from dalcrf._idal.solver import IDAL, BlockIDAL
 from dalcrf._idal.stores import given_store
-from dalcrf._likelihood.engine import LikelihoodEngine
+from dalcrf._kernels.platforms import runs_on_accelerator
+from dalcrf._learning.learners import LBFGSLearner, SDCALearner
+from dalcrf._learning.oracles import EVALUATIONS
+from dalcrf._learning.packing import lie_in_chains
 from dalcrf._messages.engine import KINDS, MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Gini, Shannon, Shearer, TreeReweighted, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.task import Task
-from dalcrf._runtime.engine import Engine
-from dalcrf._trees.engine import TreeEngine
+from dalcrf._planning.task import Task, are_alike
+from dalcrf._runtime.backends import HOST, Backend
+from dalcrf._runtime.engine import Engine, Learner
+from dalcrf._runtime.placement import Placement
 
 _FEW_EXAMPLES, _LONG, _FEW_WEIGHTS = 32, 200, 1e6
 _LARGE = 30.0  # The root mean square of a feature.
 
 
-class Learning(NamedTuple):
-    """What a fit asks of its engine.
-
-    Attributes:
-        on_one_host: Whether it runs outside a trace, and on no mesh.
-        allowed: [nodes, K], if labels are to be summed over.
-    """
-
-    solver: IDAL | UserSolver
-    tolerance: Scalar
-    on_one_host: bool
-    allowed: Mask | None = None
+_FEW_FOR_A_DEVICE = 1 << 24  # On chains with fewer entries in all, NumPy beats an accelerator's compiling.
 
 
-def choose_engine(task: Task, slots: Any, learning: Learning | None = None) -> Engine:
-    """Choose for an inference or for a fit, and refuse the options that the choice cannot take."""
-    if learning is not None and isinstance(task.entropy, Bethe):
+def choose_engine(
+    backend: Backend, task: Task, slots: Any = None, solver: IDAL | UserSolver = IDAL()
+) -> Engine:
+    """Choose what infers, and refuse the options that the choice cannot take."""
+    cliques = _clique_engine(task, solver, slots)
+    if _suits_messages(task):
+        return MessageEngine()
+    if not isinstance(task.entropy, WholeGraphEntropy):
+        return cliques
+    if needs_elimination(task) or (backend is HOST and is_small(task)):
+        return ExactEngine()
+    return ForestEngine()
+
+
+def choose_learner(
+    placement: Placement,
+    task: Task,
+    slots: Any,
+    solver: IDAL | UserSolver,
+    tolerance: Scalar,
+    allowed: Mask | None,
+) -> Learner:
+    """Choose what learns, likewise. If labels are to be summed over, `allowed` is [nodes, K]."""
+    if isinstance(task.entropy, Bethe):
         raise ValueError(
             "Bethe is not concave, so a fit could prove nothing. Learn with dalcrf.TreeReweighted() or "
             "dalcrf.Shearer(), or minimise loss under Bethe with an optimiser of your own."
         )
-    solver = IDAL() if learning is None else learning.solver
+    cliques = _clique_engine(task, solver, slots)
+    whole_graph = isinstance(task.entropy, WholeGraphEntropy)
+    if not isinstance(solver, IDAL):
+        if whole_graph or task.regulariser.l1 is not None or allowed is not None:
+            raise ValueError(
+                f"{type(solver).__name__} steps on single cliques, so it cannot take Exact, TreeReweighted, "
+                "l1 or missing labels. Use solver=dalcrf.IDAL()."
+            )
+        return cliques
+    on_one_host = placement.backend is HOST and placement.mesh is None
+    eliminates = needs_elimination(task)
+    on_chains = (
+        on_one_host and whole_graph and not eliminates and lie_in_chains(task) and are_alike(task.groups[0])
+    )
+    if allowed is not None or (on_one_host and (eliminates or _suits_lbfgs(task, on_chains))):
+        engine = choose_engine(HOST, task, solver=solver)
+        if isinstance(engine, ExactEngine):
+            engine = ExactEngine(evaluations=EVALUATIONS)
+        elif isinstance(engine, CliqueEngine):
+            engine = engine.replace(may_use_slots=False)
+        return LBFGSLearner(engine, tolerance, allowed)
+    if not whole_graph:
+        return cliques
+    in_numpy = on_chains and (task.num_entries < _FEW_FOR_A_DEVICE or not runs_on_accelerator())
+    return SDCALearner(
+        proximal=solver.proximal, blocks=solver.blocks, eliminates=eliminates, in_numpy=in_numpy
+    )
+
+
+def _clique_engine(task: Task, solver: IDAL | UserSolver, slots: Any) -> CliqueEngine:
     steps: CliqueSolver = BlockIDAL(solver) if isinstance(solver, IDAL) else plain_solver(solver)
     if not task.is_pairwise:
         _refuse_pairwise_options(task.entropy, solver, slots)
     if slots is not None:
         steps = given_store(steps, task.entropy, as_count(slots, "slots", 4), task.num_labels)
-    engine: Engine = CliqueEngine(steps, may_use_slots=slots is None and task.is_pairwise)
-    if learning is not None and not isinstance(solver, IDAL):
-        extras = task.regulariser.l1, learning.allowed
-        if isinstance(task.entropy, WholeGraphEntropy) or any(extra is not None for extra in extras):
-            raise ValueError(
-                f"{type(solver).__name__} steps on single cliques, so it cannot take Exact, TreeReweighted, "
-                "l1 or missing labels. Use solver=dalcrf.IDAL()."
-            )
-        return engine
-    assert isinstance(solver, IDAL)
-    if (learning is None or learning.allowed is not None) and _suits_messages(task):
-        engine = MessageEngine()
-    elif isinstance(task.entropy, WholeGraphEntropy):
-        engine = ExactEngine() if needs_elimination(task) else TreeEngine(solver.proximal, solver.blocks)
-    if learning is None:
-        return engine
-    if learning.allowed is not None and isinstance(engine, CliqueEngine):
-        engine = CliqueEngine(BlockIDAL(solver), may_use_slots=False)
-    if (
-        learning.allowed is not None
-        or isinstance(engine, ExactEngine)
-        or (learning.on_one_host and _suits_lbfgs(task))
-    ):
-        return LikelihoodEngine(engine, learning.tolerance, learning.allowed)
-    return engine
+    return CliqueEngine(steps, may_use_slots=slots is None and task.is_pairwise)
 
 
 def _refuse_pairwise_options(entropy: Entropy, solver: IDAL | UserSolver, slots: Any) -> None:
@@ -97,35 +117,35 @@ def _suits_messages(task: Task) -> bool:
     """Messages solve all entropies that are made of Shannon's, but a known forest needs only two passes."""
     if type(task.entropy) not in KINDS or task.counts is not None:
         return False
-    if isinstance(task.entropy, Shannon) or not task.is_pairwise or is_traced(task.graph.edges):
+    if isinstance(task.entropy, Shannon) or not task.is_pairwise or is_traced(task.edges):
         return True
-    return not is_forest(task.graph.edges, possibly(task.weight > 0))
+    return not is_forest(task.edges, possibly(task.weight > 0))
 
 
-def _suits_lbfgs(task: Task) -> bool:
-    """SDCA needs many examples, and in float32 it needs dense features of a moderate size."""
-    graph = task.graph
-    live = task.weight > 0
+def _suits_lbfgs(task: Task, on_chains: bool) -> bool:
+    """SDCA needs many examples, compiling unless they are chains, and dense features of a moderate size."""
     if not isinstance(task.entropy, WholeGraphEntropy | Shannon):
         return False
-    dense = (rows for rows in (graph.node_features, graph.edge_features) if not isinstance(rows, SparseRows))
+    dense = (group.features for group in task.cliques if not isinstance(group.features, SparseRows))
     if any(np.einsum("nf,nf->f", rows, rows).max(initial=0) > _LARGE**2 * len(rows) for rows in dense):
         return True
-    trees = live.sum() - np.count_nonzero(task.edge_weight())
-    few = trees < min(_FEW_EXAMPLES, live.sum() / _LONG) and sum(task.sizes().weights) < _FEW_WEIGHTS
-    return isinstance(task.entropy, WholeGraphEntropy) and few and is_forest(graph.edges, live)
+    live = task.weight > 0
+    trees = live.sum() - np.count_nonzero(task.groups[0].weight)
+    few = trees < min(_FEW_EXAMPLES, live.sum() / _LONG) or (is_small(task) and not on_chains)
+    few = few and task.num_weights < _FEW_WEIGHTS
+    return isinstance(task.entropy, WholeGraphEntropy) and few and is_forest(task.edges, live)
 
 
 def needs_elimination(task: Task) -> bool:
     """Say whether the task is to be solved exactly, and may have loops."""
     if not isinstance(task.entropy, Exact):
         return False
-    if is_traced(task.graph.scopes):
+    if is_traced(task.scopes):
         raise TypeError(
             "Exact plans from the edges and the factors' nodes, so they cannot be traced. Close over them as "
             "NumPy arrays, or use dalcrf.TreeReweighted(), which is exact on chains and trees."
         )
-    return not task.is_pairwise or not is_forest(task.graph.edges, possibly(task.weight > 0))
+    return not task.is_pairwise or not is_forest(task.edges, possibly(task.weight > 0))
 
 
 def choose_entropy(

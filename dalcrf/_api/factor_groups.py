@@ -15,12 +15,12 @@ from dalcrf._data.arrays import as_concrete, is_traced, namespace
 from dalcrf._data.factors import AllDifferent, Count, Fixed, Table, require_table_size
 from dalcrf._data.graph import at_nodes, edge_weight
 from dalcrf._data.memory import require_memory
+from dalcrf._data.scores import cliques_first, cliques_last
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import EdgeList, Mask, NodeRows, PerClique, Tensor
-from dalcrf._kernels.pair_scores import PairScores, Tabled
-from dalcrf._kernels.tables import cliques_first, cliques_last
 from dalcrf._method.counts import Counts, GivenNumbers
-from dalcrf._method.layout import TABLE_COPIES, require_room
+from dalcrf._method.pair_scores import PairScores, Tabled
+from dalcrf._planning.task import TABLE_COPIES, require_tables
 from dalcrf._runtime.derivatives import refused
 
 _FEW_ENTRIES = 1 << 20
@@ -64,7 +64,7 @@ def onto_edges(
     parts += tables
     edges = namespace(scopes := [own.nodes for own in parts]).concatenate(scopes)
     counts = [len(own.nodes if len(parts) > 1 else own.scores) for own in parts]
-    require_room(sum(counts), labels, dtype)
+    require_tables(sum(counts), labels, dtype)
     scores = [
         xp.pad(
             xp.broadcast_to(own.scores, (count, *own.shape)),

@@ -10,7 +10,7 @@ import numpy as np
 
 from dalcrf._api.checked_graph import training_set
 from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.engines import Learning, choose_engine
+from dalcrf._api.engines import choose_learner
 from dalcrf._api.learning import Job, Learnt, learn_in_trace, learn_on_host
 from dalcrf._api.learning_task import learning_task, refuse_lost_edges
 from dalcrf._api.outcome import warn_unless_converged
@@ -19,21 +19,20 @@ from dalcrf._data.arrays import as_array, namespace, refuse
 from dalcrf._data.entry import entry_point
 from dalcrf._data.graph import Graph
 from dalcrf._data.notices import for_caller
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 from dalcrf._data.shapes import Flag, Mask
 from dalcrf._idal.solver import IDAL
 from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import Snapshot
 from dalcrf._method.model import Model
-from dalcrf._method.problem import State
-from dalcrf._method.task import Task
-from dalcrf._runtime.backends import HOST, TRACE, backend_for
+from dalcrf._planning.blocks import Snapshot
+from dalcrf._planning.task import Task
+from dalcrf._runtime.backends import TRACE, backend_for
 from dalcrf._runtime.checkpoint import Checkpoint
 from dalcrf._runtime.driver import Goal
 from dalcrf._runtime.placement import Placement
-from dalcrf._runtime.status import Status
+from dalcrf._runtime.solver import Status
 
 Result = TypeVar("Result", bound=FitResult)
 
@@ -119,6 +118,7 @@ def fit(
     task = learning_task(
         checks, data, entropy=entropy, regularization=regularization, l1=l1, pairwise=pairwise, margin=margin
     )
+    refuse_lost_edges(data.graph, data.labels)
     options = Options(
         solver, slots, tolerance, max_epochs, key, init, progress, checkpoint, checkpoint_every, mesh
     )
@@ -162,7 +162,7 @@ class Options(NamedTuple):
 
 def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = None) -> Learnt:
     """Check the options, and minimise the objective."""
-    dtype = task.weight.dtype
+    dtype = task.dtype
     seed = as_seed(options.key)
     warm = _warm_start(options.init, task)
     solver = checks.solver(options.solver, dtype)
@@ -172,23 +172,25 @@ def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = N
     mesh = options.mesh
     if backend is TRACE and (options.checkpoint is not None or mesh is not None):
         raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
-    engine = choose_engine(
-        task, options.slots, Learning(solver, tolerance, backend is HOST and mesh is None, allowed)
-    )
+    placement = Placement(backend, mesh)
+    engine = choose_learner(placement, task, options.slots, solver, tolerance, allowed)
     steps = np.int32(math.floor(as_count(options.max_epochs, "max_epochs", 0) / engine.passes))
     zero = np.zeros((), dtype)
     # Where no node has a choice the optimum is 0, of which no share is within reach.
     goal = Goal(
-        tolerance, tolerance * _has_no_choice(task), zero + np.inf, zero - np.inf, steps, checks.verdict()
+        relative=tolerance,
+        absolute=tolerance * _has_no_choice(task),
+        residual=zero + np.inf,
+        floor=zero - np.inf,
+        max_steps=steps,
+        verdict=checks.verdict(),
+        seed=seed,
     )
 
     file = None if options.checkpoint is None else Checkpoint(options.checkpoint, task, float(seconds))
     warm = (file and file.read()) or warm
-    placement = Placement(backend, mesh)
     copies = 1 if warm is None and mesh is None and file is None else 2
-    job = Job(task, engine.plan_fit(task, placement, warm, copies), goal, seed)
-    if allowed is None:
-        refuse_lost_edges(task)
+    job = Job(task, engine.plan_fit(task, placement, warm, copies), goal)
     if backend is TRACE:
         state, layout = warm or (None, None)
         return Learnt(TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(steps)))
@@ -196,7 +198,7 @@ def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = N
 
 
 def _has_no_choice(task: Task) -> Flag:
-    offsets = task.graph.node_offsets
+    offsets = task.node_scores
     choices = task.num_labels if offsets is None else (offsets > -np.inf).sum(1)
     return ((choices <= 1) | (task.weight == 0)).all()
 
@@ -204,22 +206,25 @@ def _has_no_choice(task: Task) -> Flag:
 def _warm_start(init: Any, task: Task) -> Snapshot | None:
     if init is None:
         return None
-    dtype = task.weight.dtype
+    dtype = task.dtype
     if isinstance(init, Model):
         weights = tuple(own.astype(dtype) for own in init._weights())
-        if (shapes := tuple(w.shape for w in weights)) != task.weight_shapes():
+        if (shapes := tuple(w.shape for w in weights)) != task.weight_shapes:
             raise ValueError(
-                f"init has weights of shapes {shapes}, but this problem needs {task.weight_shapes()}."
+                f"init has weights of shapes {shapes}, but this problem needs {task.weight_shapes}."
             )
         refuse(
             ~namespace(weights).isfinite(sum(own.sum() for own in weights)),
             lambda _: "init's weights are not finite.",
         )
-        return State(None, None, None, weights), task.sizes().whole()
+        return Snapshot.of_weights(task, weights)
     if not isinstance(init, FitResult):
         raise TypeError(f"init must be a Model or the result of an earlier fit, not a {type(init).__name__}.")
-    earlier = *init._layout.cliques, tuple(w.shape for w in init._state.weights)
-    if earlier != (present := (*task.sizes().whole().cliques, task.weight_shapes())):
+    earlier = (
+        *(blocks.cliques for blocks in init._layout.cliques),
+        tuple(w.shape for w in init._state.weights),
+    )
+    if earlier != (present := (*map(len, task.cliques), task.weight_shapes)):
         raise ValueError(
             f"init must come from the same graph. Its numbers of cliques and weight shapes are {earlier}, "
             f"but this problem's are {present}. To start from its weights alone, pass init=result.model."
@@ -228,4 +233,4 @@ def _warm_start(init: Any, task: Task) -> Snapshot | None:
         raise ValueError(f"init has the status {init.status}, so there is nothing to start from.")
     floats = init._state.replace(kept=None)
     floats = jax.tree.map(lambda x: x if x.dtype == dtype else as_array(x).astype(dtype), floats)
-    return floats.replace(kept=init._state.kept), init._layout
+    return Snapshot(floats.replace(kept=init._state.kept), init._layout)

@@ -1,5 +1,6 @@
 """Marginal inference on raw scores, and the loss built on it."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,20 +14,18 @@ from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, restri
 from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.arrays import as_array, constant, is_traced, namespace, nan_unless
 from dalcrf._data.entry import entry_point
-from dalcrf._data.graph import at_nodes
 from dalcrf._data.missing import SIGNS, are_signs
-from dalcrf._data.public import public
-from dalcrf._data.shapes import Count, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
+from dalcrf._data.pytree import public
+from dalcrf._data.scores import FORBIDDEN, max_normalise
+from dalcrf._data.shapes import Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._idal.stores import slots_advice
-from dalcrf._kernels.scores import max_normalise
 from dalcrf._kernels.slots import SlotTables
-from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf._method.entropies import Bethe, Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.task import Task
+from dalcrf._planning.task import Task
 from dalcrf._runtime.backends import Backend, backend_for
-from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Wanted
-from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._runtime.engine import Engine, Multipliers, Request, Solution, Wanted
+from dalcrf._runtime.solver import RUNNING, Status
 
 _UNSETTLED = dict.fromkeys(
     (Status.OUT_OF_EPOCHS, Status.STALLED),
@@ -255,7 +254,7 @@ def _infer(
     )
     posed = pose(checks, scores, weight, options.entropy)
     truth = given and _Truth(labels, held)
-    request = request._replace(multipliers=_warm_start(options.init, posed.task))
+    request = request.replace(multipliers=_warm_start(options.init, posed.task))
     value, out = solve(posed, request, wanted, truth=truth, slots=options.slots, edges=len(scores.edges))
     tables = vars(out)["edges"]
     in_slots = not is_traced(out) and isinstance(tables, SlotTables) and not out.converged
@@ -277,33 +276,35 @@ def solve(
 ) -> tuple[Array, Inference]:
     """Return the loss, if there is a `truth`, and the maximum. `edges` counts those that the user gave."""
     backend = backend_for(posed, truth, request)
-    engine = choose_engine(posed.task, slots).plan_inference(backend, posed.task, wanted)
-    return backend.enter(_answer, posed, engine, truth, request, wanted=wanted, edges=edges)
+    engine = choose_engine(backend, posed.task, slots).plan_inference(backend, posed.task, wanted)
+    return backend.enter(
+        _answer, posed, engine, truth, request.replace(wanted=wanted, verdict=posed.verdict), edges=edges
+    )
 
 
 def _warm_start(init: Any, task: Task) -> Multipliers | None:
     if init is None:
         return None
-    if isinstance(init, Inference):
-        init = Multipliers(init._multipliers, *init._factor_multipliers)
-    if not isinstance(init, Multipliers):
+    if not isinstance(init, Inference):
         raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
-    init = jax.tree.map(lambda own: as_array(own).astype(task.weight.dtype), init)
-    labels = task.num_labels
-    if init.edges.shape != (task.graph.num_edges, 2, labels):
+    factors, counts = init._factor_multipliers
+    warm = Multipliers((init._multipliers, *factors), counts)
+    warm = jax.tree.map(lambda array: as_array(array).astype(task.dtype), warm)
+    edges = warm.groups[0]
+    if edges.shape != (len(task.edges), 2, task.num_labels):
         raise ValueError(
-            f"init has {len(init.edges)} edges and {init.edges.shape[-1]} labels, "
-            f"but this problem has {task.graph.num_edges} and {labels}."
+            f"init has {len(edges)} edges and {edges.shape[-1]} labels, "
+            f"but this problem has {len(task.edges)} and {task.num_labels}."
         )
-    factors = tuple(np.zeros((*own.nodes.shape, labels), task.weight.dtype) for own in task.graph.factors)
     zeros = Multipliers(
-        init.edges, factors, task.counts and np.zeros(task.counts.lower.shape, task.weight.dtype)
+        groups=(edges, *(np.zeros((*nodes.shape, task.num_labels), task.dtype) for nodes in task.scopes[1:])),
+        counts=None if task.counts is None else np.zeros(task.counts.lower.shape, task.dtype),
     )
-    if not jax.tree.leaves(init[1:]):
+    if not factors and counts is None:
         return zeros
-    if jax.tree.map(np.shape, init) != jax.tree.map(np.shape, zeros):
+    if jax.tree.map(np.shape, warm) != jax.tree.map(np.shape, zeros):
         raise ValueError("init comes from a problem with other factors.")
-    return init
+    return warm
 
 
 def _answer(
@@ -313,30 +314,33 @@ def _answer(
     truth: _Truth | None,
     request: Request,
     *,
-    wanted: Wanted,
     edges: int,
 ) -> tuple[Scalar, Inference]:
     task = posed.task
     xp = backend.xp
     excess = None
-    found = engine.maximum(backend, task, request, posed.verdict, wanted)
+    found = engine.maximum(backend, task, request)
     infeasible = posed.infeasible(found.components, found.infeasible)
     rounding = posed.rounding * found.is_bound
     status = posed.status(found.status, infeasible)
     gap = _gap(found, request) + 2 * rounding
     value = unless_failed(status, found.value + posed.shift + rounding, -np.inf)
     if truth is not None:
-        held = task if truth.held is None else _with_scores(task, task.graph.node_offsets + truth.held)
+        held = task if truth.held is None else task.with_node_scores(task.node_scores + truth.held)
         if truth.labels is not None:
             excess = found.value - held.score(truth.labels.clip(0, task.num_labels - 1))
         else:
-            least, other = _held_value(backend, engine, held, request, posed.verdict)
+            least, other = _held_value(backend, engine, held, request)
             excess = found.value - least
             gap = gap + _gap(other, request)
             status = xp.where((status == int(Status.CONVERGED)) & (least > -np.inf), other.status, status)
         # Only rounding and the solves' gaps can make this negative, so the correction has no derivative.
         excess = unless_failed(status, excess - constant(xp.minimum(excess, 0)), np.inf)
-    gap, residual, multipliers = backend.diagnostic((gap, found.residual, found.multipliers), task)
+    count = len(task.edges) * (request.wanted is not Wanted.VALUE)
+    multipliers = found.multipliers or Multipliers((xp.zeros((count, 2, task.num_labels), task.dtype),))
+    gap, residual, multipliers = backend.diagnostic(
+        (gap, xp.asarray(found.residual, task.dtype), multipliers), task
+    )
 
     def shown(tables: Tensor, weight: PerClique, infeasible: Mask) -> Tensor:
         if tables is None:
@@ -350,12 +354,11 @@ def _answer(
             posed.verdict == RUNNING, xp.where((live & ~infeasible).reshape(shape), tables, fill)
         )
 
-    nodes = shown(found.nodes, task.weight, infeasible)
-    pairs, *tables = (
-        shown(own, group.weight, at_nodes(infeasible, group.nodes[:, 0].clip(0)))
-        for own, group in zip((found.edges, *found.factors), task.groups(), strict=False)
+    nodes, pairs, *tables = (
+        shown(own, group.weight, group.at_first(infeasible))
+        for own, group in itertools.zip_longest(found.tables, task.cliques)
     )
-    if posed.factors and wanted is Wanted.TABLES:
+    if posed.factors and request.wanted is Wanted.TABLES:
         pairs = pairs.whole() if isinstance(pairs, SlotTables) else pairs
         pairs, tables = (
             pairs[:edges],
@@ -368,32 +371,25 @@ def _answer(
         gap=gap,
         residual=residual,
         epochs=found.epochs,
-        factors=tuple(tables),
+        factors=tuple(tables) if request.wanted is Wanted.TABLES else (),
         _code=status,
-        _multipliers=multipliers.edges,
-        _factor_multipliers=multipliers[1:],
+        _multipliers=multipliers.groups[0],
+        _factor_multipliers=(multipliers.groups[1:], multipliers.counts),
     )
 
 
-def _gap(found: Maximum, request: Request) -> Scalar:
+def _gap(found: Solution, request: Request) -> Scalar:
     """Edges that could not be repaired, and still disagree, leave no lower bound."""
-    return found.gap + namespace(found, request).where(
-        found.unrepaired > request.tolerance, np.inf, 0
-    ).astype(found.gap.dtype)
+    gap = namespace(found, request).where(found.unrepaired > request.tolerance, np.inf, found.gap)
+    return gap.astype(request.tolerance.dtype)
 
 
-def _with_scores(task: Task, nodes: NodeRows) -> Task:
-    return task.replace(graph=task.graph.replace(node_offsets=nodes))
-
-
-def _held_value(
-    backend: Backend, engine: Engine, held: Task, request: Request, verdict: Count
-) -> tuple[Scalar, Maximum]:
+def _held_value(backend: Backend, engine: Engine, held: Task, request: Request) -> tuple[Scalar, Solution]:
     """Return the maximum over the allowed labels, which is -inf if they leave no labelling, and its solve."""
     xp = backend.xp
     live = held.weight > 0
-    nodes, best = max_normalise(xp.where(live[:, None], held.graph.node_offsets, 0).T)
-    found = engine.maximum(backend, _with_scores(held, nodes.T), request, verdict, Wanted.VALUE)
+    nodes, best = max_normalise(xp.where(live[:, None], held.node_scores, 0).T)
+    found = engine.maximum(backend, held.with_node_scores(nodes.T), request.replace(wanted=Wanted.VALUE))
     empty = (live & (found.infeasible | (best <= FORBIDDEN))).any()
     value = found.value + (held.weight * xp.where(best > FORBIDDEN, best, 0)).sum()
     return value + xp.where(empty, -np.inf, 0).astype(value.dtype), found

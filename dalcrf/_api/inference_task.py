@@ -24,16 +24,15 @@ from dalcrf._data.arrays import (
 from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import as_edges, checked_mask, edge_weight
 from dalcrf._data.memory import require_memory
+from dalcrf._data.scores import FORBIDDEN, cliques_last, max_normalise
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
-from dalcrf._kernels.pair_scores import PairScores, Tabled
-from dalcrf._kernels.scores import max_normalise
-from dalcrf._kernels.tables import FORBIDDEN, cliques_last
 from dalcrf._method.entropies import Bethe, Exact
 from dalcrf._method.entropy import Entropy
+from dalcrf._method.pair_scores import PairScores, Tabled
 from dalcrf._method.roundoff import accurate_sum
-from dalcrf._method.task import Task, inference_task
-from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._planning.task import Task, inference_task
+from dalcrf._runtime.solver import RUNNING, Status
 
 
 class RawScores(NamedTuple):
@@ -73,7 +72,7 @@ class Posed(NamedTuple):
 
     def under(self, entropy: Entropy) -> "Posed":
         """Return the same problem under another entropy."""
-        checked = Checks().entropy(entropy, self.task.weight.dtype, self.task.num_labels)
+        checked = Checks().entropy(entropy, self.task.dtype, self.task.num_labels)
         return self._replace(task=self.task.replace(entropy=checked))
 
     def infeasible(self, components: Labels, found: Mask) -> Mask:

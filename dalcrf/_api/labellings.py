@@ -11,32 +11,25 @@ from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.decode import allowed_labelling
 from dalcrf._api.engines import needs_elimination
 from dalcrf._api.inference_task import Posed, as_scores, pose
-from dalcrf._data.arrays import as_array, constant, is_traced, namespace
+from dalcrf._data.arrays import as_array, constant, is_traced, namespace, pad_rows
 from dalcrf._data.entry import entry_point
 from dalcrf._data.memory import require_memory
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree
+from dalcrf._data.pytree import Pytree, public
+from dalcrf._data.scores import FORBIDDEN, finite
 from dalcrf._data.shapes import Count, Labels, Seed, Tensor
 from dalcrf._elimination import passes
-from dalcrf._elimination.engine import marginals_plan, scores_of, structure
-from dalcrf._elimination.plan import Plan
-from dalcrf._kernels.blocks import bucket
-from dalcrf._kernels.scores import finite
-from dalcrf._kernels.tables import FORBIDDEN
+from dalcrf._elimination.engine import ExactEngine, scores_of
+from dalcrf._elimination.plan import EliminationPlan
+from dalcrf._forests.labellings import draw_on_forest, k_best
+from dalcrf._forests.schedule import Schedule, ordered_scores
 from dalcrf._messages.conditionals import gibbs
-from dalcrf._messages.engine import MessageEngine, potentials_of
-from dalcrf._messages.engine import Plan as MessagePlan
+from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Gini
-from dalcrf._method.scores import Scores
-from dalcrf._method.task import Task
+from dalcrf._planning.scores import Scores
+from dalcrf._planning.task import Task, bucket
 from dalcrf._runtime.backends import Backend, backend_for
 from dalcrf._runtime.engine import Wanted
-from dalcrf._runtime.status import RUNNING, Status
-from dalcrf._trees.labellings import draw, k_best
-from dalcrf._trees.passing import pass_messages, prepare
-from dalcrf._trees.schedule import Schedule
-
-_UNSHARED = 10  # Each count would compile its own program, so NumPy takes this many times its usual work.
+from dalcrf._runtime.solver import RUNNING, Status
 
 
 @public()
@@ -100,9 +93,9 @@ def sample(
     _require_room(posed, count, 4 * task.num_labels, "num_samples")
     if sweeps is not None:
         return _by_gibbs(posed, seed, count, as_count(sweeps, "sweeps", 1))
-    if (task.is_pairwise and is_traced(task.graph.edges)) or not needs_elimination(task):
+    if (task.is_pairwise and is_traced(task.edges)) or not needs_elimination(task):
         return backend.enter(_sample, *_forest("sample", backend, checks, posed), seed, count=count)
-    plan = marginals_plan(*structure(task), 1, on_host=not is_traced(task))
+    plan = ExactEngine().plan_inference(backend_for(task), task, Wanted.VALUE).plan
     return backend.enter(
         _sample,
         posed._replace(verdict=posed.status(posed.verdict, posed.dead)),
@@ -137,7 +130,7 @@ def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: 
 
 def _forest(name: str, backend: Backend, checks: Checks, posed: Posed) -> tuple[Posed, Scores, Schedule]:
     """Order the scores, and refuse loops."""
-    scores, plan = backend.prepare(prepare, constant(posed.task))
+    scores, plan = backend.prepare(ordered_scores, constant(posed.task))
     checks.refuse(
         plan.parents() > 1,
         lambda node: (
@@ -149,22 +142,32 @@ def _forest(name: str, backend: Backend, checks: Checks, posed: Posed) -> tuple[
 
 
 def _require_room(posed: Posed, count: int, numbers: int, name: str) -> None:
-    nodes = posed.task.graph.num_nodes
-    size = count * max(2 * nodes, 32) * numbers * posed.task.weight.dtype.itemsize
+    nodes = posed.task.num_nodes
+    size = count * max(2 * nodes, 32) * numbers * posed.task.dtype.itemsize
     require_memory(size, f"Finding {count:,} labellings of {nodes:,} nodes", f"Lower {name}.")
 
 
 def _sample(
-    backend: Backend, posed: Posed, scores: Scores | None, plan: Schedule | Plan, seed: Seed, *, count: int
+    backend: Backend,
+    posed: Posed,
+    scores: Scores | None,
+    plan: Schedule | EliminationPlan,
+    seed: Seed,
+    *,
+    count: int,
 ) -> Tensor:
-    size = posed.task.graph.num_nodes
+    size = posed.task.num_nodes
     noise = _noise(backend, posed, seed, count)
-    if isinstance(plan, Plan):
+    if isinstance(plan, EliminationPlan):
         found = passes.draw(plan, scores_of(backend, posed.task), noise[:, :size])[1]
     else:
         assert scores is not None
-        arguments = finite(scores.nodes), scores.pairs.finite(), noise[:, : len(scores.nodes)]
-        found = pass_messages(backend, draw, plan, *arguments, passes=2 + count // _UNSHARED)[:, :size]
+        arguments = (
+            finite(scores.nodes),
+            scores.pairs.finite(),
+            pad_rows(noise[:, : len(scores.nodes)], bucket(count) if backend.bucketed else count),
+        )
+        found = as_array(backend.call(draw_on_forest, plan, *arguments))[:count, :size]
     allowed = _totals(posed, found) > FORBIDDEN
     posed.status(posed.verdict, ~allowed)  # Raises if that comes from scores out of range.
     return _shown(posed, found, allowed)
@@ -174,14 +177,14 @@ def _by_gibbs(posed: Posed, seed: Seed, count: int, sweeps: int) -> Array:
     posed = posed._replace(verdict=posed.status(posed.verdict, posed.dead))
     allowed = allowed_labelling(posed, seed) if posed.task.forbids else None
     posed, backend = constant(posed.under(Bethe())), backend_for(posed, seed)
-    plan = MessageEngine().plan_inference(backend, posed.task, Wanted.VALUE).plan
+    plan = MessageEngine().plan_inference(backend, posed.task, Wanted.VALUE)
     return backend.enter(_gibbs, posed, plan, allowed, seed, np.int32(sweeps), count=count)
 
 
 def _gibbs(
     backend: Backend,
     posed: Posed,
-    plan: MessagePlan,
+    plan: MessageEngine,
     allowed: Labels | None,
     seed: Seed,
     sweeps: Count,
@@ -192,28 +195,28 @@ def _gibbs(
     xp = backend.xp
     task = posed.task
     timetable = plan.timetable
-    size = task.graph.num_nodes
-    root = timetable.root[: task.graph.num_nodes]
-    starts = (task.graph.node_offsets + _noise(backend, posed, ~seed, count)[:, :size]).argmax(2)
+    size = task.num_nodes
+    root = timetable.root[: task.num_nodes]
+    starts = (task.node_scores + _noise(backend, posed, ~seed, count)[:, :size]).argmax(2)
     starts = starts.astype(np.int32)
     if allowed is not None:
         rooted = task.replace(components=root)
 
         def repaired(labels: Labels) -> Labels:
-            forbidden = (score <= FORBIDDEN for _, score in rooted.terms(labels))
+            forbidden = (score <= FORBIDDEN for score in rooted.terms(labels))
             return xp.where(rooted.per_component(forbidden, size)[root] > 0, allowed, labels)
 
         starts = _each_row(repaired, starts, task)
     starts = xp.pad(starts, [(0, 0), (0, len(timetable.root) - size)])
     key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-    found = as_array(backend.call(gibbs, potentials_of(task, plan), timetable, starts, key, sweeps))[:, :size]
+    found = as_array(backend.call(gibbs, plan.potentials(task), timetable, starts, key, sweeps))[:, :size]
     return _shown(posed, found, _totals(posed, found) > FORBIDDEN)
 
 
 def _noise(backend: Backend, posed: Posed, seed: Seed, count: int) -> Tensor:
     """Return Gumbel noise [count, at least the nodes, K]. Counts that are alike share a program."""
     samples = np.arange(bucket(count) if backend.bucketed else count, dtype=np.int32)
-    like = np.zeros((bucket(posed.task.graph.num_nodes), posed.task.num_labels), posed.task.weight.dtype)
+    like = np.zeros((bucket(posed.task.num_nodes), posed.task.num_labels), posed.task.dtype)
     return as_array(backend.call(_gumbel, seed, samples, like))[:count]
 
 
@@ -228,16 +231,14 @@ def _gumbel(seed: Seed, samples: Tensor, like: Tensor) -> Tensor:
 
 def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, count: int) -> TopK:
     xp = backend.xp
-    size = posed.task.graph.num_nodes
+    size = posed.task.num_nodes
     # Masked nodes and padding keep one label, so that they repeat no labelling.
     free = xp.pad(posed.task.weight > 0, (0, len(scores.nodes) - size))[:, None] | (
         np.arange(scores.nodes.shape[1]) == 0
     )
     nodes = xp.where(free, finite(scores.nodes), FORBIDDEN)
     turns = xp.arange(count, dtype=np.int32)
-    found = pass_messages(
-        backend, k_best, plan, nodes, scores.pairs.finite(), turns, passes=2 + count // _UNSHARED
-    )
+    found = as_array(backend.call(k_best, plan, nodes, scores.pairs.finite(), turns))
     totals = _totals(posed, found[:, :size].clip(0))
     totals = xp.where((found[:, 0] >= 0) & (totals > FORBIDDEN) & (posed.verdict == RUNNING), totals, -np.inf)
     order = xp.argsort(-totals, stable=True)

@@ -16,7 +16,7 @@ from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import as_array
 from dalcrf._data.entry import entry_point
 from dalcrf._data.graph import Graph
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 from dalcrf._data.shapes import Mask
 from dalcrf._method.entropy import Entropy
 from dalcrf._runtime.backends import TRACE, backend_for
@@ -99,14 +99,14 @@ def fit_latent(
     if guess is not None and latent:
         guess = checks.labels(guess, data.weight > 0, data.num_labels, "guess")
         guess = np.where(allowed[np.arange(len(guess)), guess] & (data.labels < 0), guess, data.labels)
-        guessed = task.replace(labels=guess, weight=task.weight * (guess >= 0))
+        guessed = task.replace(labels=guess).with_weight(task.weight * (guess >= 0))
         start = learn(checks, guessed, settings._replace(checkpoint=None))
         settings = settings._replace(init=start.result.model)
         interrupted = start.interrupted
         if interrupted:  # Its bounds are about the guess, so the model still gets its own.
             settings = settings._replace(max_epochs=0, checkpoint=None)
     learnt = learn(checks, task, settings, allowed if latent else None)
-    likeliest = learnt.state.point.held[0].argmax(1) if latent else data.labels
+    likeliest = learnt.state.point.held[0].argmax(0) if latent else data.labels
     labels = np.where(data.weight > 0, likeliest, -1).astype(np.int32)
     result = LatentResult._assemble(**vars(learnt.result), labels=labels)
     return reported(result, interrupted or learnt.interrupted, task)

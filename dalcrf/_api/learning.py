@@ -9,31 +9,29 @@ import numpy as np
 
 from dalcrf._api.results import FitResult
 from dalcrf._data.arrays import constant, namespace
-from dalcrf._data.shapes import Count, Seed
+from dalcrf._data.shapes import Count
 from dalcrf._kernels.platforms import on_its_platform
-from dalcrf._method.layout import Layout, Snapshot
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
-from dalcrf._method.task import Task
-from dalcrf._method.whitening import rotate_weights, whiten
+from dalcrf._planning.blocks import Layout, Snapshot
+from dalcrf._planning.task import Task
+from dalcrf._planning.whitening import rotate_weights, whiten
 from dalcrf._runtime import driver
 from dalcrf._runtime.backends import Trace
 from dalcrf._runtime.checkpoint import Checkpoint
 from dalcrf._runtime.derivatives import refused
-from dalcrf._runtime.engine import Engine
+from dalcrf._runtime.engine import Learner
+from dalcrf._runtime.host import deferred_interrupt, one_blas_thread, progress_bar
 from dalcrf._runtime.placement import Placement, outside_any_mesh
-from dalcrf._runtime.progress import deferred_interrupt, progress_bar
-from dalcrf._runtime.status import RUNNING, Status
-from dalcrf._runtime.threads import one_blas_thread
+from dalcrf._runtime.solver import RUNNING, Status
 
 
 class Job(NamedTuple):
     """What to learn, with which engine, and how far."""
 
     task: Task
-    engine: Engine
+    engine: Learner
     goal: driver.Goal
-    seed: Seed
 
 
 class Learnt(NamedTuple):
@@ -52,7 +50,7 @@ def learn_on_host(
     progress: bool | None,
 ) -> Learnt:
     """Solve chunk by chunk, with a progress bar, checkpoints and Ctrl-C in between."""
-    task, engine, goal, seed = job
+    task, engine, goal = job
 
     def snapshot(run: driver.Run) -> Snapshot:
         return _rotated(task, start.snapshot(run.state), back=True)
@@ -78,7 +76,6 @@ def learn_on_host(
                 start.problem,
                 start.solver,
                 goal,
-                seed,
                 start.state,
                 watch=watch,
                 advance=start.advance,
@@ -91,14 +88,14 @@ def learn_on_host(
 def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layout, steps: int) -> FitResult:
     """Solve inside the caller's program, and attach the derivatives of the exact optimum."""
     task = whiten(job.task)
-    (frozen, engine, goal, seed), warm = constant((job._replace(task=task), warm))
-    first = None if warm is None else _rotated(frozen, (warm, layout))
+    (frozen, engine, goal), warm = constant((job._replace(task=task), warm))
+    first = None if warm is None else _rotated(frozen, Snapshot(warm, layout))
     rows = -(-steps // driver.CHUNK) + 1
-    whole = task.sizes().whole()
+    whole = Layout.whole(task)
 
     def solve(accelerator: bool) -> tuple[driver.Run, driver.History, State]:
         start = engine.start(frozen, Placement(backend, accelerator=accelerator), first)
-        run, history = driver.solve_in_trace(start.problem, start.solver, goal, seed, start.state, rows=rows)
+        run, history = driver.solve_in_trace(start.problem, start.solver, goal, start.state, rows=rows)
         state, own = start.snapshot(run.state)
         state = state if own == whole else whole.partition(own.collect(state))
         return run._replace(state=None) if len(platforms) > 1 else run, history, state
@@ -108,7 +105,7 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     # Nothing of an invalid fit may pass for an answer.
     invalid = run.status == int(Status.INVALID)
     weights, bounds = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), (state.weights, run.certificate))
-    solved = (state.replace(weights=weights), whole)
+    solved = Snapshot(state.replace(weights=weights), whole)
     values = jnp.stack([bounds.primal, bounds.dual])
     if task.regulariser.l1 is None:
         (primal, dual), weights = engine.optimum(
@@ -119,7 +116,7 @@ def learn_in_trace(backend: Trace, job: Job, warm: State | None, *, layout: Layo
     bounds, history = backend.diagnostic((bounds, history), task)
     run = run._replace(certificate=bounds._replace(primal=primal, dual=dual))
     state = state.replace(weights=weights)
-    return _result(task, engine, run, history, _rotated(task, (state, whole), back=True))
+    return _result(task, engine, run, history, _rotated(task, Snapshot(state, whole), back=True))
 
 
 _THREADED_WHITENING = 1e9  # Multiplications in the features' Gram matrix.
@@ -127,11 +124,11 @@ _THREADED_WHITENING = 1e9  # Multiplications in the features' Gram matrix.
 
 def _is_small(task: Task) -> bool:
     """Say whether BLAS's threads would save less on whitening than they cost by spinning after it."""
-    return task.graph.num_nodes * task.graph.node_features.shape[1] ** 2 < _THREADED_WHITENING
+    return task.num_nodes * task.cliques[0].width ** 2 < _THREADED_WHITENING
 
 
 def _check_agreement(task: Task, placement: Placement) -> None:
-    shapes = placement.gather(np.concatenate(task.weight_shapes()))
+    shapes = placement.gather(np.concatenate(task.weight_shapes))
     if (shapes != shapes[0]).any():
         raise ValueError(
             f"The processes disagree on the shapes of the weights: {shapes.tolist()}. Give each the same "
@@ -140,7 +137,7 @@ def _check_agreement(task: Task, placement: Placement) -> None:
 
 
 def _result(
-    task: Task, engine: Engine, run: driver.Run, history: driver.History, snapshot: Snapshot
+    task: Task, engine: Learner, run: driver.Run, history: driver.History, snapshot: Snapshot
 ) -> FitResult:
     xp = namespace(run.steps)
     certificate = run.certificate
@@ -155,7 +152,7 @@ def _result(
             state.weights[1],
             task.entropy,
             factor_weights=[own[0] for own in state.weights[2:]],
-            columns=task.graph.columns,
+            columns=task.columns,
         ),
         primal=certificate.primal,
         dual=certificate.dual,
@@ -171,5 +168,4 @@ def _result(
 
 def _rotated(task: Task, snapshot: Snapshot, *, back: bool = False) -> Snapshot:
     """Move a snapshot's weights into the whitened basis, or back out of it."""
-    state, layout = snapshot
-    return state.replace(weights=rotate_weights(task, state.weights, back=back)), layout
+    return snapshot.with_weights(rotate_weights(task, snapshot.state.weights, back=back))

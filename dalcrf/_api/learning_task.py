@@ -9,11 +9,10 @@ from dalcrf._api.checked_graph import TrainingSet
 from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import as_floats, namespace, surely
 from dalcrf._data.graph import Graph, edge_weight
+from dalcrf._data.scores import max_normalised_rows
 from dalcrf._data.shapes import Labels
-from dalcrf._kernels.scores import max_normalised_rows
-from dalcrf._method.regulariser import Regulariser
-from dalcrf._method.task import Task
-from dalcrf._method.ties import as_ties
+from dalcrf._method.regulariser import Regulariser, as_ties
+from dalcrf._planning.task import Task, cliques_of
 
 
 def learning_task(
@@ -30,14 +29,13 @@ def learning_task(
     graph, labels, weight, count = data
     dtype = data.weight.dtype
     checks.even_weights(entropy, weight, *graph.scopes)
+    graph = with_margin(checks, graph, labels, margin, count, dtype)
     return Task(
-        graph=with_margin(checks, graph, labels, margin, count, dtype),
+        cliques=cliques_of(graph, weight, count, as_ties(pairwise, graph.edge_features.shape[1])),
         labels=labels,
-        weight=weight,
         entropy=checks.entropy(entropy, dtype, count),
         regulariser=as_regulariser(checks, regularization, l1, dtype),
-        num_labels=count,
-        ties=as_ties(pairwise, graph.edge_features.shape[1]),
+        columns=graph.columns,
     )
 
 
@@ -53,12 +51,12 @@ def as_regulariser(checks: Checks, regularization: Any, l1: Any, dtype: DTypeLik
     return Regulariser(strength, None if surely(l1 == 0) else l1)
 
 
-def refuse_lost_edges(task: Task) -> None:
+def refuse_lost_edges(graph: Graph, labels: Labels) -> None:
     """Refuse unlabelled nodes that would take nearly all the edges with them."""
-    xp = namespace(task.graph.edges, task.graph.node_mask, task.labels)
+    xp = namespace(graph.edges, graph.node_mask, labels)
     present, kept = (
-        xp.count_nonzero(edge_weight(task.graph.edges, nodes.astype(np.float32)))
-        for nodes in (task.graph.node_mask, task.labels >= 0)
+        xp.count_nonzero(edge_weight(graph.edges, nodes.astype(np.float32)))
+        for nodes in (graph.node_mask, labels >= 0)
     )
     if surely((present >= 20) & (kept < present / 10)):
         raise ValueError(

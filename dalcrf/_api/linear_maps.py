@@ -9,16 +9,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from dalcrf._data.entry import usual_settings
-from dalcrf._data.graph import Graph, edge_weight
-from dalcrf._data.public import public
+from dalcrf._data.graph import Graph
+from dalcrf._data.pytree import public
+from dalcrf._data.scores import cliques_first, cliques_last
 from dalcrf._data.shapes import Weights
-from dalcrf._data.sparse import Rows
-from dalcrf._kernels.features import Features
-from dalcrf._kernels.tables import cliques_first, cliques_last
-from dalcrf._method import consistency as constraint
-from dalcrf._method import moments as psi
-from dalcrf._method.problem import Edges, Nodes
-from dalcrf._method.ties import as_ties, tie
+from dalcrf._method import linear_maps
+from dalcrf._method.problem import Cliques
+from dalcrf._method.regulariser import as_ties, tie
+from dalcrf._planning.blocks import features_in_blocks
+from dalcrf._planning.task import Group, cliques_of
 
 
 @public("dalcrf.ops")
@@ -32,7 +31,7 @@ def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, 
     """
     nodes = jnp.asarray(node_tables)
     _, cliques = _cliques(Graph(np.zeros((len(nodes), 0)), edges), nodes.shape[1])
-    return cliques_first(constraint.consistency(cliques, nodes, _tables(edge_tables, cliques)))
+    return cliques_first(linear_maps.consistency(cliques, nodes, _tables(edge_tables, cliques)))
 
 
 @public("dalcrf.ops")
@@ -42,10 +41,10 @@ def consistency_adjoint(multipliers: Any, edges: Any, num_nodes: int) -> tuple[A
     multipliers = cliques_last(jnp.asarray(multipliers))
     nodes, cliques = _cliques(Graph(np.zeros((num_nodes, 0)), edges), multipliers.shape[1])
     multipliers = jnp.where(cliques.weight > 0, multipliers, 0)
-    received = constraint.send_to_nodes(
+    received = linear_maps.send_to_nodes(
         cliques, multipliers, jnp.zeros((num_nodes, multipliers.shape[1]), multipliers.dtype)
     )
-    on_nodes, on_edges = map(constraint.consistency_adjoint, (nodes, cliques), (received.T, multipliers))
+    on_nodes, on_edges = map(linear_maps.consistency_adjoint, (nodes, cliques), (received.T, multipliers))
     return cliques_first(on_nodes), cliques_first(on_edges)
 
 
@@ -56,7 +55,9 @@ def moments(
 ) -> Weights:
     """Apply Ψ: sum features ⊗ tables over the live cliques of each type, giving the shapes of the weights."""
     nodes, edges = _cliques(graph, jnp.asarray(node_tables).shape[-1], pairwise)
-    return psi.moments(nodes, _tables(node_tables, nodes)), psi.moments(edges, _tables(edge_tables, edges))
+    return linear_maps.moments(nodes, _tables(node_tables, nodes)), linear_maps.moments(
+        edges, _tables(edge_tables, edges)
+    )
 
 
 @public("dalcrf.ops")
@@ -67,11 +68,14 @@ def moments_adjoint(
     """Apply Ψᵀ to (node weights, edge weights), giving scores without offsets. Masked cliques get 0."""
     nodes, edges = map(jnp.asarray, weights)
     on_nodes, on_edges = _cliques(graph, nodes.shape[-1], pairwise)
-    scores = psi.moments_adjoint(on_nodes, nodes), psi.moments_adjoint(on_edges, tie(edges, on_edges.ties))
+    scores = (
+        linear_maps.moments_adjoint(on_nodes, nodes),
+        linear_maps.moments_adjoint(on_edges, tie(edges, on_edges.ties)),
+    )
     return cliques_first(scores[0]), cliques_first(scores[1])
 
 
-def _tables(given: Any, cliques: Nodes | Edges) -> Array:
+def _tables(given: Any, cliques: Cliques) -> Array:
     """Check that there is a table for each clique, and put the clique axis last."""
     import chex  # It takes 0.1 s to load, which a program that only solves need not spend.
 
@@ -80,30 +84,25 @@ def _tables(given: Any, cliques: Nodes | Edges) -> Array:
     return cliques_last(tables)
 
 
-def _cliques(graph: Graph, labels: int, pairwise: str | Sequence[str] = "full") -> tuple[Nodes, Edges]:
-    """View a graph as one block, with weights of 0 and 1, and only the fields that A and Ψ read."""
+def _cliques(graph: Graph, labels: int, pairwise: str | Sequence[str] = "full") -> list[Cliques]:
+    """View a graph's nodes and edges as one block, with weights of 0 and 1, and only what A and Ψ read."""
 
-    def features(rows: Rows, types: Array, live: Array, count: int, *table: int) -> Features:
-        blocked = Features.partitioned(
-            rows, types, (count, rows.shape[1], *table), lambda x: cliques_last(x)[None]
+    def block(group: Group) -> Cliques:
+        live = jnp.asarray(group.weight > 0)
+        features = jax.tree.map(
+            lambda array: jnp.asarray(array)[0],
+            features_in_blocks(group, lambda rows: cliques_last(rows)[None]),
         )
-        own = jax.tree.map(lambda x: jnp.asarray(x)[0], blocked)
-        if own.pieces is not None:
-            own = own.replace(
-                pieces=own.pieces.replace(
-                    values=jnp.where(jnp.asarray(live)[own.owners], own.pieces.values, 0)
-                )
+        if (pieces := features.pieces) is not None:
+            features = features.replace(
+                pieces=pieces.replace(values=jnp.where(live[features.owners], pieces.values, 0))
             )
-        return own.replace(values=jnp.where(live, own.values, 0))
+        return Cliques._assemble(
+            weight=live,
+            features=features.replace(values=jnp.where(live, features.values, 0)),
+            ties=group.ties,
+            ends=jnp.asarray(group.nodes).T.clip(0) if len(group.table) > 1 else None,
+        )
 
-    mask = graph.node_mask
     ties = as_ties(pairwise, graph.edge_features.shape[1])
-    live = edge_weight(graph.edges, mask.astype(np.float32)) > 0
-    on_nodes = features(graph.node_features, graph.node_types, mask, graph.num_node_types, labels)
-    on_edges = features(graph.edge_features, graph.edge_types, live, graph.num_edge_types, labels, labels)
-    return (
-        Nodes._assemble(weight=jnp.asarray(mask), features=on_nodes, ties=("full",)),
-        Edges._assemble(
-            weight=jnp.asarray(live), features=on_edges, ties=ties, ends=jnp.asarray(graph.edges).T.clip(0)
-        ),
-    )
+    return [*map(block, cliques_of(graph, graph.node_mask.astype(np.float32), labels, ties)[:2])]

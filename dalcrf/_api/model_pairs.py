@@ -8,8 +8,8 @@ from dalcrf._data.arrays import namespace, surely
 from dalcrf._data.graph import Graph
 from dalcrf._data.shapes import PerClique, Tensor
 from dalcrf._data.sparse import SparseRows
-from dalcrf._kernels.pair_kinds import Agreement, Combination
-from dalcrf._kernels.pair_scores import PairScores
+from dalcrf._method.pair_kinds import Agreement, Combination
+from dalcrf._method.pair_scores import PairScores
 
 _MOST_TERMS = 8  # Adding up more tables than this takes longer than reading their sum.
 _FEW_SCORES = 1 << 20  # Tables this small share their compiled programs with all other models.

@@ -4,10 +4,9 @@ from jax import Array
 
 from dalcrf._data.arrays import as_array, constant, surely
 from dalcrf._data.notices import for_caller, warn
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.shapes import Count, Flag
-from dalcrf._runtime.status import Status
+from dalcrf._runtime.solver import Status
 
 
 @public()

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dalcrf._data.arrays import as_floats, as_signed, float_type, namespace, surely
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree
+from dalcrf._data.pytree import Pytree, public
+from dalcrf._data.scores import cliques_last
 from dalcrf._data.shapes import PerClique, Tensor
-from dalcrf._kernels.pair_kinds import Agreement, Combination, Distance
-from dalcrf._kernels.pair_scores import PairScores, Tabled
-from dalcrf._kernels.tables import cliques_last
+from dalcrf._method.pair_kinds import Agreement, Combination, Distance
+from dalcrf._method.pair_scores import PairScores, Tabled
 
 
 class Pairs(Pytree):

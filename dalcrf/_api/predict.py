@@ -22,23 +22,22 @@ from dalcrf._api.widths import scopes_of, too_wide
 from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly, surely
 from dalcrf._data.entry import entry_point
 from dalcrf._data.factors import Fixed, Learned, Table
-from dalcrf._data.graph import Graph, edge_weight, edges_are_alike, in_column_order
+from dalcrf._data.graph import Graph, edge_weight, in_column_order
 from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import called_by, warn
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
+from dalcrf._data.scores import max_normalised_rows
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
 from dalcrf._data.sparse import Rows, SparseRows
 from dalcrf._elimination.width import spread_over_components, with_loops
-from dalcrf._kernels.scores import max_normalised_rows
+from dalcrf._forests.host_chains import best_on_chains, sum_over_chains
 from dalcrf._method.entropies import Exact, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import TABLE_COPIES, require_room
 from dalcrf._method.model import Model
+from dalcrf._planning.task import TABLE_COPIES, are_alike, cliques_of, require_tables
 from dalcrf._runtime.backends import TRACE
-from dalcrf._runtime.status import Status
-from dalcrf._trees.forward_backward import sum_over_chains
-from dalcrf._trees.viterbi import best_on_chains
+from dalcrf._runtime.solver import Status
 
 
 class ModelScores(NamedTuple):
@@ -253,10 +252,12 @@ def model_scores(
     counts = {"num_node_types": len(weights[0]), "num_edge_types": len(weights[1])}
     graph = checked_graph(checks, graph.replace(**counts), as_array(graph.node_mask), dtype, model.num_labels)
     live = edge_weight(graph.edges, graph.node_mask.astype(dtype)) > 0
-    shared = not plain and surely(live.any()) and edges_are_alike(graph, np.flatnonzero(live))
+    shared = (
+        not plain and surely(live.any()) and are_alike(cliques_of(graph, graph.node_mask.astype(dtype), 1)[1])
+    )
     pairs = None if plain else structured_pairs(weights[1].astype(dtype), graph, alike=shared)
     shared = shared or pairs is not None
-    require_room(1 if shared else graph.num_edges, model.num_labels, dtype)
+    require_tables(1 if shared else graph.num_edges, model.num_labels, dtype)
 
     # Edges matter to the scores through their features and types alone.
     rows = np.flatnonzero(possibly(live))[: int(pairs is None)] if shared else slice(None)

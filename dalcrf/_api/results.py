@@ -6,12 +6,11 @@ from jax import Array
 
 from dalcrf._api.outcome import Outcome
 from dalcrf._data.notices import for_caller
-from dalcrf._data.public import public
-from dalcrf._data.pytree import static
-from dalcrf._method.layout import Layout
+from dalcrf._data.pytree import public, static
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
-from dalcrf._runtime.stored_states import in_graph_order, stored_position
+from dalcrf._planning.blocks import Layout, Snapshot
+from dalcrf._runtime.checkpoint import in_graph_order, stored_position
 
 
 @public()
@@ -41,11 +40,11 @@ class FitResult(Outcome):
         return self._describe("primal", "dual")
 
     def __getstate__(self) -> dict[str, Any]:
-        state, layout = in_graph_order((self._state, self._layout))
+        state, layout = in_graph_order(Snapshot(self._state, self._layout))
         return vars(self) | {"_state": state, "_layout": layout}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        state, layout = in_graph_order((fields["_state"], fields["_layout"]), stored_position)
+        state, layout = in_graph_order(Snapshot(fields["_state"], fields["_layout"]), stored_position)
         super().__setstate__(fields | {"_state": state, "_layout": layout})
 
 

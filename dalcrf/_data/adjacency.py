@@ -7,7 +7,7 @@ import scipy.sparse
 from jaxtyping import Float, Int
 
 from dalcrf._data.arrays import as_floats
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 
 
 @public()

@@ -177,8 +177,16 @@ def pad_lanes(array: Tensor, count: int) -> Tensor:
 
 def take_rows(array: Tensor, rows: Tensor, fill: float) -> Tensor:
     """Look up rows, with `fill` for those past the end."""
+    array = pad_rows(array, max(len(array), 1), fill)
     if is_traced(array, rows):
         return jnp.take(array, rows, axis=0, fill_value=fill)
     taken = np.take(np.asarray(array), rows, axis=0, mode="clip")
     taken[rows >= len(array)] = fill
     return taken
+
+
+def divide(numerator: Tensor, denominator: Tensor, otherwise: Tensor = 0.0) -> Tensor:
+    """Divide where the denominator is positive, with no NaN elsewhere, in derivatives either."""
+    xp = namespace(numerator, denominator, otherwise)
+    positive = denominator > 0
+    return xp.where(positive, numerator / xp.where(positive, denominator, 1), otherwise)

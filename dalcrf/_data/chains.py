@@ -7,7 +7,7 @@ from jaxtyping import Int
 
 from dalcrf._data.arrays import as_array
 from dalcrf._data.graph import Graph
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 
 
 @public()

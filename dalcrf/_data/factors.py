@@ -8,8 +8,7 @@ from jaxtyping import Float, Int
 from dalcrf._data.arrays import as_array, as_floats, as_integers, as_reals, as_signed, namespace, rounding_of
 from dalcrf._data.columns import Names, column_names
 from dalcrf._data.entry import usual_settings
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import Tensor
 
 _MOST_AXES = 56  # NumPy allows 64, and the solvers add some.

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat, zip_longest
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int
@@ -25,10 +24,9 @@ from dalcrf._data.arrays import (
 from dalcrf._data.columns import Names, column_names, reordered
 from dalcrf._data.entry import usual_settings
 from dalcrf._data.factors import Learned, as_groups
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import EdgeList, Flag, Mask, Scopes, Tensor
-from dalcrf._data.sparse import Rows, SparseRows, from_scipy, overflow_of, stack_rows, without_overflow
+from dalcrf._data.sparse import Rows, SparseRows, from_scipy, stack_rows
 
 _ADJACENCY = " For an adjacency matrix, use dalcrf.edges_from_adjacency."
 
@@ -280,34 +278,24 @@ def pad(
     factors = present if factors is None else factors
     if np.shape(factors) != np.shape(present) or np.less(factors, present).any():
         raise ValueError(f"factors must hold a size for each group, at least {present}, but is {factors}.")
-    long = {name: getattr(graph, name) for name in _FEATURES if overflow_of(getattr(graph, name))}
-    short = graph.replace(**{name: rows.replace(overflow=None) for name, rows in long.items()})
-    padded = map_rows(short, lambda rows: pad_rows(rows, nodes), lambda rows: pad_rows(rows, edges))
-    return padded.replace(
+
+    def padded(rows: Rows, count: int) -> Rows:
+        if isinstance(rows, SparseRows):
+            return rows.replace(columns=pad_rows(rows.columns, count), values=pad_rows(rows.values, count))
+        return None if rows is None else pad_rows(rows, count)
+
+    return graph.replace(
+        **{
+            name: padded(getattr(graph, name), nodes)
+            for name in ("node_features", "node_types", "node_offsets", "node_mask")
+        },
+        **{name: padded(getattr(graph, name), edges) for name in ("edge_features", "edge_types")},
         edges=pad_rows(graph.edges, edges, -1),
         graph_ids=pad_rows(graph.graph_ids, nodes, -1),
         factors=tuple(
             Learned(pad_rows(group.nodes, size, -1), pad_rows(group.features, size))
             for group, size in zip(graph.factors, factors, strict=True)
         ),
-        **{name: getattr(padded, name).replace(overflow=rows.overflow) for name, rows in long.items()},
-    )
-
-
-def in_even_rows(graph: Graph) -> Graph:
-    """Pad sparse rows to the longest, so that each clique has one row of each array."""
-    return graph.replace(**{name: without_overflow(getattr(graph, name)) for name in _FEATURES})
-
-
-def map_rows(
-    graph: Graph, on_nodes: Callable[[Tensor], Tensor], on_edges: Callable[[Tensor], Tensor]
-) -> Graph:
-    """Apply one function to every array with a row per node, and another to those with a row per edge."""
-    graph = in_even_rows(graph)
-    node_fields = ("node_features", "node_types", "node_offsets", "node_mask", "graph_ids")
-    return graph.replace(
-        **jax.tree.map(on_nodes, {name: getattr(graph, name) for name in node_fields}),
-        **jax.tree.map(on_edges, {n: getattr(graph, n) for n in ("edges", "edge_features", "edge_types")}),
     )
 
 
@@ -455,14 +443,6 @@ def edge_weight(edges: Scopes, node_weight: Tensor) -> Tensor:
     ends = list(at_nodes(node_weight, xp.maximum(edges, 0)).T)
     live = (edges[:, 0] >= 0) & (functools.reduce(xp.minimum, ends) > 0)
     return xp.where(live, functools.reduce(xp.add, ends) / len(ends), 0)
-
-
-def edges_are_alike(graph: Graph, edges: np.ndarray) -> bool:
-    """Say whether the edges at these positions are known to have the same features and type."""
-    arrays = jax.tree.leaves((graph.edge_features, graph.edge_types))
-    return not overflow_of(graph.edge_features) and all(
-        surely((own[edges] == own[edges[:1]]).all()) for own in arrays
-    )
 
 
 def links(*groups: Scopes) -> EdgeList:

@@ -1,15 +1,20 @@
-"""The memory limit, checked before anything large is allocated."""
+"""The device that a call runs on, and its memory limit, which is checked before anything large is made."""
 
 import functools
 import os
 from pathlib import Path
 
+import jax
 import psutil
-
-from dalcrf._data.devices import current_device
 
 _VARIABLE = "DALCRF_MEMORY_LIMIT_GB"
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def current_device() -> jax.Device:  # type: ignore[valid-type]
+    """Return the device that new arrays go to."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def memory_limit(*, on_host: bool = False) -> float:

@@ -1,9 +1,22 @@
-"""A base class for immutable pytrees with named fields."""
+"""A base class for immutable pytrees with named fields, and the public names by which pickles find them."""
 
 import dataclasses
-from typing import Any, Self, dataclass_transform
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
+
+Named = TypeVar("Named", bound=Callable[..., object])
+
+
+def public(home: str = "dalcrf") -> Callable[[Named], Named]:
+    """Make pickles name the decorated object by its public module, so that its own module is free to move."""
+
+    def name(thing: Named) -> Named:
+        thing.__module__ = home
+        return thing
+
+    return name
 
 
 def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:

@@ -69,7 +69,8 @@ def multiply_stacks(matrices: Tensor, stacks: Tensor) -> Tensor:
     """Multiply [groups, i, j] by [groups, j, ...], and keep the second's type."""
     if is_traced(matrices, stacks):
         return jnp.einsum("tij,tj...->ti...", matrices.astype(stacks.dtype), stacks, precision="highest")
-    return np.einsum("tij,tj...->ti...", matrices, stacks, optimize=True).astype(stacks.dtype)
+    flat = stacks.reshape(*stacks.shape[:2], -1)
+    return (matrices @ flat).reshape(stacks.shape).astype(stacks.dtype)
 
 
 def components(edges: EdgeList, live: Mask, nodes: int) -> Labels:

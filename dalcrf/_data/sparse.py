@@ -9,8 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from dalcrf._data.arrays import as_floats, is_traced, namespace, take_rows
 from dalcrf._data.memory import require_memory
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import Tensor
 
 # Rows are all padded to the longest unless that takes this many entries, and this many for each non-zero.
@@ -72,8 +71,21 @@ class SparseRows(Pytree):
 
     def tocsr(self) -> scipy.sparse.csr_array:
         """Return the matrix in SciPy's form."""
-        values, *places = _entries(self)
-        return scipy.sparse.csr_array((values, places), self.shape)
+
+        def matrix(part: SparseRows | Overflow) -> scipy.sparse.csr_array:
+            rows, entries = part.values.shape
+            starts = np.arange(rows + 1) * entries
+            stored = scipy.sparse.csr_array(
+                (np.array(part.values).ravel(), np.array(part.columns).ravel(), starts), (rows, self.width)
+            )
+            stored.eliminate_zeros()
+            return stored
+
+        if self.overflow is None:
+            return matrix(self)
+        pieces = matrix(self.overflow).tocoo()
+        rows = np.asarray(self.overflow.owners)[pieces.row]
+        return matrix(self) + scipy.sparse.csr_array((pieces.data, (rows, pieces.col)), self.shape)
 
 
 Rows: TypeAlias = Tensor
@@ -115,8 +127,7 @@ def stack_rows(parts: list[Rows], name: str) -> Rows:
     longest = max(part.values.shape[1] for part in parts)
     wasteful = starts[-1] * longest > max(_MANY, _WASTE * sum(part.values.size for part in parts))
     if not is_traced(parts) and (wasteful or any(map(overflow_of, parts))):
-        values, *places = map(np.concatenate, zip(*map(_entries, parts, starts), strict=True))
-        return from_scipy(scipy.sparse.coo_array((values, places), (starts[-1], parts[0].width)), name)
+        return from_scipy(scipy.sparse.vstack([part.tocsr() for part in parts]), name)
     parts = [without_overflow(part) for part in parts]
     longest = max(part.values.shape[1] for part in parts)
     _require_room(int(starts[-1]), longest, name)
@@ -151,20 +162,6 @@ def without_overflow(features: Rows) -> Rows:
     columns = joined(features.columns, overflow.columns)
     values = joined(features.values, overflow.values)
     return SparseRows(columns, values, features.width)
-
-
-def _entries(features: SparseRows, first_row: int = 0) -> tuple[np.ndarray, ...]:
-    """List the values that are not 0, their rows and their columns."""
-    parts: list[tuple[SparseRows | Overflow, Tensor]] = [(features, np.arange(len(features)))]
-    if features.overflow is not None:
-        parts.append((features.overflow, np.asarray(features.overflow.owners)))
-    found = []
-    for part, owners in parts:
-        values = np.asarray(part.values)
-        columns = np.asarray(part.columns)
-        rows, slots = np.nonzero(values)
-        found.append((values[rows, slots], first_row + owners[rows], columns[rows, slots]))
-    return tuple(map(np.concatenate, zip(*found, strict=True)))
 
 
 def _row_length(lengths: np.ndarray) -> int:

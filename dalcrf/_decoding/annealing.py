@@ -8,8 +8,9 @@ from dalcrf._data.arrays import as_array, pad_rows, surely
 from dalcrf._data.segments import median_by
 from dalcrf._data.shapes import Count, Labels, Mask, Seed
 from dalcrf._decoding.moves import move_nodes, spliced
-from dalcrf._kernels.blocks import buckets, scramble
-from dalcrf._method.scores import Scores
+from dalcrf._kernels.sweeps import scramble
+from dalcrf._planning.scores import Scores
+from dalcrf._planning.task import buckets
 from dalcrf._runtime.backends import Backend
 
 _WORK, _ROUNDS = 4e7, 20_000  # Annealing reads at most this many scores, in this many rounds.

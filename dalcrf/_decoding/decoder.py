@@ -11,8 +11,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_rows, surely
+from dalcrf._data.arrays import as_array, namespace, pad_rows, surely
 from dalcrf._data.graph import at_nodes
+from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.segments import components, sum_by
 from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar
 from dalcrf._decoding.annealing import anneal
@@ -20,16 +21,16 @@ from dalcrf._decoding.incumbent import SMALL, StoppingRule, Verdict
 from dalcrf._decoding.search import Solutions, eliminate, search
 from dalcrf._decoding.sequential import Watch, pass_in_order
 from dalcrf._decoding.wavefront import Diagonals, diagonals
-from dalcrf._kernels.tables import FORBIDDEN
+from dalcrf._elimination.engine import ExactEngine, is_small, scores_of
+from dalcrf._elimination.passes import best_labelling
+from dalcrf._forests.passes import best_labels
+from dalcrf._forests.schedule import Schedule, ordered_scores, schedule
 from dalcrf._method.roundoff import accurate_sum
-from dalcrf._method.scores import Scores
-from dalcrf._method.task import Task
+from dalcrf._planning.scores import Scores
+from dalcrf._planning.task import Task
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Request
-from dalcrf._runtime.status import Status
-from dalcrf._trees.passes import best_labels
-from dalcrf._trees.passing import padded_scores, pass_messages, prepare
-from dalcrf._trees.schedule import Schedule, schedule
+from dalcrf._runtime.engine import Request, Wanted
+from dalcrf._runtime.solver import Status
 
 _CONVERGED, _STALLED = np.int32(Status.CONVERGED), np.int32(Status.STALLED)
 _BRIEF, _PER_ENTRY = 0.03, 5e-7  # The seconds that messages may take: at least, and for each pair's score.
@@ -71,14 +72,18 @@ class Best(NamedTuple):
 
 def make_plan(backend: Backend, task: Task) -> Plan:
     """Order a max-normalised task. Images are recognised by their edges, if those are concrete."""
-    own = [array.size // array.shape[-1] for array in jax.tree.leaves(task.offsets[0]) if array.shape[-1] > 1]
-    nodes = task.graph.num_nodes
-    edges = task.graph.edges
+    own = [
+        array.size // array.shape[-1]
+        for array in jax.tree.leaves(task.groups[0].scores)
+        if array.shape[-1] > 1
+    ]
+    nodes = task.num_nodes
+    edges = task.edges
     places = diagonals(edges, nodes, max([task.num_labels, *own])) if namespace(edges) is np else None
     if places is None:
-        scores, plan = prepare(backend, task)
+        scores, plan = ordered_scores(backend, task)
         return Plan(scores, plan, None, plan.root, None if plan.forest else ~plan.in_trees())
-    scores = padded_scores(backend, task)
+    scores = Scores.of(task).padded(*task.padded_sizes(backend.bucketed)[:2])
     size = len(scores.nodes)
     firsts = scores.ends[:, 0]
     owner = components(scores.ends, scores.live, size)
@@ -111,12 +116,12 @@ def find_best(
     """
     xp = backend.xp
     scores = plan.scores
-    count = task.graph.num_nodes
+    count = task.num_nodes
     live = task.weight > 0
     looped = xp.zeros(len(scores.nodes), bool) if plan.looped is None else plan.looped
     factored = _with_factors(task)
     hard = looped[:count] | factored
-    labels = _on_trees(backend, scores, plan.schedule, looped)
+    labels = _on_trees(backend, task, scores, plan.schedule, looped)
     bounds = xp.where(looped, 0, scores.by_node(labels))
     if init is not None:
         init = pad_rows(xp.where(hard, init, -1), len(labels), -1)
@@ -132,7 +137,7 @@ def find_best(
         return best if surely(~wanted.any()) else backend.in_numpy(function, best, task, wanted, *arguments)
 
     if backend is HOST and seconds is not None and (plan.diagonals is None or count <= SMALL):
-        brief = _BRIEF + _PER_ENTRY * task.graph.num_edges * task.num_labels**2
+        brief = _BRIEF + _PER_ENTRY * len(task.edges) * task.num_labels**2
         best = stage(eliminate, hard, min(brief, seconds) if task.is_pairwise else seconds, True)
 
     def judged() -> Verdict:
@@ -178,8 +183,8 @@ def find_best(
 
 def _with_factors(task: Task) -> Mask:
     """Mark the nodes of the components that have a live factor or constraint."""
-    count = task.graph.num_nodes
-    marks = [(own.nodes[:, 0].clip(0), own.weight > 0) for own in task.groups()[1:]]
+    count = task.num_nodes
+    marks = [(own.nodes[:, 0].clip(0), own.weight > 0) for own in task.groups[1:]]
     marks += [] if task.counts is None else [(task.counts.nodes, task.counts.weights != 0)]
     if not marks or not count:
         return np.zeros(count, bool)
@@ -187,8 +192,13 @@ def _with_factors(task: Task) -> Mask:
     return at_nodes(found > 0, task.components)
 
 
-def _on_trees(backend: Backend, scores: Scores, plan: Schedule | None, looped: Mask) -> Labels:
+def _on_trees(backend: Backend, task: Task, scores: Scores, plan: Schedule | None, looped: Mask) -> Labels:
     """Return labels that are the best on every component with no loop."""
     if plan is None or surely(~(scores.live & ~looped[scores.ends[:, 0]]).any()):
         return scores.nodes.argmax(1).astype(np.int32)
-    return pass_messages(backend, best_labels, plan, scores.nodes, scores.pairs)
+    if backend is HOST and is_small(task):
+        trees = task.replace(cliques=task.cliques[:2]).with_weight(task.weight * ~looped[: task.num_nodes])
+        elimination = ExactEngine().plan_inference(backend, trees, Wanted.VALUE).plan
+        labels = best_labelling(elimination, scores_of(backend, trees))[1]
+        return np.where(looped, scores.nodes.argmax(1), pad_rows(labels, len(looped))).astype(np.int32)
+    return as_array(backend.call(best_labels, plan, scores.nodes, scores.pairs))

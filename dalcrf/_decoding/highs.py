@@ -6,10 +6,10 @@ import numpy as np
 import scipy.sparse
 
 from dalcrf._data.shapes import Tensor
-from dalcrf._runtime.progress import deferred_interrupt
+from dalcrf._runtime.host import deferred_interrupt
 
 
-class Solution(NamedTuple):
+class HighsSolution(NamedTuple):
     """What HiGHS says of a program, unchecked.
 
     Attributes:
@@ -52,7 +52,7 @@ class Program:
         """Return the cost of each variable."""
         return np.concatenate([columns[0] for columns in self.columns])
 
-    def solve(self, unit: float, seconds: float, *, presolve: bool) -> Solution:
+    def solve(self, unit: float, seconds: float, *, presolve: bool) -> HighsSolution:
         """Solve with the costs in this unit, since HiGHS's tolerances are absolute. Ctrl-C stops it."""
         import highspy
 
@@ -82,10 +82,10 @@ class Program:
         status = highs.getModelStatus()
         solution = highs.getSolution()
         if status == highspy.HighsModelStatus.kInfeasible:
-            return Solution(values=None, least_cost=np.inf, finished=True)
+            return HighsSolution(values=None, least_cost=np.inf, finished=True)
         if status not in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit):
-            return Solution(values=None, least_cost=0.0, finished=False)
-        return Solution(
+            return HighsSolution(values=None, least_cost=0.0, finished=False)
+        return HighsSolution(
             values=np.array(solution.col_value) if solution.value_valid else None,
             least_cost=max(highs.getInfo().mip_dual_bound * unit, 0.0),
             finished=status == highspy.HighsModelStatus.kOptimal,

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dalcrf._data.memory import memory_limit
+from dalcrf._data.scores import FORBIDDEN, cliques_first
 from dalcrf._data.shapes import Labels
 from dalcrf._decoding.highs import Program
-from dalcrf._kernels.tables import FORBIDDEN, cliques_first
 from dalcrf._method.counts import Counts
 from dalcrf._method.roundoff import epsilon
-from dalcrf._method.task import Task
+from dalcrf._planning.task import Task
 
 _SLACK = 2e-5  # HiGHS stops at a gap of 1e-6 whatever the costs, and its presolve loses a few times that.
 _RELATIVE_SLACK = 1e-9  # It takes costs that are this near to whole multiples of one number for such.
@@ -60,7 +60,7 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
     score = float(task.score(labels))
     bound = 0.0
     last_floor = None
-    worst = min(float(own.min(initial=0)) for _, own in task.terms(labels))
+    worst = min(float(own.min(initial=0)) for own in task.terms(labels))
     hopeful = -np.inf < worst < _PENALTY * score
     while score < 0 and (seconds := deadline - time.monotonic()) > 0:
         floor = worst * (1 - 1e-5) if hopeful else max(score * (1 + 1e-5), FORBIDDEN / 2)
@@ -90,7 +90,7 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
 def _solve(task: Task, floor: float, seconds: float, *, urgent: bool) -> _Answer:
     """Solve with only the entries that score `floor` or more. It is `urgent` while no labelling is known."""
     end = time.monotonic() + seconds
-    nodes = np.asarray(task.graph.node_offsets, float)
+    nodes = np.asarray(task.node_scores, float)
     allowed = nodes >= floor
     if not allowed.any(1).all():
         return _Answer(bound=-np.inf, finished=True)
@@ -99,7 +99,7 @@ def _solve(task: Task, floor: float, seconds: float, *, urgent: bool) -> _Answer
     variable[allowed] = program.add_columns(-nodes[allowed], integer=True)
     one_label = program.add_rows(len(nodes), lower=1, upper=1)
     program.add_entries(one_label[allowed.nonzero()[0]], variable[allowed], 1)
-    for scopes, scores in zip(task.graph.scopes, task.offsets, strict=True):
+    for scopes, scores in ((group.nodes, group.scores) for group in task.groups):
         tables = cliques_first(scores.tables())
         tables = np.broadcast_to(tables, (len(scopes), *tables.shape[1:]))
         free = ((tables == 0) | (tables < floor)).all(tuple(range(1, tables.ndim)))

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from dalcrf._data.arrays import namespace
+from dalcrf._data.scores import finite
 from dalcrf._data.segments import components, sum_by
 from dalcrf._data.shapes import Count, Flag, Labels, Tensor
-from dalcrf._kernels.blocks import scramble
-from dalcrf._kernels.scores import finite
-from dalcrf._method.scores import Scores
+from dalcrf._kernels.sweeps import scramble
+from dalcrf._planning.scores import Scores
 
 _MAX_POLISH = 200
 

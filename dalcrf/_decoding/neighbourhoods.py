@@ -5,12 +5,12 @@ import time
 import numpy as np
 import scipy.sparse
 
+from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.shapes import Labels
 from dalcrf._elimination.engine import scores_of, structure
 from dalcrf._elimination.passes import best_labelling
 from dalcrf._elimination.plan import links_of, make_plan
-from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.task import Task
+from dalcrf._planning.task import Task
 from dalcrf._runtime.backends import HOST
 
 _STEP = 0.03  # The budget of one solve, in seconds as a plan estimates them.
@@ -24,7 +24,7 @@ def improve(task: Task, labels: Labels, seed: np.ndarray, deadline: float) -> La
     scores = scores_of(HOST, task)
     chance = np.random.default_rng(seed)
     count = len(labels)
-    pairs = links_of(task.graph.scopes).astype(np.int32)
+    pairs = links_of(task.scopes).astype(np.int32)
     # A forbidden entry costs more than all others together, so that fewer of them is a gain.
     penalty = 1 - 2 * sum(len(own) * own.min(where=own > FORBIDDEN / 2, initial=0) for own in scores)
     scores = [own.clip(min=-penalty) for own in scores]
@@ -52,7 +52,7 @@ def improve(task: Task, labels: Labels, seed: np.ndarray, deadline: float) -> La
 
 
 def _total(task: Task, scores: list[np.ndarray], labels: Labels) -> float:
-    cliques = np.arange(len(labels))[:, None], *task.graph.scopes
+    cliques = np.arange(len(labels))[:, None], *task.scopes
     return sum(
         own[np.arange(len(own)), *labels[nodes].T].sum() for own, nodes in zip(scores, cliques, strict=True)
     )

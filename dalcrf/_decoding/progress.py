@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from dalcrf._decoding.incumbent import Incumbents
-from dalcrf._runtime.progress import is_shown
+from dalcrf._runtime.host import is_shown
 
 _LONG = 5  # Seconds.
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dalcrf._data.memory import memory_limit
+from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._decoding.integer_program import Result, branch_and_cut
@@ -14,8 +15,7 @@ from dalcrf._decoding.neighbourhoods import improve
 from dalcrf._elimination.engine import scores_of, structure
 from dalcrf._elimination.passes import best_labelling
 from dalcrf._elimination.plan import make_plan, whole_plan
-from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._method.task import Task
+from dalcrf._planning.task import Task
 from dalcrf._runtime.backends import HOST
 
 _MOST_ENTRIES = 4e6  # Of a component's tables, beyond which setting up a search would use up its time.
@@ -90,7 +90,7 @@ def _fit(task: Task, wanted: Mask, *, together: bool = False) -> Mask:
     """Mark the nodes of the wanted components whose tables are small enough, each alone or all together."""
     count = len(wanted)
     room = memory_limit(on_host=True) / _BYTES_PER_ENTRY
-    entries = task.per_component((math.prod(shape[2:]) for shape in task.weight_shapes()), count)
+    entries = task.per_component((math.prod(shape[2:]) for shape in task.weight_shapes), count)
     entries = entries * (sum_by(task.components, wanted.astype(np.int32), count) > 0)
     if together:
         order = np.argsort(entries, kind="stable")

@@ -10,8 +10,8 @@ from dalcrf._data.shapes import Count, Mask, Tensor
 from dalcrf._decoding.incumbent import SMALL, Incumbents, StoppingRule
 from dalcrf._decoding.trws import Chunked, MessageHistory, Passes, advance
 from dalcrf._decoding.wavefront import Diagonals, Wavefront
-from dalcrf._method.scores import Scores
-from dalcrf._trees.schedule import Schedule
+from dalcrf._forests.schedule import Schedule
+from dalcrf._planning.scores import Scores
 
 Watch = Callable[[Incumbents], None]
 

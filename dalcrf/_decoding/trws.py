@@ -15,17 +15,15 @@ import numpy as np
 from jax import lax
 
 from dalcrf._data.pytree import Pytree
+from dalcrf._data.scores import FORBIDDEN, finite
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, Labels, Mask, NodeRows, PerClique, Tables, Tensor
-from dalcrf._kernels.pair_scores import PairScores
+from dalcrf._forests.passes import Records, Sent, backtrack, labels_of, propagate
+from dalcrf._forests.schedule import Schedule
 from dalcrf._kernels.products import top
-from dalcrf._kernels.scores import finite
-from dalcrf._kernels.tables import FORBIDDEN
+from dalcrf._method.pair_scores import PairScores
 from dalcrf._method.roundoff import epsilon
-from dalcrf._method.scores import Scores
-from dalcrf._trees.passes import assign, labels_of
-from dalcrf._trees.propagation import Kept, propagate
-from dalcrf._trees.schedule import Schedule
+from dalcrf._planning.scores import Scores
 
 _MOST_MOMENTUM = 0.9
 
@@ -140,19 +138,16 @@ class Chunked(Passes):
         return (messages, received, *history[:2]), bounds
 
     def labels(self, history: MessageHistory) -> Labels:
-        return labels_of(assign(self.schedule, self.nodes + history[1], self.pairs))
+        return labels_of(backtrack(self.schedule, self.nodes + history[1], self.pairs))
 
-    def _sweep(self, scores: NodeRows, opposite: Tables, *, upward: bool) -> tuple[NodeRows, Kept]:
+    def _sweep(self, scores: NodeRows, opposite: Tables, *, upward: bool) -> tuple[NodeRows, Records]:
         plan = self.schedule
-        backward = self.schedule.backward(upward)
 
-        def send(beliefs: Tables, chunk: tuple[PairScores, Tables, PerClique, Mask | None]) -> tuple:
-            pairs, opposite, share, way = chunk
-            message, peak = pairs.max_message(
-                outgoing(beliefs, share, opposite), backward if way is None else way
-            )
+        def send(
+            beliefs: Tables, backward: bool | Mask, pairs: PairScores, opposite: Tables, share: PerClique
+        ) -> Sent:
+            message, peak = pairs.max_message(outgoing(beliefs, share, opposite), backward)
             return message, (message, peak)
 
         shares = self.shares.sent[plan.later if upward else plan.earlier]
-        slots = self.pairs, opposite, shares, None if isinstance(backward, bool) else backward
-        return propagate(plan, scores, send, slots, upward=upward)
+        return propagate(plan, scores, send, self.pairs, opposite, shares, upward=upward)

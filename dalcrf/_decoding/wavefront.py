@@ -17,15 +17,15 @@ import numpy as np
 from jax import lax
 
 from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.scores import finite
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, PerClique, Tables, Tensor
 from dalcrf._decoding.trws import BeliefWeights, MessageHistory, Passes, moved_on, outgoing
-from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.fusion import in_big_loop, materialised, out_of_place
-from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.products import top
-from dalcrf._kernels.scores import finite
 from dalcrf._kernels.tables import first_largest
-from dalcrf._method.scores import Scores
+from dalcrf._method.pair_scores import PairScores
+from dalcrf._planning.scores import Scores
+from dalcrf._planning.task import bucket
 
 _VECTOR = 16  # Lanes come in multiples of this. Narrower images are scheduled like any graph.
 _MARGIN = 4  # The spare steps at each end, which is more than an edge spans.

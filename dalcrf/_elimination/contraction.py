@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dalcrf._data.arrays import constant
+from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.shapes import Namespace, Tensor
 from dalcrf._elimination.tree import Step
-from dalcrf._kernels.tables import FORBIDDEN
 
 _PIECE = 1 << 16  # NumPy adds the operands in pieces of so many entries, which stay in the cache.
 _TINY = 1e-280  # Underflow takes nothing that matters from a sum above this.

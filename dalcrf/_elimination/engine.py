@@ -1,112 +1,116 @@
-"""The engine for `Exact` on graphs with loops."""
+"""The engine for `Exact` on graphs with loops, and for small forests on the host."""
 
-import math
+from collections.abc import Callable
+from typing import Any, Self
 
+import jax
 import numpy as np
 
 from dalcrf._data.arrays import as_array, possibly
 from dalcrf._data.graph import edge_weight, links
-from dalcrf._data.memory import require_memory
+from dalcrf._data.pytree import static
+from dalcrf._data.scores import FORBIDDEN, cliques_first, scale
 from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import Count, Labels, Mask, Scopes, Tensor
+from dalcrf._data.shapes import Labels, Mask, Scopes, Tensor
 from dalcrf._elimination import passes
-from dalcrf._elimination.plan import MARGINALS, Group, Plan, make_plan
-from dalcrf._kernels.pair_scores import scale
-from dalcrf._kernels.tables import FORBIDDEN, cliques_first
-from dalcrf._method.layout import TABLE_COPIES
+from dalcrf._elimination.plan import MARGINALS, EliminationPlan, Factors, make_plan
+from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.roundoff import accurate_sum
-from dalcrf._method.task import Task
+from dalcrf._planning.task import TABLE_COPIES, Task
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Wanted
-from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._runtime.engine import Engine, Request, Solution, Wanted
+from dalcrf._runtime.solver import Status
+
+_WORTH_A_DEVICE = 1 << 20  # The mean entries in a step, from which an accelerator repays compiling it.
+
+_SMALL_NODES = 500  # A forest this small is eliminated on the host in a tenth of the time of compiling.
+
+_SMALL_ENTRIES = 1 << 20
 
 
 class ExactEngine(Engine):
-    """Infers by elimination. A `LikelihoodEngine` learns with it.
+    """Infers by variable elimination.
 
     Attributes:
-        plan: That of an inference. It covers every edge that a traced mask might keep.
+        plan: It covers every edge that a traced mask might keep.
         components: Those of the same edges.
+        evaluations: About how often the plan will be used.
     """
 
-    plan: Plan | None = None
-    components: Labels | None = None
+    plan: EliminationPlan = None  # type: ignore[assignment]
+    components: Labels = None
+    evaluations: int = static(default=1)
 
-    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> "ExactEngine":
+    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Self:
+        # Each entry is held in float64, and has its position beside it.
+        numbers = 16 / task.dtype.itemsize * TABLE_COPIES * task.num_entries
+        task.require_memory(
+            numbers, "Pass fewer examples at a time, or use fewer labels.", on_host=backend is HOST
+        )
         allowed, groups = structure(task)
         pairs = links(*(group.nodes for group in groups))
-        return ExactEngine(
-            marginals_plan(allowed, groups, 1, on_host=backend is HOST),
-            components(pairs, pairs[:, 0] >= 0, len(allowed)),
+        return self.replace(
+            plan=make_plan(allowed, groups, passes=MARGINALS * self.evaluations),
+            components=components(pairs, pairs[:, 0] >= 0, task.num_nodes),
         )
 
-    def maximum(
-        self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
-    ) -> Maximum:
-        assert self.plan is not None
+    def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         xp = backend.xp
-        dtype = task.weight.dtype
         live = task.weight > 0
-        count = len(task.weight)
         scores = scores_of(backend, task)
-        nodes = None
-        edges = None
-        factors = []
-        if wanted is not Wanted.VALUE:
-            values, tables = passes.marginals(self.plan, scores)
-            nodes, edges, *factors = (own.astype(dtype) for own in tables)
+        if request.wanted is Wanted.VALUE:
+            values, tables = self._run(backend, passes.log_partition, scores), []
         else:
-            values = passes.log_partition(self.plan, scores)
+            values, tables = self._run(backend, passes.marginals, scores)
 
         def on_component(values: Tensor) -> Tensor:
-            return sum_by(self.components, values.astype(scores[0].dtype), count)[self.components]
+            return sum_by(self.components, values.astype(scores[0].dtype), task.num_nodes)[self.components]
 
         weight = on_component(task.weight) / xp.maximum(on_component(live), 1)
         infeasible = on_component(values < FORBIDDEN / 2) > 0
         value = task.entropy.strength * accurate_sum(weight * xp.where(infeasible, 0, values))[0]
         # A traced mask may cut what was planned as one component into parts, which cannot be weighed apart.
         uneven = (live & ~xp.isclose(task.weight, weight, 1e-4, 0)).any()
-        status = xp.where(uneven, np.int32(Status.INVALID), np.int32(Status.CONVERGED))
-        zero = np.zeros((), dtype)
-        shape = (task.graph.num_edges * (wanted is not Wanted.VALUE), 2, task.num_labels)
-        report = zero, zero, zero, np.int32(0), xp.where(verdict == RUNNING, status, verdict)
-        multipliers = Multipliers(xp.zeros(shape, dtype))
-        marks = (self.components, infeasible)
-        return Maximum(nodes, edges, multipliers, value.astype(dtype), False, *report, *marks, tuple(factors))
+        return Solution(
+            value=value.astype(task.dtype),
+            tables=[rows.astype(task.dtype, copy=False) for rows in tables],
+            components=self.components,
+            infeasible=infeasible,
+            status=xp.where(uneven, np.int32(Status.INVALID), np.int32(Status.CONVERGED)),
+        )
+
+    def _run(self, backend: Backend, function: Callable[..., Any], scores: list[Tensor]) -> Any:
+        """Run passes in the caller's trace, or in NumPy, or if their tables are large on an accelerator."""
+        batches = self.plan.batches
+        work = [step.entries * batch.nodes.shape[1] for batch in batches for step in batch.tree.steps]
+        if backend is HOST and sum(work) > _WORTH_A_DEVICE * len(work) and runs_on_accelerator():
+            return jax.tree.map(as_array, backend.call(function, self.plan, scores))
+        return function(self.plan, scores)
+
+
+def is_small(task: Task) -> bool:
+    """Say whether NumPy would eliminate a forest of this size well before XLA had compiled its messages."""
+    return task.num_nodes <= _SMALL_NODES and task.num_entries <= _SMALL_ENTRIES
 
 
 def scores_of(backend: Backend, task: Task) -> list[Tensor]:
     """Return an inference task's scores in units of γ, with each masked node held to label 0."""
     xp = backend.xp
-    live = task.weight[:, None] > 0
-    scores = [xp.where(live | (np.arange(task.num_labels) == 0), task.graph.node_offsets, FORBIDDEN)]
-    for group, own in zip(task.groups(), task.offsets, strict=True):
-        scores.append(cliques_first(xp.where(group.weight > 0, own.tables(), 0)))
-    dtype = np.float64 if backend is HOST else task.weight.dtype
-    return [scale(own.astype(dtype), 1 / as_array(task.entropy.strength).astype(dtype)) for own in scores]
+    scores = [
+        xp.where((task.weight[:, None] > 0) | (np.arange(task.num_labels) == 0), task.node_scores, FORBIDDEN)
+    ]
+    scores += [cliques_first(xp.where(group.weight > 0, group.scores.tables(), 0)) for group in task.groups]
+    dtype = np.float64 if backend is HOST else task.dtype
+    return [scale(rows.astype(dtype), 1 / as_array(task.entropy.strength).astype(dtype)) for rows in scores]
 
 
-def structure(task: Task) -> tuple[Mask, list[Group]]:
+def structure(task: Task) -> tuple[Mask, list[Factors]]:
     """Return what a plan is made from: the labels that may be allowed, and the cliques that may be live."""
     live = possibly(task.weight > 0)
-    offsets = task.graph.node_offsets
+    offsets = task.node_scores
     allowed = True if offsets is None else possibly(offsets > FORBIDDEN)
-    groups = [Group(live_edges(own.nodes, live), (len(own.nodes), *own.shape[2:])) for own in task.groups()]
+    groups = [Factors(live_edges(own.nodes, live), (len(own), *own.table)) for own in task.groups]
     return np.where(live[:, None], allowed, np.arange(task.num_labels) == 0), groups
-
-
-def marginals_plan(allowed: Mask, groups: list[Group], evaluations: int, *, on_host: bool) -> Plan:
-    """Plan to find the marginals so many times, or refuse a graph that is too wide."""
-    entries = sum(math.prod(group.shape) for group in groups)
-    purpose = f"Exact inference on tables of {entries:,} entries in all"
-    # Each entry also has its position.
-    require_memory(
-        2 * 8 * TABLE_COPIES * entries,
-        purpose,
-        "Pass fewer examples at a time, or use fewer labels.",
-        on_host=on_host,
-    )
-    return make_plan(allowed, groups, passes=MARGINALS * evaluations)
 
 
 def live_edges(edges: Scopes, live: Mask) -> Scopes:

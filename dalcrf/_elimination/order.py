@@ -20,7 +20,7 @@ _REMEMBERED = 20_000  # The most ends of edges in a graph whose order is kept.
 _PER_NEIGHBOUR = 3e-6  # The seconds that trying an order takes, for each node of each clique.
 
 
-class Order(NamedTuple):
+class EliminationOrder(NamedTuple):
     """An order, and what it costs.
 
     Attributes:
@@ -38,7 +38,7 @@ class Order(NamedTuple):
 
 def find_order(
     adjacency: scipy.sparse.csr_array, sizes: np.ndarray, per_entry: float, seconds: float
-) -> Order:
+) -> EliminationOrder:
     """Try orders for a time in proportion to the cost of the best so far.
 
     Args:
@@ -57,7 +57,9 @@ def find_order(
     )
 
 
-def fixed_orders(adjacency: scipy.sparse.csr_array, labels: int, most_entries: int) -> Iterator[Order]:
+def fixed_orders(
+    adjacency: scipy.sparse.csr_array, labels: int, most_entries: int
+) -> Iterator[EliminationOrder]:
     """Yield the first two orders that `find_order` tries, or none if a part already needs a larger table."""
     count = adjacency.shape[0]
     if count > 2 * _SMALL_PATCH:
@@ -79,7 +81,7 @@ def _search(
     sizes: tuple[int, ...],
     per_entry: float,
     seconds: float,
-) -> Order:
+) -> EliminationOrder:
     adjacency = scipy.sparse.csr_array(
         (np.ones(len(indices)), np.array(indices, np.int32), np.array(starts, np.int32)), (len(sizes),) * 2
     )
@@ -160,7 +162,7 @@ def _greedy(
     return order
 
 
-def _measure(nodes: list[int], neighbours: list[list[int]], bits: list[float]) -> Order:
+def _measure(nodes: list[int], neighbours: list[list[int]], bits: list[float]) -> EliminationOrder:
     """Eliminate the nodes with no numbers, to find the cliques."""
     place = np.argsort(nodes).tolist()
     bits, mean = [bits[node] for node in nodes], sum(bits) / len(bits)
@@ -180,4 +182,4 @@ def _measure(nodes: list[int], neighbours: list[list[int]], bits: list[float]) -
             smaller, scopes[parent] = sorted((scope, scopes[parent]), key=len)
             scopes[parent] |= smaller
     effort = _PER_NEIGHBOUR * (sum(widths) + 2 * len(nodes))
-    return Order(nodes, max(widths), float(np.logaddexp2.reduce(cliques)), effort)
+    return EliminationOrder(nodes, max(widths), float(np.logaddexp2.reduce(cliques)), effort)

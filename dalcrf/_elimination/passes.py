@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from dalcrf._data.arrays import constant, namespace
+from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Labels, Namespace, PerClique, Tensor
 from dalcrf._elimination.contraction import eliminate, marginalise
-from dalcrf._elimination.plan import Batch, Plan
+from dalcrf._elimination.plan import Batch, EliminationPlan
 from dalcrf._elimination.tree import MEMBERS, Tree
-from dalcrf._kernels.tables import FORBIDDEN
-from dalcrf._runtime.progress import is_shown
+from dalcrf._runtime.host import is_shown
 
 _AT_ONCE = 1 << 22  # NumPy takes as many members at a time as have so many entries.
 _LONG = 3  # Seconds, after which a bar appears.
@@ -28,7 +28,7 @@ Operands = list[tuple[Tensor, Tensor] | None]
 Tick = Callable[[float], object]
 
 
-def log_partition(plan: Plan, scores: Sequence[Tensor]) -> PerClique:
+def log_partition(plan: EliminationPlan, scores: Sequence[Tensor]) -> PerClique:
     """Return [nodes], with each piece's log Z."""
     xp = namespace(plan, scores)
     values = []
@@ -38,20 +38,18 @@ def log_partition(plan: Plan, scores: Sequence[Tensor]) -> PerClique:
     return _gathered(xp, values, len(plan.solved), scores[0].dtype)
 
 
-def marginals(
-    plan: Plan, scores: Sequence[Tensor], weight: PerClique | None = None
-) -> tuple[PerClique, list[Tensor]]:
-    """Return `log_partition`, and its gradient in the scores, with each piece's times its nodes' `weight`.
+def marginals(plan: EliminationPlan, scores: Sequence[Tensor]) -> tuple[PerClique, list[Tensor]]:
+    """Return `log_partition`, and its gradient in the scores.
 
     The gradient is the marginals, added up over the factors that share a table.
     """
-    xp = namespace(plan, scores, weight)
+    xp = namespace(plan, scores)
     values = []
     found = []
     with _progress(xp, plan, 2) as tick:
         for batch, leaves in _leaves(xp, plan, scores):
             value, operands = _upward(xp, batch.tree, leaves, tick)
-            mass = xp.ones_like(value) if weight is None else weight[batch.nodes[0]].astype(value.dtype)
+            mass = xp.ones_like(value)
             values.append((batch.nodes[0], value))
             found.append((batch.positions, _downward(xp, batch.tree, operands, mass, tick)))
     ends = np.cumsum([own.size for own in scores])
@@ -62,18 +60,20 @@ def marginals(
     return _gathered(xp, values, len(plan.solved), scores[0].dtype), tables
 
 
-def best_labelling(plan: Plan, scores: Sequence[Tensor]) -> tuple[PerClique, Labels]:
+def best_labelling(plan: EliminationPlan, scores: Sequence[Tensor]) -> tuple[PerClique, Labels]:
     """Return [nodes] with each piece's best score, and labels that reach it. Nodes not solved get 0."""
     values, labels = _labellings(plan, scores, None)
     return values, labels[0]
 
 
-def draw(plan: Plan, scores: Sequence[Tensor], noise: Tensor) -> tuple[PerClique, Tensor]:
+def draw(plan: EliminationPlan, scores: Sequence[Tensor], noise: Tensor) -> tuple[PerClique, Tensor]:
     """Return `log_partition`, and [samples, nodes] exact samples, given [samples, nodes, K] Gumbel noise."""
     return _labellings(plan, scores, noise)
 
 
-def _labellings(plan: Plan, scores: Sequence[Tensor], noise: Tensor | None) -> tuple[PerClique, Tensor]:
+def _labellings(
+    plan: EliminationPlan, scores: Sequence[Tensor], noise: Tensor | None
+) -> tuple[PerClique, Tensor]:
     xp = namespace(plan, scores, noise)
     count = len(plan.solved)
     values = []
@@ -90,7 +90,9 @@ def _labellings(plan: Plan, scores: Sequence[Tensor], noise: Tensor | None) -> t
     return _gathered(xp, values, count, scores[0].dtype), xp.asarray(plan.ranked)[np.arange(count), ranks]
 
 
-def _leaves(xp: Namespace, plan: Plan, scores: Sequence[Tensor]) -> Iterator[tuple[Batch, list[Tensor]]]:
+def _leaves(
+    xp: Namespace, plan: EliminationPlan, scores: Sequence[Tensor]
+) -> Iterator[tuple[Batch, list[Tensor]]]:
     """Yield batches that NumPy has room for, each with its factors' tables."""
     parts = [xp.where(plan.allowed, scores[0], -np.inf), *scores[1:]]
     flat = xp.concatenate([part.ravel() for part in parts], dtype=float if xp is np else scores[0].dtype)
@@ -181,7 +183,7 @@ def _gathered(xp: Namespace, parts: list[tuple[Tensor, Tensor]], length: int, dt
 
 
 @contextlib.contextmanager
-def _progress(xp: Namespace, plan: Plan, passes: int) -> Iterator[Tick]:
+def _progress(xp: Namespace, plan: EliminationPlan, passes: int) -> Iterator[Tick]:
     """Give a function that counts entries. A long run shows a bar, on a terminal or in a notebook."""
     if xp is not np or not is_shown(None) or plan.seconds < _LONG / 10:
         yield lambda entries: None

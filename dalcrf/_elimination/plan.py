@@ -19,7 +19,7 @@ from dalcrf._data.memory import memory_limit
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import components
 from dalcrf._data.shapes import Mask, Tensor
-from dalcrf._elimination.order import HOPELESS, Order, find_order
+from dalcrf._elimination.order import HOPELESS, EliminationOrder, find_order
 from dalcrf._elimination.tree import Scope, Tree, contraction_tree
 
 # Seconds: to plan for a factor, and in a pass for the best labelling, for a factor and an entry of a clique.
@@ -30,7 +30,7 @@ MARGINALS = 4
 """The passes for the best labelling that take as long as finding all marginals."""
 
 
-class Group(NamedTuple):
+class Factors(NamedTuple):
     """Factors with tables of one shape.
 
     Attributes:
@@ -56,7 +56,7 @@ class Batch(Pytree):
     tree: Tree = static()
 
 
-class Plan(Pytree):
+class EliminationPlan(Pytree):
     """What to eliminate, and how.
 
     Attributes:
@@ -90,8 +90,8 @@ class _Alike(NamedTuple):
 
 
 def make_plan(
-    allowed: np.ndarray, groups: Sequence[Group], *, passes: float = 1, seconds: float = math.inf
-) -> Plan:
+    allowed: np.ndarray, groups: Sequence[Factors], *, passes: float = 1, seconds: float = math.inf
+) -> EliminationPlan:
     """Plan for concrete factors.
 
     Args:
@@ -105,7 +105,7 @@ def make_plan(
     return _plan(allowed, groups, [(alike, tree) for alike, tree in trees if tree])
 
 
-def whole_plan(allowed: np.ndarray, groups: Sequence[Group], seconds: float) -> Plan | None:
+def whole_plan(allowed: np.ndarray, groups: Sequence[Factors], seconds: float) -> EliminationPlan | None:
     """Plan one pass if, after a brief search, every piece fits within a budget as in `make_plan`."""
     allowed, groups = _with_nodes(allowed, groups)
     trees = []
@@ -117,7 +117,7 @@ def whole_plan(allowed: np.ndarray, groups: Sequence[Group], seconds: float) -> 
     return _plan(allowed, groups, trees) if whole else None
 
 
-def _plan(allowed: np.ndarray, groups: list[Group], trees: list[tuple[_Alike, Tree]]) -> Plan:
+def _plan(allowed: np.ndarray, groups: list[Factors], trees: list[tuple[_Alike, Tree]]) -> EliminationPlan:
     sizes = allowed.sum(1).clip(1)
     solved = np.zeros(len(allowed), bool)
     for alike, _ in trees:
@@ -131,21 +131,21 @@ def _plan(allowed: np.ndarray, groups: list[Group], trees: list[tuple[_Alike, Tr
         _folded(group, start, allowed, sizes > 1)
         for group, start in zip(groups[1:], starts[1:], strict=False)
     )
-    return Plan(batches, allowed, ranked, np.hstack([np.zeros((2, 0), int), *folds]), solved)
+    return EliminationPlan(batches, allowed, ranked, np.hstack([np.zeros((2, 0), int), *folds]), solved)
 
 
-def _with_nodes(allowed: np.ndarray, groups: Sequence[Group]) -> tuple[np.ndarray, list[Group]]:
+def _with_nodes(allowed: np.ndarray, groups: Sequence[Factors]) -> tuple[np.ndarray, list[Factors]]:
     """Forbid the labels past a table's end, and make the nodes the first group."""
     allowed = allowed.copy()
     for nodes, shape in groups:
         for column, length in zip(nodes.T, shape[1:], strict=True):
             if length < allowed.shape[1]:
                 allowed[column[column >= 0], length:] = False
-    return allowed, [Group(np.arange(len(allowed))[:, None], allowed.shape), *groups]
+    return allowed, [Factors(np.arange(len(allowed))[:, None], allowed.shape), *groups]
 
 
 def _trees(
-    sizes: np.ndarray, groups: list[Group], passes: float, seconds: float, search: float
+    sizes: np.ndarray, groups: list[Factors], passes: float, seconds: float, search: float
 ) -> Iterator[tuple[_Alike, Tree | None]]:
     """Yield the pieces with their trees, or None past the budget. Finding an order may take `search`."""
     strict = seconds == math.inf
@@ -164,7 +164,7 @@ def _trees(
         yield alike, tree
 
 
-def pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Alike]:
+def pieces(free: np.ndarray, groups: list[Factors], most: float) -> Iterator[_Alike]:
     """Find the connected pieces of at most so many factors, fewest nodes first."""
     count = len(free)
     rows = [np.arange(count)]
@@ -196,7 +196,7 @@ def pieces(free: np.ndarray, groups: list[Group], most: float) -> Iterator[_Alik
 
 
 def _equal_rows(matrix: np.ndarray) -> list[np.ndarray]:
-    """Group the indices of equal rows, in the order of their first column."""
+    """Factors the indices of equal rows, in the order of their first column."""
     if (matrix == matrix[0]).all():
         return [np.arange(len(matrix))]
     keys = np.ascontiguousarray(matrix, ">i4").view(f"V{4 * matrix.shape[1]}").ravel()
@@ -219,7 +219,7 @@ def adjacency_of(scopes: list[np.ndarray]) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((np.ones(2 * len(links)), ends), (count, count))
 
 
-def _tree(alike: _Alike, labels: np.ndarray, order: Order, strict: bool) -> Tree | None:
+def _tree(alike: _Alike, labels: np.ndarray, order: EliminationOrder, strict: bool) -> Tree | None:
     """Return the tree of an order if its tables fit in memory. Otherwise refuse, if `strict`."""
     tree = None
     size = math.inf
@@ -245,12 +245,12 @@ def _tree(alike: _Alike, labels: np.ndarray, order: Order, strict: bool) -> Tree
     )
 
 
-def _positions(group: Group, start: int, rows: np.ndarray, labels: Sequence[np.ndarray]) -> np.ndarray:
+def _positions(group: Factors, start: int, rows: np.ndarray, labels: Sequence[np.ndarray]) -> np.ndarray:
     # A shared table has one row, and a label past a table's end is forbidden whatever it reads.
     return start + np.ravel_multi_index((rows, *labels), group.shape, mode="clip")
 
 
-def _batch(alike: _Alike, tree: Tree, groups: list[Group], starts: np.ndarray, ranked: np.ndarray) -> Batch:
+def _batch(alike: _Alike, tree: Tree, groups: list[Factors], starts: np.ndarray, ranked: np.ndarray) -> Batch:
     sizes = np.array([*tree.sizes[:-1], 1])
     positions = []
     for group, start, rows, scopes in zip(groups, starts, *alike, strict=False):
@@ -269,7 +269,7 @@ def _batch(alike: _Alike, tree: Tree, groups: list[Group], starts: np.ndarray, r
     return Batch(alike.rows[0].T, np.concatenate(positions), tree)
 
 
-def _folded(group: Group, start: int, allowed: np.ndarray, free: np.ndarray) -> np.ndarray:
+def _folded(group: Factors, start: int, allowed: np.ndarray, free: np.ndarray) -> np.ndarray:
     if free.all() and group.nodes.shape[1] > 1:
         return np.zeros((2, 0), int)
     rows = np.flatnonzero((group.nodes[:, 0] >= 0) & (free[group.nodes].sum(1) <= 1))

@@ -10,7 +10,7 @@ from dalcrf._data.graph import links
 from dalcrf._data.segments import components
 from dalcrf._data.shapes import Mask, Scopes
 from dalcrf._elimination.order import HOPELESS, fixed_orders
-from dalcrf._elimination.plan import Group, adjacency_of, pieces
+from dalcrf._elimination.plan import Factors, adjacency_of, pieces
 
 LARGEST_TABLE = 4096
 """A component is narrow if eliminating it needs no table with more entries, or none beyond its own."""
@@ -25,7 +25,7 @@ def wide_nodes(groups: Sequence[Scopes], count: int, labels: int, *, entries_in_
         entries_in_all: A component is narrow too if all its tables together have no more.
     """
     wide = np.zeros(count, bool)
-    tables = [Group(np.arange(count)[:, None], ()), *(Group(scopes, ()) for scopes in groups)]
+    tables = [Factors(np.arange(count)[:, None], ()), *(Factors(scopes, ()) for scopes in groups)]
     if any(scopes.shape[1] > HOPELESS for scopes in groups):
         huge = [scopes[scopes[:, 0] >= 0, 0] for scopes in groups if scopes.shape[1] > HOPELESS]
         wide[np.concatenate(huge)] = True

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from dalcrf._api.results import FitResult
-from dalcrf._data.public import public
-from dalcrf._runtime.status import Status
+from dalcrf._data.pytree import public
+from dalcrf._runtime.solver import Status
 
 
 @public()

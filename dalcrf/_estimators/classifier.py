@@ -11,7 +11,7 @@ from dalcrf._api.checks import as_count
 from dalcrf._api.predict import checked_method
 from dalcrf._data.graph import Graph, batch
 from dalcrf._data.notices import called_by
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 from dalcrf._estimators.class_weights import class_weights
 from dalcrf._estimators.classes import as_classes, find_classes, refuse_unnamed_outside, require_classes
 from dalcrf._estimators.constraints import Constraints, refuse_breaches

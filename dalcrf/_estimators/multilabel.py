@@ -15,7 +15,7 @@ from dalcrf._data.columns import column_names, reordered
 from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import called_by
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 from dalcrf._estimators.class_weights import class_weights, tilted
 from dalcrf._estimators.estimator import LENIENCY, Estimator, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges

@@ -5,84 +5,78 @@ With z = θ(w) - Aᵀξ and p = the maximiser of ⟨z, p⟩ + h(p) in each cliqu
     λw + Ψ(p - y) = 0        Ap = 0.
 
 A change of the task changes z and the first condition directly. `response` finds how p and w then move so
-that both hold again. All arguments are a `Task` and its solved `State`, with the clique axis first.
+that both hold again. The arguments are a `Task` and its solved `State`, with the clique axis first.
+
+Under an entropy with exact zeros, the derivative jumps wherever an entry enters or leaves the support. A gap
+of 1e-5 still leaves some entries on the wrong side, and each of them changes the derivative by percents. So
+the solve first goes on until it has `settled`.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from dalcrf._data.arrays import constant
-from dalcrf._data.entry import usual_settings
-from dalcrf._data.shapes import Count, Tensor, Weights
+from dalcrf._data.shapes import Count, Flag, Scalar, Tensor, Weights
 from dalcrf._idal.response import Change, Linearisation, Point, one_block, reparametrised_tables, respond
-from dalcrf._idal.settling import settled
-from dalcrf._kernels.sweeps import take
+from dalcrf._idal.solver import IDAL, BlockIDAL
+from dalcrf._kernels.ends import node_rows
+from dalcrf._kernels.sweeps import scramble, take
 from dalcrf._method.lagrangian import dual_terms
-from dalcrf._method.moments import moment_errors
+from dalcrf._method.linear_maps import consistency, moment_errors
 from dalcrf._method.problem import Problem, State
+from dalcrf._method.regulariser import movable
 from dalcrf._method.restriction import confine, on_all_labels
-from dalcrf._method.task import Task
-from dalcrf._method.ties import movable
+from dalcrf._method.roundoff import epsilon
+from dalcrf._planning.blocks import Layout, in_blocks
+from dalcrf._planning.task import Task
+from dalcrf._runtime.derivatives import with_derivative
+from dalcrf._runtime.driver import CHUNK
 
-Solution = tuple[tuple[Tensor, ...], Weights]
+Optimum = tuple[tuple[Tensor, ...], Weights]
+
+_ROUNDINGS, _STILL = 8, 1e-9  # Tables are at rest within so many roundings, or in float64 within the second.
+_PATIENCE = 100  # The epochs in which their unrest must halve, or else it is taken for rounding.
 
 
-@jax.custom_jvp
-def optimum(task: Task, state: State, spare_epochs: Count) -> Solution:
+def optimum(task: Task, state: State, spare_epochs: Count) -> Optimum:
     """Return the state's tables, the nodes' first, and its weights, with derivatives in the task.
 
     Those are taken where the solve has `settled`, which may take the `spare_epochs`.
     """
-    return _tables(state), state.weights
+    return with_derivative((_tables(state), state.weights), _optimum_tangent, task, state, spare_epochs)
 
 
-@optimum.defjvp
-@usual_settings()
-def _optimum_jvp(primals: tuple[Task, State, Count], tangents: tuple[Task, ...]) -> tuple[Solution, Solution]:
-    return optimum(*primals), _optimum_tangent(*primals, tangents[0])
-
-
-@jax.custom_jvp
 def optimal_value(task: Task, state: State, spare_epochs: Count, bound: Array) -> Array:
     """Return `bound`, with the derivative that Danskin's theorem gives the optimal value."""
-    return bound
-
-
-@optimal_value.defjvp
-@usual_settings()
-def _optimal_value_jvp(
-    primals: tuple[Task, State, Count, Array], tangents: tuple[Task, ...]
-) -> tuple[Array, Array]:
-    task, state, spare_epochs, bound = primals
-    (nodes, *groups), weights = optimum(task, state, spare_epochs)
-    moving = state.replace(nodes=nodes, weights=weights).with_groups(
-        (tables, own) for tables, (_, own) in zip(groups, state.groups, strict=True)
-    )
-    slope = _value_tangent(task, moving, tangents[0])
-    return optimal_value(*primals), jnp.broadcast_to(slope, bound.shape)
+    return bound + with_derivative(np.zeros((), bound.dtype), _value_tangent, task, state, spare_epochs)
 
 
 @jax.jit
-def _value_tangent(task: Task, state: State, tangent: Task) -> Array:
-    weights = state.weights
+def _value_tangent(task: Task, tangent: Task, state: State, spare_epochs: Count) -> Array:
+    (nodes, *groups), weights = optimum(task, state, spare_epochs)
+    state = state.replace(nodes=nodes).with_groups(
+        (tables, group[1]) for tables, group in zip(groups, state.groups, strict=True)
+    )
 
     def lagrangian(task: Task) -> Array:
         problem, solved = _in_one_block(task, state)
         value = problem.regulariser.value(weights)
-        sides = *take(((problem.nodes, *problem.groups), _tables(solved)), 0), weights
-        for cliques, tables, own in zip(*sides, strict=True):
+        for cliques, tables, part in zip(one_block(problem), take(_tables(solved), 0), weights, strict=True):
             value += (cliques.weight * dual_terms(problem.entropy, cliques, tables)).sum()
-            value += (own * moment_errors(cliques, tables)).sum()
+            value += (part * moment_errors(cliques, tables)).sum()
         return value
 
     return jax.jvp(lagrangian, (task,), (tangent,))[1]
 
 
 @jax.jit
-def _optimum_tangent(inputs: Task, state: State, spare_epochs: Count, tangent: Task) -> Solution:
+def _optimum_tangent(inputs: Task, tangent: Task, state: State, spare_epochs: Count) -> Optimum:
     task = constant(inputs)
-    layout = task.sizes().whole()
+    layout = Layout.whole(task)
     problem, solved = _in_one_block(task, state)
     if problem.has_weights:
         solved = settled(problem, solved, spare_epochs)
@@ -108,7 +102,7 @@ def _optimum_tangent(inputs: Task, state: State, spare_epochs: Count, tangent: T
     (nodes, *groups), weights = respond(problem, linearise, direct, inputs)
     weights = tuple(movable(own, cliques.ties) for own, cliques in zip(weights, block, strict=True))
     nodes = layout.nodes.collect(on_all_labels(nodes[None], layout.partition(state).kept, task.num_labels))
-    sides = zip((layout.edges, *layout.factors), groups, strict=True)
+    sides = zip(layout.cliques[1:], groups, strict=True)
     return (nodes, *(blocks.collect(own[None]) for blocks, own in sides)), weights
 
 
@@ -121,8 +115,63 @@ def _maximisers(problem: Problem, state: State) -> tuple[Point, tuple[Tensor, ..
 
 def _in_one_block(task: Task, state: State) -> tuple[Problem, State]:
     """With slots, confine both to the kept labels: a small change gives no mass to the others."""
-    return confine(task.problem(), task.sizes().whole().partition(state))
+    return confine(in_blocks(task), Layout.whole(task).partition(state))
 
 
 def _tables(state: State) -> tuple[Tensor, ...]:
     return state.nodes, *(tables for tables, _ in state.groups)
+
+
+class _Progress(NamedTuple):
+    """A solve that is settling. `least_unrest` is its unrest when that last halved, at `halved_at` epochs."""
+
+    state: State
+    epochs: Count
+    unrest: Scalar
+    least_unrest: Scalar
+    halved_at: Count
+
+
+def settled(problem: Problem, state: State, max_epochs: Count) -> State:
+    """Step on a problem of one block until the tables neither move nor disagree."""
+    if problem.entropy._entropic:  # Its tables have no zeros, and their derivative is continuous.
+        return state
+    solver = BlockIDAL(IDAL())
+    at_rest = max(_ROUNDINGS * epsilon(state.nodes), _STILL)
+
+    def step(epoch: Count, state: State) -> State:
+        return solver.step(problem, state, scramble(jnp.stack([epoch, ~epoch])))
+
+    def chunk(now: _Progress) -> _Progress:
+        state = now.state
+        epochs = now.epochs + CHUNK
+        if problem.has_weights:
+            state = solver.review(problem, state, solver.certify(problem, state), now.epochs)
+        state = lax.fori_loop(now.epochs, epochs, step, state)
+        unrest = _unrest(problem, now.state, state)
+        halved = unrest < now.least_unrest / 2
+        return _Progress(
+            state=state,
+            epochs=epochs,
+            unrest=unrest,
+            least_unrest=jnp.where(halved, unrest, now.least_unrest),
+            halved_at=jnp.where(halved, epochs, now.halved_at),
+        )
+
+    def going(now: _Progress) -> Flag:
+        patient = now.epochs - now.halved_at < jnp.maximum(_PATIENCE, now.halved_at)
+        return (now.unrest > at_rest) & patient & (now.epochs < max_epochs)
+
+    unknown = jnp.full((), jnp.inf, state.nodes.dtype)
+    zero = np.int32(0)
+    start = _Progress(solver.init(problem, state), zero, unknown, unknown, zero)
+    return lax.while_loop(going, chunk, start).state.replace(memory=None)
+
+
+def _unrest(problem: Problem, before: State, after: State) -> Scalar:
+    """Return the most that a node's marginal has moved, or that a clique disagrees with its nodes."""
+    rows = node_rows(after.nodes)
+    sides = take((problem.groups, after.groups), 0)
+    violations = [consistency(group, rows, tables) for group, (tables, _) in zip(*sides, strict=True)]
+    moved = jnp.where(problem.nodes.weight[:, None] > 0, after.nodes - before.nodes, 0)
+    return jnp.stack(jax.tree.map(lambda part: jnp.abs(part).max(), [moved, *violations])).max()

@@ -1,33 +1,49 @@
-"""The engine for entropies that are sums over cliques."""
+"""IDAL as an engine and as a learner, for the entropies that are sums over cliques."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Self
 
+import jax
 import numpy as np
+from jax import Array
 
-from dalcrf._data.arrays import constant, pad_rows
-from dalcrf._data.graph import at_nodes, in_even_rows
-from dalcrf._data.pytree import static
-from dalcrf._data.shapes import Count, Tensor, Weights
-from dalcrf._data.sparse import SparseRows
-from dalcrf._idal.cliques import CliqueSolver
+from dalcrf._data.arrays import as_array, constant, pad_rows
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.shapes import Count, Labels, Tensor, Weights
+from dalcrf._data.sparse import SparseRows, without_overflow
+from dalcrf._idal.base import CliqueSolver
 from dalcrf._idal.derivative import optimal_value, optimum
-from dalcrf._idal.inference import Plan, make_plans, maximise
-from dalcrf._idal.mesh import start_on_mesh
+from dalcrf._idal.mesh import Placed, start_on_mesh
 from dalcrf._idal.plain import PlainSolver
-from dalcrf._idal.start import start_learning
-from dalcrf._idal.stores import best_store, inference_store
-from dalcrf._kernels.blocks import close_bucket
+from dalcrf._idal.start import start_inference, start_learning
+from dalcrf._idal.stores import best_store, numbers_held
 from dalcrf._kernels.platforms import on_its_platform, platforms_to_plan_for, runs_on_accelerator
 from dalcrf._kernels.slots import SlotTables
-from dalcrf._method.layout import Snapshot, require_factor_room, require_room
-from dalcrf._method.problem import State
-from dalcrf._method.task import Task
+from dalcrf._method.problem import Problem, State
+from dalcrf._method.repair import feasible_point
+from dalcrf._planning.blocks import Blocks, Layout, Snapshot, in_blocks, skeleton, with_offsets
+from dalcrf._planning.task import TABLE_COPIES, Task, bucket
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Maximum, Multipliers, Request, Start, Wanted
+from dalcrf._runtime.driver import Run
+from dalcrf._runtime.engine import Engine, Learner, Multipliers, Request, Solution, Start, Wanted
 from dalcrf._runtime.placement import Placement, mesh_advice
 
 
-class CliqueEngine(Engine):
+class CliquePlan(Pytree):
+    """All of an inference that its scores do not change. From concrete edges, NumPy makes it.
+
+    Attributes:
+        sizes: The weight of each component's cliques, each counted by its share of the entropy.
+    """
+
+    skeleton: Problem
+    components: Labels
+    sizes: Tensor
+    layout: Layout = static()
+
+
+class CliqueEngine(Engine, Learner):
     """Solves the relaxation by IDAL, or by a solver of the user's.
 
     Attributes:
@@ -37,103 +53,137 @@ class CliqueEngine(Engine):
 
     solver: CliqueSolver
     may_use_slots: bool = static()
-    plans: tuple[Plan, ...] = ()
+    plans: tuple[CliquePlan, ...] = ()
 
     @property
     def passes(self) -> float:
         return self.solver.passes
 
     def platforms(self, task: Task) -> tuple[bool, ...]:
-        return platforms_to_plan_for(sum(task.sizes().whole().cliques))
+        return platforms_to_plan_for(sum(map(len, task.cliques)))
 
-    def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Engine:
+    def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
         solver = self.solver
-        sizes = task.sizes()
-        devices = placement.devices * placement.processes
-        if isinstance(solver, PlainSolver) and devices > 1:
+        if isinstance(solver, PlainSolver) and (devices := placement.devices * placement.processes) > 1:
             raise ValueError(
                 f"mesh has {devices} devices, and only IDAL shares its sums between them. "
                 "Use solver=dalcrf.IDAL(), or leave out mesh."
             )
         if self.may_use_slots and placement.backend is HOST and placement.processes == 1:
-            seen = int(np.count_nonzero(np.bincount(task.labels[task.labels >= 0])))
-            solver = best_store(solver, task.entropy, sizes, copies, warm and warm[0], seen)
-        sizes.require(
-            sizes.memory(copies, solver.active),
+            solver = best_store(solver, task, copies, warm)
+        task.require_memory(
+            numbers_held(task, copies, solver.active),
             "Use fewer labels, slots or edges (superpixels, for images), or dalcrf.TreeReweighted(), which "
             "keeps no tables." + mesh_advice(),
         )
         return self.replace(solver=solver)
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
-        width = task.graph.node_features.shape[1]
+        nodes = task.cliques[0]
+        types, width, labels = nodes.shape
         if isinstance(self.solver, PlainSolver):
-            task = task.replace(graph=in_even_rows(task.graph))
-        elif placement.backend is HOST and isinstance(rows := task.graph.node_features, SparseRows):
+            task = task.with_cliques(features=(without_overflow(group.features) for group in task.cliques))
+        elif placement.backend is HOST and isinstance(nodes.features, SparseRows):
             # Unused columns let vocabularies of nearly equal size share a compiled program.
-            rows = rows.replace(width=close_bucket(width))
-            task = task.replace(graph=task.graph.replace(node_features=rows))
-            warm = warm and _cut(warm, rows.width)
-        start = (_start_on_one_device if placement.mesh is None else start_on_mesh)(
-            self.solver, task, placement, warm
+            wider = bucket(width, bits=4)
+            task = task.replace(cliques=(nodes.replace(shape=(types, wider, labels)), *task.groups))
+            warm = None if warm is None else _with_width(warm, wider)
+        start = _start_on_one_device if placement.mesh is None else start_on_mesh
+        problem, state, snapshot = start(self.solver, task, placement, warm)
+        return Start(
+            solver=self.solver,
+            problem=problem,
+            state=placement.call(start_learning, problem, self.solver, state),
+            snapshot=lambda state: _with_width(snapshot(state.replace(memory=None)), width),
+            advance=placement.advance,
         )
-        return start._replace(snapshot=lambda state: _cut(start.snapshot(state), width))
 
     def optimum(
-        self, task: Task, state: State, snapshot: Snapshot, bounds: Tensor, spare_epochs: Count
-    ) -> tuple[Tensor, Weights]:
-        solved = snapshot[1].collect(snapshot[0])
+        self, task: Task, state: State, snapshot: Snapshot, bounds: Array, spare_epochs: Count
+    ) -> tuple[Array, Weights]:
+        solved = snapshot.collected()
         return optimal_value(task, solved, spare_epochs, bounds), optimum(task, solved, spare_epochs)[1]
 
-    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Engine:
-        solver = inference_store(self.solver, task) if self.may_use_slots and backend is HOST else self.solver
-        require_room(task.graph.num_edges, task.num_labels, task.weight.dtype, solver.active)
-        require_factor_room(task.sizes())
+    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Self:
+        solver = self.solver
+        if self.may_use_slots and backend is HOST:
+            solver = best_store(solver, task, TABLE_COPIES)
+        task.require_memory(
+            numbers_held(task, TABLE_COPIES, solver.active),
+            "Pass fewer examples at a time, or use fewer labels or slots, or smaller tables.",
+        )
         platforms = (runs_on_accelerator(),) if backend is HOST else self.platforms(task)
-        plans = backend.prepare(partial(make_plans, platforms=platforms), constant(task), solver)
+        plans = backend.prepare(partial(_make_plans, platforms), constant(task), solver)
         return self.replace(solver=solver, plans=plans)
 
-    def maximum(
-        self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
-    ) -> Maximum:
+    def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         task = task.replace(components=self.plans[0].components)
-        solve = partial(maximise, backend, *constant((task, self.solver, request)), verdict)
-        run, solved = on_its_platform(solve, constant(self.plans))
-        found = run.certificate
-        nodes = None
-        edges = None
-        factors = []
+        solve = partial(_solve, backend, *constant((task, self.solver, request)))
+        run = on_its_platform(solve, constant(self.plans))
+        state = run.state
+        certificate = run.certificate
         spare_epochs = run.spare_steps(request.max_epochs)
-        value = backend.differentiable(optimal_value)(task, solved, spare_epochs, found.primal)
-        if wanted is not Wanted.VALUE or (backend is HOST and solved.kept is not None):
-            nodes, edges, *factors = backend.differentiable(optimum)(task, solved, spare_epochs)[0]
-            if solved.kept is not None:
-                edges = SlotTables(edges, at_nodes(solved.kept, task.graph.edges.clip(0)), task.num_labels)
-        multipliers = Multipliers(solved.multipliers, tuple(own for _, own in solved.factors), solved.counts)
-        report = found.primal - found.dual, found.residual, found.unrepaired, run.steps, run.status
-        marks = task.components, run.infeasible
-        return Maximum(nodes, edges, multipliers, value, True, *report, *marks, tuple(factors))
+        tables: Sequence[Tensor] = ()
+        if request.wanted is not Wanted.VALUE or (backend is HOST and state.kept is not None):
+            tables = optimum(task, state, spare_epochs)[0]
+            if state.kept is not None:
+                tables = tables[0], SlotTables(tables[1], task.groups[0].at_ends(state.kept), task.num_labels)
+        return Solution(
+            value=optimal_value(task, state, spare_epochs, certificate.primal),
+            tables=tables,
+            components=task.components,
+            infeasible=run.infeasible,
+            status=run.status,
+            multipliers=Multipliers(tuple(multipliers for _, multipliers in state.groups), state.counts),
+            is_bound=True,
+            gap=certificate.primal - certificate.dual,
+            residual=certificate.residual,
+            unrepaired=certificate.unrepaired,
+            epochs=run.steps,
+        )
 
 
 def _start_on_one_device(
     solver: CliqueSolver, task: Task, placement: Placement, warm: Snapshot | None
-) -> Start:
-    sizes = task.sizes()._replace(bucketed=placement.backend.bucketed, accelerator=placement.accelerator)
-    layout = solver.layout(sizes)
-    problem = placement.spread([task.problem(layout)])
+) -> Placed:
+    layout = solver.layout(task, bucketed=placement.backend.bucketed, accelerator=placement.accelerator)
     state = None
     if warm is not None:
-        state = warm[0] if warm[1] == layout else layout.partition(warm[1].collect(warm[0]))
-    state = placement.call(start_learning, problem, solver, state)
-    return Start(
-        solver, problem, state, lambda state: (state.replace(memory=None), layout), placement.advance
-    )
+        state = warm.state if warm.layout == layout else layout.partition(warm.collected())
+    return placement.spread([in_blocks(task, layout)]), state, lambda state: Snapshot(state, layout)
 
 
-def _cut(snapshot: Snapshot, width: int) -> Snapshot:
+def _with_width(snapshot: Snapshot, width: int) -> Snapshot:
     """Give a snapshot's node weights so many features."""
-    state, layout = snapshot
-    nodes, *others = snapshot[0].weights
+    nodes, *others = snapshot.state.weights
     if nodes.shape[1] != width:
         nodes = pad_rows(np.asarray(nodes).swapaxes(0, 1)[:width], width).swapaxes(0, 1)
-    return state.replace(weights=(nodes, *others)), layout
+    return snapshot.with_weights((nodes, *others))
+
+
+def _make_plans(
+    platforms: tuple[bool, ...], backend: Backend, task: Task, solver: CliqueSolver
+) -> tuple[CliquePlan, ...]:
+    """Find the components, and cut the task into blocks for each of the `platforms`."""
+    task = task.by_component()
+
+    def plan(accelerator: bool) -> CliquePlan:
+        layout = solver.layout(task, bucketed=backend.bucketed, accelerator=accelerator)
+        problem = skeleton(task, layout)
+        sizes = task.per_component(task.shares(), problem.nodes.weight.size)
+        return CliquePlan(skeleton=problem, components=task.components, sizes=sizes, layout=layout)
+
+    return tuple(map(plan, platforms))
+
+
+def _solve(backend: Backend, task: Task, solver: CliqueSolver, request: Request, plan: CliquePlan) -> Run:
+    """Solve each component. The run's state is feasible, and it and `infeasible` are in the graph's order."""
+    layout = plan.layout
+    problem = backend.put(with_offsets(plan.skeleton, task, layout))
+    allowed = request.tolerance * task.entropy.strength * plan.sizes
+    goal = request.goal(*backend.put((allowed, task.floors(len(allowed)))))
+    if (warm := request.multipliers) is not None:
+        warm = warm._replace(groups=tuple(map(Blocks.partition, layout.cliques[1:], warm.groups)))
+    run = backend.solve(problem, solver, goal, backend.call(start_inference, problem, solver, warm))
+    state = jax.tree.map(as_array, backend.call(feasible_point, problem, run.state))
+    return run._replace(state=layout.collect(state), infeasible=run.at_nodes(plan.components))

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from dalcrf._data.arrays import divide
 from dalcrf._data.shapes import PerClique, Scalar, Tensor
-from dalcrf._kernels.tables import divide, sums
+from dalcrf._kernels.tables import sums
 from dalcrf._method.entropy import Move
-from dalcrf._method.moments import moments
+from dalcrf._method.linear_maps import moments
 from dalcrf._method.problem import Cliques, Problem
 from dalcrf._method.regulariser import Regulariser
 

@@ -5,10 +5,10 @@ from typing import Protocol
 import jax
 from jax import Array
 
+from dalcrf._data.scores import cliques_first, cliques_last
 from dalcrf._data.shapes import Seed
-from dalcrf._idal.cliques import CliqueSolver
-from dalcrf._kernels.tables import cliques_first, cliques_last
-from dalcrf._method.objective import Objective
+from dalcrf._idal.base import CliqueSolver
+from dalcrf._method.lagrangian import Objective
 from dalcrf._method.problem import Problem, State
 
 
@@ -55,8 +55,8 @@ class _Constant:
 
 
 def _from_block(state: State) -> State:
-    return state.map_tables(lambda blocks: cliques_first(blocks[0]))
+    return state.map_cliques(lambda blocks, _: cliques_first(blocks[0]), range(2))
 
 
 def _to_block(state: State) -> State:
-    return state.map_tables(lambda tables: cliques_last(tables)[None])
+    return state.map_cliques(lambda rows, _: cliques_last(rows)[None], range(2))

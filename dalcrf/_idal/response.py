@@ -12,17 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dalcrf._data.arrays import divide
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Tables, Tensor
-from dalcrf._kernels.ends import at_ends
+from dalcrf._kernels.ends import at_ends, edge_marginals
 from dalcrf._kernels.sweeps import take
-from dalcrf._kernels.tables import divide, largest, scaled, total
-from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
+from dalcrf._kernels.tables import largest, scaled, total
 from dalcrf._method.lagrangian import reparametrised_scores
-from dalcrf._method.moments import moments
-from dalcrf._method.problem import Edges, Problem
+from dalcrf._method.linear_maps import consistency, moments, send_to_nodes
+from dalcrf._method.problem import Cliques, Problem
 from dalcrf._method.roundoff import epsilon
-from dalcrf._runtime.krylov import self_adjoint
+from dalcrf._runtime.derivatives import self_adjoint
 
 _TOLERANCE = 16  # The residual to reach, in units of ε times the size of the answer.
 _FLOOR = 2  # Or in units of ε times the size of the first guess, whose rounding stays in the answer.
@@ -47,7 +47,7 @@ class Point(NamedTuple):
 
 def one_block(problem: Problem) -> tuple[Any, ...]:
     """Return the nodes and the groups of a problem that is one block."""
-    return take((problem.nodes, *problem.groups), 0)
+    return take(problem.cliques, 0)
 
 
 def reparametrised_tables(problem: Problem, point: Point) -> tuple[Tables, ...]:
@@ -75,7 +75,7 @@ class Linearisation(Pytree):
     @classmethod
     def at(cls, problem: Problem, best: tuple[Tables, ...], multipliers: Tensor | None) -> "Linearisation":
         """Linearise at the cliques' maximisers. The hard constraints with no multiplier do not bind."""
-        nodes, edges, *factors = (own.replace(offsets=None) for own in (problem.nodes, *problem.groups))
+        problem = problem.with_cliques(cliques.replace(offsets=None) for cliques in problem.cliques)
         counts = problem.counts
         off = None
         if counts is not None and multipliers is not None:
@@ -84,7 +84,7 @@ class Linearisation(Pytree):
                 counts.sums(best[0].T) - jnp.where(multipliers > 0, counts.upper, counts.lower)
             )
             counts = counts.replace(weights=counts.weights * binding[counts.rows])
-        self = cls(problem.replace(nodes=nodes, edges=edges, factors=tuple(factors), counts=counts), best)
+        self = cls(problem.replace(counts=counts), best)
         # Where ξ sits at the end of its interval, maximisers have stray entries as large as the residual.
         residual = self.highest((None, *(largest(jnp.abs(own)) for own in self.violations(best)), off))
         noise = self.on_cliques(jnp.minimum(residual + epsilon(residual), 1e-3))
@@ -131,7 +131,7 @@ class Linearisation(Pytree):
         rows = divide(mobility[0], nodes.weight).T
         counts = problem.counts
 
-        def at_the_ends(group: Edges, own: Tables) -> AtEnds:
+        def at_the_ends(group: Cliques, own: Tables) -> AtEnds:
             diagonal = edge_marginals(own, rows.shape[1]) + group.weight * at_ends(rows, group.ends)
             # A label of next to no mass moves by less than rounding, which must not be scaled up.
             return group.weight * (diagonal + epsilon(rows) * largest(diagonal))

@@ -7,19 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.arrays import divide
+from dalcrf._data.pytree import Pytree, public, static
+from dalcrf._data.scores import cliques_first, cliques_last
 from dalcrf._data.shapes import Count, EdgeRows, EndRows, Flag, NodeRows, PerClique, Scalar, Tables, Weights
+from dalcrf._kernels.ends import edge_marginals
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.sweeps import put, take
-from dalcrf._kernels.tables import cliques_first, cliques_last, divide
-from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.lagrangian import augmented_dual_gradient, multiplier_step
-from dalcrf._method.objective import Objective
-from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
-from dalcrf._method.steps import sdca_step
-from dalcrf._method.ties import tie
+from dalcrf._method.lagrangian import Objective, augmented_dual_gradient, multiplier_step, sdca_step
+from dalcrf._method.linear_maps import consistency, send_to_nodes
+from dalcrf._method.problem import Cliques, Problem, State
+from dalcrf._method.regulariser import tie
 
 Tree = TypeVar("Tree")
 
@@ -27,8 +26,8 @@ Tree = TypeVar("Tree")
 class _Data(NamedTuple):
     """What the inner loop only reads, with a row per clique. `incident` is the weight of a node's edges."""
 
-    nodes: Nodes
-    edges: Edges
+    nodes: Cliques
+    edges: Cliques
     incident: PerClique
     multipliers: EndRows
 

@@ -10,19 +10,19 @@ from functools import partial
 
 import jax.numpy as jnp
 
+from dalcrf._data.arrays import divide
 from dalcrf._data.pytree import static
 from dalcrf._data.shapes import AtEnds, Count, EdgeTables, Flag, Kept, NodeRows, PerClique, Tables
 from dalcrf._idal.solver import BlockIDAL
-from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import leading_labels, pick, place, widen
-from dalcrf._kernels.sweeps import map_blocks, scan_blocks
-from dalcrf._kernels.tables import divide, largest, total
+from dalcrf._kernels.sweeps import map_blocks, scan_blocks, scramble
+from dalcrf._kernels.tables import largest, total
 from dalcrf._method.certificate import Audit
-from dalcrf._method.consistency import send_to_nodes
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import reparametrised_scores
-from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
+from dalcrf._method.linear_maps import send_to_nodes
+from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.repair import in_simplex, refilled
 from dalcrf._method.restriction import confine, end_labels, least_multiplier, lowest_offset, pair_scores
 from dalcrf._method.roundoff import epsilon
@@ -69,7 +69,9 @@ class SlotIDAL(BlockIDAL):
         """Say whether most of the gap is on nodes that would give mass to a label which they do not keep."""
         assert audit.found is not None
 
-        def shut_out(nodes: Nodes, tables: Tables, kept: Kept, scores: Tables, gaps: PerClique) -> PerClique:
+        def shut_out(
+            nodes: Cliques, tables: Tables, kept: Kept, scores: Tables, gaps: PerClique
+        ) -> PerClique:
             outside = place(jnp.full(kept.shape, -jnp.inf, scores.dtype), kept, scores)
             return jnp.where(largest(outside) > _level(problem.entropy, nodes, tables, scores), gaps, 0)
 
@@ -98,7 +100,7 @@ def _level(entropy: Entropy, cliques: Cliques, tables: Tables, scores: Tables) -
     return total(tables * (scores + entropy.gradient(tables, cliques.degrees)))
 
 
-def _exchange(steps: Count, nodes: Nodes, tables: Tables, kept: Kept, scores: Tables) -> Kept:
+def _exchange(steps: Count, nodes: Cliques, tables: Tables, kept: Kept, scores: Tables) -> Kept:
     """Give the places of inactive labels to the best of all inactive labels. The true label stays."""
     stays = (pick(tables, kept) > 0) | ((jnp.arange(len(kept)) == 0)[:, None] & (nodes.labels >= 0))
     # At w = 0 all scores tie, and the first labels must not be every node's choice.
@@ -120,7 +122,9 @@ def _close(problem: Problem, slots: Problem, held: State, before: State) -> Stat
     nodes = in_simplex(jnp.where(held.nodes > epsilon(held.nodes) ** 0.5, held.nodes, 0))
     rows = node_rows(nodes)
 
-    def clean(received: NodeRows, block: tuple[Edges, EdgeTables, AtEnds, AtEnds]) -> tuple[NodeRows, tuple]:
+    def clean(
+        received: NodeRows, block: tuple[Cliques, EdgeTables, AtEnds, AtEnds]
+    ) -> tuple[NodeRows, tuple]:
         edges, tables, multipliers, whole = block
         ends = at_ends(rows, edges.ends)
         tables = refilled(jnp.where((ends[0] > 0)[:, None] & (ends[1] > 0), tables, 0), ends)
@@ -129,7 +133,7 @@ def _close(problem: Problem, slots: Problem, held: State, before: State) -> Stat
         counted = jnp.concatenate([whole, jnp.ones_like(whole[:, :1])], 1)
         return send_to_nodes(edges, counted, received), (tables, whole, level)
 
-    def room(cliques: Nodes, tables: Tables, kept: Kept, received: NodeRows) -> tuple[Tables, Tables]:
+    def room(cliques: Cliques, tables: Tables, kept: Kept, received: NodeRows) -> tuple[Tables, Tables]:
         """Find how far each of a node's edges could raise the multiplier of each inactive label."""
         received = node_tables(received)
         tables = widen(tables, kept, labels)
@@ -137,7 +141,7 @@ def _close(problem: Problem, slots: Problem, held: State, before: State) -> Stat
         spare = jnp.minimum(_level(entropy, cliques, tables, scores) - scores, -problem.forbidden)
         return tables, jnp.where(tables > 0, 0, spare * divide(cliques.weight, received[-1]))
 
-    def share(edges: Edges, whole: AtEnds, level: PerClique) -> AtEnds:
+    def share(edges: Cliques, whole: AtEnds, level: PerClique) -> AtEnds:
         """Set first ends halfway. The certificate then sets second ends against them."""
         more = at_ends(spare_rows, edges.ends)
         whole = whole + more

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.arrays import divide
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import (
     AtEnds,
     Count,
@@ -22,22 +22,25 @@ from dalcrf._data.shapes import (
     Weights,
 )
 from dalcrf._idal import penalties
-from dalcrf._idal.blocking import choose_layout
-from dalcrf._idal.cliques import CliqueSolver
+from dalcrf._idal.base import CliqueSolver, choose_layout
 from dalcrf._idal.counts import CountMemory, count_memory, step_under_counts
 from dalcrf._idal.drift import Drift
 from dalcrf._idal.line_search import SharedWeights, line_search, recentre
 from dalcrf._idal.start import resize
-from dalcrf._kernels.edge_tables import line_sums
-from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
+from dalcrf._kernels.ends import at_ends, edge_marginals, line_sums, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.sweeps import map_blocks, sweep, take
-from dalcrf._kernels.tables import divide, scaled, total, totals
+from dalcrf._kernels.tables import scaled, total, totals
 from dalcrf._method.certificate import Audit
-from dalcrf._method.consistency import edge_marginals, mismatch, send_to_nodes
-from dalcrf._method.lagrangian import augmented_dual_gradient, multiplier_step, reparametrised_scores
-from dalcrf._method.layout import Layout, Sizes
-from dalcrf._method.problem import Edges, Problem, State
-from dalcrf._method.steps import sdca_step
+from dalcrf._method.lagrangian import (
+    augmented_dual_gradient,
+    multiplier_step,
+    reparametrised_scores,
+    sdca_step,
+)
+from dalcrf._method.linear_maps import mismatch, send_to_nodes
+from dalcrf._method.problem import Cliques, Problem, State
+from dalcrf._planning.blocks import Layout
+from dalcrf._planning.task import Task
 from dalcrf._runtime.driver import CHUNK
 
 _OPTIMISM = 0.35  # The share of its last coupling that an edge's step allows for; the line search guards it.
@@ -103,15 +106,15 @@ class BlockIDAL(CliqueSolver):
 
     settings: IDAL
 
-    def layout(self, sizes: Sizes) -> Layout:
-        return choose_layout(sizes, self.settings.blocks, self.active)
+    def layout(self, task: Task, **options: bool) -> Layout:
+        return choose_layout(task, self.settings.blocks, self.active, **options)
 
     def adopt(self, problem: Problem, state: State) -> State:
         return resize(problem, self, state)
 
     def init(self, problem: Problem, state: State) -> State:
         """Give a starting state its memory."""
-        sides = (problem.nodes, *problem.groups)
+        sides = problem.cliques
         least = self._least(problem)
         given = self.settings.proximal
         given = given if problem.has_weights else jnp.ones((), least[0].dtype)
@@ -203,7 +206,7 @@ def _marginals(state: State) -> list[Tensor]:
 
 def _edge_step(
     problem: Problem,
-    group: tuple[Edges, Tensor],
+    group: tuple[Cliques, Tensor],
     rows: NodeRows,
     limits: penalties.Limits,
     index: Count,

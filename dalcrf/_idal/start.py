@@ -5,15 +5,16 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Kept, NodeRows, Scalar, Tables, Tensor
-from dalcrf._idal.cliques import CliqueSolver
+from dalcrf._idal.base import CliqueSolver
 from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import leading_labels, pick, place
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
-from dalcrf._kernels.tables import FORBIDDEN, largest, total
-from dalcrf._method.consistency import send_to_nodes
+from dalcrf._kernels.tables import largest, total
 from dalcrf._method.lagrangian import reparametrised_scores, scores
-from dalcrf._method.problem import Cliques, Edges, Problem, State
+from dalcrf._method.linear_maps import send_to_nodes
+from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.repair import in_simplex, refilled
 from dalcrf._method.restriction import confine, on_all_labels, restrict
 from dalcrf._runtime.engine import Multipliers
@@ -50,9 +51,7 @@ def start_inference(problem: Problem, solver: CliqueSolver, warm: Multipliers | 
     state = _zeros(problem)
     if warm is not None:
         warm = jax.tree.map(lambda own: jnp.where(jnp.isfinite(own), own, 0), warm)
-        state = state.replace(counts=warm.counts).with_groups(
-            (None, own) for own in (warm.edges, *warm.factors)
-        )
+        state = state.replace(counts=warm.counts).with_groups((None, own) for own in (warm.groups))
     return solver.init(problem, _maximisers(problem, solver.active, state, cold=warm is None))
 
 
@@ -117,7 +116,7 @@ def _at_the_truth(problem: Problem, count: int | None) -> State:
 def _maximisers(problem: Problem, count: int | None, state: State, *, cold: bool = True) -> State:
     """Give tables to a state that has only weights and multipliers, which are 0 if it is `cold`."""
 
-    def send(received: NodeRows, block: tuple[Edges, AtEnds]) -> tuple[NodeRows, None]:
+    def send(received: NodeRows, block: tuple[Cliques, AtEnds]) -> tuple[NodeRows, None]:
         return send_to_nodes(*block, received), None
 
     def node_scores(nodes: Cliques, received: NodeRows) -> Tables:
@@ -127,7 +126,7 @@ def _maximisers(problem: Problem, count: int | None, state: State, *, cold: bool
             else reparametrised_scores(nodes, state.weights[0], node_tables(received))
         )
 
-    def maximiser(weights: Tensor, group: Edges, multipliers: AtEnds) -> EdgeTables:
+    def maximiser(weights: Tensor, group: Cliques, multipliers: AtEnds) -> EdgeTables:
         own = scores(group, weights) if cold else reparametrised_scores(group, weights, multipliers)
         return problem.entropy._maximiser(own, group.degrees)
 
@@ -160,7 +159,7 @@ def _zeros(problem: Problem) -> State:
     """Return w = 0 and ξ = 0, with no tables."""
     (labels,) = problem.nodes.features.table
     zeros = partial(jnp.zeros, dtype=problem.nodes.weight.dtype)
-    weights = tuple(zeros(cliques.features.shape) for cliques in (problem.nodes, *problem.groups))
+    weights = tuple(zeros(cliques.features.shape) for cliques in problem.cliques)
     counts = problem.counts and jnp.zeros_like(problem.counts.lower)
     return State(None, None, None, weights, counts=counts).with_groups(
         (None, zeros((*group.ends.shape[:2], labels, group.ends.shape[2]))) for group in problem.groups

@@ -7,20 +7,18 @@ import numpy as np
 
 from dalcrf._data.memory import memory_limit
 from dalcrf._data.shapes import NodeRows
-from dalcrf._idal.cliques import CliqueSolver
+from dalcrf._idal.base import CliqueSolver
 from dalcrf._idal.plain import PlainSolver
 from dalcrf._idal.slots import SlotIDAL, grown
 from dalcrf._idal.solver import BlockIDAL
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.layout import TABLE_COPIES, Sizes
-from dalcrf._method.problem import State
 from dalcrf._method.roundoff import forbidden_below
-from dalcrf._method.task import Task
+from dalcrf._planning.blocks import Snapshot
+from dalcrf._planning.task import Task
 
 _FEWEST_LABELS = 20
 _FEWEST_ENTRIES = 1e7  # In all the tables. Below this, slots cost more to compile than they save.
-_LOOKUP_COST = 1  # Of one weight for one slot, in whole steps on one entry.
 _COPIES = 2  # Growing holds the old state beside the new one.
 
 
@@ -38,50 +36,37 @@ def given_store(solver: CliqueSolver, entropy: Entropy, slots: int, labels: int)
     return _in_slots(solver, kept, 0)
 
 
-def best_store(
-    solver: CliqueSolver,
-    entropy: Entropy,
-    sizes: Sizes,
-    copies: int,
-    warm: State | None = None,
-    seen: float = math.inf,
-) -> CliqueSolver:
+def best_store(solver: CliqueSolver, task: Task, copies: int, warm: Snapshot | None = None) -> CliqueSolver:
     """Use slots where they save time or must save memory. They may grow, as far as whole tables.
 
     Args:
-        copies: Of the state, that a solve holds.
-        warm: The state to start from, in blocks. Its store is kept where that can be.
-        seen: How many labels occur in training. The others are alike, so a node gives mass to all or none.
+        copies: How many of its state a solve holds.
+        warm: The state to start from. Its store is kept where that can be.
     """
-    labels = sizes.labels
-    limit = memory_limit()
-    if not _has_slots(solver, entropy) or labels < _FEWEST_LABELS:
+    labels = task.num_labels
+    edges = task.groups[0]
+    if not _has_slots(solver, task.entropy) or labels < _FEWEST_LABELS:
         return solver
+    # Forbidden pairs could leave an edge's slots with no allowed one.
+    largest = -forbidden_below(task.entropy.strength) / 2
+    if any(abs(array).max(initial=0) >= largest for array in jax.tree.leaves(edges.scores)):
+        return solver
+    room = memory_limit() / task.dtype.itemsize
     kept = math.ceil(min(2 * math.sqrt(labels), 0.3 * labels))
-    lookups = _LOOKUP_COST * sizes.features[1] * kept**2
-    quicker = sizes.edges * labels**2 >= _FEWEST_ENTRIES and lookups <= labels**2 and seen > kept
-    if warm is not None and warm.kept is not None:
-        kept = max(kept, warm.kept.shape[1])
-    elif warm is not None and warm.nodes is not None:
+    # The labels that training never sees are alike, so a node gives mass to all of them or to none.
+    seen = len(np.unique(task.labels[task.labels >= 0])) or labels
+    quicker = len(edges) * labels**2 >= _FEWEST_ENTRIES and edges.width * kept**2 <= labels**2 and seen > kept
+    if warm is not None and warm.state.kept is not None:
+        kept = max(kept, warm.state.kept.shape[1])
+    elif warm is not None and warm.state.nodes is not None:
         quicker = False
-    if not quicker and sizes.memory(copies) <= limit:
+    if not quicker and numbers_held(task, copies) <= room:
         return solver
     growths = 0
-    larger = grown(kept, labels)
-    while sizes.memory(max(copies, _COPIES), larger) <= limit:
+    larger: int | None = kept
+    while larger and numbers_held(task, max(copies, _COPIES), larger := grown(larger, labels)) <= room:
         growths += 1
-        if larger is None:
-            break
-        larger = grown(larger, labels)
     return _in_slots(solver, kept, growths)
-
-
-def inference_store(solver: CliqueSolver, task: Task) -> CliqueSolver:
-    """Return `best_store` for concrete scores. Forbidden pairs could leave slots with no allowed one."""
-    best = best_store(solver, task.entropy, task.sizes(), TABLE_COPIES)
-    limit = -forbidden_below(task.entropy.strength) / 2
-    moderate = (max(-part.min(), part.max()) < limit for part in jax.tree.leaves(task.offsets))
-    return best if best.active and all(moderate) else solver
 
 
 def slots_advice(nodes: NodeRows, kept: int) -> str:
@@ -97,3 +82,17 @@ def _in_slots(solver: CliqueSolver, kept: int, growths: int) -> SlotIDAL:
 
 def _has_slots(solver: CliqueSolver, entropy: Entropy) -> bool:
     return type(solver) is BlockIDAL and type(entropy) is Gini
+
+
+def numbers_held(task: Task, copies: int, kept: int | None = None) -> int:
+    """Estimate the peak of a solve with this many copies of its state. With slots, `kept` is R."""
+    labels = task.num_labels
+    nodes, edges, *factors = task.cliques
+    per_edge = labels**2 + 4 * labels if kept is None else kept**2 + 8 * kept + 12 * labels
+    state = len(edges) * (per_edge + 2) + (5 if kept is None else 8) * len(nodes) * labels
+    state += sum(2 * len(group) * (group.entries + 2 * len(group.table) * labels) for group in factors)
+    return (
+        copies * state
+        + sum(3 * len(group) * (group.width + 8) for group in task.cliques)
+        + 12 * task.num_weights
+    )

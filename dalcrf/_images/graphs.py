@@ -9,8 +9,7 @@ from jaxtyping import Array, Int
 
 from dalcrf._data.arrays import as_array, pad_rows
 from dalcrf._data.graph import Graph
-from dalcrf._data.public import public
-from dalcrf._data.pytree import static
+from dalcrf._data.pytree import public, static
 from dalcrf._images.pixels import as_label_image
 
 

@@ -13,7 +13,7 @@ from dalcrf._data.chains import as_size, paired
 from dalcrf._data.entry import usual_settings
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import require_memory
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 from dalcrf._data.shapes import EdgeList, Tensor
 from dalcrf._images.contrast import contrast_features
 from dalcrf._images.graphs import GridGraph

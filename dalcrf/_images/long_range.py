@@ -20,9 +20,9 @@ from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Mask, NodeRows, Scalar, Tables, Tensor
 from dalcrf._images.contrast import GOLDEN, Pixels, standardised
 from dalcrf._images.pixels import Bands, three_if_grey
-from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.fusion import out_of_place, unfused
 from dalcrf._kernels.tables import largest, scaled, total
+from dalcrf._planning.task import bucket
 from dalcrf._runtime.backends import backend_for
 
 Points = Float[Tensor, "points coordinates"]

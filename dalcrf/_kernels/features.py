@@ -1,18 +1,12 @@
 """Products of features with weights and with tables: the only code that knows dense from sparse, or types."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
-from dalcrf._data.arrays import is_traced, namespace, take_rows
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import Tensor
-from dalcrf._data.sparse import Rows, SparseRows, overflow_of, stored_values
-from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.tables import sums
 
@@ -38,30 +32,6 @@ class Features(Pytree):
     shape: tuple[int, ...] = static()
     pieces: "Features | None" = None
     owners: Int[Array, " pieces"] | None = None
-
-    @classmethod
-    def partitioned(
-        cls, rows: Rows, types: Tensor, shape: tuple[int, ...], partition: Callable[[Tensor], Tensor]
-    ) -> "Features":
-        """Cut rows into blocks. `partition` turns [cliques, ...] into [blocks, ..., slots], padded with 0."""
-        columns = partition(rows.columns) if isinstance(rows, SparseRows) else None
-        own = cls(partition(stored_values(rows)), columns, partition(types), shape)
-        if (overflow := overflow_of(rows)) is None:
-            return own
-        first, count = map(partition, overflow.spans(len(rows)))
-        xp = namespace(first, overflow)
-        slots = count.shape[1]
-        most = len(overflow.owners) if is_traced(count) else bucket(int(count.sum(1).max()))
-        # Number the pieces in the order of the slots. Each block takes the next `most`, if they are its own.
-        ends = xp.cumsum(count.ravel())
-        starts = ends - count.ravel()
-        number = starts[::slots, None] + np.arange(most)
-        slot = xp.minimum(xp.searchsorted(ends, number, side="right"), count.size - 1)
-        index = first.ravel()[slot] + number - starts[slot]
-        index = xp.where(number < ends[slots - 1 :: slots, None], index, len(overflow.owners))
-        values, columns = (take_rows(x, index, 0).swapaxes(1, 2) for x in (overflow.values, overflow.columns))
-        pieces = cls(values, columns, xp.asarray(own.types).ravel()[slot], shape)
-        return own.replace(pieces=pieces, owners=(slot % slots).astype(np.int32))
 
     @property
     def table(self) -> tuple[int, ...]:
@@ -97,10 +67,11 @@ class Features(Pytree):
     def outer_sum(self, tables: Array, factors: Array) -> Array:
         """Sum factor · features ⊗ table per type. The factors go on the smaller of the two."""
         if self.pieces is not None or len(self.values) > math.prod(self.shape[2:]):
-            return self._outer_sum(tables * factors)
-        return self.replace(values=self.values * factors)._outer_sum(tables)
+            return self.moments(tables * factors)
+        return self.replace(values=self.values * factors).moments(tables)
 
-    def _outer_sum(self, tables: Array) -> Array:
+    def moments(self, tables: Array) -> Array:
+        """Sum features ⊗ table per type."""
         types, width, *table = self.shape
         flat = tables.reshape(math.prod(table), len(self.types))
         if self._looks_up():

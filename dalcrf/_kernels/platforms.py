@@ -1,16 +1,18 @@
-"""The choice between code for a CPU and code for an accelerator.
+"""The choice between code for a CPU and code for an accelerator, and the options that XLA compiles with.
 
 A CPU wants blocks that fit its cache, and loops that stop early. An accelerator wants few large kernels, and
 makes the host wait at each conditional, and at each turn of a loop of unknown length.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
+import jax
 from jax import lax
 
-from dalcrf._data.devices import current_device
+from dalcrf._data.memory import current_device
 
 Tree = TypeVar("Tree")
 Plan = TypeVar("Plan")
@@ -20,6 +22,22 @@ _MANY_CLIQUES = 1 << 18
 
 ACCELERATED_ENTRIES = 1 << 24
 """The most entries of tables that an accelerator forms at a time."""
+
+
+# XLA leaves AVX-512 unused unless asked. Processors without it keep their own width.
+_CPU_OPTIONS: dict[str, object] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 11):
+    # XLA's older CPU code generator is still there, and compiles the solver in half the time.
+    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+_BLOCKWISE = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_llvm_disable_expensive_passes": True,
+}
+_FEWER_PASSES = {"xla_backend_optimization_level": 1}
+
+# A program holds hundreds of memory maps on CPU, and a process that has 65,530 crashes on Linux.
+_MOST_PROGRAMS = 100
+_traced: list[str] = []
 
 
 def by_platform(on_cpu: Callable[[], Tree], on_accelerator: Callable[[], Tree]) -> Tree:
@@ -40,3 +58,40 @@ def platforms_to_plan_for(traced_cliques: int) -> tuple[bool, ...]:
 def on_its_platform(function: Callable[[Plan], Tree], plans: Sequence[Plan]) -> Tree:
     """Apply a function to the right one of the plans that were made for `platforms_to_plan_for`."""
     return function(plans[0]) if len(plans) == 1 else by_platform(*(partial(function, own) for own in plans))
+
+
+def compiled(
+    function: Callable[..., Tree],
+    *,
+    blockwise: bool = False,
+    brief: bool = False,
+    donate: tuple[int, ...] = (),
+) -> Callable[..., Tree]:
+    """Like `jax.jit`, for calls from the host: JAX takes options and donated buffers only at the top level.
+
+    A `blockwise` function works on one cache-sized block at a time. XLA would share out each of its kernels
+    among the cores, and moving the block between their caches costs more than that gains. LLVM's
+    expensive passes gain it nothing either.
+
+    A `brief` function takes far longer to compile than to run. It compiles sooner still, but its sums over
+    more than 8 labels would run up to twice as long.
+    """
+    brief = brief and not jax.config.read("jax_disable_most_optimizations")  # That asks for fewer still.
+    options = _CPU_OPTIONS | (_BLOCKWISE if blockwise else {}) | (_FEWER_PASSES if brief else {})
+    if len(_traced) >= _MOST_PROGRAMS:
+        _jitted.cache_clear()
+        _traced.clear()
+    return _jitted(function, tuple(options.items()) if current_device().platform == "cpu" else (), donate)
+
+
+@functools.cache
+def _jitted(
+    function: Callable[..., Tree], options: tuple[tuple[str, object], ...], donate: tuple[int, ...]
+) -> Callable[..., Tree]:
+    # JAX keeps a function's programs for as long as the function lives, so this one is ours alone.
+    @functools.wraps(function)
+    def counted(*arguments: object, **named: object) -> Tree:
+        _traced.append(counted.__name__)
+        return function(*arguments, **named)
+
+    return jax.jit(counted, compiler_options=dict(options), donate_argnums=donate)

@@ -13,14 +13,11 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from dalcrf._data.memory import require_memory
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import Kept, Tables, Tensor
 from dalcrf._kernels.ends import IN_BOUNDS
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.fusion import unfused
-from dalcrf._kernels.pair_kinds import Agreement
-from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.tables import largest, total
 
 
@@ -109,7 +106,7 @@ class SlotFeatures(Pytree):
         if len(self.table) == 1:
             return pick(self.whole.times(weights), self.kept)
         if self.potts:
-            return jnp.where(self._equal(), _potts_weight(self.whole, weights), 0)
+            return jnp.where(self._equal(), potts_weight(self.whole, weights), 0)
         looked_up = unfused(weights.ravel().at[self._entries()].get(**IN_BOUNDS))
         parts = (table * x for table, x in zip(looked_up, self.whole.values, strict=True))
         own = sum(parts, jnp.zeros(looked_up.shape[1:], weights.dtype))
@@ -146,20 +143,14 @@ class SlotFeatures(Pytree):
         return unfused(starts[:, :, None] + unfused(self.kept[1]))
 
 
-def learned_pair_scores(features: Features, weights: Array, potts: bool) -> PairScores:
-    """Return the scores of all K² pairs, with no table where the weights are Potts."""
-    if potts:
-        return Agreement(_potts_weight(features, weights), jnp.zeros(1, weights.dtype), weights.shape[-1])
-    return Tabled(features.times(weights))
-
-
 def _scalar(features: Features) -> Features:
     return features.replace(
         shape=(*features.shape[:2], 1), pieces=features.pieces and _scalar(features.pieces)
     )
 
 
-def _potts_weight(features: Features, weights: Array) -> Array:
+def potts_weight(features: Features, weights: Array) -> Array:
+    """Return each edge's score for equal labels, under weights that are multiples of the identity."""
     return _scalar(features).times(weights[:, :, 0, :1])[0]
 
 

@@ -9,9 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int
 
-from dalcrf._data.arrays import namespace
 from dalcrf._data.shapes import Count, Tensor
-from dalcrf._kernels.blocks import scramble
 from dalcrf._kernels.fusion import in_big_loop
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 
@@ -22,7 +20,8 @@ Output = TypeVar("Output")
 Used: TypeAlias = Int[Tensor, "1"] | None  # How many blocks come before the spare ones, if there may be any.
 
 _PRIMES = np.array([1000003, 1299709, 2750159, 4256233, 5800079, 7368787, 8960453, 15485863], np.uint32)
-_PIECE = 1 << 16  # So many entries stay in the cache.
+CACHED_ENTRIES = 1 << 16
+"""So many entries stay in a CPU's cache."""
 
 
 def take(blocks: Block, index: Count) -> Block:
@@ -48,11 +47,9 @@ def put(blocks: Block, index: Count, block: Block) -> Block:
 def window(cliques: Block, first: Count, width: int) -> Block:
     """Cut some cliques out of each array with the clique axis last. One that all share stays as it is."""
 
-    def cut(array: Tensor) -> Tensor:
+    def cut(array: Array) -> Array:
         if array.shape[-1] == 1:
             return array
-        if namespace(array, first) is np:
-            return array[..., first : first + width]
         return lax.dynamic_slice_in_dim(array, first, width, -1, allow_negative_indices=False)
 
     return jax.tree.map(cut, cliques)
@@ -83,31 +80,28 @@ def map_blocks(function: Callable[..., Output], *blocks: object) -> Output:
     return scan_blocks(lambda _, block: (None, function(*block)), None, blocks)[1]
 
 
-def in_pieces(function: Callable[[Block], Output], cliques: Block, entries: int) -> Output:
+def in_pieces(function: Callable[..., Output], entries: int, *cliques: object) -> Output:
     """Apply a function that forms so many `entries` for each clique to a few cliques at a time.
 
     Its arguments and results have the clique axis last. An argument that all share has length 1 there.
     Derivatives form the entries again, and do not keep them.
     """
-    xp = namespace(cliques)
     count = max(array.shape[-1] for array in jax.tree.leaves(cliques))
-    room = ACCELERATED_ENTRIES if xp is not np and runs_on_accelerator() else _PIECE
-    size = max(room // entries, 16)
+    size = max((ACCELERATED_ENTRIES if runs_on_accelerator() else CACHED_ENTRIES) // entries, 16)
     if count <= size:
-        return function(cliques)
+        return function(*cliques)
 
+    @jax.checkpoint
     def piece(first: Count) -> Output:
-        return function(window(cliques, first, size))
+        return function(*window(cliques, first, size))
 
-    def join(pieces: Tensor) -> Tensor:
-        flat = xp.moveaxis(pieces, 0, -2).reshape(*pieces.shape[1:-1], -1)
-        return xp.concatenate([flat[..., :-size], flat[..., -(count % size or size) :]], -1)
+    def join(pieces: Array) -> Array:
+        flat = jnp.moveaxis(pieces, 0, -2).reshape(*pieces.shape[1:-1], -1)
+        return jnp.concatenate([flat[..., :-size], flat[..., -(count % size or size) :]], -1)
 
     # The last piece overlaps the one before it.
     firsts = np.minimum(np.arange(0, count, size, dtype=np.int32), count - size)
-    if xp is np:
-        return jax.tree.map(lambda *pieces: join(np.stack(pieces)), *map(piece, firsts))
-    return jax.tree.map(join, lax.map(jax.checkpoint(piece), firsts))
+    return jax.tree.map(join, lax.map(piece, firsts))
 
 
 def sweep(
@@ -133,3 +127,10 @@ def sweep(
 
     first = seed % count
     return lax.fori_loop(0 * count, count, visit, (blocks, carry, first, take(blocks, first)))[:2]
+
+
+def scramble(integers: Tensor) -> Tensor:
+    """Map integers to pseudo-random uint32 values, one to one."""
+    hashed = integers.astype(np.uint32) * np.uint32(2654435769)
+    hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)
+    return hashed ^ (hashed >> 13)

@@ -11,12 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.arrays import namespace
-from dalcrf._data.shapes import PerClique, Tables, Tensor
+from dalcrf._data.shapes import PerClique, Tables
 from dalcrf._kernels.fusion import materialised
-
-FORBIDDEN = -1e30
-"""Stands for a score of -inf. Its entry holds exactly 0, which times -inf would be NaN."""
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -62,16 +58,6 @@ def _with_few_axes(tables: Array) -> Array:
 def largest_along(array: Array, axis: int) -> Array:
     """Take the maximum along one axis, as a constant that has no derivative."""
     return _reduce((lax.stop_gradient(array),), -jnp.inf, lax.max, axis)[0]
-
-
-def two_largest(tables: Array) -> tuple[Array, Array]:
-    """Take the two highest entries along the first axis, in one pass, as constants."""
-
-    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        return lax.max(a[0], b[0]), lax.max(lax.min(a[0], b[0]), lax.max(a[1], b[1]))
-
-    tables, lowest = lax.stop_gradient(tables), jnp.full((), -jnp.inf, tables.dtype)
-    return lax.reduce((tables, jnp.full_like(tables, lowest)), (lowest, lowest), merge, (0,))
 
 
 def first_largest(tables: Array) -> Array:
@@ -123,20 +109,3 @@ def rough_power(array: Array, exponent: float) -> Array:
     bits = lax.bitcast_convert_type(array.astype(jnp.float32), jnp.int32) - one
     power = (bits.astype(jnp.float32) * exponent).astype(jnp.int32) + one
     return lax.bitcast_convert_type(power, jnp.float32).astype(array.dtype)
-
-
-def divide(numerator: Array | float, denominator: Array, otherwise: Array | float = 0.0) -> Array:
-    """Divide where the denominator is positive, with no NaN elsewhere, in derivatives either."""
-    xp = namespace(numerator, denominator, otherwise)
-    positive = denominator > 0
-    return xp.where(positive, numerator / xp.where(positive, denominator, 1), otherwise)
-
-
-def cliques_last(array: Tensor) -> Tensor:
-    """Move the clique axis from where users have it to where the maths has it."""
-    return array.transpose(*range(1, array.ndim), 0)
-
-
-def cliques_first(array: Tensor) -> Tensor:
-    """Undo `cliques_last`."""
-    return array.transpose(-1, *range(array.ndim - 1))

@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float, Int
 from dalcrf._api.checks import Checks
 from dalcrf._api.pair_arguments import as_pair_scores
 from dalcrf._data.arrays import as_array, constant, namespace, nan_unless
+from dalcrf._data.scores import finite
 from dalcrf._data.shapes import Tensor
-from dalcrf._kernels.scores import finite
 from dalcrf._layer.padded import Batch, flat
 from dalcrf._runtime.backends import backend_for
 

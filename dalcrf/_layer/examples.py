@@ -13,7 +13,7 @@ from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.shapes import Tensor
 from dalcrf._layer.padded import Batch, flat
 from dalcrf._runtime.backends import HOST, backend_for
-from dalcrf._runtime.status import Status
+from dalcrf._runtime.solver import Status
 
 LARGE = 1 << 20
 """With this many node scores, an example gains nothing from being solved beside others."""

@@ -11,7 +11,7 @@ from dalcrf._data.graph import Graph
 from dalcrf._data.shapes import EdgeRows, Mask, Tensor
 from dalcrf._layer.padded import Batch, flat
 from dalcrf._method.model import Model
-from dalcrf._method.ties import tie
+from dalcrf._method.regulariser import tie
 
 Kernel = Float[Tensor, "types features labels labels"]
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import namespace
+from dalcrf._data.arrays import divide, namespace
 from dalcrf._data.shapes import PerClique, Tables, Tensor
 from dalcrf._kernels.ends import lanes
 from dalcrf._kernels.fusion import materialised, unfused
-from dalcrf._kernels.tables import divide, total, totals
+from dalcrf._kernels.tables import total, totals
 from dalcrf._messages.potentials import DEAD, Marginals
 from dalcrf._messages.sweep import Sweeper
 

@@ -11,18 +11,18 @@ up. Tables are formed a few at a time, and none is kept.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.shapes import Flag, PerClique, Scalar, Tables, Tensor
-from dalcrf._kernels.edge_tables import axis_sums, outer_sum
-from dalcrf._kernels.ends import IN_BOUNDS, lanes
+from dalcrf._kernels.ends import IN_BOUNDS, axis_sums, lanes, outer_sum
 from dalcrf._kernels.exponentials import log_alone, softmax_and_logs
 from dalcrf._kernels.sweeps import in_pieces
 from dalcrf._kernels.tables import largest, total, totals
-from dalcrf._messages.potentials import DEAD, Cliques, Marginals, Network, cavity
+from dalcrf._messages.potentials import DEAD, Marginals, Network, TemperedCliques, cavity
 from dalcrf._messages.timetable import Timetable
 from dalcrf._method.repair import repair
 from dalcrf._method.roundoff import epsilon, exp_log_error
@@ -67,7 +67,9 @@ def cavities_of(timetable: Timetable, marginals: Marginals, messages: Tables) ->
     return cavity(lanes(marginals.logs, timetable.receivers), messages)
 
 
-def surroundings(cliques: Cliques, slots: Tensor, marginals: Tables, cavities: Tables) -> Surroundings:
+def surroundings(
+    cliques: TemperedCliques, slots: Tensor, marginals: Tables, cavities: Tables
+) -> Surroundings:
     """Look up the nodes' marginals and the slots' cavities, in the order of a group's cliques."""
     return Surroundings(
         cavities=tuple(
@@ -79,7 +81,7 @@ def surroundings(cliques: Cliques, slots: Tensor, marginals: Tables, cavities: T
     )
 
 
-def table(cliques: Cliques, cavities: Sequence[Tables]) -> Softmax:
+def table(cliques: TemperedCliques, cavities: Sequence[Tables]) -> Softmax:
     """Form p. A clique that allows nothing gets the uniform table."""
     logits = jnp.maximum(cliques.scores.cooled(cliques.heat) + outer_sum(*cavities), DEAD)
     values, logs = softmax_and_logs(logits)
@@ -87,7 +89,7 @@ def table(cliques: Cliques, cavities: Sequence[Tables]) -> Softmax:
 
 
 def repaired(
-    cliques: Cliques, tables: Tables, ends: Surroundings, forbidden: Scalar | None
+    cliques: TemperedCliques, tables: Tables, ends: Surroundings, forbidden: Scalar | None
 ) -> tuple[Tables, Flag]:
     """Make tables agree with their nodes. Also mark those that are skipped, to spare a forbidden entry."""
     agreeing = repair(tables, axis_sums((tables,), 0), ends.marginals)
@@ -110,9 +112,7 @@ def examine(network: Network, messages: Tables, *, with_gap: bool = True) -> Fin
     for cliques, slots in zip(potentials.groups, timetable.slots, strict=True):
         ends = surroundings(cliques, slots, marginals.tables, cavities)
         own = in_pieces(
-            lambda piece: _examine_cliques(*piece, potentials.forbidden, with_gap),
-            (cliques, ends),
-            math.prod(cliques.shape),
+            partial(_examine_cliques, potentials.forbidden, with_gap), math.prod(cliques.shape), cliques, ends
         )
         first = cliques.nodes[0]
         heat = cliques.weight * cliques.heat
@@ -124,7 +124,7 @@ def examine(network: Network, messages: Tables, *, with_gap: bool = True) -> Fin
 
 
 def _examine_cliques(
-    cliques: Cliques, ends: Surroundings, forbidden: Scalar | None, with_gap: bool
+    forbidden: Scalar | None, with_gap: bool, cliques: TemperedCliques, ends: Surroundings
 ) -> Findings:
     """Return each clique's findings, with its sums per unit of a · t."""
     own = table(cliques, ends.cavities)

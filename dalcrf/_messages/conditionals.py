@@ -14,13 +14,12 @@ from jax import Array, lax
 
 from dalcrf._data.arrays import constant
 from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scalar, Tables
-from dalcrf._kernels.edge_tables import outer, padded_line
-from dalcrf._kernels.ends import add_in_lanes, lanes
+from dalcrf._kernels.ends import add_in_lanes, lanes, outer, padded_line
 from dalcrf._kernels.exponentials import softmax_and_logs
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 from dalcrf._kernels.sweeps import in_pieces, window
 from dalcrf._kernels.tables import first_largest, largest, sums, total
-from dalcrf._messages.potentials import DEAD, Cliques, Network, Potentials, entropy
+from dalcrf._messages.potentials import DEAD, Network, Potentials, TemperedCliques, entropy
 from dalcrf._messages.sweep import Sweeper
 from dalcrf._messages.timetable import Route, Timetable, each_chunk, each_turn
 from dalcrf._method.roundoff import accurate_sum, epsilon, exp_log_error
@@ -37,14 +36,13 @@ def mean_field_bound(potentials: Potentials, timetable: Timetable, start: Labels
     """Return a lower bound on log Z: ⟨θ, ⊗ μ⟩ + Σ H(μ), at the μ to which a labelling leads."""
     marginals = _mean_field(Sweeper.of(Network.of(constant(potentials), timetable)), start)
 
-    def expected_score(piece: tuple[Cliques, list[Tables]]) -> PerClique:
-        cliques, ends = piece
+    def expected_score(cliques: TemperedCliques, ends: list[Tables]) -> PerClique:
         return cliques.weight * total(cliques.scores.tables() * outer(*ends))
 
     terms = [potentials.weight * total(marginals * potentials.scores), potentials.weight * entropy(marginals)]
     for cliques in potentials.groups:
         ends = _at_ends(marginals, cliques.nodes, cliques.shape)
-        terms.append(in_pieces(expected_score, (cliques, ends), math.prod(cliques.shape)))
+        terms.append(in_pieces(expected_score, math.prod(cliques.shape), cliques, ends))
     value, rounding = accurate_sum(jnp.concatenate(terms))
     # Each table of μ adds up to 1 only within its rounding.
     rounding += 2 * epsilon(value) * potentials.weight.sum()

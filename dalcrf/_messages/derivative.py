@@ -15,67 +15,48 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import constant
-from dalcrf._data.entry import usual_settings
+from dalcrf._data.arrays import constant, divide
 from dalcrf._data.shapes import PerClique, Scalar, Tables
-from dalcrf._kernels.edge_tables import axis_sums, padded_line
-from dalcrf._kernels.ends import lanes
+from dalcrf._kernels.ends import axis_sums, lanes, padded_line
 from dalcrf._kernels.sweeps import in_pieces
-from dalcrf._kernels.tables import divide, total
+from dalcrf._kernels.tables import total
 from dalcrf._messages.certificate import Surroundings, cavities_of, repaired, surroundings, table
-from dalcrf._messages.potentials import DEAD, Cliques, Marginals, Network, Potentials, entropy
+from dalcrf._messages.potentials import DEAD, Marginals, Network, Potentials, TemperedCliques, entropy
 from dalcrf._messages.sweep import Sweeper
 from dalcrf._messages.timetable import Timetable
 from dalcrf._method.roundoff import epsilon
-from dalcrf._runtime import krylov
+from dalcrf._runtime.derivatives import conjugate_residuals, self_adjoint, with_derivative
 
 _MEMORY, _MOST_STEPS = 24, 2400  # The directions that the linear solve keeps, and those that it may try.
 _TINY = 1e-30  # A label with less probability does not move.
 
 
-class Solution(NamedTuple):
+class FixedPoint(NamedTuple):
     """The nodes' marginals [K, nodes], and the cavities [K, slots]."""
 
     nodes: Tables
     cavities: Tables
 
 
-@jax.custom_jvp
-def solution(potentials: Potentials, timetable: Timetable, messages: Tables) -> Solution:
-    """Read the solution from messages that have settled."""
-    marginals = Marginals.of(Network.of(potentials, timetable).beliefs(messages))
-    return Solution(nodes=marginals.tables, cavities=cavities_of(timetable, marginals, messages))
-
-
-@solution.defjvp
-@usual_settings()
-def _solution_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
-    return solution(*primals), _solution_tangent(*primals, tangents[0])
-
-
-def clique_tables(potentials: Potentials, timetable: Timetable, found: Solution) -> list[Tables]:
+def clique_tables(potentials: Potentials, timetable: Timetable, found: FixedPoint) -> list[Tables]:
     """Return each group's tables. They are repaired, and move as they would without that."""
     return _over_cliques(partial(_tables, potentials.forbidden), potentials, timetable, found)
 
 
-@jax.custom_jvp
-def optimal_value(potentials: Potentials, timetable: Timetable, messages: Tables, value: Scalar) -> Scalar:
-    """Return `value`, with the derivative of the objective at the solution, by Danskin's theorem."""
-    return value
-
-
-@optimal_value.defjvp
-@usual_settings()
-def _optimal_value_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
-    potentials, timetable, _, _ = primals
-    return optimal_value(*primals), _value_tangent(potentials, timetable, solution(*primals[:3]), tangents[0])
+def fixed_point_value(
+    potentials: Potentials, timetable: Timetable, messages: Tables, value: Scalar
+) -> Scalar:
+    """Return `value`, with the derivative of the objective at the fixed point, by Danskin's theorem."""
+    return with_derivative(value, _value_tangent, potentials, timetable, messages)
 
 
 @jax.jit
 def _value_tangent(
-    potentials: Potentials, timetable: Timetable, found: Solution, tangent: Potentials
+    potentials: Potentials, tangent: Potentials, timetable: Timetable, messages: Tables
 ) -> Scalar:
-    def terms(moving: Cliques, held: Cliques, ends: Surroundings) -> PerClique:
+    found = fixed_point(potentials, timetable, messages)
+
+    def terms(moving: TemperedCliques, held: TemperedCliques, ends: Surroundings) -> PerClique:
         tables = _tables(potentials.forbidden, held, ends)
         return moving.weight * (total(tables * moving.scores.tables()) + held.heat * entropy(tables))
 
@@ -84,40 +65,41 @@ def _value_tangent(
         heat = network.mass - timetable.onto_nodes(network.heat)
         value = (moving.weight * total(found.nodes * moving.scores) + heat * entropy(found.nodes)).sum()
         for own, held, slots in zip(moving.groups, potentials.groups, timetable.slots, strict=True):
-            pieces = own, held, surroundings(held, slots, *found)
-            value += in_pieces(lambda piece: terms(*piece), pieces, math.prod(held.shape)).sum()
+            value += in_pieces(
+                terms, math.prod(held.shape), own, held, surroundings(held, slots, *found)
+            ).sum()
         return value
 
     return jax.jvp(objective, (potentials,), (tangent,))[1]
 
 
 @jax.jit
-def _solution_tangent(
-    inputs: Potentials, timetable: Timetable, messages: Tables, tangent: Potentials
-) -> Solution:
+def _fixed_point_tangent(
+    inputs: Potentials, tangent: Potentials, timetable: Timetable, messages: Tables
+) -> FixedPoint:
     potentials = constant(inputs)
     network = Network.of(potentials, timetable)
     marginals = Marginals.of(network.beliefs(messages))
-    found = Solution(nodes=marginals.tables, cavities=cavities_of(timetable, marginals, messages))
+    found = fixed_point(potentials, timetable, messages)
     alive = marginals.tables > _TINY
 
-    def lines(cliques: Cliques, ends: Surroundings) -> list[Tables]:
+    def lines(cliques: TemperedCliques, ends: Surroundings) -> list[Tables]:
         tables = table(cliques, ends.cavities).values
         return [padded_line(axis_sums((tables,), axis)[0], len(messages)) for axis in range(tables.ndim - 1)]
 
-    def gradient(moving: Potentials) -> Solution:
+    def gradient(moving: Potentials) -> FixedPoint:
         """Return the part of the stationary function's gradient that can change, in μ and in x."""
         moved = Network.of(moving, timetable)
         received = timetable.onto_nodes(moved.heat * jnp.where(messages > DEAD, messages, 0))
         on_nodes = moving.weight * moving.scores + received - moved.mass * marginals.logs
         on_slots = timetable.in_slots(_over_cliques(lines, moving, timetable, found))
-        return Solution(nodes=jnp.where(alive, on_nodes, 0), cavities=network.heat * on_slots)
+        return FixedPoint(nodes=jnp.where(alive, on_nodes, 0), cavities=network.heat * on_slots)
 
     held, forces = jax.jvp(gradient, (potentials,), (tangent,))
-    return krylov.self_adjoint(partial(_response, network, messages, held.cavities), forces, inputs)
+    return self_adjoint(partial(_response, network, messages, held.cavities), forces, inputs)
 
 
-def _response(network: Network, messages: Tables, sent_mass: Tables, forces: Solution) -> Solution:
+def _response(network: Network, messages: Tables, sent_mass: Tables, forces: FixedPoint) -> FixedPoint:
     """Solve for the change that keeps the messages a fixed point. It is NaN if the solve fails."""
     sweeper = Sweeper.of(network)
     marginals = Marginals.of(network.beliefs(messages))
@@ -144,32 +126,37 @@ def _response(network: Network, messages: Tables, sent_mass: Tables, forces: Sol
 
     direct = next_change(base_change, bias, jnp.zeros_like(messages))
     eps = epsilon(messages)
-    found = krylov.solve(
+    found = conjugate_residuals(
         unexplained, direct, memory=_MEMORY, steps=_MOST_STEPS, aim=eps**0.75, limit=eps**0.4
     )
     change = found * divide(1.0, unit)
     beliefs = belief_change(base_change, change)
     beliefs = beliefs - total(marginals.tables * beliefs)
     cavities = jnp.where(unit > 0, lanes(beliefs, network.timetable.receivers) - change, 0)
-    return Solution(nodes=marginals.tables * beliefs, cavities=cavities)
+    return FixedPoint(nodes=marginals.tables * beliefs, cavities=cavities)
 
 
 def _over_cliques(
-    function: Callable[[Cliques, Surroundings], Any],
+    function: Callable[[TemperedCliques, Surroundings], Any],
     potentials: Potentials,
     timetable: Timetable,
-    found: Solution,
+    found: FixedPoint,
 ) -> list[Any]:
     """Apply a function that forms tables to each group, a few cliques at a time."""
     return [
-        in_pieces(
-            lambda piece: function(*piece), (own, surroundings(own, slots, *found)), math.prod(own.shape)
-        )
+        in_pieces(function, math.prod(own.shape), own, surroundings(own, slots, *found))
         for own, slots in zip(potentials.groups, timetable.slots, strict=True)
     ]
 
 
-def _tables(forbidden: Scalar | None, cliques: Cliques, ends: Surroundings) -> Tables:
+def _tables(forbidden: Scalar | None, cliques: TemperedCliques, ends: Surroundings) -> Tables:
     tables = table(cliques, ends.cavities).values
     agreeing = repaired(*constant((cliques, tables, ends, forbidden)))[0]
     return agreeing + (tables - constant(tables))
+
+
+def fixed_point(potentials: Potentials, timetable: Timetable, messages: Tables) -> FixedPoint:
+    """Read the marginals and the cavities from messages that have settled."""
+    marginals = Marginals.of(Network.of(constant(potentials), timetable).beliefs(messages))
+    point = FixedPoint(nodes=marginals.tables, cavities=cavities_of(timetable, marginals, messages))
+    return with_derivative(point, _fixed_point_tangent, potentials, timetable, messages)

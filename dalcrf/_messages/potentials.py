@@ -8,22 +8,23 @@ node's `mass` is the sum of a · t over itself and its cliques.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
+from dalcrf._data.arrays import divide
 from dalcrf._data.pytree import Pytree
+from dalcrf._data.scores import FORBIDDEN, scale
 from dalcrf._data.shapes import Ends, PerClique, Scalar, Tables
 from dalcrf._kernels.ends import lanes
 from dalcrf._kernels.exponentials import log_alone, softmax_and_logs
-from dalcrf._kernels.pair_scores import PairScores, scale
-from dalcrf._kernels.tables import FORBIDDEN, divide, largest, total
+from dalcrf._kernels.tables import largest, total
 from dalcrf._messages.timetable import Timetable
+from dalcrf._method.pair_scores import PairScores
 
 DEAD = -1e20
 """A logarithm below this is that of a label which no point of the polytope gives any probability."""
 
 
-class Cliques(Pytree):
+class TemperedCliques(Pytree):
     """The edges, or a group of factors, with the clique axis last.
 
     Attributes:
@@ -41,7 +42,7 @@ class Cliques(Pytree):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of a table."""
-        return jax.eval_shape(lambda scores: scores.tables(), self.scores).shape[:-1]
+        return self.scores.table
 
     @property
     def heat(self) -> PerClique | float:
@@ -64,7 +65,7 @@ class Potentials(Pytree):
     scores: Tables
     weight: PerClique
     temperature: PerClique | None
-    groups: tuple[Cliques, ...]
+    groups: tuple[TemperedCliques, ...]
     forbidden: Scalar | None = None
     lowest: Scalar | None = None
 

@@ -21,7 +21,7 @@ from dalcrf._runtime.solver import Solver
 _FEW_ENTRIES = 1 << 18
 
 
-class Problem(NamedTuple):
+class MessageProblem(NamedTuple):
     """Potentials, their timetable, and the gap that each component may have, at its root."""
 
     potentials: Potentials
@@ -68,16 +68,18 @@ class Sweeps(Solver[Any, Iterate]):
     def opening(self) -> Count:
         return self.first_steps
 
-    def brief(self, problem: Problem) -> bool:
+    def brief(self, problem: MessageProblem) -> bool:
         return len(problem.timetable.receivers) * len(problem.potentials.scores) ** 2 <= _FEW_ENTRIES
 
-    def chunk(self, problem: Problem, state: Iterate, steps: Callable[[Any, Iterate], Iterate]) -> Iterate:
+    def chunk(
+        self, problem: MessageProblem, state: Iterate, steps: Callable[[Any, Iterate], Iterate]
+    ) -> Iterate:
         return steps(Sweeper.of(Network.of(problem.potentials, problem.timetable)), state)
 
     def step(self, sweeper: Sweeper, state: Iterate, seed: Seed) -> Iterate:
         return state._replace(search=accelerated_sweep(sweeper, self.kind, state.search))
 
-    def certify(self, problem: Problem, state: Iterate) -> Audit:
+    def certify(self, problem: MessageProblem, state: Iterate) -> Audit:
         timetable = problem.timetable
         messages = state.search.messages
         network = Network.of(problem.potentials, timetable)
@@ -110,7 +112,7 @@ class Sweeps(Solver[Any, Iterate]):
             found=(messages, found),
         )
 
-    def review(self, problem: Problem, state: Iterate, audit: Audit, steps: Count) -> Iterate:
+    def review(self, problem: MessageProblem, state: Iterate, audit: Audit, steps: Count) -> Iterate:
         """Hold the components still that are solved, since mixing may undo that for a while."""
         messages, findings = audit.found
         solved = (audit.gaps <= problem.allowed / 2) & (audit.unrepaired <= problem.tolerance)

@@ -18,12 +18,12 @@ from dalcrf._data.graph import at_nodes
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scopes, Tensor
-from dalcrf._kernels.blocks import bucket
 from dalcrf._kernels.ends import add_in_lanes, lanes
 from dalcrf._kernels.fusion import in_big_loop
-from dalcrf._kernels.orders import Order, breadth_first, colouring
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, by_platform, runs_on_accelerator
 from dalcrf._method.roundoff import HUB_DEGREE, accurate_sums_by
+from dalcrf._planning.orders import Order, breadth_first, colouring
+from dalcrf._planning.task import bucket
 
 _CACHED_ENTRIES = 1 << 15  # The most entries of tables that a CPU forms at a time.
 _NARROWEST, _WIDEST = 16, 1024  # On a CPU, the messages to send at a time.

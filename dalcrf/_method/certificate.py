@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.public import public
+from dalcrf._data.arrays import divide
+from dalcrf._data.pytree import public
 from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Tables, Tensor, Weights
 from dalcrf._kernels.ends import IN_BOUNDS, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import pick
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
-from dalcrf._kernels.tables import divide, largest, scaled, total, totals
-from dalcrf._method.consistency import send_to_nodes
+from dalcrf._kernels.tables import largest, scaled, total, totals
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, reparametrised_scores
-from dalcrf._method.moments import moment_errors
-from dalcrf._method.problem import Cliques, Edges, Nodes, Problem, State
+from dalcrf._method.linear_maps import moment_errors, send_to_nodes
+from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.repair import in_simplex, repair_block
 from dalcrf._method.restriction import covering_multipliers, end_labels, misplaced, on_all_labels, restrict
 from dalcrf._method.roundoff import accurate_sum, epsilon, exp_log_error, weight_noise, widened
@@ -126,7 +126,7 @@ class _Peaks(NamedTuple):
     softness: Tensor
 
 
-_EdgeBlock = tuple[Edges, Edges | None, EdgeTables, AtEnds]
+_EdgeBlock = tuple[Cliques, Cliques | None, EdgeTables, AtEnds]
 
 
 def certify(problem: Problem, state: State) -> Audit:
@@ -159,7 +159,7 @@ def certify(problem: Problem, state: State) -> Audit:
         carry = send_to_nodes(edges, whole, received), parts, errors, repaired_errors
         return carry, (_summary(edges.weight, terms, peaks), slots and whole)
 
-    def node_block(carry: tuple[Tensor, ...], block: tuple[Nodes, Tables, NodeRows]) -> tuple[tuple, tuple]:
+    def node_block(carry: tuple[Tensor, ...], block: tuple[Cliques, Tables, NodeRows]) -> tuple[tuple, tuple]:
         parts, errors = carry
         cliques, tables, received = block
         whole = node_tables(received)
@@ -239,7 +239,7 @@ def _clique_terms(
 
 
 def _edge_terms(
-    problem: Problem, edges: Edges, tables: EdgeTables, multipliers: AtEnds, rows: NodeRows, weights: Tensor
+    problem: Problem, edges: Cliques, tables: EdgeTables, multipliers: AtEnds, rows: NodeRows, weights: Tensor
 ) -> tuple[EdgeTables, _Terms, _Peaks]:
     """Repair and evaluate a block. An edge that cannot be repaired pays ⟨ξ, Aμ⟩ in place of that."""
     repaired, skipped, violation = repair_block(edges, tables, rows, problem.forbidden)

@@ -1,4 +1,4 @@
-"""The scores θ, the dual D, the augmented dual D_ρ and its gradient.
+"""The scores θ, the dual D, the augmented dual D_ρ, and the two steps that IDAL takes on it.
 
     D(μ)      = -Σ f*_c(μ_c) + ⟨offsets, μ - y⟩ - r*(-Ψ(μ - y))
     D_ρ(μ, ξ) = D(μ) - ⟨ξ, Aμ⟩ - ‖Aμ‖² / 2ρ
@@ -7,12 +7,16 @@ A clique's weight multiplies all its terms. `penalty_weight` is 1/ρ, and r* the
 which without λ₁ is ‖·‖² / 2λ.
 """
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, PerClique, Scalar, Tables, Tensor, Weights
+from jax import Array
+
+from dalcrf._data.pytree import Pytree, public
+from dalcrf._data.scores import cliques_first, cliques_last
+from dalcrf._data.shapes import AtEnds, Degrees, EdgeTables, PerClique, Scalar, Tables, Tensor, Weights
+from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import total
-from dalcrf._method.consistency import consistency, consistency_adjoint
-from dalcrf._method.entropy import Entropy
-from dalcrf._method.moments import moment_errors, moments_adjoint
-from dalcrf._method.problem import Cliques, Edges, Nodes, Problem
+from dalcrf._method.entropy import Entropy, Move
+from dalcrf._method.linear_maps import consistency, consistency_adjoint, moment_errors, moments_adjoint
+from dalcrf._method.problem import Cliques, Problem
 from dalcrf._method.regulariser import Regulariser
 
 
@@ -47,7 +51,7 @@ def dual(terms: Scalar, errors: Weights, regulariser: Regulariser) -> Scalar:
 
 def augmented_dual(
     problem: Problem,
-    block: tuple[Nodes, Edges],
+    block: tuple[Cliques, ...],
     tables: tuple[Tables, EdgeTables],
     multipliers: AtEnds,
     penalty_weight: Scalar,
@@ -74,3 +78,46 @@ def augmented_dual_gradient(
 ) -> Tables:
     """Return θ - Aᵀ(ξ + Aμ/ρ): the gradient of D_ρ in these cliques' tables, less that of -f*_c."""
     return reparametrised_scores(cliques, weights, multiplier_step(multipliers, violation, penalty_weight))
+
+
+def sdca_step(
+    entropy: Entropy, tables: Tables, gradient: Tables, curvature: PerClique, degrees: Degrees
+) -> Move:
+    """Propose μ_c ← argmax ⟨gradient, m⟩ - f*_c(m) - L_c/2 · distance(m, μ_c)², the proximal map of f*_c.
+
+    Args:
+        entropy: It gives f*_c, and the distance.
+        tables: μ_c, for any number of cliques of which no two share a row of A.
+        gradient: The `augmented_dual_gradient`.
+        curvature: L_c, which the step meets through the weights and through Aμ.
+        degrees: As the entropy takes them.
+    """
+    return entropy._prox(tables, gradient, curvature, degrees)
+
+
+@public("dalcrf.ops")
+class Objective(Pytree):
+    """The dual of a learning problem, as functions of node tables [nodes, K] and edge tables [edges, K, K].
+
+    Masked cliques keep their places, and add nothing. Features may have been rotated, so only `weights`
+    should be trusted to give weights in the basis that the certificate expects.
+    """
+
+    _problem: Problem
+
+    def weights(self, nodes: Array, edges: Array) -> Weights:
+        """Return w(μ) = -Ψ(μ - y) / λ."""
+        on_nodes, on_edges = map(moment_errors, self._block(), map(cliques_last, (nodes, edges)))
+        return self._problem.regulariser.maximiser((on_nodes, on_edges))
+
+    def consistency(self, nodes: Array, edges: Array) -> Array:
+        """Return Aμ as [edges, 2, K], which is 0 on masked edges."""
+        return cliques_first(consistency(self._block()[1], nodes, cliques_last(edges)))
+
+    def augmented_dual(self, nodes: Array, edges: Array, multipliers: Array, penalty: float | Array) -> Array:
+        """Return D_ρ(μ, ξ), in which each edge's constraint terms carry the edge's weight."""
+        tables = cliques_last(nodes), cliques_last(edges)
+        return augmented_dual(self._problem, self._block(), tables, cliques_last(multipliers), 1 / penalty)
+
+    def _block(self) -> tuple[Cliques, ...]:
+        return take(self._problem.cliques, 0)

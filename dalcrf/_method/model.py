@@ -6,8 +6,7 @@ from jaxtyping import Array, Float
 
 from dalcrf._data.arrays import as_array, as_floats
 from dalcrf._data.columns import Names
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import Weights
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy

@@ -7,24 +7,22 @@ features and no labels: the offsets are then the whole scores.
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from dalcrf._data.public import public
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights
+from dalcrf._data.pytree import Pytree, public, static
+from dalcrf._data.shapes import Ends, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.pair_scores import PairScores
 from dalcrf._kernels.slots import SlotFeatures
 from dalcrf._kernels.sweeps import Used
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.regulariser import Regulariser
-from dalcrf._method.ties import tie
+from dalcrf._method.pair_scores import PairScores
+from dalcrf._method.regulariser import Regulariser, tie
 
 Sums = TypeVar("Sums")
 
@@ -38,6 +36,9 @@ class Cliques(Pytree):
         features: x.
         labels: The index of the true entry in each flattened table, or -1.
         component: In inference, the number of each clique's connected component.
+        ends: The places of each edge's or factor's nodes among the `node_rows`. The nodes have None.
+        offsets: The fixed scores, if there are any.
+        forbids: Whether those of an edge or factor may forbid an entry.
         ties: One of `TIES` for all features, or one for each.
         used: The number of blocks that hold cliques, if spare ones may follow.
     """
@@ -47,8 +48,11 @@ class Cliques(Pytree):
     features: Features | SlotFeatures
     labels: Int[Array, "blocks cliques"]
     component: Int[Array, "blocks cliques"] | None
-    ties: tuple[str, ...] = static()
+    ends: Ends
     used: Used
+    ties: tuple[str, ...] = static()
+    forbids: bool = static()
+    offsets: PairScores | None = None
 
     @property
     def blocks(self) -> Scalar | int:
@@ -57,33 +61,13 @@ class Cliques(Pytree):
 
     def fixed_scores(self) -> Tables | None:
         """Return the offsets, if there are any."""
-        raise NotImplementedError
+        return None if self.offsets is None else self.offsets.tables()
 
     def truth(self) -> Tables:
         """Return y, the one-hot tables of the true labels."""
         table = self.features.table
         entries = jnp.arange(math.prod(table), dtype=self.labels.dtype).reshape(*table, 1)
         return (entries == self.labels).astype(self.weight.dtype)
-
-
-class Nodes(Cliques):
-    """The node cliques."""
-
-    offsets: Float[Array, "blocks labels nodes"] | None
-
-    def fixed_scores(self) -> Tables | None:
-        return self.offsets
-
-
-class Edges(Cliques):
-    """A group of cliques over n nodes: the edges, or factors. `ends` places those among `node_rows`."""
-
-    offsets: PairScores | None
-    ends: Int[Array, "blocks ends cliques"]
-    forbids: bool = static(default=False)
-
-    def fixed_scores(self) -> Tables | None:
-        return None if self.offsets is None else self.offsets.tables()
 
 
 class Shared:
@@ -111,32 +95,25 @@ class Problem(Pytree, Shared):
 
     Attributes:
         nodes: The node cliques.
-        edges: The edge cliques.
+        groups: The edges, and then each group of factors.
         entropy: h.
         regulariser: r.
         gram: The diagonal of M = Σ a x xᵀ per type, shaped to broadcast against the weights.
         raw_gram: Likewise, for the size of the user's own features that went into each rotated one.
         forbidden: An entry that scores below this, where its table's best is 0, counts as -inf in the repair.
         axis: The mesh axis along which examples are sharded, if any.
-        factors: The groups after the edges.
         counts: Hard constraints, whose nodes are places among `node_rows`. They are not cut into blocks.
     """
 
-    nodes: Nodes
-    edges: Edges
+    nodes: Cliques
+    groups: tuple[Cliques, ...]
     entropy: Entropy
     regulariser: Regulariser
     gram: Weights
     raw_gram: Weights
     forbidden: Scalar
     axis: str | None = static(default=None)
-    factors: tuple[Edges, ...] = ()
     counts: Counts | None = None
-
-    @property
-    def groups(self) -> tuple[Edges, ...]:
-        """The edges, and then the factors."""
-        return self.edges, *self.factors
 
     @property
     def has_weights(self) -> bool:
@@ -146,6 +123,21 @@ class Problem(Pytree, Shared):
     def tied(self, weights: Weights) -> Weights:
         """Project weights onto the subspace that the ties allow."""
         return weights[0], tie(weights[1], self.edges.ties), *weights[2:]
+
+    @property
+    def cliques(self) -> tuple[Cliques, ...]:
+        """The nodes, and then the groups."""
+        return self.nodes, *self.groups
+
+    @property
+    def edges(self) -> Cliques:
+        """The first of the groups."""
+        return self.groups[0]
+
+    def with_cliques(self, cliques: Iterable[Cliques]) -> "Problem":
+        """Replace the `cliques`."""
+        nodes, *groups = cliques
+        return self.replace(nodes=nodes, groups=tuple(groups))
 
 
 @public("dalcrf.ops")
@@ -182,9 +174,14 @@ class State(Pytree):
         (edges, multipliers), *factors = groups
         return self.replace(edges=edges, multipliers=multipliers, factors=tuple(factors))
 
-    def map_tables(self, function: Callable[[Tensor], Tensor]) -> "State":
-        """Apply a function to every array that has an entry for each node or each edge."""
-        names = "nodes", "edges", "multipliers", "kept"
-        return self._assemble(
-            **(vars(self) | {name: jax.tree.map(function, getattr(self, name)) for name in names})
-        )
+    def map_cliques(self, function: Callable[..., Tensor], details: Iterable[Any]) -> "State":
+        """Apply `function(array, detail)` to all tables, multipliers and kept labels.
+
+        There is a detail for the nodes, and then one for each group.
+        """
+
+        def mapped(arrays: tuple, detail: Any) -> tuple:
+            return jax.tree.map(lambda array: function(array, detail), arrays)
+
+        (nodes, kept), *groups = map(mapped, ((self.nodes, self.kept), *self.groups), details)
+        return self.replace(nodes=nodes, kept=kept).with_groups(groups)

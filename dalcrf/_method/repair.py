@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from dalcrf._data.arrays import divide
 from dalcrf._data.shapes import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tensor
-from dalcrf._kernels.edge_tables import axis_sums, outer, scale_axis
-from dalcrf._kernels.ends import at_ends, node_rows
+from dalcrf._kernels.ends import at_ends, axis_sums, edge_marginals, node_rows, outer, scale_axis
 from dalcrf._kernels.sweeps import map_blocks
-from dalcrf._kernels.tables import divide, scaled, total
-from dalcrf._method.consistency import edge_marginals, mismatch
-from dalcrf._method.problem import Edges, Problem, State
+from dalcrf._kernels.tables import scaled, total
+from dalcrf._method.linear_maps import mismatch
+from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.restriction import confine, on_all_labels
 
 _MOST_GROWTH = 1e3
@@ -60,7 +60,7 @@ def repair(tables: EdgeTables, marginals: AtEnds, nodes: AtEnds) -> EdgeTables:
     return tables + outer(first, *(divide(lack, total(lack)) for lack in others))
 
 
-def repair_block(edges: Edges, tables: EdgeTables, rows: NodeRows, forbidden: Scalar) -> Repair:
+def repair_block(edges: Cliques, tables: EdgeTables, rows: NodeRows, forbidden: Scalar) -> Repair:
     """Repair tables that are not negative. An entry that scores below `forbidden` must not gain any mass."""
     marginals = edge_marginals(tables, rows.shape[1])
     nodes = at_ends(rows, edges.ends)
@@ -78,7 +78,7 @@ def feasible_point(problem: Problem, state: State) -> State:
     nodes = in_simplex(own.nodes)
     rows = node_rows(nodes)
 
-    def block(edges: Edges, tables: EdgeTables) -> EdgeTables:
+    def block(edges: Cliques, tables: EdgeTables) -> EdgeTables:
         return repair_block(edges, jnp.maximum(tables, 0), rows, problem.forbidden).tables
 
     return state.replace(

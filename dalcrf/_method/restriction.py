@@ -8,20 +8,24 @@ should have been kept shows.
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
+from jax import Array
 
+from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.shapes import AtEnds, EdgeTables, Kept, Mask, NodeRows, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.ends import at_ends, node_rows
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.pair_scores import PairScores, Tabled
 from dalcrf._kernels.products import top
-from dalcrf._kernels.slots import SlotFeatures, learned_pair_scores, pick, slot_labels, widen
+from dalcrf._kernels.slots import SlotFeatures, pick, potts_weight, slot_labels, widen
 from dalcrf._kernels.sweeps import map_blocks
-from dalcrf._kernels.tables import FORBIDDEN, largest
+from dalcrf._kernels.tables import largest
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import reparametrised_scores
-from dalcrf._method.problem import Edges, Problem, State
+from dalcrf._method.pair_kinds import Agreement
+from dalcrf._method.pair_scores import PairScores, Tabled
+from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.roundoff import epsilon
 
 
@@ -32,25 +36,24 @@ def restrict(problem: Problem, kept: Tensor) -> Problem:
     rows = node_rows(kept)
     assert isinstance(nodes.features, Features) and isinstance(edges.features, Features)
 
-    def on_edges(edges: Edges) -> tuple[Kept, PairScores | None]:
+    def on_edges(edges: Cliques) -> tuple[Kept, PairScores | None]:
         ends = at_ends(rows, edges.ends)
         if edges.offsets is None:
             return ends, None
         return ends, Tabled(jnp.maximum(edges.offsets.at(slot_labels(ends)), lowest_offset(problem)))
 
     ends, offsets = map_blocks(on_edges, edges)
-    return problem.replace(
-        nodes=nodes.replace(
-            features=SlotFeatures(nodes.features, kept),
-            labels=jnp.minimum(nodes.labels, 0),
-            offsets=None if nodes.offsets is None else map_blocks(pick, nodes.offsets, kept),
-        ),
-        edges=edges.replace(
-            features=SlotFeatures(edges.features, ends, edges.ties == ("potts",)),
-            labels=jnp.minimum(edges.labels, 0),
-            offsets=offsets,
-        ),
+    nodes = nodes.replace(
+        features=SlotFeatures(nodes.features, kept),
+        labels=jnp.minimum(nodes.labels, 0),
+        offsets=jax.tree.map(lambda scores: map_blocks(pick, scores, kept), nodes.offsets),
     )
+    edges = edges.replace(
+        features=SlotFeatures(edges.features, ends, edges.ties == ("potts",)),
+        labels=jnp.minimum(edges.labels, 0),
+        offsets=offsets,
+    )
+    return problem.with_cliques([nodes, edges])
 
 
 def confine(problem: Problem, state: State) -> tuple[Problem, State]:
@@ -70,7 +73,7 @@ def on_all_labels(nodes: Tensor, kept: Tensor | None, labels: int) -> Tensor:
     return nodes if kept is None else map_blocks(partial(widen, labels=labels), nodes, kept)
 
 
-def end_labels(slots: Edges) -> Kept:
+def end_labels(slots: Cliques) -> Kept:
     """Return the labels that the ends of restricted edges keep."""
     assert isinstance(slots.features, SlotFeatures)
     return slots.features.kept
@@ -81,10 +84,16 @@ def lowest_offset(problem: Problem) -> Scalar:
     return 2 * problem.forbidden
 
 
-def pair_scores(edges: Edges, weights: Tensor) -> PairScores:
-    """Return θ on all K² entries. It is learned or fixed, and never both."""
+def pair_scores(edges: Cliques, weights: Array) -> PairScores:
+    """Return θ on all K² entries. It is learned or fixed, and never both. Potts weights form no table."""
     assert isinstance(edges.features, Features)
-    return edges.offsets or learned_pair_scores(edges.features, weights, edges.ties == ("potts",))
+    if edges.offsets is not None:
+        return edges.offsets
+    if edges.ties == ("potts",):
+        return Agreement(
+            potts_weight(edges.features, weights), jnp.zeros(1, weights.dtype), weights.shape[-1]
+        )
+    return Tabled(edges.features.times(weights))
 
 
 def level(entropy: Entropy, scores: Tables, degrees: Tensor) -> PerClique:
@@ -94,7 +103,7 @@ def level(entropy: Entropy, scores: Tables, degrees: Tensor) -> PerClique:
 
 
 def edge_level(
-    entropy: Entropy, slots: Edges, weights: Tensor, multipliers: AtEnds, active: Mask
+    entropy: Entropy, slots: Cliques, weights: Tensor, multipliers: AtEnds, active: Mask
 ) -> PerClique:
     """Return the `level` of the entries whose two labels are `active`, which means that they have mass."""
     scores: EdgeTables = reparametrised_scores(slots, weights, multipliers)
@@ -110,7 +119,7 @@ def least_multiplier(scores: PairScores, whole: Tables, end: int, level: PerCliq
 
 
 def covering_multipliers(
-    problem: Problem, edges: Edges, slots: Edges, weights: Tensor, whole: AtEnds, nodes: NodeRows
+    problem: Problem, edges: Cliques, slots: Cliques, weights: Tensor, whole: AtEnds, nodes: NodeRows
 ) -> AtEnds:
     """Keep the multipliers of labels with mass, and raise the others until no entry of theirs gets any.
 
@@ -132,7 +141,7 @@ def covering_multipliers(
     return jnp.stack([covering(0, second), second])
 
 
-def misplaced(problem: Problem, edges: Edges, tables: EdgeTables) -> Mask:
+def misplaced(problem: Problem, edges: Cliques, tables: EdgeTables) -> Mask:
     """Mark the edges with mass in a slot that scores `lowest_offset`, and so perhaps far less."""
     if edges.offsets is None or not isinstance(edges.features, SlotFeatures):
         return jnp.zeros((), bool)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.arrays import is_traced
-from dalcrf._data.shapes import Flag, Mask, Namespace, Seed, Tensor
-from dalcrf._kernels.compiling import compiled
+from dalcrf._data.shapes import Flag, Mask, Namespace, Tensor
+from dalcrf._kernels.platforms import compiled
 from dalcrf._runtime import derivatives, driver, loops
 from dalcrf._runtime.callbacks import call_back
 from dalcrf._runtime.sharding import as_on_one_device
@@ -56,9 +56,9 @@ class Host:
         """Run a function that only NumPy can, and that returns a new `state`. A trace calls back for it."""
         return function(state, *arguments)
 
-    def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, state: Any) -> driver.Run:
+    def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, state: Any) -> driver.Run:
         """Run the driver, which uses up `state`."""
-        return driver.solve_on_host(problem, solver, goal, seed, state)[0]
+        return driver.solve_on_host(problem, solver, goal, state)[0]
 
     def repeat(self, going: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree) -> Tree:
         """Apply `body` while `going`. Under `vmap`, it must `freeze` what a finished member should keep."""
@@ -73,10 +73,6 @@ class Host:
     def positions(self, wanted: Mask) -> Tensor:
         """Return increasing indices that include the wanted ones, and where shapes are free, no others."""
         return np.flatnonzero(wanted)
-
-    def differentiable(self, rule: jax.custom_jvp) -> Callable[..., Any]:
-        """Return a function with its derivative rule, or on the host without."""
-        return rule.fun
 
     def diagnostic(self, outputs: Tree, inputs: object) -> Tree:
         """Return outputs that have no derivative in these inputs."""
@@ -112,14 +108,11 @@ class Trace:
     def in_numpy(self, function: Callable[..., Tree], state: Tree, *arguments: object) -> Tree:
         return call_back(function, state, *arguments)
 
-    def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, state: Any) -> driver.Run:
-        return driver.solve_in_trace(problem, solver, goal, seed, state)[0]
+    def solve(self, problem: Any, solver: AnySolver, goal: driver.Goal, state: Any) -> driver.Run:
+        return driver.solve_in_trace(problem, solver, goal, state)[0]
 
     def positions(self, wanted: Mask) -> Tensor:
         return np.arange(len(wanted))
-
-    def differentiable(self, rule: jax.custom_jvp) -> Callable[..., Any]:
-        return rule
 
 
 Backend = Host | Trace

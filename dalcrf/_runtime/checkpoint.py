@@ -1,7 +1,10 @@
-"""Checkpoints of a fit: its tables, multipliers and weights, from which a later fit can start."""
+"""Checkpoints of a fit: its tables, multipliers and weights, from which a later fit can start.
+
+Checkpoints and pickled results are written as one block, in the graph's own order. Those of formats 1 and 2
+hold shuffled blocks.
+"""
 
 import hashlib
-import itertools
 import os
 import time
 from collections.abc import Callable
@@ -11,15 +14,11 @@ import jax
 import numpy as np
 
 from dalcrf._data.notices import warn
-from dalcrf._kernels.blocks import Blocks
-from dalcrf._method.layout import Layout, Snapshot
+from dalcrf._data.shapes import Tensor
 from dalcrf._method.problem import State
-from dalcrf._method.task import Task
+from dalcrf._planning.blocks import Blocks, Layout, Snapshot
+from dalcrf._planning.task import Task
 from dalcrf._runtime.archive import damage_reported, read_archive, remove_partial_writes, write_archive
-from dalcrf._runtime.stored_states import in_graph_order, stored_position
-
-_TABLES = ("nodes", "edges", "multipliers")
-_OF_FACTORS = ("factor_weights", "factor_tables", "factor_multipliers")
 
 
 class Checkpoint:
@@ -33,11 +32,11 @@ class Checkpoint:
             )
         remove_partial_writes(self.path)
         # Any state of the right shape is a valid start. The digest only protects another fit's file.
-        digest = hashlib.sha256(repr((task.num_labels, task.weight_shapes())).encode())
-        for array in (task.graph.edges, task.labels, *(group.nodes for group in task.graph.factors)):
+        digest = hashlib.sha256(repr((task.num_labels, task.weight_shapes)).encode())
+        for array in (task.edges, task.labels, *task.scopes[1:]):
             digest.update(np.ascontiguousarray(array, "<i4").data)
         self.header = {"kind": "checkpoint", "data": digest.hexdigest()}
-        self.factors = task.sizes().whole().factors
+        self.factors = Layout.whole(task).factors
         self.seconds = seconds
         self.written = time.monotonic()
 
@@ -56,28 +55,55 @@ class Checkpoint:
                 "Delete it, or choose another path."
             )
         with damage_reported(f"{self.path} is damaged"):
-            own = [[arrays.get(f"{name}_{at}") for name in _OF_FACTORS] for at in range(len(self.factors))]
-            weights = arrays["node_weights"], arrays["edge_weights"], *(group[0] for group in own)
-            tables = {name: arrays[name] if "nodes" in arrays else None for name in _TABLES}
-            factors = tuple((group[1], group[2]) for group in own if "nodes" in arrays)
-            state = State(**tables, weights=weights, kept=arrays.get("kept"), factors=factors)
-            nodes, edges = (Blocks(*blocks) for blocks in header["layout"])
-            return in_graph_order((state, Layout(nodes, edges, self.factors)), stored_position)
+            weights, tables, multipliers = ([*map(arrays.get, names)] for names in self._names())
+            state = State(
+                arrays.get("nodes"), None, None, (arrays["node_weights"], *weights), kept=arrays.get("kept")
+            )
+            state = state.with_groups(zip(tables, multipliers, strict=True))
+            layout = Layout.of([*(Blocks(*blocks) for blocks in header["layout"]), *self.factors])
+            return in_graph_order(Snapshot(state, layout), stored_position)
 
     def write(self, snapshot: Callable[[], Snapshot]) -> None:
         """Replace the file, atomically. A failure warns, and leaves the fit to go on."""
         try:
             state, layout = in_graph_order(snapshot())
-            arrays = {name: getattr(state, name) for name in (*_TABLES, "kept")}
-            arrays |= {"node_weights": state.weights[0], "edge_weights": state.weights[1]}
-            for at, (weights, own) in enumerate(
-                itertools.zip_longest(state.weights[2:], state.factors, fillvalue=())
-            ):
-                arrays |= {
-                    f"{name}_{at}": array for name, array in zip(_OF_FACTORS, (weights, *own), strict=False)
-                }
+            arrays = {"nodes": state.nodes, "kept": state.kept, "node_weights": state.weights[0]}
+            values = state.weights[1:], *zip(*state.groups, strict=True)
+            for names, by_group in zip(self._names(), values, strict=True):
+                arrays.update(zip(names, by_group, strict=False))
             arrays = {name: array for name, array in arrays.items() if array is not None}
             write_archive(self.path, self.header | {"layout": layout[:2]}, arrays)
         except (OSError, MemoryError) as error:
             warn(f"The checkpoint {self.path} could not be written ({error}). The fit goes on without it.")
         self.written = time.monotonic()
+
+    def _names(self) -> list[list[str]]:
+        """Return the file's names for each group's weights, for their tables, and for their multipliers."""
+        kinds = {"edge_weights": "weights", "edges": "tables", "multipliers": "multipliers"}
+        places = range(len(self.factors))
+        return [[edges, *(f"factor_{kind}_{place}" for place in places)] for edges, kind in kinds.items()]
+
+
+def in_graph_order(
+    snapshot: Snapshot, position: Callable[[Blocks, Tensor], Tensor] = Blocks.position
+) -> Snapshot:
+    """Undo the partition into blocks. The state of a batch has its axes in front."""
+    state, layout = snapshot
+    batch_axes = state.weights[0].ndim - 3
+    whole = Layout.of(Blocks.of(blocks.cliques) for blocks in layout.cliques)
+
+    def ordered(array: Tensor, blocks: Blocks) -> Tensor:
+        block, slot = np.divmod(position(blocks, np.arange(max(blocks.cliques, 1))), blocks.size)
+        return np.expand_dims(np.moveaxis(np.asarray(array), batch_axes, -2)[..., block, slot], batch_axes)
+
+    return snapshot if layout == whole else Snapshot(state.map_cliques(ordered, layout.cliques), whole)
+
+
+def stored_position(blocks: Blocks, clique: np.ndarray) -> np.ndarray:
+    """Give `Blocks.position` as files of formats 1 and 2 have it. This must never change."""
+    run, within = np.divmod(clique, blocks.run)
+    rounds = run // blocks.number
+    hashed = rounds.astype(np.uint32) * np.uint32(2654435769)
+    hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)
+    first = ((hashed ^ (hashed >> 13)) >> 8).astype(np.int64)
+    return (run + first) % blocks.number * blocks.size + rounds * blocks.run + within

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import namespace
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Tensor
-from dalcrf._kernels.blocks import scramble
-from dalcrf._kernels.compiling import compiled
-from dalcrf._kernels.tables import divide
+from dalcrf._data.arrays import divide, namespace
+from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Seed, Tensor
+from dalcrf._kernels.platforms import compiled
+from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._runtime.loops import freeze, repeat, unless_batched
-from dalcrf._runtime.solver import AnySolver
-from dalcrf._runtime.status import RUNNING, Status
+from dalcrf._runtime.solver import RUNNING, AnySolver, Status
 
 CHUNK = 10
 """The most multiplier steps between two certificates. Each multiple of it gets one, and a row of history."""
@@ -43,6 +41,7 @@ class Goal(NamedTuple):
         floor: No feasible point is worth less, so an upper bound below it proves that there is none.
         max_steps: The most multiplier steps to take.
         verdict: `RUNNING`, or a status that the input has already decided.
+        seed: That of the random order of the steps.
         leniency: The factor by which `absolute` grows after `_SLOW` steps.
     """
 
@@ -52,6 +51,7 @@ class Goal(NamedTuple):
     floor: Tensor
     max_steps: Count
     verdict: Count
+    seed: Seed
     leniency: Scalar | float = 1.0
 
 
@@ -100,16 +100,14 @@ def begin(solver: AnySolver, state: Any, goal: Goal) -> Run:
     )
 
 
-def advance(
-    problem: Any, solver: AnySolver, goal: Goal, seed: Array, run: Run, first: Count, count: Count
-) -> Run:
+def advance(problem: Any, solver: AnySolver, goal: Goal, run: Run, first: Count, count: Count) -> Run:
     """Take steps `first` to `first + count`, at most `CHUNK` of them, then certify and judge the result."""
 
     def step(problem: Any, state: Any, index: Array) -> tuple[Any, None]:
         # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
         turns = (index < first + count).astype(np.int32)
-        own = seed ^ scramble(index)
-        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, own), state), None
+        seed = goal.seed ^ scramble(index)
+        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, seed), state), None
 
     def steps(problem: Any, state: Any) -> Any:
         return lax.scan(partial(step, problem), state, first + jnp.arange(CHUNK, dtype=np.int32))[0]
@@ -120,12 +118,12 @@ def advance(
 
 @np.errstate(all="ignore")
 def advance_in_numpy(
-    problem: Any, solver: AnySolver, goal: Goal, seed: Array, run: Run, first: Count, count: Count
+    problem: Any, solver: AnySolver, goal: Goal, run: Run, first: Count, count: Count
 ) -> Run:
     """`advance`, for a solver that also runs on NumPy arrays. It compiles nothing."""
     state = run.state
     for index in range(first, first + count):
-        state = solver.step(problem, state, seed ^ scramble(np.array([index])))
+        state = solver.step(problem, state, goal.seed ^ scramble(np.array([index])))
     return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
 
 
@@ -196,7 +194,7 @@ def steps_ahead(solver: AnySolver, steps: Count, count: Count, fall: Scalar, exc
 
 def compiled_advance(problem: Any, solver: AnySolver, *arguments: object) -> Run:
     """Run `advance` from the host. It overwrites the run's state."""
-    return compiled(advance, blockwise=True, brief=solver.brief(problem), donate=(4,))(
+    return compiled(advance, blockwise=True, brief=solver.brief(problem), donate=(3,))(
         problem, solver, *arguments
     )
 
@@ -213,7 +211,6 @@ def solve_on_host(
     problem: Any,
     solver: AnySolver,
     goal: Goal,
-    seed: Array,
     state: Any,
     *,
     watch: Callable[[Run], bool] = lambda run: False,
@@ -225,7 +222,7 @@ def solve_on_host(
     rows = {}
     while True:
         count = np.int32(min(run.ahead, goal.max_steps - run.steps))
-        run = advance(problem, solver, goal, seed, run, run.steps, count)
+        run = advance(problem, solver, goal, run, run.steps, count)
         # As NumPy values these compile nothing when used, and match those that `advance` was compiled for.
         run = Run(run.state, *jax.tree.map(np.array, run[1:]))
         rows[int(_row_number(run.steps))] = _row(run)
@@ -240,7 +237,7 @@ def solve_on_host(
 
 
 def solve_in_trace(
-    problem: Any, solver: AnySolver, goal: Goal, seed: Array, state: Any, *, rows: int = 0
+    problem: Any, solver: AnySolver, goal: Goal, state: Any, *, rows: int = 0
 ) -> tuple[Run, History]:
     """Solve inside one `lax.while_loop`. The history keeps the first `rows` certificates."""
 
@@ -250,7 +247,7 @@ def solve_in_trace(
         count = unless_batched(run.ahead, jnp.where(first < 0, opening, CHUNK - first % CHUNK))
         first = jnp.maximum(first, 0)
         count = jnp.minimum(count, goal.max_steps - first).astype(np.int32)
-        new = advance(problem, solver, goal, seed, run, first, count)
+        new = advance(problem, solver, goal, run, first, count)
         written = history
         if rows:
             index = _row_number(first + count)

@@ -1,31 +1,21 @@
-"""What `fit` and `infer` ask of an engine. `_api.engines.choose_engine` picks one."""
+"""What `fit` and `infer` ask of an engine and of a learner. `_api.engines` picks them."""
 
 import enum
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import (
-    Count,
-    EdgeRows,
-    EndRows,
-    Flag,
-    Labels,
-    Mask,
-    NodeRows,
-    Scalar,
-    Seed,
-    Tensor,
-    Weights,
-)
+import numpy as np
+from jax import Array
+
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.shapes import Count, Labels, Mask, PerClique, Scalar, Seed, Tensor, Weights
 from dalcrf._kernels.platforms import runs_on_accelerator
-from dalcrf._kernels.slots import SlotTables
-from dalcrf._method.layout import Snapshot
-from dalcrf._method.task import Task
+from dalcrf._planning.blocks import Snapshot
+from dalcrf._planning.task import Task
 from dalcrf._runtime.backends import Backend
-from dalcrf._runtime.driver import Run
+from dalcrf._runtime.driver import Goal, Run
 from dalcrf._runtime.placement import Placement
-from dalcrf._runtime.solver import AnySolver
+from dalcrf._runtime.solver import RUNNING, AnySolver, Status
 
 
 class Start(NamedTuple):
@@ -44,10 +34,9 @@ class Start(NamedTuple):
 
 
 class Multipliers(NamedTuple):
-    """ξ of the edges, of each group of factors, and of any counts. An engine may give the first alone."""
+    """ξ of each of a task's groups, [cliques, ends, K], and of any hard constraints."""
 
-    edges: EndRows
-    factors: tuple[Tensor, ...] = ()
+    groups: tuple[Tensor, ...]
     counts: Tensor | None = None
 
 
@@ -59,10 +48,11 @@ class Wanted(enum.Enum):
     TABLES = enum.auto()
 
 
-class Request(NamedTuple):
-    """The options of `infer` or `decode`, checked.
+class Request(Pytree):
+    """What is asked of an inference.
 
     Attributes:
+        verdict: `RUNNING`, or the status that the input has already decided.
         multipliers: Those to start from, if any.
         leniency: That of a `Goal`, which only messages heed.
     """
@@ -70,56 +60,81 @@ class Request(NamedTuple):
     tolerance: Scalar
     max_epochs: Count
     seed: Seed
+    wanted: Wanted = static(default=Wanted.TABLES)
+    verdict: Count = np.int32(RUNNING)
     multipliers: Multipliers | None = None
     leniency: Scalar | float = 1.0
 
+    def goal(self, allowed: PerClique, floor: PerClique) -> Goal:
+        """Return the driver's goal, given the gap that each component is `allowed` and its `floor`."""
+        return Goal(
+            relative=0 * self.tolerance,
+            absolute=allowed,
+            residual=self.tolerance,
+            floor=floor,
+            max_steps=self.max_epochs,
+            verdict=self.verdict,
+            seed=self.seed,
+        )
 
-class Maximum(NamedTuple):
-    """The solution of a max-normalised inference task. In a trace, its tables and value have derivatives.
+
+class Solution(NamedTuple):
+    """The maximum of a max-normalised inference task. In a trace, its tables and value have derivatives.
+
+    The defaults are those of an exact engine.
 
     Attributes:
-        is_bound: Whether `value` is an upper bound that has to stay one, and not an exact value.
-        unrepaired: As in a `Certificate`.
+        tables: The marginals of as many of the task's cliques as are wanted, with the clique axis first.
         components: A number below the count of nodes for each node, which no live edge changes.
         infeasible: Marks a node or more of each component that allows nothing. The others are solved.
-        factors: The tables of each group of factors, if tables are wanted.
+        is_bound: Whether `value` is an upper bound that has to stay one, and not an exact value.
+        unrepaired: As in a `Certificate`.
     """
 
-    nodes: NodeRows | None
-    edges: EdgeRows | SlotTables | None
-    multipliers: Multipliers
     value: Scalar
-    is_bound: Flag
-    gap: Scalar
-    residual: Scalar
-    unrepaired: Scalar
-    epochs: Count
-    status: Count
+    tables: Sequence[Tensor]
     components: Labels
     infeasible: Mask
-    factors: tuple[Tensor, ...] = ()
+    status: Count = np.int32(Status.CONVERGED)
+    multipliers: Multipliers | None = None
+    is_bound: bool = False
+    gap: Scalar | float = 0.0
+    residual: Scalar | float = 0.0
+    unrepaired: Scalar | float = 0.0
+    epochs: Count = np.int32(0)
 
 
 class Engine(Pytree):
-    """Learns and infers under one family of entropies.
+    """Infers under one family of entropies."""
 
-    The two `plan_` methods run before anything is staged, so arrays that the caller left concrete still
-    are. They raise `MemoryError` for what would not fit, and return the engine with its plan.
-    """
+    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Self:
+        """Return the engine with its plan for a max-normalised task, or raise `MemoryError`.
 
-    whitens = True  # Whether a fit's dense features are rotated before it starts.
+        This runs before anything is staged, so arrays that the caller left concrete still are.
+        """
+        raise NotImplementedError
+
+    def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
+        """Maximise ⟨θ, μ⟩ + h(μ)."""
+        raise NotImplementedError
+
+
+class Learner(Pytree):
+    """Starts a fit, and differentiates its optimum."""
+
+    whitens = True  # Whether dense features are rotated before it starts.
 
     @property
     def passes(self) -> float:
-        """The epochs in one step of a fit."""
+        """The epochs in one step."""
         return 1
 
     def platforms(self, task: Task) -> tuple[bool, ...]:
         """Say of each form that a traced solve takes whether it is for an accelerator."""
         return (runs_on_accelerator(),)
 
-    def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> "Engine":
-        """Prepare a fit that holds so many `copies` of its state."""
+    def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
+        """Prepare a fit that holds so many `copies` of its state, as `Engine.plan_inference` does."""
         raise NotImplementedError
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
@@ -127,21 +142,11 @@ class Engine(Pytree):
         raise NotImplementedError
 
     def optimum(
-        self, task: Task, state: Any, snapshot: Snapshot, bounds: Tensor, spare_epochs: Count
-    ) -> tuple[Tensor, Weights]:
+        self, task: Task, state: Any, snapshot: Snapshot, bounds: Array, spare_epochs: Count
+    ) -> tuple[Array, Weights]:
         """Give a traced fit's bounds, and its snapshot's weights, the derivatives of the exact optimum.
 
         With several `platforms`, whose states differ in shape, `state` is None. The derivatives may take
         the `spare_epochs` to come closer to the optimum.
         """
-        raise NotImplementedError
-
-    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> "Engine":
-        """Prepare inference on a max-normalised task."""
-        raise NotImplementedError
-
-    def maximum(
-        self, backend: Backend, task: Task, request: Request, verdict: Count, wanted: Wanted
-    ) -> Maximum:
-        """Maximise ⟨θ, μ⟩ + h(μ). A `verdict` other than `RUNNING` is the status that the input decided."""
         raise NotImplementedError

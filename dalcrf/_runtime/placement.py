@@ -9,13 +9,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dalcrf._data.graph import in_even_rows
 from dalcrf._data.notices import for_caller
-from dalcrf._data.shapes import Count, Seed, Tensor, Weights
-from dalcrf._kernels.compiling import compiled
-from dalcrf._kernels.platforms import runs_on_accelerator
-from dalcrf._method.layout import Snapshot
-from dalcrf._method.task import Task
+from dalcrf._data.shapes import Count, Tensor, Weights
+from dalcrf._data.sparse import Rows, SparseRows, without_overflow
+from dalcrf._kernels.platforms import compiled, runs_on_accelerator
+from dalcrf._planning.blocks import Snapshot
+from dalcrf._planning.task import Task
 from dalcrf._runtime import driver
 from dalcrf._runtime.backends import Backend
 from dalcrf._runtime.solver import AnySolver
@@ -75,26 +74,27 @@ class Placement:
             return partial
         return jax.tree.map(lambda part: self.gather(np.array(part)).sum(0), partial)
 
-    def largest(self, numbers: np.ndarray) -> np.ndarray:
-        """Take the largest of each number over the processes, which must all run one program."""
-        return self.gather(numbers).max(0)
+    def largest(self, numbers: Tensor) -> Any:
+        """Take the largest of each integer over the processes, which must all run one program."""
+        return self.gather(np.array(numbers, np.int32)).max(0).tolist()
 
     def alike(self, task: Task) -> Task:
         """On a mesh, pad sparse rows to the longest in any process."""
+
+        def widened(features: Rows) -> Rows:
+            if not isinstance(features := without_overflow(features), SparseRows):
+                return features
+            return features.widened(self.largest(features.values.shape[1]))
+
         if self.mesh is None:
             return task
-        graph = in_even_rows(task.graph)
-        for name in ("node_features", "edge_features"):
-            if hasattr(features := getattr(graph, name), "widened"):
-                longest = int(self.largest(np.array(features.values.shape[1])))
-                graph = graph.replace(**{name: features.widened(longest)})
-        return task.replace(graph=graph)
+        return task.with_cliques(features=(widened(group.features) for group in task.cliques))
 
     def warm_weights(self, warm: Snapshot | None) -> Weights | None:
         """Return the first process's weights if all have some: they may have stopped at different epochs."""
         if not self.gather(np.array(warm is not None)).all() or warm is None:
             return None
-        weights = warm[0].weights
+        weights = warm.state.weights
         return weights if self.mesh is None else jax.tree.map(lambda w: self.gather(np.array(w))[0], weights)
 
     def spread(self, shares: list[Tree]) -> Tree:
@@ -153,15 +153,15 @@ def _state_program(mesh: Mesh, function: Callable[..., Tree]) -> Callable[..., T
 @functools.cache
 def _advance_program(mesh: Mesh) -> Callable[..., driver.Run]:
     def advance(
-        problem: Any, solver: AnySolver, goal: driver.Goal, seed: Seed, run: driver.Run, *steps: Count
+        problem: Any, solver: AnySolver, goal: driver.Goal, run: driver.Run, *steps: Count
     ) -> driver.Run:
-        run = driver.advance(_own(problem), solver, goal, seed, run._replace(state=_own(run.state)), *steps)
+        run = driver.advance(_own(problem), solver, goal, run._replace(state=_own(run.state)), *steps)
         return run._replace(state=_stacked(run.state))
 
     runs = driver.Run._make([_SPLIT] + [_SHARED] * (len(driver.Run._fields) - 1))
-    specs = _SPLIT, _SHARED, _SHARED, _SHARED, runs, _SHARED, _SHARED
+    specs = _SPLIT, _SHARED, _SHARED, runs, _SHARED, _SHARED
     on_mesh = jax.shard_map(advance, mesh=mesh, in_specs=specs, out_specs=runs, check_vma=False)
-    return compiled(on_mesh, blockwise=True, donate=(4,))
+    return compiled(on_mesh, blockwise=True, donate=(3,))
 
 
 def _own(tree: Tree) -> Tree:

@@ -1,16 +1,54 @@
-"""What the driver asks of an iteration."""
+"""What the driver asks of a solver, and why it may stop one."""
 
+import enum
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from dalcrf._data.pytree import Pytree
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.shapes import Count, Flag, Seed
 from dalcrf._method.certificate import Audit
 
+RUNNING = -1
+
 Problem = TypeVar("Problem")
 State = TypeVar("State")
+
+
+@public()
+class Status(enum.IntEnum):
+    """Why a solve stopped. It equals its integer code, which is what a traced result holds, and its text.
+
+    A status hashes as its integer, so to look one up in a set or dict of texts, use `str(status)`.
+
+    Example:
+        >>> str(Status.OUT_OF_EPOCHS), Status.CONVERGED == "converged"
+        ('out of epochs', True)
+        >>> str(Status.CONVERGED) in {"converged", "stalled"}
+        True
+    """
+
+    CONVERGED = 0
+    OUT_OF_EPOCHS = 1
+    STALLED = 2
+    NON_FINITE = 3
+    INFEASIBLE = 4
+    INVALID = 5
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("non_", "non-").replace("_", " ")
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == other if isinstance(other, str) else int(self).__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return str(self) != other if isinstance(other, str) else int(self).__ne__(other)
+
+    __hash__ = int.__hash__
 
 
 class Solver(Pytree, Generic[Problem, State]):

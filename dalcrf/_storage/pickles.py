@@ -5,10 +5,10 @@ import sys
 from types import ModuleType
 
 PARTS = {
-    "Blocks": "dalcrf._kernels.blocks",
+    "Blocks": "dalcrf._planning.blocks",
     "FitCertificate": "dalcrf._estimators.certificate",
     "GridGraph": "dalcrf._images.graphs",
-    "Layout": "dalcrf._method.layout",
+    "Layout": "dalcrf._planning.blocks",
     "Overflow": "dalcrf._data.sparse",
     "RegionGraph": "dalcrf._images.graphs",
     "SlotTables": "dalcrf._kernels.slots",

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from dalcrf._data.factors import Table, require_table_size
 from dalcrf._data.memory import require_memory
-from dalcrf._data.public import public
+from dalcrf._data.pytree import public
 from dalcrf._storage.table_orders import ORDERS, WrittenTable, rearranged
 from dalcrf._storage.text import format_suffix, read_lines
 

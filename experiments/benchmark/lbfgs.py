@@ -17,16 +17,16 @@ import dalcrf
 from dalcrf._api.checked_graph import training_set
 from dalcrf._api.checks import Checks
 from dalcrf._api.learning_task import learning_task
-from dalcrf._idal.blocking import choose_layout
-from dalcrf._kernels.compiling import compiled
-from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
+from dalcrf._idal.base import choose_layout
+from dalcrf._kernels.ends import at_ends, edge_marginals, node_rows, node_tables, rows_by_block
+from dalcrf._kernels.platforms import compiled
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._method.certificate import Certificate, certify
-from dalcrf._method.consistency import edge_marginals, send_to_nodes
 from dalcrf._method.lagrangian import dual_terms, reparametrised_scores
-from dalcrf._method.moments import moment_errors
+from dalcrf._method.linear_maps import moment_errors, send_to_nodes
 from dalcrf._method.problem import Problem, State
-from dalcrf._method.whitening import whiten
+from dalcrf._planning.blocks import in_blocks
+from dalcrf._planning.whitening import whiten
 from dalcrf._runtime.driver import CHUNK, steps_ahead
 from dalcrf._runtime.solver import Solver
 from experiments.common.workloads import Workload
@@ -39,7 +39,7 @@ def solve(work: Workload, tolerance: float = 1e-3, max_iterations: int = 1000) -
     options, checks = {"entropy": dalcrf.Gini()} | work.options, Checks()
     data = training_set(checks, work.graph, work.labels, options.pop("num_labels", None), None)
     task = whiten(learning_task(checks, data, **options))
-    problem = jax.device_put(task.problem(choose_layout(task.sizes(), None)))
+    problem = jax.device_put(in_blocks(task, choose_layout(task)))
     carry, iterations, count, gap = _start(problem), 0, np.int32(CHUNK), np.inf
     while True:
         carry, bounds, ahead = _advance(problem, carry, iterations, count, np.float32(gap), tolerance)

@@ -9,8 +9,8 @@ import pytest
 
 import dalcrf
 from dalcrf._api.pair_arguments import as_pair_scores
+from dalcrf._data.scores import FORBIDDEN
 from dalcrf._kernels.sweeps import in_pieces
-from dalcrf._kernels.tables import FORBIDDEN
 from dalcrf.pairs import Linear, Potts, Scaled
 
 KINDS = "potts", "linear", "scaled"

@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 
 import dalcrf
-from dalcrf._kernels.blocks import Blocks
+from dalcrf._planning.blocks import Blocks
 
 FEATURES = np.ones((3, 1))
 

@@ -10,8 +10,8 @@ import scipy.sparse
 
 import dalcrf
 from dalcrf._data import sparse
-from dalcrf._kernels.blocks import Blocks
 from dalcrf._kernels.features import Features
+from dalcrf._planning.blocks import Blocks
 from tests import oracle
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dalcrf
-from dalcrf._decoding.highs import Program, Solution
+from dalcrf._decoding.highs import HighsSolution, Program
 from dalcrf._kernels import platforms
 from dalcrf.factors import AllDifferent, Count
 
@@ -105,9 +105,9 @@ def test_a_false_answer_of_highs_proves_nothing(lie, monkeypatch):
         if lie == "out of memory":
             raise MemoryError("std::bad_alloc")
         return {
-            "infeasible": Solution(None, np.inf, True),
-            "a low bound": Solution(None, 90.0, True),
-            "a broken constraint": Solution(1.0 * (program.costs() == 0), 0.0, True),
+            "infeasible": HighsSolution(None, np.inf, True),
+            "a low bound": HighsSolution(None, 90.0, True),
+            "a broken constraint": HighsSolution(1.0 * (program.costs() == 0), 0.0, True),
         }[lie]
 
     monkeypatch.setattr(Program, "solve", solve)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import dalcrf
-from dalcrf._trees import passes
 from experiments.common.data import network
 from tests import oracle
 from tests.oracle import near
@@ -91,26 +90,6 @@ def test_empty_and_masked_nodes():
     assert (best.labels.tolist(), best.score) == ([1, -1, 0], 3)
 
 
-def test_a_long_chain_takes_linear_work(monkeypatch):
-    sent, cavity = [], passes.cavity
-
-    def counted(beliefs, *others):
-        jax.debug.callback(lambda: sent.append(beliefs.shape[-1]))
-        return cavity(beliefs, *others)
-
-    def messages(length):
-        nodes = np.zeros((length, 2), np.float32)
-        nodes[-1, 1] = 1  # This must reach the far end.
-        sent.clear()
-        labels = dalcrf.decode(nodes, 1 - np.eye(2), dalcrf.chain_edges(length)).labels
-        assert labels.tolist() == [0, 1] * (length // 2)
-        jax.effects_barrier()
-        return sum(sent)
-
-    monkeypatch.setattr(passes, "cavity", counted)
-    assert 1999 <= messages(2000) <= 10 * messages(250)
-
-
 def test_vmap_over_a_loopy_graph_a_forest_and_bad_edges():
     nodes, tables, edges = oracle.inference_problem(0)
     chain = np.where(np.arange(11)[:, None] < 6, edges, -1)
@@ -191,3 +170,12 @@ def test_tables_whose_best_scores_nearly_tie_do_not_ask_for_more_than_the_precis
     optimum = oracle.best_score(nodes, np.broadcast_to(table, (len(edges), 2, 2)), edges)
     assert best.converged
     np.testing.assert_allclose([best.score, best.bound], optimum, rtol=1e-5)
+
+
+@pytest.mark.parametrize("length", [250, 2000])
+def test_a_long_chain_is_solved_with_no_epoch(length):
+    nodes = np.zeros((length, 2), np.float32)
+    nodes[-1, 1] = 1  # This must reach the far end.
+    best = dalcrf.decode(nodes, 1 - np.eye(2), dalcrf.chain_edges(length))
+    assert best.labels.tolist() == [0, 1] * (length // 2)
+    assert best.optimal and best.epochs == 0

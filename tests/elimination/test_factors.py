@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 
 import dalcrf
 from dalcrf._elimination import passes
-from dalcrf._elimination.plan import Group, make_plan
+from dalcrf._elimination.plan import Factors, make_plan
 
 
 def random_factors(seed, nodes=7, labels=3):
@@ -43,7 +43,7 @@ def enumerated(scopes, scores):
 
 
 def plan_of(scopes, scores, **options):
-    groups = [Group(rows, tables.shape) for rows, tables in zip(scopes[1:], scores[1:], strict=True)]
+    groups = [Factors(rows, tables.shape) for rows, tables in zip(scopes[1:], scores[1:], strict=True)]
     return make_plan(scores[0] > -np.inf, groups, **options)
 
 
@@ -88,12 +88,12 @@ def test_pieces_with_one_graph_are_one_batch_whatever_labels_they_forbid():
 
 def test_a_grid_gets_about_the_width_of_its_side_however_it_is_numbered():
     edges = np.random.default_rng(0).permutation(400)[np.asarray(dalcrf.grid_edges(20, 20))]
-    [batch] = make_plan(np.ones((400, 2), bool), [Group(edges, (1, 2, 2))]).batches
+    [batch] = make_plan(np.ones((400, 2), bool), [Factors(edges, (1, 2, 2))]).batches
     assert max(step.entries for step in batch.tree.steps) <= 2**22
 
 
 def test_a_budget_leaves_out_the_wide_pieces():
     edges = np.vstack([np.asarray(dalcrf.grid_edges(30, 30)), [[900, 901], [901, 902], [902, 900]]])
     for seconds in (0.01, 1):
-        plan = make_plan(np.ones((903, 2), bool), [Group(edges, (1, 2, 2))], seconds=seconds)
+        plan = make_plan(np.ones((903, 2), bool), [Factors(edges, (1, 2, 2))], seconds=seconds)
         assert np.flatnonzero(plan.solved).tolist() == [900, 901, 902]

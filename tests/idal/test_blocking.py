@@ -5,26 +5,14 @@ import numpy as np
 import scipy.sparse
 
 import dalcrf
-from dalcrf._idal.blocking import choose_layout
-from dalcrf._method.layout import Sizes
 from dalcrf._runtime.placement import Placement
-
-
-def test_problems_take_few_shapes_and_step_on_little_padding():
-    shapes = {}
-    for count in map(int, np.unique(np.geomspace(512, 2**22, 3000).astype(int))):
-        layout = choose_layout(Sizes(count, 2 * count, 5, (50, 25), (10, 1), 4, bucketed=True), None)[:2]
-        assert all(side.cliques <= side.number * side.size <= 1.15 * side.cliques for side in layout)
-        shapes.setdefault(tuple((side.number + side.spare, side.size) for side in layout), count)
-    assert sum(count < 2**14 for count in shapes.values()) <= 6  # One for each doubling while it is small,
-    assert len(shapes) <= 6 + 8 * 17  # and then eight for the nodes and eight for the edges.
 
 
 def test_folds_with_their_own_vocabularies_give_the_solver_the_same_shapes(monkeypatch):
     shapes, advance = [], Placement.advance
 
     def watched(self, *arguments):
-        placed = arguments[0], arguments[4].state
+        placed = arguments[0], arguments[3].state
         shapes.append((jax.tree.structure(placed), list(map(np.shape, jax.tree.leaves(placed)))))
         return advance(self, *arguments)
 

@@ -10,14 +10,13 @@ import pytest
 import dalcrf
 from dalcrf import ops
 from dalcrf._idal.line_search import recentre
+from dalcrf._kernels.ends import edge_marginals
 from dalcrf._kernels.sweeps import take
-from dalcrf._method.consistency import consistency, edge_marginals, send_to_nodes
-from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, multiplier_step
-from dalcrf._method.moments import moment_errors
+from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, multiplier_step, sdca_step
+from dalcrf._method.linear_maps import consistency, moment_errors, send_to_nodes
 from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.repair import repair
 from dalcrf._method.roundoff import accurate_sum
-from dalcrf._method.steps import sdca_step
 from experiments.soak.oracle import learn
 from tests import oracle
 from tests.method.test_ops import random_point

@@ -10,7 +10,7 @@ from flax import nnx
 
 import dalcrf
 from dalcrf._kernels import platforms
-from dalcrf._kernels.orders import breadth_first
+from dalcrf._planning.orders import breadth_first
 from experiments.soak import __main__ as soak
 
 

@@ -15,7 +15,7 @@ import dalcrf
 from dalcrf._api import learning
 from dalcrf._data import memory
 from dalcrf._estimators.label_graphs import label_edges
-from dalcrf._runtime.threads import one_blas_thread
+from dalcrf._runtime.host import one_blas_thread
 
 LOOP, LABELS = np.array([[0, 1], [1, 2], [2, 3], [3, 0]]), np.array([0, 1, 2, 0])
 NODES, PAIRS = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32), np.eye(3, dtype=np.float32)

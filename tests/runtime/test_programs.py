@@ -5,7 +5,7 @@ import gc
 import jax.extend
 import numpy as np
 
-from dalcrf._kernels import compiling
+from dalcrf._kernels import platforms as compiling
 
 
 def test_the_programs_that_are_kept_are_bounded(monkeypatch):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LogisticRegression
 
 import dalcrf
-from dalcrf._trees import engine, sdca
+from dalcrf._learning import sdca
 from tests import forests, oracle
 
 EXACT = dalcrf.TreeReweighted()
@@ -75,12 +75,6 @@ def test_fit_reaches_the_optimum_and_every_certificate_brackets_it(kind, float64
     for seed in range(1 if kind == "loops" else 3):
         graph, labels, options = problem(seed, kind)
         check(fit(graph, labels, tolerance=1e-7, **options), *forests.learn(graph, labels, **options))
-
-
-def test_chains_that_are_compiled_reach_the_same_optimum(float64, monkeypatch):
-    monkeypatch.setattr(engine, "_sooner_in_numpy", lambda *_: False)
-    graph, labels, options = problem(0, "chains")
-    check(fit(graph, labels, tolerance=1e-7, **options), *forests.learn(graph, labels, **options))
 
 
 @pytest.mark.parametrize("kind", ["chains", "trees"])
@@ -274,3 +268,10 @@ def test_the_dual_holds_where_huge_scores_cancel():
         with pytest.warns(dalcrf.ConvergenceWarning):
             result = dalcrf.fit(graph, [0, 1, 2, 1], entropy=EXACT, init=start, mesh=mesh)
         assert result.history["dual"].max() <= 4 * np.log(3)  # The objective at w = 0.
+
+
+@pytest.mark.parametrize("kind", ["chains", "trees"])
+def test_a_traced_fit_reaches_the_same_optimum(float64, kind):
+    graph, labels, options = problem(0, kind)
+    result = jax.jit(lambda tolerance: fit(graph, labels, tolerance=tolerance, **options))(1e-7)
+    check(result, *forests.learn(graph, labels, **options))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from dalcrf._trees.forward_backward import forward_backward, sum_over_chains
+from dalcrf._forests.host_chains import forward_backward, sum_over_chains
 from tests import forests
 
 

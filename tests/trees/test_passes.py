@@ -4,10 +4,10 @@ import pytest
 import scipy.sparse
 from scipy.special import softmax
 
-from dalcrf._kernels.pair_scores import Tabled
-from dalcrf._trees.passes import best_labels, sweep
-from dalcrf._trees.schedule import lane_edges, schedule
-from dalcrf._trees.viterbi import best_on_chains
+from dalcrf._forests.host_chains import best_on_chains
+from dalcrf._forests.passes import best_labels, sweep
+from dalcrf._forests.schedule import lane_edges, schedule
+from dalcrf._method.pair_scores import Tabled
 from tests import forests
 
 

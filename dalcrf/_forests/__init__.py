@@ -1,0 +1,1 @@
+"""Exact answers on chains and trees, by messages along an order."""

@@ -1,0 +1,56 @@
+"""The engine that infers exactly on forests, by one pass of messages each way."""
+
+import jax
+from jax import Array
+
+from dalcrf._data.arrays import as_array, constant, pad_rows
+from dalcrf._data.scores import FORBIDDEN, cliques_first, scale
+from dalcrf._data.shapes import Mask, PerClique, Scalar
+from dalcrf._forests.schedule import Schedule, ordered_scores
+from dalcrf._forests.sum_product import Forest, forest_value, marginals, sum_product
+from dalcrf._planning.scores import Scores
+from dalcrf._planning.task import Task, require_tables
+from dalcrf._runtime.backends import Backend
+from dalcrf._runtime.engine import Engine, Request, Solution, Wanted
+
+
+class ForestEngine(Engine):
+    """Infers under the entropies of whole graphs, which on a forest are all exact."""
+
+    schedule: Schedule = None  # type: ignore[assignment]
+
+    def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> "ForestEngine":
+        plan = backend.prepare(ordered_scores, constant(task))[1]
+        if wanted is not Wanted.VALUE:
+            require_tables(len(plan.edge), task.num_labels, task.dtype)
+        return ForestEngine(plan)
+
+    def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
+        plan = self.schedule
+        scores = Scores.of(task).padded(len(plan.root), len(plan.slot))
+        weight = pad_rows(task.weight, len(plan.root))
+        solved = backend.call(_solve, plan, scores, weight, task.entropy.strength, request)
+        value, tables, infeasible = jax.tree.map(as_array, solved)
+        return Solution(
+            value=value,
+            tables=[rows[: len(group)] for rows, group in zip(tables, task.cliques, strict=False)],
+            components=plan.root[: task.num_nodes],
+            infeasible=infeasible[: task.num_nodes],
+        )
+
+
+def _solve(
+    plan: Schedule, scores: Scores, weight: PerClique, strength: Scalar, request: Request
+) -> tuple[Scalar, list[Array], Mask]:
+    """Return the maximum, the wanted marginals, and a mark on a node of each tree that allows nothing."""
+    forest = Forest(plan, scale(scores.nodes, 1 / strength), plan.arrange(scores.pairs.scaled(1 / strength)))
+    beliefs = sum_product(constant(forest))
+    tables = []
+    if request.wanted is not Wanted.VALUE:
+        nodes, pairs = marginals(forest, beliefs)
+        tables = (
+            [nodes]
+            if request.wanted is Wanted.NODES
+            else [nodes, cliques_first(pairs.tables()[..., plan.slot])]
+        )
+    return strength * forest_value(forest, weight, beliefs), tables, beliefs.values < FORBIDDEN / 2

@@ -1,0 +1,1 @@
+"""Learning from whole examples: SDCA and L-BFGS, over oracles that give log Z and its gradient."""

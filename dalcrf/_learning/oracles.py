@@ -1,0 +1,237 @@
+"""The oracles that both learners ask. Each finds A(θ), the maximum of ⟨θ, μ⟩ + h(μ), and its gradient.
+
+Scores are in units of γ, with the clique axis last: the nodes', and then each group's. That axis has length 1
+if a group's cliques share one table. Each clique counts with its weight.
+"""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dalcrf._data.arrays import as_array, constant
+from dalcrf._data.pytree import Pytree
+from dalcrf._data.scores import cliques_last, max_normalise
+from dalcrf._data.shapes import Ends, PerClique, Scalar, Tables
+from dalcrf._elimination.engine import ExactEngine
+from dalcrf._forests.engine import ForestEngine
+from dalcrf._forests.host_chains import FORGOTTEN, forward_backward
+from dalcrf._forests.schedule import Schedule
+from dalcrf._forests.sum_product import (
+    Forest,
+    disagreement_cost,
+    forest_gradient,
+    forest_value,
+    sum_product,
+    value_rounding,
+)
+from dalcrf._kernels.platforms import runs_on_accelerator
+from dalcrf._messages.anderson import Kind, Search, accelerated_sweep
+from dalcrf._messages.certificate import examine
+from dalcrf._messages.derivative import clique_tables, fixed_point, fixed_point_value
+from dalcrf._messages.potentials import Network, Potentials, TemperedCliques
+from dalcrf._messages.solver import passed_up
+from dalcrf._messages.sweep import Sweeper
+from dalcrf._messages.timetable import Timetable
+from dalcrf._method.entropies import Exact
+from dalcrf._method.pair_scores import Tabled
+from dalcrf._method.roundoff import accurate_sum, epsilon
+from dalcrf._planning.task import Task, inference_task
+from dalcrf._runtime.backends import HOST, Backend, backend_for
+from dalcrf._runtime.engine import Engine, Request, Wanted
+
+EVALUATIONS = 50
+"""About how often a fit needs the marginals."""
+
+_SWEEPS = 3  # In each visit to a block with loops.
+_MOST_EPOCHS = 200  # Of one inference by an engine. The next goes on from it.
+
+
+class Expectation(NamedTuple):
+    """What an oracle finds. In a trace, the value and the gradient have derivatives.
+
+    Attributes:
+        value: An upper bound on A, but for `rounding`.
+        gradient: The marginals times their weights, in the shapes of the scores.
+        gap: How far below the value those marginals are worth.
+        residual: max |Aμ| before they were repaired.
+        memory: What the next call starts from.
+    """
+
+    value: Scalar
+    gradient: Sequence[Tables]
+    rounding: Scalar
+    gap: Scalar | float = 0.0
+    residual: Scalar | float = 0.0
+    memory: Any = None
+
+
+class Oracle(Pytree):
+    """The structure of some examples. An exact oracle keeps no memory."""
+
+    def first_memory(self, labels: int) -> Any:
+        """Return the memory to start from."""
+
+    def refine(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Any:
+        """Bring the memory closer to what these scores ask for."""
+        return memory
+
+    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+        """Evaluate A and its gradient."""
+        raise NotImplementedError
+
+
+class ChainOracle(Oracle):
+    """Chains with one table, end to end, in NumPy. Each node has the edge from the one before."""
+
+    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+        nodes, table = scores
+        weight, incoming = weights
+        sums = forward_backward(nodes.T, table[..., 0], incoming)
+        if sums is None:
+            edges = np.where(incoming[:, None] > 0, np.arange(len(weight))[:, None] + [-1, 0], -1).astype(
+                np.int32
+            )
+            task = inference_task(nodes.T, [(edges, Tabled(table))], weight, Exact())
+            return EngineOracle.of(ForestEngine(), HOST, task).expect(scores, weights, None)
+        rounding = weight @ (FORGOTTEN * (len(table) > 1) + 8 * epsilon(sums.bounds) * np.abs(sums.bounds))
+        gradient = sums.nodes.T * weight, sums.pairs[..., None]
+        return Expectation(value=weight @ sums.bounds, gradient=gradient, rounding=rounding)
+
+
+class ForestOracle(Oracle):
+    """Any forest, whose edges are in the slots of a schedule."""
+
+    schedule: Schedule
+
+    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+        weight, edge_weight = weights
+        forest = Forest(self.schedule.replace(live=edge_weight > 0), scores[0].T, Tabled(scores[1]))
+        beliefs = sum_product(constant(forest))
+        nodes, pairs = forest_gradient(forest, weight, beliefs)
+        lost = value_rounding(forest, beliefs)
+        return Expectation(
+            value=forest_value(forest, weight, beliefs),
+            gradient=(nodes.T, pairs.tables()),
+            rounding=(weight * lost).sum(),
+            gap=(edge_weight * disagreement_cost(forest, beliefs, lost)).sum(),
+        )
+
+
+class LoopOracle(Oracle):
+    """`TreeReweighted`'s bound, by sweeps of messages. Its memory is those, and their relaxation.
+
+    Attributes:
+        ends: [2, edges], with valid nodes in padding too.
+        appearances: Each edge's ρ.
+    """
+
+    timetable: Timetable
+    ends: Ends
+    appearances: PerClique
+
+    def first_memory(self, labels: int) -> tuple[Tables, PerClique]:
+        messages = jnp.zeros_like(self.appearances, shape=(labels, len(self.timetable.receivers)))
+        return messages, jnp.ones_like(self.appearances, shape=len(self.timetable.root))
+
+    @jax.jit  # So that it is traced once.
+    def refine(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Any:
+        """Take a few sweeps, and end where the value is a bound."""
+        sweeper = Sweeper.of(Network.of(self._potentials(scores, weights), self.timetable))
+        search = lax.fori_loop(
+            0,
+            _SWEEPS,
+            lambda _, search: accelerated_sweep(sweeper, Kind.REWEIGHTED, search),
+            Search.at(*memory),
+        )
+        return passed_up(sweeper, search.messages), search.relaxation
+
+    @jax.jit
+    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+        potentials = self._potentials(scores, weights)
+        timetable = self.timetable
+        messages = memory[0]
+        findings = examine(Network.of(constant(potentials), timetable), messages)
+        point = fixed_point(potentials, timetable, messages)
+        value, rounding = accurate_sum(findings.values)
+        return Expectation(
+            value=fixed_point_value(potentials, timetable, messages, value),
+            gradient=_weighted([point.nodes, *clique_tables(potentials, timetable, point)], weights, scores),
+            rounding=rounding + findings.rounding.sum(),
+            gap=findings.gaps.sum(),
+            residual=findings.residuals.max(),
+            memory=memory,
+        )
+
+    def _potentials(self, scores: Sequence[Tables], weights: Sequence[PerClique]) -> Potentials:
+        """Learning forbids no pair, so every table can be repaired."""
+        edges = TemperedCliques(
+            nodes=self.ends, scores=Tabled(scores[1]), weight=weights[1], temperature=self.appearances
+        )
+        return Potentials(scores=scores[0], weight=weights[0], temperature=None, groups=(edges,))
+
+
+class EngineOracle(Oracle):
+    """Whatever an engine can infer. Its memory is the request, with the last multipliers.
+
+    Attributes:
+        task: The inference that the engine has planned for, whose scores each call replaces.
+    """
+
+    engine: Engine
+    task: Task
+
+    @classmethod
+    def of(cls, engine: Engine, backend: Backend, task: Task) -> "EngineOracle":
+        """Plan for a task's cliques, and the labels that its nodes' scores allow.
+
+        The host works in float64, unless an accelerator would have to: that is slow, if it can at all.
+        """
+        in_float64 = backend is HOST and (isinstance(engine, ExactEngine) or not runs_on_accelerator())
+        dtype = np.dtype(np.float64) if in_float64 else jax.dtypes.canonicalize_dtype(task.dtype)
+        nodes = np.zeros((task.num_nodes, task.num_labels)) if task.node_scores is None else task.node_scores
+        groups = [(group.nodes, Tabled(np.zeros((*group.table, 1), dtype))) for group in task.groups]
+        entropy = jax.tree.map(lambda leaf: np.array(leaf, dtype), task.entropy.replace(strength=1))
+        task = inference_task(nodes.astype(dtype), groups, task.weight.astype(dtype), entropy)
+        with _precision_of(task):
+            return cls(engine.plan_inference(backend, task, Wanted.TABLES), task)
+
+    def first_memory(self, labels: int) -> Request:
+        return Request(np.zeros((), self.task.dtype), np.int32(_MOST_EPOCHS), np.zeros(2, np.uint32))
+
+    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+        dtype = self.task.dtype
+        request = memory or self.first_memory(0)
+        lowered, peaks = zip(*map(max_normalise, scores), strict=True)
+        task = self.task.with_cliques(scores=(Tabled(tables.astype(dtype, copy=False)) for tables in lowered))
+        task = task.with_cliques(weight=(weight.astype(dtype) for weight in weights))
+        backend = backend_for(task)
+        with _precision_of(task):
+            solution = jax.tree.map(as_array, self.engine.maximum(backend, task, request))
+        shift, rounding = accurate_sum(backend.xp.concatenate([*map(operator.mul, weights, peaks)]))
+        return Expectation(
+            value=solution.value + shift,
+            gradient=_weighted(map(cliques_last, solution.tables), weights, scores),
+            rounding=rounding + 8 * epsilon(task.weight) * (abs(solution.value) + weights[0].sum()),
+            gap=backend.xp.where(solution.unrepaired <= request.tolerance, solution.gap, np.inf),
+            memory=request.replace(multipliers=solution.multipliers),
+        )
+
+
+def _precision_of(task: Task) -> Any:
+    return jax.enable_x64(jax.config.read("jax_enable_x64") or task.dtype == np.float64)
+
+
+def _weighted(
+    marginals: Iterable[Tables], weights: Sequence[PerClique], scores: Sequence[Tables]
+) -> list[Tables]:
+    """Multiply marginals by their weights, and add up those of the cliques that share their scores."""
+    products = map(operator.mul, marginals, weights)
+    return [
+        tables if tables.shape == like.shape else tables.sum(-1, keepdims=True)
+        for tables, like in zip(products, scores, strict=True)
+    ]

@@ -1,1 +1,0 @@
-"""Messages along an order: forests, the tree-reweighted bound, SDCA on examples, and their derivatives."""
