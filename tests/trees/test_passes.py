@@ -60,7 +60,7 @@ def test_a_graph_has_one_order_on_the_host_and_under_a_trace():
         edges, live = forests.random_graph(rng, 30, 60), rng.random(60) < rng.random()
         plans = schedule(edges, live, 30), jax.tree.map(np.asarray, traced(edges, live))
         for plan in plans:
-            assert np.array_equal(plan.live), live[..., plan.slot]
+            assert np.array_equal(plan.live[plan.slot], live)
             for chunk in range(plan.chunks):
                 own = slice(*plan.starts[chunk : chunk + 2])
                 assert own.stop - own.start <= plan.width and plan.live[own].all()
