@@ -7,15 +7,12 @@ from dalcrf._data.importing import collector_paused as _collector_paused
 
 with _collector_paused():
     from dalcrf import factors, ops, pairs
-    from dalcrf._api.bounds import log_partition_bounds
     from dalcrf._api.decode import Decoding, decode
-    from dalcrf._api.fit import fit
+    from dalcrf._api.distribution import TopK, log_partition_bounds, sample, top_k
+    from dalcrf._api.fit import fit, fit_latent
     from dalcrf._api.infer import Inference, infer, loss, loss_with_info
-    from dalcrf._api.labellings import TopK, sample, top_k
-    from dalcrf._api.latent import LatentResult, fit_latent
-    from dalcrf._api.outcome import ConvergenceWarning
     from dalcrf._api.predict import marginals, predict, scores
-    from dalcrf._api.results import FitResult, Interrupted
+    from dalcrf._api.results import ConvergenceWarning, FitResult, Interrupted, LatentResult
     from dalcrf._data.adjacency import edges_from_adjacency
     from dalcrf._data.chains import chain, chain_edges
     from dalcrf._data.graph import Graph, batch, pad

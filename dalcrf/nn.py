@@ -10,9 +10,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from dalcrf._api.checked_factors import within
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.decode import Decoding, decode
+from dalcrf._api.factor_groups import within
 from dalcrf._api.infer import Inference, infer, infer_nodes, loss, loss_with_info
 from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs

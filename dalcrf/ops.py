@@ -10,23 +10,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
-from dalcrf._api.checked_graph import training_set
-from dalcrf._api.checks import Checks
-from dalcrf._api.learning_task import learning_task
-from dalcrf._api.linear_maps import consistency, consistency_adjoint, moments, moments_adjoint
-from dalcrf._data.arrays import as_floats
+from dalcrf._api.checks import Checks, with_defaults
+from dalcrf._api.fit import fit
+from dalcrf._api.learning_task import checked_cliques, learning_task, training_set
+from dalcrf._api.predict import features_of
+from dalcrf._data.arrays import as_array, as_floats, float_type
 from dalcrf._data.entry import usual_settings
-from dalcrf._data.graph import Graph
-from dalcrf._data.scores import cliques_first
-from dalcrf._data.shapes import Flag
+from dalcrf._data.graph import Graph, as_edges, at_nodes
+from dalcrf._data.scores import cliques_first, cliques_last
+from dalcrf._data.shapes import Flag, Weights
 from dalcrf._kernels.simplex import project
 from dalcrf._method.certificate import Certificate, certify
-from dalcrf._method.entropies import Gini
-from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import Objective
 from dalcrf._method.problem import Problem, State
+from dalcrf._method.regulariser import tie
 from dalcrf._planning.blocks import Layout, in_blocks
+from dalcrf._planning.task import Group
 from dalcrf._runtime.derivatives import diagnostic
 
 __all__ = [
@@ -41,6 +42,74 @@ __all__ = [
     "moments_adjoint",
     "project_simplex",
 ]
+
+
+@usual_settings()
+def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, "edges 2 labels"]:
+    """Apply A: each edge's row sums and column sums, less its two nodes' tables. Padding gives 0.
+
+    Example:
+        >>> consistency([[1.0, 0.0], [0.5, 0.5]], [[[0.25, 0.25], [0.25, 0.25]]], [[0, 1]]).tolist()
+        [[[-0.5, 0.5], [0.0, 0.0]]]
+    """
+    nodes = jnp.asarray(node_tables)
+    count, labels = nodes.shape
+    edges = as_edges(edges, count)
+    tables = _with_shape(edge_tables, len(edges), labels, labels)
+    sums = jnp.stack([tables.sum(2), tables.sum(1)], 1)
+    return jnp.where(edges[..., None] >= 0, sums - at_nodes(nodes, edges), 0)
+
+
+@usual_settings()
+def consistency_adjoint(multipliers: Any, edges: Any, num_nodes: int) -> tuple[Array, Array]:
+    """Apply Aᵀ to multipliers [edges, 2, K], giving node tables and edge tables."""
+    edges = as_edges(edges, num_nodes)
+    multipliers = jnp.where(edges[..., None] >= 0, jnp.asarray(multipliers), 0)
+    on_nodes = -jax.ops.segment_sum(multipliers, edges, num_nodes)
+    return on_nodes, multipliers[:, 0, :, None] + multipliers[:, 1, None]
+
+
+@usual_settings()
+def moments(
+    graph: Graph, node_tables: Any, edge_tables: Any, *, pairwise: str | Sequence[str] = "full"
+) -> Weights:
+    """Apply Ψ: sum features ⊗ tables over the live cliques of each type, giving the shapes of the weights."""
+
+    def moment(group: Group, tables: Any) -> Array:
+        tables = cliques_last(_with_shape(tables, len(group), *group.table))
+        return tie(features_of(group).outer_sum(tables, group.weight), group.ties)
+
+    nodes = jnp.asarray(node_tables)
+    return tuple(map(moment, _groups(graph, nodes, pairwise), (nodes, edge_tables)))
+
+
+@usual_settings()
+def moments_adjoint(
+    graph: Graph, weights: Any, *, pairwise: str | Sequence[str] = "full"
+) -> tuple[Array, Array]:
+    """Apply Ψᵀ to (node weights, edge weights), giving scores without offsets. Masked cliques get 0."""
+
+    def scores(group: Group, weights: Array) -> Array:
+        return cliques_first(features_of(group).times(tie(weights, group.ties)) * group.weight)
+
+    node_weights, edge_weights = map(jnp.asarray, weights)
+    nodes, edges, *_ = _groups(graph, node_weights, pairwise)
+    return scores(nodes, node_weights), scores(edges, edge_weights)
+
+
+def _groups(graph: Graph, like: Array, pairwise: Any) -> tuple[Group, ...]:
+    """Return a graph's cliques with weights of 0 and 1, for arrays `like` one whose last axis is K."""
+    weight = as_array(graph.node_mask).astype(float_type(like, graph.node_features, graph.edge_features))
+    return checked_cliques(Checks(), graph.replace(node_offsets=None), weight, like.shape[-1], pairwise)
+
+
+def _with_shape(tables: Any, *shape: int) -> Array:
+    tables = jnp.asarray(tables)
+    if tables.shape != shape:
+        raise ValueError(
+            f"The tables have shape {tables.shape}, but there must be one for each clique, {shape}."
+        )
+    return tables
 
 
 @usual_settings()
@@ -110,26 +179,16 @@ def _rows(state: State) -> list[Array]:
     return [cliques_first(blocks[0]) for blocks in (state.nodes, state.edges, state.multipliers)]
 
 
-def _as_block(
-    graph: Graph,
-    labels: Any,
-    *tables: Any,
-    regularization: Any = 1.0,
-    entropy: Entropy = Gini(1.0),
-    pairwise: str | Sequence[str] = "full",
-    sample_weight: Any = None,
-    margin: Any = 0.0,
-) -> tuple[Problem, State, Flag]:
+def _as_block(graph: Graph, labels: Any, *tables: Any, **objective: Any) -> tuple[Problem, State, Flag]:
+    """Check the arguments, and return the problem and the state as one block, and whether they are valid."""
     nodes, edges, multipliers = (as_floats(array, "tables") for array in tables)
     count = nodes.shape[-1]
-    checks = Checks()
     wanted = (graph.num_nodes, count), (graph.num_edges, count, count), (graph.num_edges, 2, count)
-    if (given := (nodes.shape, edges.shape, multipliers.shape)) != wanted:
+    given = nodes.shape, edges.shape, multipliers.shape
+    if given != wanted:
         raise ValueError(f"The node tables, edge tables and multipliers have shapes {given}, not {wanted}.")
-    data = training_set(checks, graph, labels, count, sample_weight)
-    task = learning_task(
-        checks, data, regularization=regularization, entropy=entropy, pairwise=pairwise, margin=margin
-    )
-    layout = Layout.whole(task)
-    state = layout.partition(State(nodes, edges, multipliers, None))
+    options = with_defaults(fit, graph, labels, num_labels=count, l1=0.0, **objective)
+    checks = Checks()
+    task = learning_task(checks, training_set(checks, options), options)
+    state = Layout.whole(task).partition(State(nodes, edges, multipliers, None))
     return *jax.tree.map(jnp.asarray, (in_blocks(task), state)), checks.valid

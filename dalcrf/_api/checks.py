@@ -4,9 +4,10 @@ Shapes are always checked. Concrete values raise an error that names the cause; 
 they add up to a flag, from which the solve gets the status `invalid`.
 """
 
-import functools
+import inspect
 import numbers
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from numpy.typing import DTypeLike
 from dalcrf._data.arrays import as_array, as_concrete, as_floats, namespace, refuse, surely
 from dalcrf._data.graph import at_nodes, bad_edges, bad_scopes, check_rows
 from dalcrf._data.missing import as_codes
+from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Scopes, Seed, Tensor
 from dalcrf._idal.plain import UserSolver
 from dalcrf._idal.scalar import ScalarIDAL
@@ -23,7 +25,28 @@ from dalcrf._idal.solver import IDAL
 from dalcrf._method.curvature import curvature_faults
 from dalcrf._method.entropies import QuadraticTRW, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
+from dalcrf._runtime.engine import Request
 from dalcrf._runtime.solver import RUNNING, Status
+
+
+class Options(SimpleNamespace):
+    """The arguments of one public call, by name and as the user gave them.
+
+    A public function makes this from its `locals()`, so its signature is the one place of its defaults. The
+    arguments below belong to some functions only, and are None for the others.
+    """
+
+    factors: Any = None
+    labels: Any = None
+    allowed: Any = None
+    sample_weight: Any = None
+
+
+def with_defaults(function: Callable[..., object], *arguments: Any, **keywords: Any) -> Options:
+    """Return the options that a public function would have, if it were called with these arguments."""
+    bound = inspect.signature(function).bind(*arguments, **keywords)
+    bound.apply_defaults()
+    return Options(**bound.arguments)
 
 
 class Checks:
@@ -39,11 +62,7 @@ class Checks:
 
     def verdict(self, otherwise: Count = RUNNING) -> Count:
         """Return the status `INVALID` if a traced check failed."""
-        return (
-            namespace(self.valid, otherwise)
-            .where(self.valid, otherwise, int(Status.INVALID))
-            .astype(np.int32)
-        )
+        return namespace(self.valid, otherwise).where(self.valid, otherwise, np.int32(Status.INVALID))
 
     def number(self, value: Any, name: str, dtype: DTypeLike, *, zero: bool = False) -> Scalar:
         """Return a finite, positive scalar of the given type."""
@@ -54,6 +73,14 @@ class Checks:
         wanted = "0 or more" if zero else "positive"
         self.refuse(~good, lambda _: f"{name} must be finite and {wanted}, not {value}.")
         return number
+
+    def request(self, options: Options, dtype: DTypeLike, *, zero: bool = True) -> Request:
+        """Check `tolerance`, `max_epochs` and `key`. `zero` says whether the tolerance may be 0."""
+        return Request(
+            tolerance=self.number(options.tolerance, "tolerance", dtype, zero=zero),
+            max_epochs=np.int32(as_count(options.max_epochs, "max_epochs", 0)),
+            seed=as_seed(options.key),
+        )
 
     def entropy(self, entropy: Any, dtype: DTypeLike, num_labels: int) -> Entropy:
         """Return the entropy with all its settings in the given type, so that any values compile once."""
@@ -71,9 +98,9 @@ class Checks:
         return entropy
 
     def solver(self, solver: Any, dtype: DTypeLike) -> IDAL | UserSolver:
-        """Return the solver, with the settings of ours in the given type."""
-        steps = all(callable(getattr(solver, name, None)) for name in ("init", "step"))
-        if isinstance(solver, type) or not (steps or isinstance(solver, IDAL)):
+        """Return the solver. The settings of `IDAL` and `ScalarIDAL` are checked, and get the given type."""
+        has_steps = all(callable(getattr(solver, name, None)) for name in ("init", "step"))
+        if isinstance(solver, type) or not (has_steps or isinstance(solver, IDAL)):
             raise TypeError(f"solver must be an object with init and step, or dalcrf.IDAL(), not {solver!r}.")
         if not isinstance(solver, IDAL | ScalarIDAL):
             return solver
@@ -87,10 +114,6 @@ class Checks:
         """Return int32 labels, with -1 for those that are negative, missing or masked."""
         labels = as_codes(labels, name)
         check_rows(labels, len(mask), name, "nodes")
-        return self.codes(labels, mask, num_labels, name)
-
-    def codes(self, labels: Labels, mask: Mask, num_labels: int, name: str = "labels") -> Labels:
-        """Do the same for labels that have been converted."""
         labels = namespace(labels, mask).where(mask & (labels >= 0), labels, -1)
         self.refuse(
             labels >= num_labels,
@@ -117,13 +140,15 @@ class Checks:
     def even_weights(self, entropy: Entropy, weight: PerClique, *groups: Scopes) -> None:
         """Under `Exact` and `TreeReweighted`, refuse weights that differ within a connected component."""
         for place, scopes in enumerate(groups if isinstance(entropy, WholeGraphEntropy) else ()):
-            ends = list(at_nodes(weight, scopes.clip(0)).T)
-            xp = namespace(weight, scopes)
-            low = functools.reduce(xp.minimum, ends)
-            high = functools.reduce(xp.maximum, ends)
+            ends = at_nodes(weight, scopes.clip(0).T)
             self.refuse(
-                (low != high) & (low > 0),
-                functools.partial(_uneven, entropy, "factor" if place else "edge", low, high),
+                (ends != ends[0]).any(0) & (ends > 0).all(0),
+                lambda row: (
+                    f"{type(entropy).__name__} takes one weight for each component, but "
+                    f"{'factor' if place else 'edge'} {row} joins weights of {ends[:, row].min():g} and "  # noqa: B023
+                    f"{ends[:, row].max():g}, and the loss would not be convex. To weigh single nodes, use "  # noqa: B023
+                    "dalcrf.Shearer(), or a margin."
+                ),
             )
 
     def scores(self, scores: Tensor, live: Mask, name: str, kind: str) -> Tensor:
@@ -148,14 +173,6 @@ class Checks:
         return scopes if surely(~bad.any()) else namespace(scopes).where(bad[:, None], -1, scopes)
 
 
-def _uneven(entropy: Entropy, kind: str, low: PerClique, high: PerClique, row: int) -> str:
-    return (
-        f"{type(entropy).__name__} takes one weight for each component, but {kind} {row} joins weights of "
-        f"{low[row]:g} and {high[row]:g}, and the loss would not be convex. To weigh single nodes, use "
-        "dalcrf.Shearer(), or a margin."
-    )
-
-
 def as_count(value: Any, name: str, least: int, limit: int = 2**31) -> int:
     """Return a Python integer from `least` up to but without `limit`."""
     as_concrete(
@@ -163,7 +180,7 @@ def as_count(value: Any, name: str, least: int, limit: int = 2**31) -> int:
         TypeError(f"{name} sets the size of arrays, so it cannot be traced. Make it a static argument."),
     )
     value = value.item() if np.shape(value) == () and hasattr(value, "item") else value
-    if not isinstance(value, numbers.Real) or not least <= value < limit or value != int(float(value)):  # type: ignore[operator]
+    if not isinstance(value, numbers.Real) or not least <= value < limit or value % 1:  # type: ignore[operator]
         raise ValueError(
             f"{name} must be an integer of at least {least}, and below {limit:,}, not {value!r}."
         )
@@ -174,11 +191,10 @@ def as_seed(key: Any) -> Seed:
     """Return two 32-bit words of a JAX key of any kind. None gives those of `jax.random.key(0)`."""
     if key is None:
         return np.zeros(2, np.uint32)
-    if not hasattr(key, "dtype") or not (
-        key.dtype == np.uint32 or jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    ):
+    dtype = getattr(key, "dtype", object)
+    if dtype != np.uint32 and not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r}.")
-    words = as_array(key if key.dtype == np.uint32 else jax.random.key_data(key))
+    words = as_array(key if dtype == np.uint32 else jax.random.key_data(key))
     if words.ndim != 1:
         raise ValueError(f"key must be one JAX key, but has shape {list(key.shape)}.")
     return words[np.array([-min(len(words), 2), -1])]
@@ -187,3 +203,8 @@ def as_seed(key: Any) -> Seed:
 def zero_unless(live: Mask, rows: Tensor) -> Tensor:
     """Put zeros in the rows that are not live, whatever they held."""
     return namespace(live, rows).where(live.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
+
+
+def marked(nodes: Labels, marks: Mask, count: int) -> Mask:
+    """Say of each of `count` nodes whether any of its entries in `nodes` has a mark."""
+    return sum_by(nodes.clip(0), marks.astype(np.int32), count) > 0

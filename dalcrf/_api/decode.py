@@ -6,32 +6,33 @@ import jax
 import numpy as np
 from jax import Array
 
-from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.inference_task import Posed, as_scores, hold, pose, restrict, unless_failed
-from dalcrf._api.outcome import Outcome, warn_unless_converged
+from dalcrf._api.checks import Checks, Options
+from dalcrf._api.inference_task import Posed, RawScores, as_scores, hold, pose, restrict, unless_failed
+from dalcrf._api.results import Outcome, warn_unless_converged
 from dalcrf._data.arrays import as_array, constant, namespace, surely
 from dalcrf._data.entry import entry_point
 from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import for_caller
 from dalcrf._data.pytree import public
-from dalcrf._data.shapes import Labels, NodeRows, Scalar, Seed
+from dalcrf._data.shapes import Labels, Scalar, Seed
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
 from dalcrf._decoding.progress import decoding_bar
 from dalcrf._decoding.sequential import Watch
 from dalcrf._method.entropies import Gini
-from dalcrf._method.pair_scores import PairScores
 from dalcrf._runtime.backends import HOST, Backend, backend_for
 from dalcrf._runtime.engine import Request
 from dalcrf._runtime.solver import RUNNING, Status
 
-_BRIEF_EPOCHS, _BRIEF_SECONDS = 50, 1.0
+# The budget of `allowed_labelling`.
+_BRIEF_EPOCHS = 50
+_BRIEF_SECONDS = 1.0
 
 
 @public()
 class Decoding(Outcome):
     """A labelling, and how far from the best it can be. `gap` is `bound - score`.
 
-    `converged` says that the gap is within the tolerance. `residual` is 0.
+    `converged` says that the gap is within the tolerance.
 
     Attributes:
         labels: [nodes], with -1 for masked nodes, and throughout a component that allows no labelling.
@@ -97,23 +98,21 @@ def decode(
         >>> best.labels.tolist(), float(best.score), float(best.bound)
         ([0, 1], 5.0, 5.0)
     """
+    options = Options(**locals())
     checks = Checks()
-    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
-    _require_room(scores.nodes, scores.pairs, len(scores.edges))
+    scores = as_scores(options)
+    _require_room(scores)
     nodes = restrict(checks, scores.nodes, allowed, scores.mask)
-    mask = scores.mask
-    labels = scores.nodes.shape[1]
-    init = None if init is None else checks.labels(init, mask, labels, "init")
+    if init is not None:
+        init = checks.labels(init, scores.mask, nodes.shape[1], "init")
     if known is not None:
-        known = checks.labels(known, mask, labels, "known")
+        known = checks.labels(known, scores.mask, nodes.shape[1], "known")
         nodes = hold(nodes, known)
         init = None if init is None else namespace(known, init).where(known >= 0, known, init)
-    epochs = np.int32(as_count(max_epochs, "max_epochs", 0))
-    request = Request(checks.number(tolerance, "tolerance", nodes.dtype), epochs, as_seed(key))
+    request = checks.request(options, nodes.dtype, zero=False)
     seconds = checks.number(time_limit, "time_limit", nodes.dtype, zero=True)
     seconds = None if surely(seconds == 0) else seconds  # So that a traced call holds no callback.
-    posed = pose(checks, scores._replace(nodes=nodes), mask.astype(nodes.dtype), Gini(1.0))
-    result = _solve(posed, init, request, seconds, progress=progress)
+    result = _solve(pose(checks, scores._replace(nodes=nodes), Gini()), init, request, seconds, progress)
     advice = "The bound holds, and a better labelling may exist. " + for_caller(
         "Raise time_limit, or try another key.",
         predict="Try another key, or pass the model's scores to decode, which can search for longer.",
@@ -126,15 +125,14 @@ def decode(
 def allowed_labelling(posed: Posed, seed: Seed) -> Labels:
     """Return a good labelling soon. It searches only where factors make it hard to find an allowed one."""
     task = posed.task
-    dtype = posed.task.dtype
-    request = Request(tolerance=np.array(1e-3, dtype), max_epochs=np.int32(_BRIEF_EPOCHS), seed=seed)
+    request = Request(tolerance=np.array(1e-3, task.dtype), max_epochs=np.int32(_BRIEF_EPOCHS), seed=seed)
     is_hard = task.counts is not None or (task.forbids and len(task.groups) > 1)
-    seconds = np.array(_BRIEF_SECONDS, dtype) if is_hard else None
+    seconds = np.array(_BRIEF_SECONDS, task.dtype) if is_hard else None
     return as_array(_solve(constant(posed), None, request, seconds, progress=False).labels).clip(0)
 
 
 def _solve(
-    posed: Posed, init: Labels | None, request: Request, seconds: Scalar | None, *, progress: bool | None
+    posed: Posed, init: Labels | None, request: Request, seconds: Scalar | None, progress: bool | None
 ) -> Decoding:
     backend = backend_for(posed, init, request, seconds)
     plan = backend.prepare(make_plan, constant(posed.task))
@@ -142,12 +140,13 @@ def _solve(
         return backend.enter(_answer, posed, plan, init, request, seconds, watch=watch)
 
 
-def _require_room(nodes: NodeRows, pairs: PairScores, edges: int) -> None:
+def _require_room(scores: RawScores) -> None:
     """Refuse a problem whose scores and messages, with their working copies, do not fit in memory."""
-    count, labels = nodes.shape
-    entries = max((count + edges) * (labels + 6), sum(array.size for array in jax.tree.leaves(pairs)))
+    count, labels = scores.nodes.shape
+    edges = len(scores.edges)
+    entries = max((count + edges) * (labels + 6), sum(array.size for array in jax.tree.leaves(scores.pairs)))
     require_memory(
-        6 * entries * nodes.dtype.itemsize,
+        6 * entries * scores.nodes.dtype.itemsize,
         f"Decoding {count:,} nodes and {edges:,} edges with {labels:,} labels",
         "Pass fewer examples at a time, use fewer labels, or pass one of dalcrf.pairs in place of tables.",
     )
@@ -167,7 +166,7 @@ def _answer(
     xp = backend.xp
     valid = posed.verdict == RUNNING
     task = (
-        task.replace(components=plan.components[: len(task.weight)])
+        task.replace(components=plan.components[: task.num_nodes])
         if task.is_pairwise
         else task.by_component()
     )
@@ -190,7 +189,6 @@ def _answer(
         bound=bound,
         optimal=best.optimal & (status == int(Status.CONVERGED)),
         gap=gap,
-        residual=xp.zeros((), bound.dtype),
         epochs=best.epochs,
         _code=status,
     )

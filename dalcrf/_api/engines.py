@@ -1,17 +1,21 @@
-"""Which engine answers, and which entropy a user gets who names none."""
+"""Which engine or learner answers, and which entropy a user gets who names none.
 
+The choices follow from shapes and from the platform. Only the choice of an entropy changes the answer.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dalcrf._api.checks import as_count
-from dalcrf._data.arrays import as_array, is_traced, possibly
+from dalcrf._data.arrays import as_array, is_traced, namespace, possibly
+from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import Graph, links
-from dalcrf._data.segments import components
-from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar
+from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar, Scopes, Tensor
 from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.engine import ExactEngine, is_small, live_edges
-from dalcrf._elimination.width import wide_nodes
+from dalcrf._elimination.width import wide_nodes, with_loops
 from dalcrf._forests.engine import ForestEngine
 from dalcrf._idal.base import CliqueSolver
 from dalcrf._idal.engine import CliqueEngine
@@ -30,11 +34,16 @@ from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.engine import Engine, Learner
 from dalcrf._runtime.placement import Placement
 
-_FEW_EXAMPLES, _LONG, _FEW_WEIGHTS = 32, 200, 1e6
-_LARGE = 30.0  # The root mean square of a feature.
-
+# L-BFGS learns on a forest that has few examples, which are long, and not too many weights.
+_FEW_EXAMPLES = 32
+_LONG_EXAMPLE = 200
+_FEW_WEIGHTS = 1e6
+_LARGE_FEATURE = 30.0  # A dense feature whose root mean square is above this slows SDCA.
 
 _FEW_FOR_A_DEVICE = 1 << 24  # On chains with fewer entries in all, NumPy beats an accelerator's compiling.
+
+# A fit finds the marginals some fifty times, and a prediction once. So a prediction can afford a wider graph.
+_ENTRIES_TO_PREDICT = 2**28
 
 
 def choose_engine(
@@ -42,7 +51,9 @@ def choose_engine(
 ) -> Engine:
     """Choose what infers, and refuse the options that the choice cannot take."""
     cliques = _clique_engine(task, solver, slots)
-    if _suits_messages(task):
+    # Messages solve all entropies that are made of Shannon's, but a known forest needs only two passes.
+    takes_messages = type(task.entropy) in KINDS and task.counts is None
+    if takes_messages and (isinstance(task.entropy, Shannon) or not _is_forest(task)):
         return MessageEngine()
     if not isinstance(task.entropy, WholeGraphEntropy):
         return cliques
@@ -59,7 +70,10 @@ def choose_learner(
     tolerance: Scalar,
     allowed: Mask | None,
 ) -> Learner:
-    """Choose what learns, likewise. If labels are to be summed over, `allowed` is [nodes, K]."""
+    """Choose what learns, and refuse the options that it cannot take.
+
+    If labels are to be summed over, `allowed` is [nodes, K].
+    """
     if isinstance(task.entropy, Bethe):
         raise ValueError(
             "Bethe is not concave, so a fit could prove nothing. Learn with dalcrf.TreeReweighted() or "
@@ -97,29 +111,20 @@ def choose_learner(
 def _clique_engine(task: Task, solver: IDAL | UserSolver, slots: Any) -> CliqueEngine:
     steps: CliqueSolver = BlockIDAL(solver) if isinstance(solver, IDAL) else plain_solver(solver)
     if not task.is_pairwise:
-        _refuse_pairwise_options(task.entropy, solver, slots)
+        for refused, cause, advice in (
+            (
+                not task.entropy._any_clique,
+                type(task.entropy).__name__,
+                "Use Gini, Shearer, Shannon, Bethe or Exact.",
+            ),
+            (not isinstance(solver, IDAL), type(solver).__name__, "Use solver=dalcrf.IDAL()."),
+            (slots is not None, "slots", "Leave it out."),
+        ):
+            if refused:
+                raise ValueError(f"{cause} is for nodes and edges, and cannot take other factors. {advice}")
     if slots is not None:
         steps = given_store(steps, task.entropy, as_count(slots, "slots", 4), task.num_labels)
     return CliqueEngine(steps, may_use_slots=slots is None and task.is_pairwise)
-
-
-def _refuse_pairwise_options(entropy: Entropy, solver: IDAL | UserSolver, slots: Any) -> None:
-    for refused, cause, advice in (
-        (not entropy._any_clique, type(entropy).__name__, "Use Gini, Shearer, Shannon, Bethe or Exact."),
-        (not isinstance(solver, IDAL), type(solver).__name__, "Use solver=dalcrf.IDAL()."),
-        (slots is not None, "slots", "Leave it out."),
-    ):
-        if refused:
-            raise ValueError(f"{cause} is for nodes and edges, and cannot take other factors. {advice}")
-
-
-def _suits_messages(task: Task) -> bool:
-    """Messages solve all entropies that are made of Shannon's, but a known forest needs only two passes."""
-    if type(task.entropy) not in KINDS or task.counts is not None:
-        return False
-    if isinstance(task.entropy, Shannon) or not task.is_pairwise or is_traced(task.edges):
-        return True
-    return not is_forest(task.edges, possibly(task.weight > 0))
 
 
 def _suits_lbfgs(task: Task, on_chains: bool) -> bool:
@@ -127,13 +132,18 @@ def _suits_lbfgs(task: Task, on_chains: bool) -> bool:
     if not isinstance(task.entropy, WholeGraphEntropy | Shannon):
         return False
     dense = (group.features for group in task.cliques if not isinstance(group.features, SparseRows))
-    if any(np.einsum("nf,nf->f", rows, rows).max(initial=0) > _LARGE**2 * len(rows) for rows in dense):
+    if any(
+        np.einsum("nf,nf->f", rows, rows).max(initial=0) > _LARGE_FEATURE**2 * len(rows) for rows in dense
+    ):
         return True
-    live = task.weight > 0
-    trees = live.sum() - np.count_nonzero(task.groups[0].weight)
-    few = trees < min(_FEW_EXAMPLES, live.sum() / _LONG) or (is_small(task) and not on_chains)
-    few = few and task.num_weights < _FEW_WEIGHTS
-    return isinstance(task.entropy, WholeGraphEntropy) and few and is_forest(task.edges, live)
+    nodes, edges = (np.count_nonzero(group.weight) for group in task.cliques[:2])
+    has_few_examples = nodes - edges < min(_FEW_EXAMPLES, nodes / _LONG_EXAMPLE)
+    return (
+        isinstance(task.entropy, WholeGraphEntropy)
+        and (has_few_examples or (is_small(task) and not on_chains))
+        and task.num_weights < _FEW_WEIGHTS
+        and _is_forest(task)
+    )
 
 
 def needs_elimination(task: Task) -> bool:
@@ -145,7 +155,7 @@ def needs_elimination(task: Task) -> bool:
             "Exact plans from the edges and the factors' nodes, so they cannot be traced. Close over them as "
             "NumPy arrays, or use dalcrf.TreeReweighted(), which is exact on chains and trees."
         )
-    return not task.is_pairwise or not is_forest(task.edges, possibly(task.weight > 0))
+    return not _is_forest(task)
 
 
 def choose_entropy(
@@ -154,26 +164,52 @@ def choose_entropy(
     """Choose the default of the estimators and of `fit_latent`, from the shape of the examples.
 
     Args:
-        weight: Each node's, 0 if it is masked.
+        weight: Each node's weight, which is 0 if it is masked.
         latent: Whether a node that is not masked has no single label.
     """
     if slots is not None:
         return Gini()
-    groups = [live_edges(as_array(own), weight > 0) for own in graph.scopes]
+    groups = [live_edges(as_array(scopes), weight > 0) for scopes in graph.scopes]
     pairs = links(*groups)
     first, second = weight[pairs[pairs[:, 0] >= 0]].T
     if (first != second).any():
         return Shearer()
-    forest = not graph.factors and is_forest(groups[0], weight > 0)
-    if forest or not wide_nodes(groups, len(weight), num_labels).any():
+    if not wide_nodes(groups, len(weight), num_labels).any():
         return Exact()
     return TreeReweighted() if latent and not graph.factors else Shearer()
 
 
-def is_forest(edges: EdgeList, live: Mask) -> bool:
-    """Say whether the concrete edges between live nodes form no loop. A repeated edge is one."""
-    first, second = edges.T
+def _is_forest(task: Task) -> bool:
+    """Say whether the task is known to have only nodes and edges, with no loop. A repeated edge is a loop."""
+    if not task.is_pairwise or is_traced(task.edges):
+        return False
+    first, second = task.edges.T
     if (first < second).all() and (second[1:] > second[:-1]).all():  # As in chains.
         return True
-    kept = live_edges(edges, live)[:, 0] >= 0
-    return bool(kept.sum() == len(live) - 1 - components(edges, kept, len(live)).max(initial=-1))
+    return not with_loops([live_edges(task.edges, possibly(task.weight > 0))], task.num_nodes).any()
+
+
+def scopes_of(edges: EdgeList, factors: Sequence[Fixed], mask: Mask) -> list[Scopes] | None:
+    """Return the nodes of the edges and of the factors that may be live, or None if they are traced."""
+    groups = [edges, *(scopes for group in factors for scopes in _scopes_by_length(group, mask))]
+    if is_traced(groups):
+        return None
+    return [live_edges(as_array(scopes), possibly(as_array(mask))) for scopes in groups]
+
+
+def too_wide(groups: Sequence[Scopes] | None, nodes: int, labels: int) -> Mask:
+    """Mark the nodes of the components that `Exact` should not be asked for."""
+    if groups is None:
+        return np.ones(nodes, bool)
+    return wide_nodes(groups, nodes, labels, entries_in_all=_ENTRIES_TO_PREDICT)
+
+
+def _scopes_by_length(group: Fixed, mask: Mask) -> list[Tensor]:
+    """List a group's rows by their length, without what pads a constraint or is masked in one."""
+    if isinstance(group, Table) or is_traced(group.nodes, mask):
+        return [namespace(group.nodes, mask).asarray(group.nodes)]
+    nodes = np.sort(
+        np.where(np.append(mask, False)[group.nodes.clip(-1, len(mask))], group.nodes, -1), axis=1
+    )
+    lengths = (nodes >= 0).sum(1)
+    return [nodes[lengths == length, -length:] for length in np.unique(lengths[lengths > 0])]

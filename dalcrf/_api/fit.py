@@ -1,40 +1,33 @@
-"""`fit`: its arguments, and their checks."""
+"""`fit`, and `fit_latent`, which sums over the labels that are missing."""
 
-import math
+import inspect
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-from dalcrf._api.checked_graph import training_set
-from dalcrf._api.checks import Checks, as_count, as_seed
-from dalcrf._api.engines import choose_learner
-from dalcrf._api.learning import Job, Learnt, learn_in_trace, learn_on_host
-from dalcrf._api.learning_task import learning_task, refuse_lost_edges
-from dalcrf._api.outcome import warn_unless_converged
-from dalcrf._api.results import FitResult, Interrupted
-from dalcrf._data.arrays import as_array, namespace, refuse
+from dalcrf._api.checks import Checks, Options, with_defaults
+from dalcrf._api.engines import choose_entropy
+from dalcrf._api.inference_task import hold, restrict
+from dalcrf._api.learning import learn
+from dalcrf._api.learning_task import learning_task, training_set
+from dalcrf._api.results import FitResult, Interrupted, LatentResult, warn_unless_converged
+from dalcrf._data.arrays import as_array, surely
 from dalcrf._data.entry import entry_point
-from dalcrf._data.graph import Graph
+from dalcrf._data.graph import Graph, edge_weight
 from dalcrf._data.notices import for_caller
 from dalcrf._data.pytree import public
-from dalcrf._data.shapes import Flag, Mask
+from dalcrf._data.shapes import Mask
 from dalcrf._idal.solver import IDAL
 from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
-from dalcrf._planning.blocks import Snapshot
 from dalcrf._planning.task import Task
 from dalcrf._runtime.backends import TRACE, backend_for
-from dalcrf._runtime.checkpoint import Checkpoint
-from dalcrf._runtime.driver import Goal
-from dalcrf._runtime.placement import Placement
 from dalcrf._runtime.solver import Status
-
-Result = TypeVar("Result", bound=FitResult)
 
 
 @public()
@@ -69,6 +62,7 @@ def fit(
 
     The default entropy, `Gini`, is to the CRF what sparsemax is to softmax: its marginals have exact zeros.
     `Exact()` learns the CRF itself, by maximum likelihood, as does `TreeReweighted()` on chains and trees.
+    `Exact` plans from the edges and the factors' nodes, so in a trace those must be concrete.
 
     Args:
         graph: The training examples, joined by `batch`.
@@ -113,27 +107,32 @@ def fit(
         >>> result.converged, bool(result.gap <= 1e-3 * result.primal)
         (True, True)
     """
+    options = Options(**locals())
     checks = Checks()
-    data = training_set(checks, graph, labels, num_labels, sample_weight)
-    task = learning_task(
-        checks, data, entropy=entropy, regularization=regularization, l1=l1, pairwise=pairwise, margin=margin
+    task = learning_task(checks, training_set(checks, options), options)
+    edges, kept = (
+        (edge_weight(task.edges, nodes.astype(np.float32)) > 0).sum()
+        for nodes in (as_array(graph.node_mask), task.labels >= 0)
     )
-    refuse_lost_edges(data.graph, data.labels)
-    options = Options(
-        solver, slots, tolerance, max_epochs, key, init, progress, checkpoint, checkpoint_every, mesh
-    )
-    learnt = learn(checks, task, options)
-    return reported(learnt.result, learnt.interrupted, task)
+    if surely((edges >= 20) & (kept < edges / 10)):
+        raise ValueError(
+            f"fit drops the unlabelled nodes, which leaves {kept:,} of {edges:,} edges to learn from. Use "
+            "dalcrf.fit_latent, which sums over their labels. To drop them all the same, leave them out by "
+            "the graph's node_mask."
+        )
+    result, _, interrupted = learn(checks, task, options)
+    _report(result, interrupted, task)
+    return result
 
 
-def reported(result: Result, interrupted: bool, task: Task) -> Result:
-    """Return a result, with a warning if it has not converged. If it was interrupted, raise with it."""
+def _report(result: FitResult, interrupted: bool, task: Task) -> None:
+    """Raise if a fit was interrupted, and warn if it has not converged."""
     if interrupted:
         raise Interrupted(result)
-    full = ""
+    first_advice = ""
     if result._readable() and not result.converged and (kept := result._state.kept) is not None:
         nodes = result._layout.nodes.collect(np.asarray(result._state.nodes))
-        full = slots_advice(nodes[task.weight > 0], kept.shape[1])
+        first_advice = slots_advice(nodes[task.weight > 0], kept.shape[1])
     resume = for_caller("Resume with init=result", estimator="Fit again with warm_start=True")
     advice = {
         Status.OUT_OF_EPOCHS: f"The bounds still hold. {resume}, raise max_epochs, tolerance or "
@@ -141,96 +140,93 @@ def reported(result: Result, interrupted: bool, task: Task) -> Result:
         Status.STALLED: "The bounds still hold. Raise regularization or tolerance, centre and standardise "
         "the features, or use float64 (jax_enable_x64).",
     }
-    warn_unless_converged(result, "fit", advice, full)
+    warn_unless_converged(result, "fit", advice, first_advice)
+
+
+@public()
+@entry_point
+def fit_latent(
+    graph: Graph,
+    labels: Any,
+    *,
+    allowed: Any = None,
+    guess: Any = None,
+    num_labels: int | None = None,
+    entropy: Entropy | None = None,
+    sample_weight: Any = None,
+    **options: Any,
+) -> LatentResult:
+    """Learn a CRF from a partly labelled graph, by summing over the labels that are missing.
+
+    With A(θ) the value that `infer` finds, it minimises A(θ) - A(θ, with each node held to its allowed
+    labels) + the regulariser, by L-BFGS. Under `Exact` that is the marginal likelihood. It is not convex, so
+    see `LatentResult` for what the bounds cover. With every label known it is `fit`. It cannot be traced.
+
+    Args:
+        graph: The training examples, joined by `batch`.
+        labels: [nodes] integers, of which a negative one is missing. None goes with `allowed`.
+        allowed: [nodes, K] booleans, the labels that each node may have had.
+        guess: [nodes] labels. Learning starts from a fit to these and the known ones, and not from 0. That
+            tells apart labels which the data treats alike, such as the hidden parts of one class.
+        entropy: None chooses as the estimators do: the exact CRF on chains, trees and narrow graphs.
+        sample_weight: As in `fit`. It also weighs the nodes with no label.
+        **options: The others of `fit`. The `margin` is for the nodes whose label is known.
+
+    Example:
+        >>> graph = Graph([[1.0], [0.5], [-0.5], [-1.0]], [[0, 1], [2, 3]])
+        >>> fit_latent(graph, [0, -1, -1, 1]).labels.tolist()
+        [0, 0, 1, 1]
+    """
+    if backend_for(graph, labels, allowed, guess, entropy, sample_weight, options) is TRACE:
+        raise TypeError(
+            "fit_latent cannot be used under jit, vmap or grad. There, minimise loss with allowed=."
+        )
+    if unknown := options.keys() - inspect.signature(fit).parameters:
+        raise TypeError(f"fit_latent takes no {min(unknown)}. Its other options are those of fit.")
+    if labels is None:
+        if allowed is None:
+            raise TypeError("fit_latent needs labels, or else allowed.")
+        labels = np.full(len(allowed), -1)
+    if num_labels is None and np.ndim(allowed) == 2:
+        num_labels = np.shape(allowed)[1]
+    settings = with_defaults(
+        fit, graph, labels, num_labels=num_labels, entropy=entropy, sample_weight=sample_weight, **options
+    )
+    checks = Checks()
+    task, allowed = _with_allowed(checks, training_set(checks, settings, latent=True), allowed)
+    live = task.weight > 0
+    latent = (live & (task.labels < 0)).any()
+    if entropy is None:
+        settings.entropy = choose_entropy(
+            graph, task.weight, task.num_labels, latent=latent, slots=settings.slots
+        )
+    task = learning_task(checks, task, settings)
+    interrupted = False
+    if guess is not None and latent:
+        guess = checks.labels(guess, live, task.num_labels, "guess")
+        guess = np.where(allowed[np.arange(len(guess)), guess] & (task.labels < 0), guess, task.labels)
+        guessed = task.replace(labels=guess).with_weight(task.weight * (guess >= 0))
+        start, _, interrupted = learn(checks, guessed, Options(**vars(settings) | {"checkpoint": None}))
+        settings.init = start.model
+        if interrupted:  # Those bounds are about the guess, so the model still gets a certificate of its own.
+            settings.max_epochs = 0
+            settings.checkpoint = None
+    result, state, stopped = learn(checks, task, settings, allowed if latent else None)
+    likeliest = state.point.held[0].argmax(0) if latent else task.labels
+    result = LatentResult._assemble(**vars(result), labels=np.where(live, likeliest, -1).astype(np.int32))
+    _report(result, interrupted or stopped, task)
     return result
 
 
-class Options(NamedTuple):
-    """The arguments of `fit` that do not change the objective, as the user gave them."""
-
-    solver: Any = IDAL()
-    slots: Any = None
-    tolerance: Any = 1e-3
-    max_epochs: Any = 1000
-    key: Any = None
-    init: Any = None
-    progress: bool | None = None
-    checkpoint: Any = None
-    checkpoint_every: Any = 60.0
-    mesh: Any = None
-
-
-def learn(checks: Checks, task: Task, options: Options, allowed: Mask | None = None) -> Learnt:
-    """Check the options, and minimise the objective."""
-    dtype = task.dtype
-    seed = as_seed(options.key)
-    warm = _warm_start(options.init, task)
-    solver = checks.solver(options.solver, dtype)
-    tolerance = checks.number(options.tolerance, "tolerance", dtype, zero=True)
-    seconds = checks.number(options.checkpoint_every, "checkpoint_every", np.float64, zero=True)
-    backend = backend_for(task, warm, solver, tolerance, seed, checks.valid)
-    mesh = options.mesh
-    if backend is TRACE and (options.checkpoint is not None or mesh is not None):
-        raise ValueError("checkpoint and mesh cannot be used under jit, vmap or grad.")
-    placement = Placement(backend, mesh)
-    engine = choose_learner(placement, task, options.slots, solver, tolerance, allowed)
-    steps = np.int32(math.floor(as_count(options.max_epochs, "max_epochs", 0) / engine.passes))
-    zero = np.zeros((), dtype)
-    # Where no node has a choice the optimum is 0, of which no share is within reach.
-    goal = Goal(
-        relative=tolerance,
-        absolute=tolerance * _has_no_choice(task),
-        residual=zero + np.inf,
-        floor=zero - np.inf,
-        max_steps=steps,
-        verdict=checks.verdict(),
-        seed=seed,
+def _with_allowed(checks: Checks, task: Task, allowed: Any) -> tuple[Task, Mask]:
+    """Label each node that may have had only one label, and return the labels that each may have had."""
+    live = task.weight > 0
+    scores = np.zeros((task.num_nodes, task.num_labels)) if task.node_scores is None else task.node_scores
+    allowed = (hold(restrict(checks, scores, allowed, live), task.labels) > -np.inf) | ~live[:, None]
+    checks.refuse(
+        ~allowed.any(1), lambda node: f"labels, allowed and node_offsets together leave node {node} no label."
     )
-
-    file = None if options.checkpoint is None else Checkpoint(options.checkpoint, task, float(seconds))
-    warm = (file and file.read()) or warm
-    copies = 1 if warm is None and mesh is None and file is None else 2
-    job = Job(task, engine.plan_fit(task, placement, warm, copies), goal)
-    if backend is TRACE:
-        state, layout = warm or (None, None)
-        return Learnt(TRACE.enter(learn_in_trace, job, state, layout=layout, steps=int(steps)))
-    return learn_on_host(job, warm, placement, file, options.progress)
-
-
-def _has_no_choice(task: Task) -> Flag:
-    offsets = task.node_scores
-    choices = task.num_labels if offsets is None else (offsets > -np.inf).sum(1)
-    return ((choices <= 1) | (task.weight == 0)).all()
-
-
-def _warm_start(init: Any, task: Task) -> Snapshot | None:
-    if init is None:
-        return None
-    dtype = task.dtype
-    if isinstance(init, Model):
-        weights = tuple(own.astype(dtype) for own in init._weights())
-        if (shapes := tuple(w.shape for w in weights)) != task.weight_shapes:
-            raise ValueError(
-                f"init has weights of shapes {shapes}, but this problem needs {task.weight_shapes}."
-            )
-        refuse(
-            ~namespace(weights).isfinite(sum(own.sum() for own in weights)),
-            lambda _: "init's weights are not finite.",
-        )
-        return Snapshot.of_weights(task, weights)
-    if not isinstance(init, FitResult):
-        raise TypeError(f"init must be a Model or the result of an earlier fit, not a {type(init).__name__}.")
-    earlier = (
-        *(blocks.cliques for blocks in init._layout.cliques),
-        tuple(w.shape for w in init._state.weights),
-    )
-    if earlier != (present := (*map(len, task.cliques), task.weight_shapes)):
-        raise ValueError(
-            f"init must come from the same graph. Its numbers of cliques and weight shapes are {earlier}, "
-            f"but this problem's are {present}. To start from its weights alone, pass init=result.model."
-        )
-    if init._readable() and init.status in (Status.NON_FINITE, Status.INVALID):
-        raise ValueError(f"init has the status {init.status}, so there is nothing to start from.")
-    floats = init._state.replace(kept=None)
-    floats = jax.tree.map(lambda x: x if x.dtype == dtype else as_array(x).astype(dtype), floats)
-    return Snapshot(floats.replace(kept=init._state.kept), init._layout)
+    if task.num_labels > 1 and allowed.all():
+        raise ValueError("No node has a label, so there is nothing to learn from.")
+    labels = np.where(live & (allowed.sum(1) == 1), allowed.argmax(1), -1).astype(np.int32)
+    return task.replace(labels=labels), allowed

@@ -1,28 +1,28 @@
 """Marginal inference on raw scores, and the loss built on it."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from dalcrf._api.checks import Checks, as_count, as_seed
+from dalcrf._api.checks import Checks, Options, with_defaults, zero_unless
 from dalcrf._api.engines import choose_engine
 from dalcrf._api.factor_groups import factor_marginals
-from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, restrict, unless_failed
-from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._data.arrays import as_array, constant, is_traced, namespace, nan_unless
+from dalcrf._api.inference_task import Posed, as_scores, pose, restrict, unless_failed, weighted_best
+from dalcrf._api.results import Outcome, warn_unless_converged
+from dalcrf._data.arrays import as_array, constant, is_traced, nan_unless
 from dalcrf._data.entry import entry_point
 from dalcrf._data.missing import SIGNS, are_signs
 from dalcrf._data.pytree import public
 from dalcrf._data.scores import FORBIDDEN, max_normalise
-from dalcrf._data.shapes import Labels, Mask, NodeRows, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import Labels, NodeRows, Scalar, Tensor
 from dalcrf._idal.stores import slots_advice
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.entropies import Bethe, Gini
 from dalcrf._method.entropy import Entropy
-from dalcrf._planning.task import Task
+from dalcrf._planning.task import Group, Task
 from dalcrf._runtime.backends import Backend, backend_for
 from dalcrf._runtime.engine import Engine, Multipliers, Request, Solution, Wanted
 from dalcrf._runtime.solver import RUNNING, Status
@@ -43,6 +43,7 @@ class Inference(Outcome):
             that allows no labelling.
         edges: [edges, K, K] marginals, with zeros for masked edges. With slots, each read builds them.
         value: An upper bound on the maximum, within `gap` of it. Under `Bethe`, an estimate of log Z.
+        residual: max |Aμ|: how far the solver's edge tables disagree with their nodes.
         factors: For each group, a `Table`'s marginals [factors, k1, …, kn], a `Count`'s expected sums
             [factors], or for `AllDifferent` each label's expected count, [factors, K].
     """
@@ -50,6 +51,7 @@ class Inference(Outcome):
     nodes: Array
     edges: Array
     value: Array
+    residual: Array
     _multipliers: Array
     factors: tuple[Array, ...] = ()
     _factor_multipliers: tuple[tuple[Array, ...], Array | None] = ((), None)
@@ -58,13 +60,15 @@ class Inference(Outcome):
         return self._describe("value")
 
 
-def _whole_tables(result: Inference) -> Array:
-    held = vars(result)["edges"]
-    return held.whole() if isinstance(held, SlotTables) else held
+def _whole(tables: Tensor | SlotTables) -> Array:
+    return tables.whole() if isinstance(tables, SlotTables) else tables
 
 
-# Set after the dataclass is made, which would take it for a default.
-Inference.edges = property(_whole_tables, lambda result, held: vars(result).update(edges=held))  # type: ignore[assignment, misc]
+# A result stores its slots, and builds whole tables when they are read. The property is set after the
+# dataclass is made, which would take it for a default.
+Inference.edges = property(  # type: ignore[assignment, misc]
+    lambda result: _whole(vars(result)["edges"]), lambda result, tables: vars(result).update(edges=tables)
+)
 
 
 @public()
@@ -118,10 +122,7 @@ def infer(
         >>> [round(float(p), 2) for p in out.nodes[:, 0]]
         [0.67, 0.67]
     """
-    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
-    return _infer(
-        "infer", scores, None, _Options(entropy, tolerance, max_epochs, key, init, slots), Wanted.TABLES
-    )[1]
+    return _infer("infer", Wanted.TABLES, Options(**locals()))[1]
 
 
 @public()
@@ -163,9 +164,7 @@ def loss(
         >>> round(float(loss([[9.0, 0.0], [9.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]], [[0, 1]], [0, 0])), 3)
         0.0
     """
-    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
-    options = _Options(entropy, tolerance, max_epochs, key, init, slots)
-    return _infer("loss", scores, (labels, allowed, sample_weight), options, Wanted.VALUE)[0]
+    return _infer("loss", Wanted.VALUE, Options(**locals()))[0]
 
 
 @public()
@@ -188,208 +187,177 @@ def loss_with_info(
     slots: int | None = None,
 ) -> tuple[Array, Inference]:
     """Return `loss` and the `Inference` behind it, for `has_aux=True`."""
-    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
-    options = _Options(entropy, tolerance, max_epochs, key, init, slots)
-    return _infer("loss_with_info", scores, (labels, allowed, sample_weight), options, Wanted.TABLES)
+    return _infer("loss_with_info", Wanted.TABLES, Options(**locals()))
 
 
-def infer_nodes(
-    node_scores: Any,
-    edge_scores: Any,
-    edges: Any,
-    *,
-    factors: Any = None,
-    node_mask: Any = None,
-    **options: Any,
-) -> Inference:
+def infer_nodes(*scores: Any, leniency: float = 1.0, **options: Any) -> Inference:
     """Call `infer` for its nodes and its value. The result may lack the other tables."""
-    if unknown := options.keys() - _Options._fields:
-        raise TypeError(f"infer() got an unexpected keyword argument {min(unknown)!r}")
-    scores = as_scores(node_scores, edge_scores, edges, node_mask, factors)
-    return _infer("infer", scores, None, _Options(**options), Wanted.NODES)[1]
+    return _infer("infer", Wanted.NODES, with_defaults(infer, *scores, **options), leniency)[1]
 
 
-class _Options(NamedTuple):
-    """The options that the three functions share, as the user gave them."""
-
-    entropy: Any
-    tolerance: Any = 1e-5
-    max_epochs: Any = 1000
-    key: Any = None
-    init: Any = None
-    slots: Any = None
-    leniency: float = 1.0
-
-
-class _Truth(NamedTuple):
-    """What a loss holds the nodes to: `labels`, or else the labels to which `held` leaves a finite score."""
-
-    labels: Labels | None
-    held: NodeRows | None
-
-
-def _infer(
-    name: str, scores: RawScores, given: tuple[Any, Any, Any] | None, options: _Options, wanted: Wanted
-) -> tuple[Array, Inference]:
+def _infer(name: str, wanted: Wanted, options: Options, leniency: float = 1.0) -> tuple[Array, Inference]:
+    """Answer a call of `infer` or of a loss. `infer` gets None for the loss."""
     checks = Checks()
+    scores = as_scores(options)
     nodes = scores.nodes
-    mask = scores.mask
-    labels, allowed, weight = given or (None, None, None)
-    if given and labels is None and allowed is None:
-        raise TypeError(f"{name} needs labels, or else allowed.")
+    live = scores.mask
+    labels = options.labels
     if labels is not None:
-        given_labels = labels
-        labels = checks.labels(labels, mask, nodes.shape[1])
+        labels = checks.labels(labels, live, nodes.shape[1])
         if nodes.shape[1] == 2 and not is_traced(labels):
-            checks.refuse(are_signs(given_labels, mask), lambda _: SIGNS)
-    weight = checks.weight(weight, mask if labels is None else labels >= 0, nodes.dtype)
-    held = (
-        None if allowed is None else restrict(checks, np.zeros(nodes.shape, nodes.dtype), allowed, weight > 0)
+            checks.refuse(are_signs(options.labels, live), lambda _: SIGNS)
+        live = labels >= 0
+    weight = checks.weight(options.sample_weight, live, nodes.dtype)
+    restriction = None
+    if options.allowed is not None:
+        restriction = restrict(checks, np.zeros(nodes.shape, nodes.dtype), options.allowed, weight > 0)
+    elif labels is None and name != "infer":
+        raise TypeError(f"{name} needs labels, or else allowed.")
+    request = checks.request(options, nodes.dtype)
+    posed = pose(checks, scores, options.entropy, weight)
+    request = request.replace(
+        wanted=wanted, leniency=leniency, multipliers=_warm_start(options.init, posed.task)
     )
-    request = Request(
-        tolerance=checks.number(options.tolerance, "tolerance", nodes.dtype, zero=True),
-        max_epochs=np.int32(as_count(options.max_epochs, "max_epochs", 0)),
-        seed=as_seed(options.key),
-        leniency=options.leniency,
-    )
-    posed = pose(checks, scores, weight, options.entropy)
-    truth = given and _Truth(labels, held)
-    request = request.replace(multipliers=_warm_start(options.init, posed.task))
-    value, out = solve(posed, request, wanted, truth=truth, slots=options.slots, edges=len(scores.edges))
-    tables = vars(out)["edges"]
-    in_slots = not is_traced(out) and isinstance(tables, SlotTables) and not out.converged
-    advice = _UNSETTLED if isinstance(posed.task.entropy, Bethe) else {}
+    value, result = solve(posed, request, labels, restriction, options.slots, len(scores.edges))
+
+    tables = vars(result)["edges"]
+    first_advice = ""
+    if isinstance(tables, SlotTables) and not is_traced(result) and not result.converged:
+        first_advice = slots_advice(result.nodes, tables.kept.shape[-1])
     warn_unless_converged(
-        out, name, advice, slots_advice(out.nodes, tables.kept.shape[-1]) if in_slots else ""
+        result, name, _UNSETTLED if isinstance(options.entropy, Bethe) else {}, first_advice
     )
-    return value, out
+    return value, result
 
 
 def solve(
     posed: Posed,
     request: Request,
-    wanted: Wanted,
-    *,
-    truth: _Truth | None = None,
+    labels: Labels = None,
+    restriction: NodeRows = None,
     slots: Any = None,
     edges: int = 0,
 ) -> tuple[Array, Inference]:
-    """Return the loss, if there is a `truth`, and the maximum. `edges` counts those that the user gave."""
-    backend = backend_for(posed, truth, request)
-    engine = choose_engine(backend, posed.task, slots).plan_inference(backend, posed.task, wanted)
-    return backend.enter(
-        _answer, posed, engine, truth, request.replace(wanted=wanted, verdict=posed.verdict), edges=edges
-    )
+    """Return the loss, if there are `labels` or a `restriction`, and the maximum.
+
+    Args:
+        restriction: 0 for each label that a node may have had, and -inf for the others.
+        edges: The number of edges that the user gave. Factors over two nodes follow them in the task.
+    """
+    backend = backend_for(posed, labels, restriction, request)
+    engine = choose_engine(backend, posed.task, slots).plan_inference(backend, posed.task, request.wanted)
+    request = request.replace(verdict=posed.verdict)
+    return backend.enter(_answer, posed, engine, request, labels, restriction, edges=edges)
 
 
 def _warm_start(init: Any, task: Task) -> Multipliers | None:
+    """Return the multipliers of an earlier result. If it had no factors, those of the task start from 0."""
     if init is None:
         return None
     if not isinstance(init, Inference):
         raise TypeError(f"init must be the result of an earlier infer, not a {type(init).__name__}.")
-    factors, counts = init._factor_multipliers
-    warm = Multipliers((init._multipliers, *factors), counts)
-    warm = jax.tree.map(lambda array: as_array(array).astype(task.dtype), warm)
-    edges = warm.groups[0]
+    edges, (factors, counts) = jax.tree.map(
+        lambda array: as_array(array).astype(task.dtype), (init._multipliers, init._factor_multipliers)
+    )
     if edges.shape != (len(task.edges), 2, task.num_labels):
         raise ValueError(
             f"init has {len(edges)} edges and {edges.shape[-1]} labels, "
             f"but this problem has {len(task.edges)} and {task.num_labels}."
         )
-    zeros = Multipliers(
-        groups=(edges, *(np.zeros((*nodes.shape, task.num_labels), task.dtype) for nodes in task.scopes[1:])),
-        counts=None if task.counts is None else np.zeros(task.counts.lower.shape, task.dtype),
+    zeros = (
+        tuple(np.zeros((*nodes.shape, task.num_labels), task.dtype) for nodes in task.scopes[1:]),
+        None if task.counts is None else np.zeros(task.counts.lower.shape, task.dtype),
     )
     if not factors and counts is None:
-        return zeros
-    if jax.tree.map(np.shape, warm) != jax.tree.map(np.shape, zeros):
+        factors, counts = zeros
+    if jax.tree.map(np.shape, (factors, counts)) != jax.tree.map(np.shape, zeros):
         raise ValueError("init comes from a problem with other factors.")
-    return warm
+    return Multipliers((edges, *factors), counts)
 
 
 def _answer(
     backend: Backend,
     posed: Posed,
     engine: Engine,
-    truth: _Truth | None,
     request: Request,
+    labels: Labels,
+    restriction: NodeRows,
     *,
     edges: int,
 ) -> tuple[Scalar, Inference]:
+    """Do what `solve` does, once the engine has its plan. In a trace, this is one staged program."""
     task = posed.task
     xp = backend.xp
+
+    def gap_of(solution: Solution) -> Scalar:
+        """Edges that could not be repaired, and still disagree, leave no lower bound."""
+        return xp.where(solution.unrepaired > request.tolerance, np.inf, solution.gap).astype(task.dtype)
+
+    solution = engine.maximum(backend, task, request)
+    infeasible = posed.infeasible(solution.components, solution.infeasible)
+    rounding = posed.rounding * solution.is_bound
+    status = posed.status(solution.status, infeasible)
+    gap = gap_of(solution) + 2 * rounding
+    value = unless_failed(status, solution.value + posed.shift + rounding, -np.inf)
+
     excess = None
-    found = engine.maximum(backend, task, request)
-    infeasible = posed.infeasible(found.components, found.infeasible)
-    rounding = posed.rounding * found.is_bound
-    status = posed.status(found.status, infeasible)
-    gap = _gap(found, request) + 2 * rounding
-    value = unless_failed(status, found.value + posed.shift + rounding, -np.inf)
-    if truth is not None:
-        held = task if truth.held is None else task.with_node_scores(task.node_scores + truth.held)
-        if truth.labels is not None:
-            excess = found.value - held.score(truth.labels.clip(0, task.num_labels - 1))
-        else:
-            least, other = _held_value(backend, engine, held, request)
-            excess = found.value - least
-            gap = gap + _gap(other, request)
-            status = xp.where((status == int(Status.CONVERGED)) & (least > -np.inf), other.status, status)
+    restricted = task if restriction is None else task.with_node_scores(task.node_scores + restriction)
+    if labels is not None:
+        excess = solution.value - restricted.score(labels.clip(0, task.num_labels - 1))
+    elif restriction is not None:
+        least, other = _restricted_maximum(backend, engine, restricted, request)
+        excess = solution.value - least
+        gap = gap + gap_of(other)
+        status = xp.where((status == int(Status.CONVERGED)) & (least > -np.inf), other.status, status)
+    if excess is not None:
         # Only rounding and the solves' gaps can make this negative, so the correction has no derivative.
         excess = unless_failed(status, excess - constant(xp.minimum(excess, 0)), np.inf)
+
     count = len(task.edges) * (request.wanted is not Wanted.VALUE)
-    multipliers = found.multipliers or Multipliers((xp.zeros((count, 2, task.num_labels), task.dtype),))
+    multipliers = solution.multipliers or Multipliers((xp.zeros((count, 2, task.num_labels), task.dtype),))
     gap, residual, multipliers = backend.diagnostic(
-        (gap, xp.asarray(found.residual, task.dtype), multipliers), task
+        (gap, xp.asarray(solution.residual, task.dtype), multipliers), task
     )
 
-    def shown(tables: Tensor, weight: PerClique, infeasible: Mask) -> Tensor:
+    def shown(tables: Tensor, group: Group) -> Tensor:
+        """Put 0 in the tables of masked cliques, and NaN in those of components that allow nothing."""
         if tables is None:
             return None
         if isinstance(tables, SlotTables):
-            return tables.replace(values=shown(tables.values, weight, infeasible))
+            return tables.replace(values=shown(tables.values, group))
         shape = (-1, *[1] * (tables.ndim - 1))
-        live = weight > 0
-        fill = xp.where(live, np.nan, 0).astype(tables.dtype).reshape(shape)
-        return nan_unless(
-            posed.verdict == RUNNING, xp.where((live & ~infeasible).reshape(shape), tables, fill)
-        )
+        live = group.weight.reshape(shape) > 0
+        fill = xp.where(live, np.nan, 0).astype(tables.dtype)
+        solved = live & ~group.at_first(infeasible).reshape(shape)
+        return nan_unless(posed.verdict == RUNNING, xp.where(solved, tables, fill))
 
-    nodes, pairs, *tables = (
-        shown(own, group.weight, group.at_first(infeasible))
-        for own, group in itertools.zip_longest(found.tables, task.cliques)
-    )
+    nodes, pairs, *tables = itertools.starmap(shown, itertools.zip_longest(solution.tables, task.cliques))
+    factors: tuple = ()
     if posed.factors and request.wanted is Wanted.TABLES:
-        pairs = pairs.whole() if isinstance(pairs, SlotTables) else pairs
-        pairs, tables = (
-            pairs[:edges],
-            list(factor_marginals(posed.factors, task.weight, nodes, pairs[edges:], tables)),
-        )
+        pairs = _whole(pairs)
+        factors = tuple(factor_marginals(posed.factors, nodes, pairs[edges:], tables))
+        pairs = pairs[:edges]
     return excess, Inference(
         nodes=nodes,
         edges=pairs,
         value=value,
         gap=gap,
         residual=residual,
-        epochs=found.epochs,
-        factors=tuple(tables) if request.wanted is Wanted.TABLES else (),
+        epochs=solution.epochs,
+        factors=factors,
         _code=status,
         _multipliers=multipliers.groups[0],
         _factor_multipliers=(multipliers.groups[1:], multipliers.counts),
     )
 
 
-def _gap(found: Solution, request: Request) -> Scalar:
-    """Edges that could not be repaired, and still disagree, leave no lower bound."""
-    gap = namespace(found, request).where(found.unrepaired > request.tolerance, np.inf, found.gap)
-    return gap.astype(request.tolerance.dtype)
-
-
-def _held_value(backend: Backend, engine: Engine, held: Task, request: Request) -> tuple[Scalar, Solution]:
+def _restricted_maximum(
+    backend: Backend, engine: Engine, task: Task, request: Request
+) -> tuple[Scalar, Solution]:
     """Return the maximum over the allowed labels, which is -inf if they leave no labelling, and its solve."""
-    xp = backend.xp
-    live = held.weight > 0
-    nodes, best = max_normalise(xp.where(live[:, None], held.node_scores, 0).T)
-    found = engine.maximum(backend, held.with_node_scores(nodes.T), request.replace(wanted=Wanted.VALUE))
-    empty = (live & (found.infeasible | (best <= FORBIDDEN))).any()
-    value = found.value + (held.weight * xp.where(best > FORBIDDEN, best, 0)).sum()
-    return value + xp.where(empty, -np.inf, 0).astype(value.dtype), found
+    live = task.weight > 0
+    nodes, best = max_normalise(zero_unless(live, task.node_scores).T)
+    solution = engine.maximum(backend, task.with_node_scores(nodes.T), request.replace(wanted=Wanted.VALUE))
+    empty = (live & (solution.infeasible | (best <= FORBIDDEN))).any()
+    value = solution.value + weighted_best(task.weight, best).sum()
+    return value + backend.xp.where(empty, -np.inf, 0).astype(value.dtype), solution

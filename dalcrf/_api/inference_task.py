@@ -1,14 +1,20 @@
 """From raw scores to a checked `Task`."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from dalcrf._api.checked_factors import as_fixed, checked_group
-from dalcrf._api.checks import Checks
-from dalcrf._api.factor_groups import as_counts, as_tables, is_edges, onto_edges, onto_nodes
+from dalcrf._api.checks import Checks, Options, marked
+from dalcrf._api.factor_groups import (
+    as_counts,
+    as_tables,
+    checked_group,
+    is_edges,
+    onto_edges,
+    onto_nodes,
+    within,
+)
 from dalcrf._api.pair_arguments import as_pair_scores
 from dalcrf._data.arrays import (
     as_array,
@@ -25,7 +31,6 @@ from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import as_edges, checked_mask, edge_weight
 from dalcrf._data.memory import require_memory
 from dalcrf._data.scores import FORBIDDEN, cliques_last, max_normalise
-from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._method.entropies import Bethe, Exact
 from dalcrf._method.entropy import Entropy
@@ -54,12 +59,12 @@ class Posed(NamedTuple):
 
     Attributes:
         task: Each table's best score is 0, since float32 could not hold the differences otherwise.
-        shift: What that took from the objective.
-        rounding: The most that adding it back can cost.
+        shift: The sum of the best scores that were taken out, which the objective has to get back.
+        rounding: The most that rounding can have changed the `shift`.
         verdict: `RUNNING`, or `INVALID` for bad traced input.
-        dead: A node of each clique that allows nothing, whose table is now 0, and of each such constraint.
+        dead: Marks a node of each table or constraint that allows nothing. Such a table has become all 0.
         factors: The groups as they were given, checked.
-        largest: The size of the largest finite score, over γ if that is below 1.
+        largest: The size of the largest finite score, divided by γ if that is below 1.
     """
 
     task: Task
@@ -75,12 +80,14 @@ class Posed(NamedTuple):
         checked = Checks().entropy(entropy, self.task.dtype, self.task.num_labels)
         return self._replace(task=self.task.replace(entropy=checked))
 
-    def infeasible(self, components: Labels, found: Mask) -> Mask:
-        """Mark the whole of each component that has a `dead` node, or one that a solve `found` so."""
-        marked = (self.dead | found) & (self.task.weight > 0)
-        if surely(~marked.any()):
-            return marked
-        return _marked(components, marked, len(marked))[components]
+    def judged(self) -> "Posed":
+        """Return the problem with the verdict `INFEASIBLE` if it has a `dead` node."""
+        return self._replace(verdict=self.status(self.verdict, self.dead))
+
+    def infeasible(self, components: Labels, proved: Mask) -> Mask:
+        """Mark the whole of each component that has a `dead` node, or one that a solve `proved` so."""
+        marks = (self.dead | proved) & (self.task.weight > 0)
+        return marks if surely(~marks.any()) else marked(components, marks, len(marks))[components]
 
     def status(self, solved: Count, infeasible: Mask) -> Count:
         """Return a solve's status, unless the input was invalid or a node is `infeasible`."""
@@ -100,29 +107,30 @@ class Posed(NamedTuple):
         return xp.where(self.verdict == RUNNING, status, self.verdict)
 
 
-def as_scores(
-    node_scores: Any, edge_scores: Any, edges: Any, node_mask: Any, factors: Any = None
-) -> RawScores:
+def as_scores(options: Options) -> RawScores:
     """Convert the scores, and check their shapes."""
-    nodes = as_signed(node_scores, "node_scores")
-    factors = as_fixed(factors)
+    nodes = as_signed(options.node_scores, "node_scores")
     if nodes.ndim != 2 or nodes.shape[1] == 0:
         raise ValueError(f"node_scores must have shape [nodes, labels], but has shape {list(nodes.shape)}.")
+    edges, edge_scores = options.edges, options.edge_scores
     if (edges is None) != (edge_scores is None):
         raise TypeError("Pass both edge_scores and edges, or neither.")
-    edges, edge_scores = ([], []) if edges is None else (edges, edge_scores)
-    edges = as_edges(edges, len(nodes))
-    labels = nodes.shape[1]
+    if edges is None:
+        edges = edge_scores = []
+    count, labels = nodes.shape
+    edges = as_edges(edges, count)
+    factors = within(options.factors, count)
     tables = [group.scores for group in factors if isinstance(group, Table)]
     pairs, dtype = as_pair_scores(edge_scores, len(edges), labels, float_type(nodes, *tables))
+    arrays = jax.tree.leaves((nodes, pairs, tables))
     require_memory(
-        _SCORE_COPIES * dtype.itemsize * sum(array.size for array in jax.tree.leaves((nodes, pairs, tables))),
+        _SCORE_COPIES * dtype.itemsize * sum(array.size for array in arrays),
         f"Preparing the scores of {len(nodes):,} nodes and {len(edges):,} edges with {labels:,} labels",
         "Pass fewer examples at a time, use fewer labels, or pass one of dalcrf.pairs in place of tables.",
-        on_host=not is_traced(nodes, pairs, tables),
+        on_host=not is_traced(arrays),
     )
-    nodes, (mask, valid) = nodes.astype(dtype, copy=False), checked_mask(node_mask, len(nodes))
-    return RawScores(nan_unless(valid, nodes), pairs, edges, mask, factors)
+    mask, valid = checked_mask(options.node_mask, count)
+    return RawScores(nan_unless(valid, nodes.astype(dtype, copy=False)), pairs, edges, mask, factors)
 
 
 def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeRows:
@@ -139,20 +147,28 @@ def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeR
             f"allowed has shape {list(allowed.shape)}, but the nodes and labels need {list(nodes.shape)}."
         )
     checks.refuse(mask & ~allowed.any(1), lambda node: f"allowed leaves node {node} no label.")
-    # NaN stays, so that bad scores are still refused.
-    return namespace(nodes, allowed).where(allowed | ~(nodes < np.inf), nodes, -np.inf)
+    return _forbid_unless(allowed, nodes)
 
 
-def hold(node_scores: NodeRows, known: Labels) -> NodeRows:
+def hold(nodes: NodeRows, known: Labels) -> NodeRows:
     """Forbid all labels but the known one, at each node whose entry is not negative."""
-    allowed = (known[:, None] < 0) | (known[:, None] == np.arange(node_scores.shape[1]))
-    return namespace(node_scores, known).where(allowed | ~(node_scores < np.inf), node_scores, -np.inf)
+    known = known[:, None]
+    return _forbid_unless((known < 0) | (known == np.arange(nodes.shape[1])), nodes)
 
 
-def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> Posed:
-    """Check the values of converted scores, and make the task. Call it after all other checks."""
+def _forbid_unless(allowed: Mask, nodes: NodeRows) -> NodeRows:
+    """Give -inf to the labels that are not allowed. NaN and +inf stay, so that they are still refused."""
+    return namespace(nodes, allowed).where(~allowed & (nodes < np.inf), -np.inf, nodes)
+
+
+def pose(checks: Checks, scores: RawScores, entropy: Any, weight: PerClique = None) -> Posed:
+    """Check the values of converted scores, and make the task. Call it after all other checks.
+
+    The nodes' `weight` is by default 1, or 0 for those that are masked.
+    """
     count, labels = scores.nodes.shape
     dtype = scores.nodes.dtype
+    weight = scores.mask.astype(dtype) if weight is None else weight
     nodes = checks.scores(scores.nodes, weight > 0, "node_scores", "node")
     edges = checks.edges(scores.edges, count)
     pairs = scores.pairs.only(edge_weight(edges, weight) > 0)
@@ -163,53 +179,63 @@ def pose(checks: Checks, scores: RawScores, weight: PerClique, entropy: Any) -> 
             "the weight of Linear or Scaled."
         ),
     )
-    named = {f"factors[{place}]": group for place, group in enumerate(scores.factors)}
-    named = {name: checked_group(checks, group, name, weight, labels) for name, group in named.items()}
-    tables = [group for group in named.values() if isinstance(group, Table)]
-    constraints = {name: own for name, own in named.items() if not isinstance(own, Table) and len(own.nodes)}
+
+    factors = {
+        f"factors[{place}]": checked_group(checks, group, f"factors[{place}]", weight, labels)
+        for place, group in enumerate(scores.factors)
+    }
+    tables = [group for group in factors.values() if isinstance(group, Table)]
+    constraints = {
+        name: group for name, group in factors.items() if not isinstance(group, Table) and len(group.nodes)
+    }
     while constraints and isinstance(entropy, Exact | Bethe):
         name, group = constraints.popitem()
         tables += as_tables(group, name, labels, dtype)
     for table in tables:
         nodes = onto_nodes(nodes, table, weight)
-    groups = [onto_edges(edges, pairs, [own for own in tables if is_edges(own, labels)], labels)] + [
-        (own.nodes, Tabled(cliques_last(own.scores)))
-        for own in tables
-        if len(own.shape) > 1 and not is_edges(own, labels)
+    groups = [onto_edges(edges, pairs, [table for table in tables if is_edges(table, labels)], labels)]
+    groups += [
+        (table.nodes, Tabled(cliques_last(table.scores)))
+        for table in tables
+        if len(table.shape) > 1 and not is_edges(table, labels)
     ]
-    checks.even_weights(entropy, weight, *(scopes for scopes, _ in groups))
+    all_scopes, all_scores = zip(*groups, strict=True)
+    checks.even_weights(entropy, weight, *all_scopes)
 
-    largest = _largest_finite((nodes, [scores for _, scores in groups]))
+    arrays = jax.tree.leaves(constant((nodes, all_scores)))
+    sizes = [abs(array).max(where=array > -np.inf, initial=0) for array in arrays]
+    largest = namespace(sizes).stack(sizes).max()
     nodes, best = max_normalise(nodes.T)
     dead = best <= FORBIDDEN
-    shifts = [(weight, best)]
+    shifts = [weighted_best(weight, best)]
+    for place, (scopes, pairs) in enumerate(groups):
+        pairs, best = pairs.max_normalised()
+        groups[place] = scopes, pairs
+        weights = edge_weight(scopes, weight)
+        dead = dead | marked(scopes[:, 0], (best <= FORBIDDEN) & (weights > 0), count)
+        shifts.append(weighted_best(weights.sum(keepdims=True) if len(best) == 1 else weights, best))
     counts = None
-    for place, (scopes, own) in enumerate(groups):
-        own, best = own.max_normalised()
-        own_weight = edge_weight(scopes, weight)
-        dead = dead | _marked(scopes[:, 0], (best <= FORBIDDEN) & (own_weight > 0), count)
-        shifts.append((own_weight.sum(keepdims=True) if len(best) == 1 else own_weight, best))
-        groups[place] = scopes, own
     if constraints and count:
-        counts, unmet = as_counts(list(constraints.values()), labels, dtype)
-        dead = dead | _marked(counts.owners, unmet, count)
-    xp = namespace(shifts)
-    shift = accurate_sum(xp.concatenate([w * xp.where(best > FORBIDDEN, best, 0) for w, best in shifts]))
+        counts, unmet = as_counts([*constraints.values()], labels, dtype)
+        dead = dead | marked(counts.owners, unmet, count)
+    shift, rounding = accurate_sum(namespace(shifts).concatenate(shifts))
     task = inference_task(nodes.T, groups, weight, checks.entropy(entropy, dtype, labels), counts)
     with np.errstate(over="ignore"):
         largest = largest / as_array(constant(task.entropy.strength)).clip(max=1)
-    return Posed(task, *shift, checks.verdict(), dead, tuple(named.values()), largest)
+    return Posed(
+        task=task,
+        shift=shift,
+        rounding=rounding,
+        verdict=checks.verdict(),
+        dead=dead,
+        factors=tuple(factors.values()),
+        largest=largest,
+    )
 
 
-def _largest_finite(scores: Any) -> Scalar:
-    xp = namespace(scores)
-    arrays = jax.tree.leaves(constant(scores))
-    sizes = [abs(array).max(where=array > -np.inf, initial=0) for array in arrays]
-    return functools.reduce(xp.maximum, sizes)
-
-
-def _marked(nodes: Labels, marks: Mask, count: int) -> Mask:
-    return sum_by(nodes.clip(0), marks.astype(np.int32), count) > 0
+def weighted_best(weight: PerClique, best: PerClique) -> PerClique:
+    """Return what max-normalising took from each clique, which is 0 if it allows nothing."""
+    return weight * namespace(best).where(best > FORBIDDEN, best, 0)
 
 
 def unless_failed(status: Count, value: Tensor, if_infeasible: float) -> Tensor:

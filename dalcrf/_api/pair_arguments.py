@@ -1,4 +1,4 @@
-"""What users may pass as `edge_scores`: tables, or one of the kinds of `dalcrf.pairs`."""
+"""Pair scores from what users pass as `edge_scores`, or from a model's weights."""
 
 import math
 from typing import Any
@@ -11,8 +11,13 @@ from dalcrf._data.arrays import as_floats, as_signed, float_type, namespace, sur
 from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.scores import cliques_last
 from dalcrf._data.shapes import PerClique, Tensor
+from dalcrf._data.sparse import SparseRows
 from dalcrf._method.pair_kinds import Agreement, Combination, Distance
 from dalcrf._method.pair_scores import PairScores, Tabled
+from dalcrf._planning.task import Group, are_alike
+
+_MOST_TERMS = 8  # Adding up more tables than this takes longer than reading their sum.
+_FEW_SCORES = 1 << 20  # Tables this small share their compiled programs with all other models.
 
 
 class Pairs(Pytree):
@@ -126,19 +131,46 @@ def as_pair_scores(given: Any, edges: int, labels: int, dtype: DTypeLike) -> tup
     """Convert `edge_scores` and check its shape. Also return its float type, which is `dtype` at least."""
     if isinstance(given, Pairs):
         pairs = given._scores(edges, labels)
+    elif isinstance(given, PairScores):
+        pairs = given
     else:
-        pairs = given if isinstance(given, PairScores) else _tabled(given, edges, labels)
+        tables = as_signed(given, "edge_scores")
+        if tables.size == 0 and edges == 0:
+            tables = np.zeros((0, labels, labels))
+        if tables.shape not in ((labels, labels), (edges, labels, labels)):
+            raise ValueError(
+                f"edge_scores has shape {list(tables.shape)}, but {edges} edges and {labels} labels need "
+                f"[{edges}, {labels}, {labels}], or [{labels}, {labels}] for all edges."
+            )
+        pairs = Tabled(cliques_last(tables.reshape(-1, labels, labels)))
     common = float_type(np.zeros((), dtype), *(array for array in jax.tree.leaves(pairs) if array.size))
     return jax.tree.map(lambda array: array.astype(common, copy=False), pairs), common
 
 
-def _tabled(given: Any, edges: int, labels: int) -> PairScores:
-    tables: Tensor = as_signed(given, "edge_scores")
-    if tables.size == 0 and edges == 0:
-        tables = np.zeros((0, labels, labels))
-    if tables.shape not in ((labels, labels), (edges, labels, labels)):
-        raise ValueError(
-            f"edge_scores has shape {list(tables.shape)}, but {edges} edges and {labels} labels need "
-            f"[{edges}, {labels}, {labels}], or [{labels}, {labels}] for all edges."
-        )
-    return Tabled(cliques_last(tables if tables.ndim == 3 else tables[None]))
+def structured_pairs(edges: Group, weights: Tensor) -> PairScores | None:
+    """Score edges under a model's weights [types, f, K, K], or return None where tables do as well."""
+    xp = namespace(weights, edges)
+    labels = weights.shape[-1]
+    features = edges.features
+    if isinstance(features, SparseRows) or not features.size or not weights.size or labels == 1:
+        return None
+    equal = weights[..., 0, 0]
+    if surely((weights == equal[..., None, None] * np.eye(labels)).all()):
+        agreement = (xp.asarray(equal)[edges.types] * features).sum(1)
+        return Agreement(agreement, np.zeros(1, equal.dtype), labels)
+    if equal.size > _MOST_TERMS or len(edges) * labels**2 < _FEW_SCORES or are_alike(edges):
+        return None
+    of_type = edges.types == np.arange(len(weights))[:, None, None]
+    terms = weights.reshape(-1, labels, labels, 1)
+    zeros = np.zeros((labels, labels, 1), weights.dtype)
+    return Combination(xp.where(of_type, features.T, 0).reshape(len(terms), -1), terms, zeros, zeros[0, 0])
+
+
+def forbid_pairs(pairs: Any, allowed: np.ndarray) -> Any:
+    """Give -inf to the pairs of labels that [K, K] booleans do not allow, in tables or `structured_pairs`."""
+    if isinstance(pairs, np.ndarray):
+        return np.where(allowed, pairs, -np.inf)
+    if isinstance(pairs, Agreement):
+        identity = np.eye(len(allowed), dtype=pairs.equal.dtype)[..., None]
+        pairs = Combination(pairs.equal[None], identity[None], 0 * identity, pairs.unequal)
+    return pairs.replace(barred=np.where(allowed[..., None], pairs.barred, -np.inf))

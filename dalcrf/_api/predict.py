@@ -1,41 +1,41 @@
-"""Applying a model to a graph."""
+"""Applying a model to a graph: its scores, its marginals and its labels."""
 
-import functools
 import math
-import operator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array
 
-from dalcrf._api.checked_factors import within
-from dalcrf._api.checked_graph import checked_graph, require_graph
-from dalcrf._api.checks import Checks
+from dalcrf._api.checks import Checks, zero_unless
 from dalcrf._api.decode import decode
+from dalcrf._api.engines import scopes_of, too_wide
+from dalcrf._api.factor_groups import within
 from dalcrf._api.infer import infer_nodes
 from dalcrf._api.inference_task import hold, restrict
-from dalcrf._api.linear_maps import moments_adjoint
-from dalcrf._api.model_pairs import structured_pairs
-from dalcrf._api.widths import scopes_of, too_wide
+from dalcrf._api.learning_task import checked_cliques, require_graph
+from dalcrf._api.pair_arguments import structured_pairs
 from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly, surely
 from dalcrf._data.entry import entry_point
-from dalcrf._data.factors import Fixed, Learned, Table
-from dalcrf._data.graph import Graph, edge_weight, in_column_order
+from dalcrf._data.factors import Fixed, Table
+from dalcrf._data.graph import Graph, in_column_order
 from dalcrf._data.memory import require_memory
 from dalcrf._data.notices import called_by, warn
 from dalcrf._data.pytree import public
-from dalcrf._data.scores import max_normalised_rows
+from dalcrf._data.scores import cliques_first, cliques_last, max_normalised_rows
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
-from dalcrf._data.sparse import Rows, SparseRows
+from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.width import spread_over_components, with_loops
 from dalcrf._forests.host_chains import best_on_chains, sum_over_chains
+from dalcrf._kernels.features import Features
+from dalcrf._learning.host_features import design_matrix
 from dalcrf._method.entropies import Exact, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
-from dalcrf._planning.task import TABLE_COPIES, are_alike, cliques_of, require_tables
+from dalcrf._planning.blocks import features_in_blocks
+from dalcrf._planning.task import TABLE_COPIES, Group, are_alike
 from dalcrf._runtime.backends import TRACE
 from dalcrf._runtime.solver import Status
 
@@ -72,7 +72,7 @@ class ModelScores(NamedTuple):
         if self.lengths is not None and is_likelihood(entropy):
             nodes, value = sum_over_chains(self.nodes, self.pairs, self.lengths, float(entropy.strength))
             return nodes.astype(self.nodes.dtype), value
-        found = infer_nodes(
+        result = infer_nodes(
             self.nodes,
             self.pairs,
             self.edges,
@@ -81,20 +81,20 @@ class ModelScores(NamedTuple):
             node_mask=self.mask,
             **options,
         )
-        return found.nodes, found.value
+        return result.nodes, result.value
 
     def predicted_marginals(self, entropy: Entropy, **options: Any) -> tuple[NodeRows, Scalar]:
         """Return the `marginals`, but relax `Exact` in each component that is too wide for it, and warn."""
         if not isinstance(entropy, Exact) or self.lengths is not None:
             return self.marginals(entropy, **options)
-        parts = self._by_entropy()
-        if relaxed := [kind.__name__ for kind in parts if kind is not Exact]:
+        shares = self._by_entropy()
+        if relaxed := [kind.__name__ for kind in shares if kind is not Exact]:
             warn(
                 "A graph is too wide for the model's entropy, Exact, or its edges are traced. So its "
                 f"marginals are those of {' or '.join(relaxed)}, which are approximate on loops."
             )
-        found = [part.marginals(kind(entropy.strength), **options) for kind, part in parts.items()]
-        return functools.reduce(lambda first, second: jax.tree.map(operator.add, first, second), found)
+        results = [scores.marginals(kind(entropy.strength), **options) for kind, scores in shares.items()]
+        return jax.tree.map(lambda first, *others: sum(others, first), *results)
 
     def _by_entropy(self) -> dict[type[Entropy], "ModelScores"]:
         """Deal the components to `Exact` and its relaxations, each with the others masked."""
@@ -102,7 +102,7 @@ class ModelScores(NamedTuple):
         if groups is None:
             return {Shannon if self.factors else TreeReweighted: self}
         live = possibly(as_array(self.mask))
-        wide = too_wide(groups, self.mask, self.nodes.shape[1])
+        wide = too_wide(groups, *self.nodes.shape)
         if not wide.any():
             return {Exact: self}
         in_factors = np.isin(np.arange(len(live)), np.concatenate([[-1], *groups[1:]], axis=None))
@@ -172,9 +172,8 @@ def marginals(
 
     The other options are those of `infer`, and so are the derivatives.
     """
-    found = model_scores(model, graph, known, allowed, factors)
-    options = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
-    return found.predicted_marginals(model.entropy, **options)[0]
+    scored = model_scores(model, graph, known, allowed, factors)
+    return scored.predicted_marginals(model.entropy, tolerance=tolerance, max_epochs=max_epochs, key=key)[0]
 
 
 @public()
@@ -211,10 +210,11 @@ def predict(
     """
     given = {"tolerance": tolerance, "max_epochs": max_epochs, "key": key}
     options = {name: value for name, value in given.items() if value is not None}
-    if checked_method(method) == "map":
-        return model_scores(model, graph, known, allowed, factors).best(**options)[0]
-    tables = marginals(model, graph, factors=factors, known=known, allowed=allowed, **options)
-    return jax.device_put(most_likely(as_array(tables)))
+    checked_method(method)
+    scored = model_scores(model, graph, known, allowed, factors)
+    if method == "map":
+        return scored.best(**options)[0]
+    return jax.device_put(most_likely(as_array(scored.predicted_marginals(model.entropy, **options)[0])))
 
 
 def checked_method(method: Any) -> str:
@@ -246,69 +246,33 @@ def model_scores(
     weights = model._weights()
     dtype = float_type(graph.node_features, graph.edge_features, *weights)
     checks.refuse(
-        ~namespace(weights).isfinite(sum(own.sum() for own in weights)),
+        ~(abs(sum(array.sum() for array in weights)) < np.inf),
         lambda _: "The model's weights are not finite.",
     )
-    counts = {"num_node_types": len(weights[0]), "num_edge_types": len(weights[1])}
-    graph = checked_graph(checks, graph.replace(**counts), as_array(graph.node_mask), dtype, model.num_labels)
-    live = edge_weight(graph.edges, graph.node_mask.astype(dtype)) > 0
-    shared = (
-        not plain and surely(live.any()) and are_alike(cliques_of(graph, graph.node_mask.astype(dtype), 1)[1])
-    )
-    pairs = None if plain else structured_pairs(weights[1].astype(dtype), graph, alike=shared)
-    shared = shared or pairs is not None
-    require_tables(1 if shared else graph.num_edges, model.num_labels, dtype)
+    node_weights, edge_weights, *factor_weights = (array.astype(dtype, copy=False) for array in weights)
+    graph = graph.replace(num_node_types=len(node_weights), num_edge_types=len(edge_weights))
+    mask = as_array(graph.node_mask)
+    nodes, edges, *groups = checked_cliques(checks, graph, mask.astype(dtype), model.num_labels)
 
-    # Edges matter to the scores through their features and types alone.
-    rows = np.flatnonzero(possibly(live))[: int(pairs is None)] if shared else slice(None)
-    learned = tuple(map(_learned_table, graph.factors, weights[2:]))
-    bare = graph.replace(
-        node_offsets=None,
-        factors=(),
-        **{
-            name: jax.tree.map(lambda array: array[rows], getattr(graph, name))
-            for name in ("edges", "edge_features", "edge_types")
-        },
-    )
-    weights = weights[0].astype(dtype, copy=False), weights[1].astype(dtype, copy=False)
-    if namespace(bare, weights) is np:
-        nodes = _times(bare.node_features, bare.node_types, weights[0]) * graph.node_mask[:, None]
-        edges = _times(bare.edge_features, bare.edge_types, weights[1])
-    else:
-        nodes, edges = TRACE.call(moments_adjoint, bare, weights)
-    xp = namespace(nodes, graph, known, allowed)
-    if graph.node_offsets is not None:
-        nodes = nodes + (graph.node_offsets if plain else max_normalised_rows(graph.node_offsets))
-    edges = edges[0] if shared and pairs is None else edges
+    node_scores = _learned_scores(nodes, node_weights)
+    if nodes.scores is not None:
+        offsets = nodes.scores.tables().T
+        node_scores = node_scores + (offsets if plain else max_normalised_rows(offsets))
     if plain:
-        nodes = xp.where(graph.node_mask[:, None], nodes, 0)
-        edges = xp.where(live[:, None, None], edges, 0)
-        edges = nan_unless(checks.valid, edges)
-    nodes = restrict(checks, nodes, allowed, graph.node_mask)
+        node_scores = zero_unless(mask, node_scores)
+        tables = _learned_tables(edges, edge_weights, share=False)
+        pairs = nan_unless(checks.valid, zero_unless(edges.weight > 0, tables))
+    elif (pairs := structured_pairs(edges, edge_weights)) is None:
+        pairs = _learned_tables(edges, edge_weights)
+    node_scores = restrict(checks, node_scores, allowed, mask)
     if known is not None:
-        nodes = hold(nodes, checks.labels(known, graph.node_mask, model.num_labels, "known"))
-    pairs = edges if pairs is None else pairs
-    factors = within(factors, graph.num_nodes)
-    return ModelScores(
-        nan_unless(checks.valid, nodes), pairs, graph.edges, graph.node_mask, None, factors + learned
+        node_scores = hold(node_scores, checks.labels(known, mask, model.num_labels, "known"))
+    learned = tuple(
+        Table(group.nodes, _learned_tables(group, weights))
+        for group, weights in zip(groups, factor_weights, strict=True)
     )
-
-
-def _learned_table(group: Learned, weights: Tensor) -> Table:
-    """Score a group under weights [1, f, K, …, K]. Factors with the same features share one table."""
-    features = group.features[:1] if surely((group.features == group.features[:1]).all()) else group.features
-    size = len(features) * math.prod(weights.shape[2:]) * weights.dtype.itemsize
-    require_memory(
-        TABLE_COPIES * size,
-        f"Scoring {len(features):,} factors",
-        "Pass fewer examples at a time.",
-        on_host=not is_traced(features, weights),
-    )
-    tables = multiply_by(
-        np.zeros(len(features), np.int32), features, weights.reshape(1, weights.shape[1], -1)
-    )
-    tables = tables.reshape(len(features), *weights.shape[2:])
-    return Table(group.nodes, tables[0] if len(tables) == 1 else tables)
+    factors = within(factors, len(nodes)) + learned
+    return ModelScores(nan_unless(checks.valid, node_scores), pairs, edges.nodes, mask, factors=factors)
 
 
 def _check_shapes(model: Model, graph: Graph) -> None:
@@ -316,15 +280,16 @@ def _check_shapes(model: Model, graph: Graph) -> None:
         hint = " Pass its .model." if hasattr(model, "model") else ""
         raise TypeError(f"model must be a dalcrf.Model, not a {type(model).__name__}.{hint}")
     require_graph(graph)
-    given = [(own.nodes.shape[1], own.features.shape[1]) for own in graph.factors]
-    if given != (learned := [(own.ndim - 1, len(own)) for own in model.factor_weights]):
+    given = [(group.nodes.shape[1], group.features.shape[1]) for group in graph.factors]
+    learned = [(weights.ndim - 1, len(weights)) for weights in model.factor_weights]
+    if given != learned:
         raise ValueError(
             f"The graph's groups of factors have (nodes, features) {given}, but the model's have {learned}."
         )
     for kind, (types, width, *_) in (("node", model.node_weights.shape), ("edge", model.edge_weights.shape)):
-        rows, found = getattr(graph, f"{kind}_features").shape
-        if rows and found != width:
-            raise ValueError(f"The graph has {found} {kind} features, but the model has {width}.")
+        rows, columns = getattr(graph, f"{kind}_features").shape
+        if rows and columns != width:
+            raise ValueError(f"The graph has {columns} {kind} features, but the model has {width}.")
         used = as_array(getattr(graph, f"{kind}_types"))
         if surely(used.max(initial=0) >= types):
             raise ValueError(
@@ -333,18 +298,40 @@ def _check_shapes(model: Model, graph: Graph) -> None:
             )
 
 
-def _times(features: Rows, types: Tensor, weights: np.ndarray) -> Tensor:
-    """Apply Ψᵀ on the host, which compiles nothing."""
-    count, width, *table = weights.shape
-    rows = len(types)
-    if rows == 0:
-        return np.zeros((0, *table), weights.dtype)
-    flat = weights.reshape(count, width, math.prod(table))
-    types = types.clip(0, count - 1)
-    if isinstance(features, SparseRows):
-        own = features.tocsr().tocoo()
-        typed = scipy.sparse.csr_array(
-            (own.data, (own.row, types[own.row] * width + own.col)), (rows, count * width)
-        )
-        return (typed @ flat.reshape(count * width, -1)).reshape(rows, *table)
-    return multiply_by(types, features, flat).reshape(rows, *table)
+def _learned_tables(group: Group, weights: Tensor, *, share: bool = True) -> Tensor:
+    """Score edges or factors. If they may `share` a table, and all are alike, return that one alone."""
+    first = np.flatnonzero(possibly(group.weight > 0))[:1]
+    if share and len(first) and are_alike(group):
+        return _learned_tables(jax.tree.map(lambda array: array[first], group), weights, share=False)[0]
+    require_memory(
+        TABLE_COPIES * len(group) * math.prod(length + 2 for length in group.table) * weights.dtype.itemsize,
+        f"Inference on {len(group):,} edges or factors with {group.table[0]:,} labels",
+        "Pass fewer examples at a time, or use fewer labels.",
+        on_host=not is_traced(group, weights),
+    )
+    return _learned_scores(group, weights)
+
+
+def _learned_scores(group: Group, weights: Tensor) -> Tensor:
+    """Apply Ψᵀ, giving a table for each clique. On the host, this compiles nothing."""
+    if not len(group):
+        return np.zeros((0, *group.table), weights.dtype)
+    if is_traced(group, weights):
+        return TRACE.call(weigh_features, group, weights)
+    flat = weights.reshape(*group.shape[:2], group.entries)
+    if isinstance(group.features, SparseRows):
+        scores = design_matrix(group) @ flat.reshape(-1, group.entries)
+    else:
+        scores = multiply_by(group.types, group.features, flat)
+    return scores.reshape(-1, *group.table)
+
+
+def weigh_features(group: Group, weights: Array) -> Array:
+    """Apply Ψᵀ in JAX, giving a table for each clique."""
+    return cliques_first(features_of(group).times(weights))
+
+
+def features_of(group: Group) -> Features:
+    """Return a group's features as one block."""
+    blocks = features_in_blocks(group, lambda rows: cliques_last(rows)[None])
+    return jax.tree.map(lambda array: jnp.asarray(array)[0], blocks)

@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 
 from dalcrf._api.checks import as_count
 from dalcrf._api.engines import choose_entropy
-from dalcrf._api.latent import fit_latent
+from dalcrf._api.fit import fit_latent
 from dalcrf._api.predict import checked_method
 from dalcrf._data.graph import Graph
 from dalcrf._data.memory import memory_limit

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dalcrf._api.labellings import top_k
-from dalcrf._api.model_pairs import forbid_pairs
+from dalcrf._api.distribution import top_k
+from dalcrf._api.pair_arguments import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, model_scores, most_likely
 from dalcrf._data.graph import batch, in_column_order
 from dalcrf._estimators.class_weights import tilted

@@ -14,9 +14,8 @@ import optax
 from jax import lax
 
 import dalcrf
-from dalcrf._api.checked_graph import training_set
-from dalcrf._api.checks import Checks
-from dalcrf._api.learning_task import learning_task
+from dalcrf._api.checks import Checks, with_defaults
+from dalcrf._api.learning_task import learning_task, training_set
 from dalcrf._idal.base import choose_layout
 from dalcrf._kernels.ends import at_ends, edge_marginals, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.platforms import compiled
@@ -36,9 +35,9 @@ _OPTIMIZER = optax.lbfgs()
 
 def solve(work: Workload, tolerance: float = 1e-3, max_iterations: int = 1000) -> tuple[Certificate, int]:
     """Return the last certificate, and the iterations taken."""
-    options, checks = {"entropy": dalcrf.Gini()} | work.options, Checks()
-    data = training_set(checks, work.graph, work.labels, options.pop("num_labels", None), None)
-    task = whiten(learning_task(checks, data, **options))
+    options = with_defaults(dalcrf.fit, work.graph, work.labels, **work.options)
+    checks = Checks()
+    task = whiten(learning_task(checks, training_set(checks, options), options))
     problem = jax.device_put(in_blocks(task, choose_layout(task)))
     carry, iterations, count, gap = _start(problem), 0, np.int32(CHUNK), np.inf
     while True:

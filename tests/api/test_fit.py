@@ -243,6 +243,7 @@ def test_a_fit_stops_between_certificates_and_its_path_does_not_depend_on_the_to
 
 
 @pytest.mark.parametrize("solver", [dalcrf.IDAL(blocks=32), dalcrf.ScalarIDAL()], ids=["blocks", "scalar"])
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads the programs that XLA makes for a CPU.")
 def test_no_inner_step_copies_all_the_tables(solver, monkeypatch):
     programs = []
 

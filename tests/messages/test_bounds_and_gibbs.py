@@ -6,7 +6,7 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import dalcrf
-from dalcrf._api import widths
+from dalcrf._api import engines
 from dalcrf.factors import Table
 from experiments.soak import factor_oracle
 from tests.oracle import inference_problem
@@ -16,7 +16,7 @@ KEY = jax.random.key(0)
 
 @pytest.fixture
 def all_wide(monkeypatch):
-    monkeypatch.setattr(widths, "wide_nodes", lambda groups, count, *_, **__: np.ones(count, bool))
+    monkeypatch.setattr(engines, "wide_nodes", lambda groups, count, *_, **__: np.ones(count, bool))
 
 
 def log_partition(*problem, **options):

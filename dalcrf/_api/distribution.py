@@ -1,0 +1,323 @@
+"""The distribution that scores define: samples, its k best labellings, and bounds on log Z."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from dalcrf._api.checks import Checks, Options, as_count, as_seed, marked
+from dalcrf._api.decode import allowed_labelling
+from dalcrf._api.engines import needs_elimination, scopes_of, too_wide
+from dalcrf._api.infer import solve
+from dalcrf._api.inference_task import Posed, as_scores, hold, pose, unless_failed
+from dalcrf._data.arrays import as_array, constant, is_traced, namespace, pad_rows, possibly
+from dalcrf._data.entry import entry_point
+from dalcrf._data.memory import require_memory
+from dalcrf._data.pytree import Pytree, public
+from dalcrf._data.scores import FORBIDDEN, finite
+from dalcrf._data.shapes import Count, Labels, Scalar, Seed, Tensor
+from dalcrf._elimination import passes
+from dalcrf._elimination.engine import ExactEngine, scores_of
+from dalcrf._elimination.plan import EliminationPlan
+from dalcrf._forests.labellings import draw_on_forest, k_best
+from dalcrf._forests.schedule import Schedule, ordered_scores
+from dalcrf._messages.conditionals import gibbs, mean_field_bound
+from dalcrf._messages.engine import MessageEngine
+from dalcrf._method.entropies import Bethe, Exact, Gini, Shearer, TreeReweighted
+from dalcrf._planning.scores import Scores
+from dalcrf._planning.task import Task, bucket
+from dalcrf._runtime.backends import Backend, backend_for
+from dalcrf._runtime.engine import Request, Wanted
+from dalcrf._runtime.solver import RUNNING, Status
+
+# The upper bound on log Z holds at any iterate, so its solve may be short.
+_TOLERANCE = 1e-4
+_MOST_EPOCHS = 300
+
+
+@public()
+class TopK(Pytree):
+    """The best labellings, best first.
+
+    Attributes:
+        labels: [k, nodes], with -1 for masked nodes, and in every row past the last labelling.
+        scores: [k], with -inf past the last labelling.
+    """
+
+    labels: Array
+    scores: Array
+
+
+@public()
+@entry_point
+def sample(
+    node_scores: Any,
+    edge_scores: Any = None,
+    edges: Any = None,
+    *,
+    key: Any,
+    factors: Any = None,
+    num_samples: int = 1,
+    node_mask: Any = None,
+    sweeps: int | None = None,
+) -> Array:
+    """Draw labellings, each with a probability proportional to the exponential of its score.
+
+    It is exact on any graph that `Exact` takes, and works under `jit` and `vmap`. There, bad input and loops
+    among traced edges give labels of -1.
+
+    Args:
+        key: A JAX key.
+        num_samples: How many to draw.
+        sweeps: If given, each sample is instead the end of its own chain of so many Gibbs sweeps, on any
+            graph. That is approximate. One node changes at a time, so strong scores slow a chain, and hard
+            constraints can keep it from ever leaving its start.
+
+    The other arguments are those of `infer`.
+
+    Returns:
+        [num_samples, nodes], with -1 for masked nodes, and everywhere if no labelling is allowed.
+
+    Example:
+        >>> import jax
+        >>> nodes, table = [[0.0, 50.0], [0.0, 0.0]], [[0.0, 0.0], [50.0, 0.0]]
+        >>> sample(nodes, table, [[0, 1]], key=jax.random.key(0)).tolist()
+        [[1, 0]]
+    """
+    options = Options(**locals())
+    if key is None:
+        raise TypeError("key must be a JAX key, such as jax.random.key(0), not None.")
+    count = as_count(num_samples, "num_samples", 0)
+    seed = as_seed(key)
+    posed = pose(Checks(), as_scores(options), Exact()).judged()
+    task = posed.task
+    _require_room(task, count, 4 * task.num_labels, "num_samples")
+    if sweeps is not None:
+        steps = np.int32(as_count(sweeps, "sweeps", 1))
+        allowed = allowed_labelling(posed, seed) if task.forbids else None
+        return _by_conditionals(_gibbs, constant(posed), allowed, seed, steps, count=count)
+    backend = backend_for(posed, seed)
+    if (task.is_pairwise and is_traced(task.edges)) or not needs_elimination(task):
+        return backend.enter(_sample, *_forest("sample", backend, posed), seed, count=count)
+    plan = ExactEngine().plan_inference(backend_for(task), task, Wanted.VALUE).plan
+    return backend.enter(_sample, posed, None, plan, seed, count=count)
+
+
+@public()
+@entry_point
+def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: Any = None) -> TopK:
+    """Find the k labellings of a forest with the highest scores, in time k times that of `decode`.
+
+    It works under `jit` and `vmap`. There, loops and bad input give labels of -1 and scores of NaN, where
+    otherwise they raise. The scores have derivatives. The arguments are those of `infer`.
+
+    Example:
+        >>> best = top_k([[1.0, 0.0], [0.0, 0.0]], [[0.0, 5.0], [3.0, 0.0]], [[0, 1]], 2)
+        >>> best.labels.tolist(), best.scores.tolist()
+        ([[0, 1], [1, 0]], [6.0, 3.0])
+    """
+    options = Options(**locals())
+    count = as_count(k, "k", 1)
+    posed = pose(Checks(), as_scores(options), Gini()).judged()
+    _require_room(posed.task, count, 12, "k")
+    backend = backend_for(posed)
+    return backend.enter(_top_k, *_forest("top_k", backend, posed), count=count)
+
+
+def _forest(name: str, backend: Backend, posed: Posed) -> tuple[Posed, Scores, Schedule]:
+    """Order the scores, and refuse loops."""
+    checks = Checks()
+    scores, plan = backend.prepare(ordered_scores, constant(posed.task))
+    checks.refuse(
+        plan.parents() > 1,
+        lambda node: (
+            f"{name} is exact on chains and trees, and refuses loops, but node {node} lies on one. A "
+            "repeated edge is a loop too: add up its scores. For loops, use decode or infer."
+        ),
+    )
+    return posed._replace(verdict=checks.verdict(posed.verdict)), scores, plan
+
+
+def _require_room(task: Task, count: int, numbers: int, name: str) -> None:
+    """Refuse `count` labellings that do not fit, if each takes so many `numbers` for each padded node."""
+    size = count * max(2 * task.num_nodes, 32) * numbers * task.dtype.itemsize
+    require_memory(size, f"Finding {count:,} labellings of {task.num_nodes:,} nodes", f"Lower {name}.")
+
+
+def _sample(
+    backend: Backend, posed: Posed, scores: Any, plan: Schedule | EliminationPlan, seed: Seed, *, count: int
+) -> Tensor:
+    """Draw exactly: by elimination, or on a forest from its ordered `scores`."""
+    task = posed.task
+    noise = _noise(backend, task, seed, count)
+    if isinstance(plan, EliminationPlan):
+        labels = passes.draw(plan, scores_of(backend, task), noise[:count, : task.num_nodes])[1]
+    else:
+        drawn = backend.call(
+            draw_on_forest, plan, finite(scores.nodes), scores.pairs.finite(), noise[:, : len(scores.nodes)]
+        )
+        labels = as_array(drawn)[:count, : task.num_nodes]
+    allowed = _each_row(task.score, labels, task) > FORBIDDEN
+    posed.status(posed.verdict, ~allowed)  # This raises if the cause is that scores are out of range.
+    return _shown(posed, labels, allowed)
+
+
+def _by_conditionals(function: Callable[..., Array], posed: Posed, *arguments: Any, **static: int) -> Array:
+    """Run Gibbs sampling or mean field, which visit the nodes in the order of belief propagation."""
+    posed = posed.under(Bethe())
+    backend = backend_for(posed, arguments)
+    plan = MessageEngine().plan_inference(backend, posed.task, Wanted.VALUE)
+    return backend.enter(function, posed, plan, *arguments, **static)
+
+
+def _gibbs(
+    backend: Backend,
+    posed: Posed,
+    plan: MessageEngine,
+    allowed: Labels | None,
+    seed: Seed,
+    sweeps: Count,
+    *,
+    count: int,
+) -> Tensor:
+    """Start from draws of the nodes alone, or from the `allowed` labelling where a draw is forbidden."""
+    xp = backend.xp
+    task = posed.task
+    timetable = plan.timetable
+    size = task.num_nodes
+    root = timetable.root[:size]
+    starts = (
+        (task.node_scores + _noise(backend, task, ~seed, count)[:count, :size]).argmax(2).astype(np.int32)
+    )
+    if allowed is not None:
+        rooted = task.replace(components=root)
+
+        def repaired(labels: Labels) -> Labels:
+            forbidden = (score <= FORBIDDEN for score in rooted.terms(labels))
+            return xp.where(rooted.per_component(forbidden, size)[root] > 0, allowed, labels)
+
+        starts = _each_row(repaired, starts, task)
+    starts = xp.pad(starts, [(0, 0), (0, len(timetable.root) - size)])
+    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    labels = as_array(backend.call(gibbs, plan.potentials(task), timetable, starts, key, sweeps))[:, :size]
+    return _shown(posed, labels, _each_row(task.score, labels, task) > FORBIDDEN)
+
+
+def _noise(backend: Backend, task: Task, seed: Seed, count: int) -> Tensor:
+    """Return Gumbel noise [samples, nodes, K], with both counts rounded up so that programs are shared."""
+    samples = np.arange(bucket(count) if backend.bucketed else count, dtype=np.int32)
+    like = np.zeros((bucket(task.num_nodes), task.num_labels), task.dtype)
+    return as_array(backend.call(_gumbel, seed, samples, like))
+
+
+def _gumbel(seed: Seed, samples: Tensor, like: Tensor) -> Tensor:
+    """Return noise for each number in `samples`. Rows that are added at the end change no other."""
+    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    noise = jax.vmap(
+        lambda number: jax.random.gumbel(jax.random.fold_in(key, number), (like.size,), like.dtype)
+    )(samples)
+    return jax.lax.optimization_barrier(noise).reshape(len(samples), *like.shape)
+
+
+def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, count: int) -> TopK:
+    xp = backend.xp
+    task = posed.task
+    # Masked nodes and padding keep one label, so that they repeat no labelling.
+    free = pad_rows(task.weight > 0, len(scores.nodes))[:, None] | (np.arange(task.num_labels) == 0)
+    nodes = xp.where(free, finite(scores.nodes), FORBIDDEN)
+    ranks = xp.arange(count, dtype=np.int32)
+    padded = as_array(backend.call(k_best, plan, nodes, scores.pairs.finite(), ranks))
+    labels = padded[:, : task.num_nodes]
+    totals = _each_row(task.score, labels.clip(0), task)
+    totals = xp.where(
+        (padded[:, 0] >= 0) & (totals > FORBIDDEN) & (posed.verdict == RUNNING), totals, -np.inf
+    )
+    order = xp.argsort(-totals, stable=True)
+    totals = totals[order]
+    status = posed.status(posed.verdict, totals[0] == -np.inf)
+    return TopK(
+        labels=_shown(posed, labels[order], totals > -np.inf),
+        scores=xp.where(status == int(Status.INVALID), np.nan, totals + posed.shift),
+    )
+
+
+def _each_row(function: Callable[[Labels], Tensor], rows: Tensor, task: Task) -> Tensor:
+    """Apply a function of one labelling to each row. On the host, this compiles nothing."""
+    if namespace(task, rows) is np and len(rows):
+        return np.stack([function(row) for row in rows])
+    return as_array(jax.vmap(function)(rows))
+
+
+def _shown(posed: Posed, labels: Tensor, allowed: Tensor) -> Tensor:
+    """Put -1 at masked nodes, in the rows that are not `allowed`, and everywhere if the input failed."""
+    wanted = allowed[:, None] & (posed.task.weight > 0) & (posed.verdict == RUNNING)
+    return namespace(wanted, labels).where(wanted, labels, -1)
+
+
+@public()
+@entry_point
+def log_partition_bounds(
+    node_scores: Any,
+    edge_scores: Any = None,
+    edges: Any = None,
+    *,
+    factors: Any = None,
+    node_mask: Any = None,
+) -> tuple[Array, Array]:
+    """Return a lower and an upper bound on log Z, the logarithm of the sum of exp(score) over all labellings.
+
+    Where `Exact` is cheap, both are its value. A connected component that is too wide gets mean field from
+    below, and from above the lower of `TreeReweighted`'s and `Shearer`'s values. The lower bound is -inf if
+    no allowed labelling was found. It works under `jit`, `vmap` and `grad`. The arguments are `infer`'s.
+
+    Example:
+        >>> import dalcrf
+        >>> edges = dalcrf.grid_edges(30, 30)
+        >>> lower, upper = log_partition_bounds(np.zeros((900, 2)), 0.3 * np.eye(2), edges)
+        >>> round(float(lower)), round(float(upper))
+        (885, 923)
+    """
+    scores = as_scores(Options(**locals()))
+    wide = too_wide(scopes_of(scores.edges, scores.factors, scores.mask), *scores.nodes.shape)
+    lower = upper = np.zeros((), scores.nodes.dtype)
+    if not wide.any() or (possibly(scores.mask) & ~wide).any():
+        lower = upper = _maximum(pose(Checks(), scores._replace(mask=scores.mask & ~wide), Exact()))
+    if wide.any():
+        posed = pose(Checks(), scores._replace(mask=scores.mask & wide), Shearer())
+        maxima = [_maximum(posed)]
+        if posed.task.is_pairwise:
+            maxima.append(_maximum(posed.under(TreeReweighted())))
+        lower = lower + _lower_bound(posed)
+        upper = upper + namespace(maxima).stack(maxima).min()
+    return jax.device_put((lower, upper))
+
+
+def _maximum(posed: Posed) -> Scalar:
+    request = Request(
+        tolerance=np.array(_TOLERANCE, posed.task.dtype),
+        max_epochs=np.int32(_MOST_EPOCHS),
+        seed=as_seed(None),
+        wanted=Wanted.VALUE,
+    )
+    return as_array(solve(posed, request)[1].value)
+
+
+def _lower_bound(posed: Posed) -> Scalar:
+    """Run mean field from a good labelling. The nodes of hard constraints keep their labels."""
+    start = allowed_labelling(posed, as_seed(None))
+    task = posed.task
+    if (counts := task.counts) is not None:
+        xp = namespace(task, start)
+        constrained = marked(counts.nodes, counts.weights != 0, len(start))
+        nodes = hold(task.node_scores, xp.where(constrained, start, -1))
+        nodes = xp.where(counts.broken(start).any(), -np.inf, nodes)
+        posed = posed._replace(task=task.with_node_scores(nodes).replace(counts=None))
+    return as_array(_by_conditionals(_mean_field, posed, start))
+
+
+def _mean_field(backend: Backend, posed: Posed, plan: MessageEngine, start: Labels) -> Scalar:
+    start = pad_rows(start, len(plan.timetable.root))
+    value = as_array(backend.call(mean_field_bound, plan.potentials(posed.task), plan.timetable, start))
+    return unless_failed(posed.judged().verdict, value + posed.shift - constant(posed.rounding), -np.inf)
