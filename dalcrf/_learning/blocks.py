@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_rows, take_rows
+from dalcrf._data.arrays import is_traced, namespace, pad_rows, take_rows
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.scores import finite
 from dalcrf._data.segments import sum_by
@@ -24,8 +24,6 @@ from dalcrf._method.regulariser import Regulariser, tie
 from dalcrf._planning.blocks import features_in_blocks
 from dalcrf._planning.task import Group, Task
 
-Held = TypeVar("Held")
-Made = TypeVar("Made")
 Carry = TypeVar("Carry")
 
 _PRIOR = 0.1  # In M, a feature counts this much towards the entries that it was not seen with, in all.
@@ -202,56 +200,49 @@ def _gram(group: Group, labels: Labels) -> tuple[Tensor, Tensor]:
 
 
 def visit_blocks(
-    problem: ExampleProblem,
-    visit: Callable[[Examples, Held, Carry], tuple[Made, Carry]],
-    held: Held,
-    carry: Carry,
-) -> tuple[Made, Carry]:
-    """Visit each block with its part of `held`, which may be None. Return what each made, and the carry."""
+    problem: ExampleProblem, visit: Callable[..., tuple], states: Any, carry: Carry
+) -> tuple[Carry, Any]:
+    """Call `visit(carry, examples, state)` on each block, as `lax.scan` would. The `states` may be None."""
     if not isinstance(problem.blocks, list):
-        carry, made = scan_blocks(
-            lambda carry, block: visit(*block, carry)[::-1], carry, (problem.blocks, held)
-        )
-        return made, carry
-    parts = []
-    for index, examples in enumerate(problem.blocks):
-        part, carry = visit(examples, held and held[index], carry)  # type: ignore[index]
-        parts.append(part)
-    return parts, carry  # type: ignore[return-value]
+        return scan_blocks(lambda carry, block: visit(carry, *block), carry, (problem.blocks, states))
+    outputs = []
+    for examples, state in zip(problem.blocks, states or itertools.repeat(None), strict=False):
+        carry, output = visit(carry, examples, state)
+        outputs.append(output)
+    return carry, outputs
 
 
 def update_blocks(
-    problem: ExampleProblem,
-    update: Callable[[Examples, Held, Carry], tuple[Held, Carry]],
-    held: Held,
-    carry: Carry,
-    seed: Seed,
-) -> tuple[Held, Carry]:
-    """Replace each block's part of `held`, in random order."""
-    if not isinstance(blocks := problem.blocks, list):
-        return sweep(lambda index, *rest: update(take(blocks, index), *rest), held, carry, seed[0] ^ seed[1])
+    problem: ExampleProblem, update: Callable[..., tuple], states: Any, carry: Carry, seed: Seed
+) -> tuple[Any, Carry]:
+    """Replace each block's state, in random order, by `update(examples, state, carry)`."""
+    blocks = problem.blocks
+    if not isinstance(blocks, list):
+        return sweep(
+            lambda index, *rest: update(take(blocks, index), *rest), states, carry, seed[0] ^ seed[1]
+        )
     for index in np.random.default_rng(seed.tolist()).permutation(len(blocks)):
-        held[index], carry = update(blocks[index], held[index], carry)  # type: ignore[index]
-    return held, carry
+        states[index], carry = update(blocks[index], states[index], carry)
+    return states, carry
 
 
-def by_features(
-    function: Callable[..., tuple[Tensor, Sequence[Weights]]], *arrays: Weights
-) -> tuple[Tensor, Sequence[Weights]]:
+def by_features(function: Callable[..., tuple], *arrays: Weights) -> tuple[Tensor, Sequence[Weights]]:
     """Apply a function that treats each feature alone, and returns a sum and new values for the first arrays.
 
     NumPy takes a few features at a time, so that its temporaries stay small, and overwrites those arrays.
     """
-    if namespace(arrays) is not np:
+    if is_traced(arrays):
         return function(*arrays)
     types, width, labels = arrays[0][0].shape
     stride = max(CACHED_ENTRIES // (types * labels), 1)
     total = 0
     for first in range(0, max(width, 1), stride):
-        cuts = slice(first, first + stride), slice(0 if first else None)  # The edges go with the first.
-        views = [tuple(part[:, cut] for part, cut in zip(own, cuts, strict=True)) for own in arrays]
-        found, new = function(*views)
-        total += found
+        # The edges go with the first features of the nodes.
+        views = [
+            (nodes[:, first : first + stride], edges[:, : 0 if first else None]) for nodes, edges in arrays
+        ]
+        term, new = function(*views)
+        total += term
         for view, values in zip(itertools.chain(*views), itertools.chain(*new), strict=False):
             view[...] = values
     return total, arrays[: len(new)]

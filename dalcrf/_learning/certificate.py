@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import divide, namespace
+from dalcrf._data.arrays import divide, is_traced, namespace
 from dalcrf._data.scores import max_normalise, scale
 from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights
 from dalcrf._learning.blocks import ExampleProblem, Examples, by_features, visit_blocks
-from dalcrf._learning.host_features import HostFeatures
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._method.regulariser import tie
 from dalcrf._method.roundoff import accurate_sum, epsilon, per_feature, weight_noise, widened
@@ -67,37 +66,19 @@ class Look(NamedTuple):
 def look(
     problem: ExampleProblem, examples: Examples, weights: Weights, memory: Any, *, refine: bool = True
 ) -> Look:
-    """Ask a block's oracle about the weights that it has `touched`.
-
-    Each node's true label is made to score 0, and each other table's best entry, so that little cancels.
-    """
+    """Ask a block's oracle about the weights that it has `touched`. Its memory may first be refined."""
     nodes, *groups = examples.cliques
     strength = problem.strength
-    on_host = isinstance(nodes.features, HostFeatures)
-
-    def above_truth(scores: Tables) -> Tables:
-        return scores - scores[nodes.entries, np.arange(len(nodes.entries))]
-
-    learned = above_truth(nodes.features.times(weights[0]))
-    scores = [
-        learned / strength
-        if examples.offsets is None
-        else scale(learned + above_truth(examples.offsets), 1 / strength)
-    ]
-    for group, part in zip(groups, weights[1:], strict=True):
-        tables = group.features.times(part)
-        scores.append(max_normalise(tables.astype(np.float64) if on_host else tables)[0] / strength)
+    learned, scores = _scores(examples, weights, strength)
     if refine:
         memory = examples.oracle.refine(scores, examples.clique_weights, memory)
     expected = examples.oracle.expect(scores, examples.clique_weights, memory)
     errors = [(expected.gradient[0] - nodes.truth(learned)).astype(learned.dtype)]
     true_score = 0
-    for group, tables, gradient, ties in zip(
-        groups, scores[1:], expected.gradient[1:], problem.ties[1:], strict=True
-    ):
-        truth = group.truth(tables)
-        errors.append(tie(group.features.moments(gradient - truth), ties))
-        true_score += accurate_sum((truth * tables).reshape(-1, tables.shape[-1]).sum(0))[0]
+    for place, group in enumerate(groups, 1):
+        truth = group.truth(scores[place])
+        errors.append(tie(group.features.moments(expected.gradient[place] - truth), problem.ties[place]))
+        true_score += accurate_sum((truth * scores[place]).reshape(-1, truth.shape[-1]).sum(0))[0]
     slopes = learned, *weights[1:]
     products = [*map(operator.mul, slopes, errors)]
     loss = strength * (expected.value - true_score)
@@ -113,6 +94,26 @@ def look(
         residual=expected.residual,
         memory=memory,
     )
+
+
+def _scores(examples: Examples, weights: Weights, strength: Scalar) -> tuple[Tables, list[Tables]]:
+    """Return the nodes' learned scores, and all scores in units of γ.
+
+    Each node's true label is made to score 0, and each other table's best entry, so that little cancels.
+    """
+    labels = examples.cliques[0].entries
+
+    def above_truth(scores: Tables) -> Tables:
+        return scores - scores[labels, np.arange(len(labels))]
+
+    nodes, *groups = (part.features.times(w) for part, w in zip(examples.cliques, weights, strict=True))
+    learned = above_truth(nodes)
+    if examples.offsets is None:
+        nodes = learned / strength
+    else:
+        nodes = scale(learned + above_truth(examples.offsets), 1 / strength)
+    dtype = nodes.dtype if is_traced(nodes) else np.float64
+    return learned, [nodes, *(max_normalise(tables.astype(dtype))[0] / strength for tables in groups)]
 
 
 def plus(first: Sequence[Tensor], second: Sequence[Tensor], factor: Scalar | int | None = None) -> Weights:
@@ -146,7 +147,7 @@ def certify_examples(problem: ExampleProblem, blocks: Any, weights: Weights) -> 
     weights = problem.agreed(problem.tied(weights))
     xp = namespace(weights)
 
-    def visit(examples: Examples, block: tuple[DualBlock, Any], sums: _Sums) -> tuple[None, _Sums]:
+    def visit(sums: _Sums, examples: Examples, block: tuple[DualBlock, Any]) -> tuple[_Sums, None]:
         def added(total: Weights, dual: DualBlock) -> Weights:
             return examples.with_touched(total, plus(examples.touched(total), dual.moments(examples)))
 
@@ -157,16 +158,17 @@ def certify_examples(problem: ExampleProblem, blocks: Any, weights: Weights) -> 
         # Rounding moves the gap of exact marginals to second order only.
         asked_gap = asked.gap + divide(4 * asked.rounding**2, problem.strength * weight.sum())
         off_truth = 2 * abs(asked.dual.errors[0]).sum()
-        return None, _Sums(
+        sums = _Sums(
             held=added(sums.held, held),
             asked=added(sums.asked, asked.dual),
             terms=sums.terms + xp.stack([asked.loss, asked.rounding, held_gap, asked_gap, off_truth]),
             peaks=xp.maximum(sums.peaks, xp.stack([asked.residual, weight.max()])),
         )
+        return sums, None
 
     held, asked = (jax.tree.map(xp.zeros_like, weights) for _ in range(2))
     start = _Sums(held, asked, xp.zeros(5, weights[0].dtype), xp.zeros(2, weights[0].dtype))
-    sums = visit_blocks(problem, visit, blocks, start)[1]
+    sums = visit_blocks(problem, visit, blocks, start)[0]
     sums = _Sums(*problem.add_up(sums[:3]), problem.maximum(sums.peaks))
     certificate = jax.tree.map(
         lambda bound: xp.asarray(bound, weights[0].dtype), _bounds(problem, weights, sums)

@@ -83,18 +83,10 @@ def pack(
     number = 1 << (number.bit_length() - 1) if bucketed and not blocks else number
     number = devices * placement.largest(number)
     if chains:
-        # Chains are runs of nodes, so they lie end to end in a lane.
         lanes = 1 if in_numpy else placement.largest(max(len(nodes) // (number * sizes.max()), 1))
-        in_lane = _table(
-            _balance(sizes, number * lanes)[component], number * lanes, nodes, task.num_nodes, placement, 2
-        )[0]
-        entering = np.append(_entering_edges(task), len(task.edges))[in_lane]
-        oracle: Oracle = ChainOracle()
-        if not in_numpy:
-            plan = in_lanes(lanes, in_lane.shape[1])
-            oracle = _stacked([ForestOracle(plan)] * number)
-            entering = entering[:, 1:].reshape(number, -1)[:, plan.edge]
-        return Packing((in_lane.reshape(number, -1), entering), oracle, (False, alike))
+        lane = _balance(sizes, number * lanes)[component]
+        in_lane = _table(lane, number * lanes, nodes, task.num_nodes, placement, 2)[0]
+        return _chains(task, in_lane, lanes, alike, in_numpy)
     block = _balance(work, number)[component]
     node_rows, places = _table(block, number, nodes, task.num_nodes, placement)
     edge_rows, slots = _table(block[ends[:, 0]], number, edges, len(task.edges), placement)
@@ -116,6 +108,17 @@ def lie_in_chains(task: Task) -> bool:
     """Say whether there are edges that may be live, and each joins a node to the next, once."""
     first, second = task.edges[task.rows_within(possibly(task.weight > 0))[1]].T
     return bool(len(first) and (second == first + 1).all() and np.bincount(first).max() == 1)
+
+
+def _chains(task: Task, nodes: np.ndarray, lanes: int, alike: bool, in_numpy: bool) -> Packing:
+    """Give each block so many of the lanes of `nodes`, in each of which some chains lie end to end."""
+    blocks = len(nodes) // lanes
+    edges = np.append(_entering_edges(task), len(task.edges))[nodes]
+    if in_numpy:
+        return Packing((nodes, edges), ChainOracle(), (False, alike))
+    plan = in_lanes(lanes, nodes.shape[1])
+    rows = nodes.reshape(blocks, -1), edges[:, 1:].reshape(blocks, -1)[:, plan.edge]
+    return Packing(rows, _stacked([ForestOracle(plan)] * blocks), (False, alike))
 
 
 def _entering_edges(task: Task) -> np.ndarray:

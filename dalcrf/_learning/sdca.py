@@ -100,14 +100,14 @@ class ExampleSDCA(Solver[ExampleProblem, SDCAState]):
             return (dual, asked.memory), (changes, gaps + slope.clip(0))
 
         start = jax.tree.map(xp.zeros_like, centre), xp.zeros_like(proximal)
-        held, (changes, gaps) = update_blocks(problem, block_step, state.blocks, start, seed)
+        blocks, (changes, gaps) = update_blocks(problem, block_step, state.blocks, start, seed)
         motion, (weights, errors) = by_features(close, centre, errors, changes, metric)
 
         # A high σ holds w back from the μ that it should follow, and a low one shortens the steps in μ.
         ratio = divide(balance * gaps, motion, 1.0)
         scaled = proximal * problem.strength * xp.clip(ratio, *_RANGE) ** _PACE
         proximal = (xp.clip(scaled, _LOWEST, _HIGHEST) / problem.strength).astype(proximal.dtype)
-        return SDCAState(held, weights, state.memory._replace(errors=errors, proximal=proximal))
+        return SDCAState(blocks, weights, state.memory._replace(errors=errors, proximal=proximal))
 
     def certify(self, problem: ExampleProblem, state: SDCAState) -> Audit:
         return certify_examples(problem, state.blocks, state.weights)
@@ -132,21 +132,21 @@ def start_sdca(problem: ExampleProblem, solver: ExampleSDCA, warm: Weights | Non
     zeros = jax.tree.map(lambda gram: xp.zeros(gram.shape, gram.dtype), problem.gram)
     weights = zeros if warm is None else problem.tied(tuple(part + 0 for part in warm))
 
-    def visit(examples: Examples, _: None, count: Scalar) -> tuple[tuple[DualBlock, Any], Scalar]:
+    def visit(count: Scalar, examples: Examples, _: None) -> tuple:
         memory = examples.oracle.first_memory(labels)
         if warm is None:
             nodes = xp.zeros((len(examples.cliques[0].weight), labels), count.dtype).T
-            return (DualBlock((nodes, *zeros[1:]), 0 * count), memory), count + 1
+            return count + 1, (DualBlock((nodes, *zeros[1:]), 0 * count), memory)
         asked = look(problem, examples, examples.touched(weights), memory)
-        return (asked.dual, asked.memory), count + 1
+        return count + 1, (asked.dual, asked.memory)
 
-    held, blocks = visit_blocks(problem, visit, None, xp.zeros((), zeros[0].dtype))
-    proximal = _PROXIMAL / (blocks * problem.strength) if solver.proximal is None else solver.proximal
+    count, blocks = visit_blocks(problem, visit, None, xp.zeros((), zeros[0].dtype))
+    proximal = _PROXIMAL / (count * problem.strength) if solver.proximal is None else solver.proximal
     # The first certificate fills in the errors.
-    balance = xp.clip(_BALANCE / xp.sqrt(blocks), *_BALANCES)
+    balance = xp.clip(_BALANCE / xp.sqrt(count), *_BALANCES)
     numbers = proximal, balance if problem.regulariser.l1 is None else _UNDER_L1 * balance, xp.inf
     memory = _Memory(jax.tree.map(xp.zeros_like, zeros), *(xp.asarray(x, zeros[0].dtype) for x in numbers))
-    return SDCAState(held, weights, memory)
+    return SDCAState(blocks, weights, memory)
 
 
 def _moved(weights: Weights, metric: Weights, errors: Weights) -> Weights:

@@ -185,15 +185,17 @@ def test_jit_and_vmap_over_edges_and_labels_match_the_host_and_flag_bad_input():
         assert results.dual[index] <= optimum <= results.primal[index]
 
 
-@pytest.mark.parametrize("kind", ["chains", "loops"])
-def test_derivatives_are_those_of_the_optimum(kind, float64):
+@pytest.mark.parametrize(
+    ("kind", "entropy"), [("chains", dalcrf.Exact), ("loops", dalcrf.TreeReweighted), ("loops", dalcrf.Exact)]
+)
+def test_derivatives_are_those_of_the_optimum(kind, entropy, float64):
     (graph, labels, options), rng = problem(0, kind), np.random.default_rng(0)
     probes = rng.normal(size=(2, 3, 3)), rng.normal(size=(2, 4, 3, 3))
 
     def probed(regularization, strength, features, offsets, power):
         given = {
             "regularization": regularization,
-            "entropy": dalcrf.TreeReweighted(strength),
+            "entropy": entropy(strength),
             "sample_weight": options["sample_weight"] ** power,
         }
         changed = graph.replace(node_features=features, node_offsets=offsets)
@@ -209,6 +211,23 @@ def test_derivatives_are_those_of_the_optimum(kind, float64):
             probed(*point[:index], point[index] + own, *point[index + 1 :]) for own in (step, -step)
         )
         assert_allclose(np.vdot(slope, step), (ahead - behind) / 2, rtol=2e-3, atol=3e-6)
+
+
+def test_exact_with_loops_and_factors_fits_each_member_of_a_batch_as_the_host_does():
+    rng = np.random.default_rng(0)
+    triple = dalcrf.factors.Learned([[0, 1, 3]])
+    graph = dalcrf.batch(dalcrf.Graph(rng.normal(size=(4, 2)), LOOPS, factors=triple) for _ in range(8))
+    labels = rng.integers(3, size=(2, 32))
+    labels[1, 4] = -1
+
+    def learn(labels, tolerance=1e-4):
+        return fit(graph, labels, entropy=dalcrf.Exact(), tolerance=tolerance)
+
+    batch = jax.jit(jax.vmap(learn))(labels)
+    assert batch.converged.all()
+    for row, dual, primal in zip(labels, batch.dual, batch.primal, strict=True):
+        best = learn(row, 1e-6)
+        assert dual <= best.primal and best.dual <= primal <= 1.0002 * best.primal
 
 
 def test_other_solvers_and_too_large_tables_are_refused():
