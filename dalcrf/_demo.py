@@ -3,20 +3,15 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from dalcrf._api.fit import fit
-from dalcrf._api.predict import predict
-from dalcrf._api.results import FitResult
-from dalcrf._data.graph import Graph, batch
-from dalcrf._images.grids import grid
+from dalcrf import batch, fit, grid, predict
 from dalcrf.datasets import make_shapes
 from dalcrf.plot import convergence, segmentation
 
-_TRAIN, _TEST, _SHAPE, _NOISE = 3, 3, (48, 64), 0.3
+_TRAIN = 3  # The number of pictures to learn from. As many others, with the same edges, are the test.
 _LABELS = ("background", "disc", "square", "triangle")
 
 
@@ -28,49 +23,34 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not out.parent.is_dir() or out.is_dir() or out.suffix.lower() not in (".png", ".pdf", ".svg"):
         parser.error(f"--out must name a .png, .pdf or .svg file in a folder that exists, not {out}")
 
-    images, masks = make_shapes(_TRAIN + _TEST, shape=_SHAPE, noise=_NOISE)
-    train = _graph(images[:_TRAIN])
-    test = _graph(images[_TRAIN:])
+    images, masks = make_shapes(2 * _TRAIN, noise=0.3)
+    truth = masks[_TRAIN:]
+    # Each pixel is described by its colour and a constant, and is joined to its four neighbours.
+    grids = [*map(grid, np.insert(images, 3, 1, axis=-1))]
+    train = batch(grids[:_TRAIN])
+    test = batch(grids[_TRAIN:])
     print(f"Learning from {_TRAIN} noisy pictures: {train.num_nodes:,} pixels, {train.num_edges:,} edges.")
     print("Most of the wait is JAX compiling.\n", flush=True)
 
-    results = {}
     predictions = {}
-    for name, change in (("No edges", _without_edges), ("CRF", lambda graph: graph)):
-        result = results[name] = fit(change(train), masks[:_TRAIN].ravel())
-        labels = np.reshape(
-            predict(result.model, change(test), method="marginal", tolerance=1e-3), (-1, *_SHAPE)
-        )
-        accuracy = np.mean(labels == masks[_TRAIN:])
-        predictions[f"{name}: {np.mean(labels[0] == masks[_TRAIN]):.1%}"] = labels[0]
+    # Edges of -1 are padding. The shapes stay, so both models share one compiled program.
+    for name, edges in (("No edges", np.full_like(train.edges, -1)), ("CRF", train.edges)):
+        result = fit(train.replace(edges=edges), masks[:_TRAIN].ravel())
+        predicted = predict(result.model, test.replace(edges=edges), method="marginal", tolerance=1e-3)
+        labels = np.reshape(predicted, truth.shape)
+        right = truth == labels
+        predictions[f"{name}: {right[0].mean():.1%}"] = labels[0]
         print(
-            f"{name:>8}: test accuracy {accuracy:.1%}, relative duality gap "
+            f"{name:>8}: test accuracy {right.mean():.1%}, relative duality gap "
             f"{result.gap / result.primal:.1e} after {result.epochs} epochs",
             flush=True,
         )
+    print(f"\nThe best possible CRF has an objective between {result.dual:.1f} and {result.primal:.1f}.")
 
-    crf = results["CRF"]
-    print(f"\nThe best possible CRF has an objective between {crf.dual:.1f} and {crf.primal:.1f}.")
-    _draw(images[_TRAIN], predictions, masks[_TRAIN], crf).savefig(out, dpi=100)
-    print(f"Wrote {out}")
-
-
-def _graph(images: np.ndarray) -> Graph:
-    """Describe each pixel by its colour and a constant, and join it to its four neighbours."""
-    features = np.concatenate([images, np.ones_like(images[..., :1])], axis=-1)
-    return batch([grid(picture) for picture in features])
-
-
-def _without_edges(graph: Graph) -> Graph:
-    """Turn every edge into padding. The shapes stay, so both models share one compiled program."""
-    return graph.replace(edges=np.full_like(graph.edges, -1))
-
-
-def _draw(image: np.ndarray, predictions: dict[str, Any], truth: np.ndarray, result: FitResult) -> Figure:
     figure = Figure(figsize=(11, 4.4), layout="constrained")
-    columns = figure.add_gridspec(1, 2, width_ratios=(3, 2))
-    pictures = figure.add_subfigure(columns[0])
-    curves = figure.add_subfigure(columns[1])
-    segmentation(image, predictions, truth, label_names=_LABELS, axes=list(pictures.subplots(2, 2).flat))
+    pictures, curves = figure.subfigures(1, 2, width_ratios=(3, 2), squeeze=False)[0]
+    axes = pictures.subplots(2, 2).ravel()
+    segmentation(images[_TRAIN], predictions, truth[0], label_names=_LABELS, axes=axes)
     convergence(result, title="Learning the CRF", ax=curves.subplots())
-    return figure
+    figure.savefig(out, dpi=100)
+    print(f"Wrote {out}")

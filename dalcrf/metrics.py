@@ -14,14 +14,26 @@ The scorers are for scikit-learn, whose own cannot read such lists:
 the estimator.
 """
 
+import itertools
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dalcrf._estimators.comparison import Comparison, compare
-from dalcrf._estimators.spans import span_counts
+from dalcrf._estimators.labels import (
+    as_labels,
+    index_labels,
+    is_ignored,
+    is_void,
+    members,
+    plain,
+    positions,
+    refuse_doubtful,
+    refuse_negative_classes,
+    sample_weights,
+)
 
 __all__ = [
     "mean_iou",
@@ -32,6 +44,28 @@ __all__ = [
     "token_accuracy",
     "token_accuracy_scorer",
 ]
+
+_TAG = re.compile(r"O|([BIMESLU])(?:-(.+))?")
+_OPEN = list("BIM")  # These prefixes may have a next tag in their span.
+_CONTINUING = list("IMEL")  # These may have an earlier one.
+
+
+class _Comparison(NamedTuple):
+    """The nodes that have a true label, of all examples end to end.
+
+    Attributes:
+        names: The labels.
+        true: The place of each node's true label among the names.
+        guessed: That of its predicted label. A prediction that is no label is wrong and is no class, and its
+            place is past the end.
+        examples: The number of each node's example.
+    """
+
+    names: list[Any]
+    true: np.ndarray
+    guessed: np.ndarray
+    weight: np.ndarray
+    examples: np.ndarray
 
 
 def token_accuracy(
@@ -48,7 +82,7 @@ def token_accuracy(
         >>> token_accuracy([["a", "b", "c"], ["a"]], [["a", "b", "b"], ["a"]])
         0.75
     """
-    nodes = compare(truth, predicted, ignore_label, classes, sample_weight)
+    nodes = _compare(truth, predicted, ignore_label, classes, sample_weight)
     return float(np.average(nodes.true == nodes.guessed, weights=nodes.weight))
 
 
@@ -66,12 +100,10 @@ def mean_iou(
         >>> mean_iou([[[0, 0], [1, 255]]], [[[0, 1], [1, 1]]], ignore_label=255)
         0.5
     """
-    names, true, guessed, weight, _ = compare(truth, predicted, ignore_label, classes, sample_weight)
-    hits, *sizes = (
-        np.bincount(codes[kept], weight[kept], len(names))
-        for codes, kept in ((true, true == guessed), (true, true >= 0), (guessed, guessed >= 0))
-    )
-    unions = sum(sizes) - hits
+    names, true, guessed, weight, _ = _compare(truth, predicted, ignore_label, classes, sample_weight)
+    count = len(names)
+    hits = np.bincount(true, weight * (true == guessed), count)
+    unions = np.bincount(true, weight, count) + np.bincount(guessed, weight, count)[:count] - hits
     return float(np.mean(hits[unions > 0] / unions[unions > 0]))
 
 
@@ -93,7 +125,7 @@ def span_f1(
         >>> span_f1([["B-PER", "I-PER", "O", "B-LOC"]], [["B-PER", "O", "O", "I-LOC"]])
         0.5
     """
-    return _report(compare(truth, predicted, ignore_label, classes, sample_weight))["micro"]["f1"]
+    return _report(_compare(truth, predicted, ignore_label, classes, sample_weight))["micro"]["f1"]
 
 
 def span_report(
@@ -115,20 +147,149 @@ def span_report(
         >>> span_report([["B-PER", "O", "B-LOC", "B-LOC"]], [["B-PER", "O", "B-LOC", "O"]])["LOC"]
         {'precision': 1.0, 'recall': 0.5, 'f1': 0.6666666666666666, 'support': 2}
     """
-    nodes = compare(truth, predicted, ignore_label, classes, sample_weight)
+    nodes = _compare(truth, predicted, ignore_label, classes, sample_weight)
     return _report(nodes, int if sample_weight is None else float)
 
 
-def _report(nodes: Comparison, count: type = float) -> dict[str, dict[str, float]]:
-    def figures(right: float, true: float, guessed: float) -> dict[str, float]:
-        ratios = (right / total if total else 0.0 for total in (guessed, true, (true + guessed) / 2))
-        return dict(zip(("precision", "recall", "f1"), ratios, strict=True), support=count(true))
+def _compare(truth: Any, predicted: Any, ignore_label: Any, classes: Any, sample_weight: Any) -> _Comparison:
+    """Check the examples against each other, and pool their nodes."""
+    truth, flat = _examples(truth)
+    predicted, _ = _examples(predicted)
+    if len(truth) != len(predicted):
+        raise ValueError(f"truth has {len(truth)} examples, but predicted has {len(predicted)}.")
+    for number, (true, guessed) in enumerate(zip(truth, predicted, strict=True)):
+        if true.shape != guessed.shape:
+            raise ValueError(
+                f"Example {number} has true labels of shape {list(true.shape)}, "
+                f"but predictions of shape {list(guessed.shape)}."
+            )
+    if not truth:
+        raise ValueError("There is nothing to score: there are no examples.")
+    if flat and sample_weight is not None:
+        sample_weight = [sample_weight]
+    weight = np.concatenate(sample_weights(sample_weight, [[labels.shape] for labels in truth]), None)
+    names, places, _ = index_labels(truth + predicted)
+    names += set(members(names)).difference(names)
+    true, guessed = np.concatenate(places, None).reshape(2, -1)
+    classes = set() if classes is None else set(map(plain, classes))
+    if not classes:
+        refuse_negative_classes(_in_use(names, true), ignore_label)
 
-    types, counts = span_counts(nodes)
-    report = {name: figures(*own) for name, own in zip(types, counts.tolist(), strict=True) if any(own)}
+    void = np.array(
+        [(is_ignored if name in classes else is_void)(name, ignore_label) for name in names], bool
+    )
+    kept = ~void[true]
+    weight = weight[kept]
+    if not weight.any():
+        raise ValueError("There is nothing to score: no node has both a true label and a weight.")
+    true = true[kept]
+    guessed = np.where(void[guessed], len(names), guessed)[kept]
+    # A set of candidates gives way to a member, which is the predicted label if that is one.
+    place_of = positions(names)
+    for place, name in enumerate(names):
+        if isinstance(name, frozenset):
+            candidates = [place_of[member] for member in members([name])]
+            at = true == place
+            true[at] = np.where(np.isin(guessed[at], candidates), guessed[at], candidates[0])
+    _refuse_mismatch(_in_use(names, true), _in_use(names, guessed), ignore_label, classes)
+    examples = np.arange(len(truth), dtype=np.int32).repeat([labels.size for labels in truth])
+    return _Comparison(names, true, guessed, weight, examples[kept])
+
+
+def _examples(labels: Any) -> tuple[list[np.ndarray], bool]:
+    """Return an array per example, and whether the labels were a flat list, which is one example."""
+    labels = list(labels) if np.iterable(labels) and not hasattr(labels, "__array__") else as_labels(labels)
+    flat = len(labels) > 0 and not _is_example(labels[0])
+    return [*map(as_labels, [labels] if flat else labels)], flat
+
+
+def _is_example(entry: Any) -> bool:
+    # A PIL image is an array, but cannot be iterated.
+    return not isinstance(entry, str | bytes | set | frozenset) and (np.iterable(entry) or np.ndim(entry) > 0)
+
+
+def _in_use(names: list[Any], places: np.ndarray) -> list[Any]:
+    return [*itertools.compress(names, np.bincount(places))]
+
+
+def _refuse_mismatch(true: list[Any], guessed: list[Any], ignore_label: Any, classes: set[Any]) -> None:
+    """Refuse predictions of another kind than the true labels, and labels that could be read two ways."""
+
+    def kinds(labels: list[Any]) -> set[Any]:
+        return {type(label) if isinstance(label, str | bytes) else None for label in labels}
+
+    def fractions(labels: list[Any]) -> set[float]:
+        return {label for label in labels if isinstance(label, float) and label % 1}
+
+    if guessed and not kinds(true) & kinds(guessed):
+        raise TypeError(
+            f"The true labels are such as {true[0]!r}, but the predictions such as {guessed[0]!r}: text "
+            "never equals a number, or bytes."
+        )
+    unlisted = fractions(guessed) - classes
+    if unlisted and not fractions(true):
+        raise ValueError(
+            f"The predictions hold fractions such as {min(unlisted)}, and the true labels none. If they are "
+            "probabilities, threshold them. If they are classes, list all the classes in classes=."
+        )
+    refuse_doubtful(true + guessed, ignore_label, classes)
+
+
+def _report(nodes: _Comparison, support_type: type = float) -> dict[str, dict[str, float]]:
+    """Find the spans by the rules of conlleval, and return the figures of `span_report`."""
+    names, true, guessed, weight, examples = nodes
+    used = set(_in_use(names, np.append(true, guessed)))
+    tags = [name if name in used else "O" for name in names] + ["O"]  # The last is a missing prediction.
+    prefixes, type_names = np.transpose([*map(_parsed, tags)])
+    types, type_codes = np.unique(type_names, return_inverse=True)
+    totals = np.append(0, weight.cumsum())
+
+    def span_ends(codes: np.ndarray) -> np.ndarray:
+        """Give the first node of each span the span's end, and every other node 0."""
+        inside = (prefixes != "O")[codes]
+        joined = np.isin(prefixes, _OPEN)[codes[:-1]] & np.isin(prefixes, _CONTINUING)[codes[1:]]
+        joined &= (np.diff(type_codes[codes]) == 0) & (np.diff(examples) == 0)
+        ends = np.zeros(len(codes), int)
+        ends[inside & ~np.append(False, joined)] = np.flatnonzero(inside & ~np.append(joined, False)) + 1
+        return ends
+
+    def weight_by_type(ends: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        starts = np.flatnonzero(ends)
+        means = (totals[ends[starts]] - totals[starts]) / (ends[starts] - starts)
+        return np.bincount(type_codes[codes[starts]], means, len(types))
+
+    def figures(right: float, true: float, guessed: float) -> dict[str, float]:
+        divisors = {"precision": guessed, "recall": true, "f1": (true + guessed) / 2}
+        ratios = {name: right / total if total else 0.0 for name, total in divisors.items()}
+        return ratios | {"support": support_type(true)}
+
+    true_ends = span_ends(true)
+    guessed_ends = span_ends(guessed)
+    right_ends = true_ends * ((true_ends == guessed_ends) & (type_codes[true] == type_codes[guessed]))
+    counts = np.transpose(
+        [
+            weight_by_type(right_ends, true),
+            weight_by_type(true_ends, true),
+            weight_by_type(guessed_ends, guessed),
+        ]
+    )
+    report = {str(name): figures(*row) for name, row in zip(types, counts.tolist(), strict=True) if any(row)}
     micro = figures(*counts.sum(0).tolist())
-    macro = {name: sum(own[name] for own in report.values()) / max(len(report), 1) for name in micro}
+    macro = {name: sum(row[name] for row in report.values()) / max(len(report), 1) for name in micro}
     return report | {"micro": micro, "macro": macro | {"support": micro["support"]}}
+
+
+def _parsed(tag: Any) -> tuple[str, str]:
+    """Split a tag into its prefix and its type."""
+    text = tag.decode() if isinstance(tag, bytes) else str(tag)
+    if text != text.strip():
+        raise ValueError(
+            f"The tag {text!r} has space around it, and would not equal {text.strip()!r}. Strip it."
+        )
+    match = _TAG.fullmatch(text)
+    if match is None:
+        raise ValueError(f"Spans need tags such as 'O', 'B-NP' and 'I-NP', but got {tag!r}.")
+    return match[1] or "O", match[2] or "_"
 
 
 def _score(metric: Callable[..., float], estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -136,8 +297,13 @@ def _score(metric: Callable[..., float], estimator: Any, X: Any, y: Any, sample_
     final = estimator
     while hasattr(final, "steps") or hasattr(final, "best_estimator_"):  # A pipeline, or a search.
         final = final[-1] if hasattr(final, "steps") else final.best_estimator_
-    own = {"ignore_label": getattr(final, "ignore_label", None), "classes": getattr(final, "classes_", None)}
-    return metric(y, estimator.predict(X), sample_weight=sample_weight, **own)
+    return metric(
+        y,
+        estimator.predict(X),
+        ignore_label=getattr(final, "ignore_label", None),
+        classes=getattr(final, "classes_", None),
+        sample_weight=sample_weight,
+    )
 
 
 def _request_sample_weight() -> Any:
@@ -150,8 +316,9 @@ def _request_sample_weight() -> Any:
 def _scorer(metric: Callable[..., float]) -> Callable[..., float]:
     scorer = partial(_score, metric)
     # A search with several scorers and sample_weight calls this on each. Unlike a lambda, it can be pickled.
-    vars(scorer)["_accept_sample_weight"] = partial(bool, True)
-    vars(scorer)["get_metadata_routing"] = _request_sample_weight
+    vars(scorer).update(
+        _accept_sample_weight=partial(bool, True), get_metadata_routing=_request_sample_weight
+    )
     return scorer
 
 

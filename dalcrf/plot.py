@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from dalcrf._data.missing import missing
+from dalcrf._estimators.labels import as_labels, in_order, index_labels, present
 from dalcrf._images.pixels import as_colours, check_plane
 
 __all__ = ["convergence", "pair_weights", "segmentation"]
@@ -47,43 +47,42 @@ def segmentation(
     bands = as_colours(image, alpha)
     thirds = np.array_split(bands if bands.shape[2] > 2 else bands[..., [0, 1, 1]], 3, axis=2)
     rgb = np.stack([third.mean(axis=2) for third in thirds], axis=2)
-    height, width = rgb.shape[:2]
-    named = list(predicted.items()) if isinstance(predicted, Mapping) else [(title, predicted)]
-    named += [] if truth is None else [("Truth", truth)]
-    panels = [(name, np.asarray(labels)) for name, labels in named]
-    for name, labels in panels:
-        check_plane(labels, (height, width), name, ndim=2)
-    present = np.unique(np.concatenate([labels[~missing(labels)] for _, labels in panels])).tolist()
-    classes = [c for c in present if c != ignore_label and not (isinstance(c, int | float) and c < 0)]
-    names = _names(classes, label_names)
-    colours = _colours(classes)
-
-    if axes is None:
-        size = 3 * (len(panels) + 1) + 1, 3 * min(height / width, 2) + 0.5
-        axes = plt.subplots(1, len(panels) + 1, figsize=size, layout="constrained")[1]
-    if len(axes) != len(panels) + 1:
-        raise ValueError(f"There are {len(panels) + 1} panels to draw, but {len(axes)} axes.")
+    height, width, _ = rgb.shape
+    panels = [*predicted.items()] if isinstance(predicted, Mapping) else [(title, predicted)]
+    if truth is not None:
+        panels.append(("Truth", truth))
+    values, places, _ = index_labels([as_labels(labels) for _, labels in panels])
+    classes = in_order(present(values, ignore_label))
+    try:
+        names = [str(label if label_names is None else label_names[label]) for label in classes]
+    except (LookupError, TypeError):
+        raise ValueError(f"label_names must name every label in {classes}, but is {label_names}.") from None
+    colours = dict(zip(classes, _colours(classes), strict=False))
+    palette = np.array([colours.get(value, np.zeros(4)) for value in values])
     pictures = [("Image", (rgb / max(rgb.max(), 1)).clip(0, 1))]
-    for name, labels in panels:
-        picture = np.zeros((height, width, 4))
-        shown = np.nonzero(~missing(labels))
-        for label, colour in zip(classes, colours, strict=True):
-            picture[*(axis[labels[shown] == label] for axis in shown)] = colour
-        pictures.append((name, picture))
+    for (name, _), plane in zip(panels, places, strict=True):
+        check_plane(plane, (height, width), name, ndim=2)
+        pictures.append((name, palette[plane]))
+
+    count = len(pictures)
+    if axes is None:
+        axes = _subplots(3 * count + 1, 3 * min(height / width, 2) + 0.5, count)
+    if len(axes) != count:
+        raise ValueError(f"There are {count} panels to draw, but {len(axes)} axes.")
     for ax, (name, picture) in zip(axes, pictures, strict=True):
         ax.imshow(picture, interpolation="nearest")
-        ax.set_title(name, parse_math=False)
         ax.set_axis_off()
+        figure = _titled(ax, name)
 
     # Names are set afterwards, because a legend drops those that start with an underscore.
-    patches = [Patch(color=colour, label="label") for colour in colours]
+    patches = [Patch(color=colour, label="label") for colour in colours.values()]
     columns = len(classes) // 12 + 1
-    legend = axes[-1].legend(
+    legend = ax.legend(
         handles=patches, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, ncols=columns
     )
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)
-    return _figure(axes[0])
+    return figure
 
 
 def convergence(result: Any, *, title: str = "", ax: Axes | None = None) -> Figure:
@@ -108,15 +107,14 @@ def convergence(result: Any, *, title: str = "", ax: Axes | None = None) -> Figu
     epoch, primal, gap, residual = (
         np.asarray(result.history[name])[valid] for name in ("epoch", "primal", "gap", "residual")
     )
-    ax = ax or plt.subplots(figsize=(5.5, 3.5), layout="constrained")[1]
+    ax = ax or _subplots(5.5, 3.5)
     ax.plot(epoch, gap / np.where(primal > 0, primal, np.nan), marker=".", label="relative duality gap")
     ax.plot(epoch, residual, marker=".", label="constraint residual")
     ax.set_yscale("log", nonpositive="mask")
     ax.set_xlabel("epoch")
-    ax.set_title(title, parse_math=False)
     ax.grid(alpha=0.3)
     ax.legend(frameon=False)
-    return _figure(ax)
+    return _titled(ax, title)
 
 
 def pair_weights(
@@ -151,41 +149,37 @@ def pair_weights(
         if not 0 <= index < count:
             raise ValueError(f"{name} must be from 0 to {count - 1} for this model, not {index}.")
     given = getattr(model, "classes_", range(labels)) if label_names is None else label_names
-    names = [str(name) for name in given]
+    names = [*map(str, given)]
     if len(names) != labels:
         raise ValueError(f"The model has {labels} labels, but there are {len(names)} names.")
 
     side = min(3 + labels / 6, 12)
-    ax = ax or plt.subplots(figsize=(side + 1, side), layout="constrained")[1]
+    ax = ax or _subplots(side + 1, side)
     table = weights[edge_type, feature]
     limit = np.abs(table[np.isfinite(table)]).max(initial=0) or 1
     heat = ax.imshow(table.clip(-limit, limit), cmap="RdBu_r", vmin=-limit, vmax=limit)
     ax.set_xticks(range(labels), names, parse_math=False, rotation=90 if max(map(len, names)) > 2 else 0)
     ax.set_yticks(range(labels), names, parse_math=False)
     ax.set(xlabel="label of the second node", ylabel="label of the first node")
-    ax.set_title(title, parse_math=False)
-    ax.figure.colorbar(heat, ax=ax, label="weight")
-    return _figure(ax)
-
-
-def _names(classes: list[Any], label_names: Any) -> list[str]:
-    try:
-        return [str(label if label_names is None else label_names[label]) for label in classes]
-    except (LookupError, TypeError):
-        raise ValueError(f"label_names must name every label in {classes}, but is {label_names}.") from None
+    ax.figure.colorbar(heat, label="weight")
+    return _titled(ax, title)
 
 
 def _colours(classes: list[Any]) -> np.ndarray:
-    """Return an RGBA colour per class. Small integer labels keep their colours from figure to figure."""
-    palette = np.concatenate(
-        [plt.get_cmap("tab20")(np.r_[0:20:2, 1:20:2]), plt.get_cmap("tab20b")(np.r_[:20])]
-    )
+    """Return an RGBA colour per class, or more. Small integers keep their colours from figure to figure."""
+    pairs = plt.get_cmap("tab20")(range(20))  # Each strong colour is followed by a pale one.
+    palette = np.vstack([pairs[::2], pairs[1::2], plt.get_cmap("tab20b")(range(20))])
     if all(type(label) is int and label < len(palette) for label in classes):
         return palette[classes]
-    if len(classes) <= len(palette):
-        return palette[: len(classes)]
-    return plt.get_cmap("turbo")(np.linspace(0, 1, len(classes)))
+    return palette if len(classes) <= len(palette) else plt.get_cmap("turbo")(np.linspace(0, 1, len(classes)))
 
 
-def _figure(ax: Axes) -> Figure:
+def _subplots(width: float, height: float, count: int = 1) -> Any:
+    """Return the axes of a new figure, or a row of them."""
+    return plt.subplots(1, count, figsize=(width, height), layout="constrained")[1]
+
+
+def _titled(ax: Axes, title: str) -> Figure:
+    """Give axes a title that is not read as maths, and return the whole figure that holds them."""
+    ax.set_title(title, parse_math=False)
     return ax.figure.figure

@@ -1,56 +1,48 @@
 """A scikit-learn estimator for sequences, images and other graphs."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dalcrf._api.checks import as_count
-from dalcrf._api.predict import checked_method
-from dalcrf._data.graph import Graph, batch
+from dalcrf._data.graph import batch
 from dalcrf._data.notices import called_by
 from dalcrf._data.public import public
-from dalcrf._estimators.class_weights import class_weights
-from dalcrf._estimators.classes import as_classes, find_classes, refuse_unnamed_outside, require_classes
-from dalcrf._estimators.constraints import Constraints, refuse_breaches
-from dalcrf._estimators.estimator import Estimator, with_intercept
-from dalcrf._estimators.examples import (
-    Example,
-    as_examples,
-    non_finite,
-    refuse_non_finite,
-    sentence_graph,
-    shaped,
-)
-from dalcrf._estimators.features import Sentence, Vocabulary, spelling_of
-from dalcrf._estimators.labels import VOID, refuse_doubtful, refuse_negative_classes
-from dalcrf._estimators.named_weights import (
-    INTERCEPT,
-    Axes,
-    as_dict,
-    as_feature,
-    as_matrix,
-    as_row,
-    check_pairs,
+from dalcrf._estimators.constraints import refuse_breaches, refuse_unnamed_outside
+from dalcrf._estimators.estimator import INTERCEPT, AxisNames, Estimator, class_weights, listed_weights
+from dalcrf._estimators.examples import Example, as_examples, refuse_non_finite, sentence_graph, shaped
+from dalcrf._estimators.features import Sentence, learn_vocabulary, spelling_of
+from dalcrf._estimators.labels import (
+    NO_LABEL,
+    VOID,
+    find_classes,
+    positions,
+    refuse_doubtful,
+    refuse_negative_classes,
+    require_classes,
+    sample_weights,
 )
 from dalcrf._estimators.tagging import Tagging
 from dalcrf._estimators.targets import (
     IGNORED,
-    Targets,
-    allowed_labels,
-    labels_in_use,
+    encode,
+    label_shapes,
     node_means,
+    node_targets,
     read_labels,
-    sample_weights,
+    shaped_like,
 )
 from dalcrf._method.entropies import Exact
-from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 
 
 @public()
+@dataclass(kw_only=True, eq=False, repr=False)
 class CRFClassifier(Estimator):
     """Label every node of each example: the tokens of sentences, the pixels of images, or any graph's nodes.
 
@@ -113,55 +105,14 @@ class CRFClassifier(Estimator):
         ['O', 'B-LOC']
     """
 
-    vocabulary_: dict[str, int] | None
-
-    # Defaults for pickles and files that are older than these attributes.
+    pairwise: str | Sequence[str] = "full"
+    ignore_label: Any = None
+    constraints: Any = None
     classes: Any = None
     min_count: int = 1
-    spelling_: str = "unescaped"
 
-    def __init__(
-        self,
-        *,
-        regularization: float = 1.0,
-        l1: float = 0.0,
-        entropy: Entropy | None = None,
-        pairwise: str | Sequence[str] = "full",
-        margin: Any = 0.0,
-        fit_intercept: bool = True,
-        class_weight: dict[Any, float] | str | None = None,
-        ignore_label: Any = None,
-        constraints: Any = None,
-        classes: Any = None,
-        min_count: int = 1,
-        latent: bool = True,
-        method: str = "map",
-        slots: int | None = None,
-        tolerance: float = 1e-3,
-        max_epochs: int = 1000,
-        warm_start: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-        progress: bool | None = None,
-    ) -> None:
-        self.regularization = regularization
-        self.l1 = l1
-        self.entropy = entropy
-        self.pairwise = pairwise
-        self.margin = margin
-        self.fit_intercept = fit_intercept
-        self.class_weight = class_weight
-        self.ignore_label = ignore_label
-        self.constraints = constraints
-        self.classes = classes
-        self.min_count = min_count
-        self.latent = latent
-        self.method = method
-        self.slots = slots
-        self.tolerance = tolerance
-        self.max_epochs = max_epochs
-        self.warm_start = warm_start
-        self.random_state = random_state
-        self.progress = progress
+    vocabulary_: dict[str, int] | None = field(init=False)
+    spelling_ = "unescaped"  # Files of format 1 name no spelling.
 
     def fit(self, X: Any, y: Any, *, sample_weight: Any = None, init: Any = None) -> Self:
         """Learn from a list of examples and a list of their labels. A fit that fails changes nothing.
@@ -172,14 +123,18 @@ class CRFClassifier(Estimator):
                 fitted `CRFClassifier`, whose features and classes are matched by name.
         """
         examples = as_examples(X)
-        labels = read_labels(y, examples, "y")
-        classes = find_classes(labels_in_use(labels, examples), labels.dtype, self.ignore_label, self.classes)
-        targets = Targets.of_nodes(labels, examples, classes, self.ignore_label, "y")
+        labels, used = read_labels(y, examples, "y")
+        class_array = find_classes(used, labels.dtype, self.ignore_label, self.classes)
+        classes = class_array.tolist()
+        targets = node_targets(labels, used, examples, classes, self.ignore_label, "y")
         rows = np.concatenate(targets.codes)
-        codes = np.where(rows < len(classes), rows, VOID)
-        repeats = np.concatenate([*map(node_means, examples, sample_weights(sample_weight, examples))])
-        if self.classes is None and (rows == VOID).any():
+        is_set = rows >= len(classes)
+        codes = np.where(is_set, VOID, rows)
+        if self.classes is None and VOID in rows:
             refuse_unnamed_outside(classes)
+
+        weights = sample_weights(sample_weight, [*map(label_shapes, examples)])
+        repeats = np.concatenate([*map(node_means, examples, weights)])
         by_class = (
             None if self.class_weight is None else class_weights(self.class_weight, classes, codes, repeats)
         )
@@ -188,33 +143,37 @@ class CRFClassifier(Estimator):
             raise ValueError(
                 "No node has both a label and a weight above 0, so there is nothing to learn from."
             )
-        graph, vocabulary = self._training_graph(examples, repeats)
-        refuse_non_finite(non_finite(graph) & (weight > 0), examples)
-        if self.constraints is not None:
-            edges = np.asarray(graph.edges)
-            trained = np.where(repeats > 0, codes, VOID)
-            refuse_breaches(self.constraints, classes, edges, np.asarray(graph.node_mask), trained)
 
-        columns, spelling = vocabulary or (None, "escaped")
+        min_count = as_count(self.min_count, "min_count", 1)
+        vocabulary = None
+        spelling = "escaped"
+        if isinstance(examples[0], Sentence):
+            vocabulary, spelling, features = learn_vocabulary(examples, min_count, repeats)
+            graph = sentence_graph(examples, features)
+        elif min_count > 1:
+            raise ValueError("min_count drops named features, but a Graph's features have no names.")
+        else:
+            graph = batch(examples)
+        refuse_non_finite(graph, weight > 0, examples)
+        if self.constraints is not None:
+            refuse_breaches(self.constraints, classes, graph, np.where(repeats > 0, codes, VOID))
+
         width = graph.node_features.shape[1]
-        axes = Axes(
-            range(graph.num_node_types),
-            _feature_names(columns, width) + [INTERCEPT] * bool(self.fit_intercept),
-            range(graph.num_edge_types),
-            range(graph.edge_features.shape[1]),
-            classes.tolist(),
-        )
-        allowed = targets.candidates[rows] if self.latent and (rows >= len(classes)).any() else None
-        options = {"allowed": allowed, "pairwise": self.pairwise, "init": self._start(init, axes)}
-        graph = with_intercept(graph) if self.fit_intercept else graph
-        self._learn(graph, codes, weight, len(classes), **options)
-        self.classes_ = classes
+        names = AxisNames(_feature_names(vocabulary, width), range(graph.num_edge_types), classes)
+        allowed = targets.candidates[rows] if self.latent and is_set.any() else None
+        self._learn(graph, codes, weight, names, init, allowed=allowed, pairwise=self.pairwise)
+        if self.l1 and vocabulary is not None:  # Named features that keep no weight leave the model.
+            node_weights = np.asarray(self.model_.node_weights)
+            kept = node_weights[0].any(1)
+            kept[width:] = True
+            self.model_ = self.model_.replace(node_weights=node_weights.compress(kept, 1))
+            vocabulary = positions(itertools.compress(vocabulary, kept))
+            width = len(vocabulary)
+        self.classes_ = class_array
         self.n_features_in_ = width
-        self.vocabulary_ = columns
+        self.vocabulary_ = vocabulary
         self.spelling_ = spelling
         self.class_weight_ = by_class
-        if self.l1:
-            self._drop_unused_features()
         return self
 
     @classmethod
@@ -241,24 +200,25 @@ class CRFClassifier(Estimator):
             >>> crf.predict([[{"word": "in"}, {"word": "york"}]])[0].tolist()
             ['O', 'B-LOC']
         """
-        check_pairs(state_features, "state_features")
-        check_pairs(transition_features, "transition_features")
+        _check_weights(state_features, "state_features")
+        _check_weights(transition_features, "transition_features")
         features = {feature for feature, _ in state_features}
-        if others := [feature for feature in features if not isinstance(feature, str)]:
-            raise TypeError(f"A tagger's features are named by text, but state_features has {others[0]!r}.")
+        for feature in features:
+            if not isinstance(feature, str):
+                raise TypeError(f"A tagger's features are named by text, but state_features has {feature!r}.")
         crf = cls(fit_intercept=INTERCEPT in features).set_params(**options)
-        intercept = [INTERCEPT] * bool(crf.fit_intercept)
+        intercept = [INTERCEPT] if crf.fit_intercept else []
         names = sorted(features.difference(intercept))
         used = {label for _, label in state_features}.union(*transition_features)
-        crf.classes_ = find_classes(list(used), np.dtype(object), crf.ignore_label, crf.classes)
-        require_classes(used, crf.classes_, "The weights")
-        labels = crf.classes_.tolist()
-        nodes = as_matrix(state_features, names + intercept, labels, "state_features")
-        pairs = as_matrix(transition_features, labels, labels, "transition_features")
-        entropy = Exact() if crf.entropy is None else crf.entropy
-        crf.model_ = Model(nodes[None], pairs[None, None], entropy)
+        crf.classes_ = find_classes(used, np.dtype(object), crf.ignore_label, crf.classes)
+        classes = crf.classes_.tolist()
+        require_classes(used, classes, "The weights")
+        nodes = _as_matrix(state_features, names + intercept, classes)
+        pairs = _as_matrix(transition_features, classes, classes)
+        crf.model_ = Model(nodes[None], pairs[None, None], Exact() if crf.entropy is None else crf.entropy)
         crf.certificate_ = None
-        crf.vocabulary_ = dict(zip(map(as_feature, names), itertools.count()))
+        # This undoes the escape in `_feature_names`.
+        crf.vocabulary_ = positions(name.removeprefix("\\") if _is_reserved(name) else name for name in names)
         crf.n_features_in_ = len(names)
         crf.spelling_ = spelling_of(names, spelling)
         if isinstance(crf.class_weight, str):
@@ -266,7 +226,7 @@ class CRFClassifier(Estimator):
                 "Weights do not say how frequent the classes are, so class_weight must be a dict."
             )
         if crf.class_weight is not None:
-            crf.class_weight_ = class_weights(crf.class_weight, crf.classes_, np.zeros(0, int), np.zeros(0))
+            crf.class_weight_ = listed_weights(crf.class_weight, classes)
         return crf
 
     @called_by("estimator")
@@ -279,8 +239,9 @@ class CRFClassifier(Estimator):
                 of `classes_`, or a list with a set of labels per node. None, for a node or a whole example,
                 allows all.
         """
-        tagging = self._tagging(X, known, allowed)
-        return _ragged(map(self._labels, tagging.examples, self._codes(tagging)))
+        tagging = Tagging(self, X, known, allowed)
+        # scikit-learn's tools can join and index an array of objects, whatever the examples' sizes.
+        return np.fromiter(map(self._labels, tagging.examples, tagging.codes()), object)
 
     @called_by("estimator")
     def predict_proba(self, X: Any, *, known: Any = None, allowed: Any = None) -> np.ndarray:
@@ -289,8 +250,8 @@ class CRFClassifier(Estimator):
         A graph that is too wide for a model's `Exact` gets those of `TreeReweighted`, with a warning.
         Messages on a wide graph aim for `infer`'s tolerance, and after 30 epochs accept one of 1e-3.
         """
-        tagging = self._tagging(X, known, allowed)
-        return _ragged(map(shaped, tagging.examples, tagging.marginals()))
+        tagging = Tagging(self, X, known, allowed)
+        return np.fromiter(map(shaped, tagging.examples, tagging.marginals()), object)
 
     def predict_top_k(
         self, X: Any, k: int, *, known: Any = None, allowed: Any = None
@@ -303,41 +264,36 @@ class CRFClassifier(Estimator):
 
         Example:
             >>> crf = CRFClassifier().fit([[{"word": "in"}, {"word": "york"}]], [["O", "B-LOC"]])
-            >>> [labels.tolist() for labels, chance in crf.predict_top_k([[{"word": "york"}]], 5)[0]]
+            >>> [labels.tolist() for labels, _ in crf.predict_top_k([[{"word": "york"}]], 5)[0]]
             [['B-LOC'], ['O']]
         """
-        tagging = self._tagging(X, known, allowed)
+        tagging = Tagging(self, X, known, allowed)
         k = as_count(k, "k", 1)
         return [
-            [(self._labels(example, codes), value) for codes, value in tagging.ranked(number, k)]
+            [(self._labels(example, codes), probability) for codes, probability in tagging.ranked(number, k)]
             for number, example in enumerate(tagging.examples)
         ]
 
     @called_by("estimator")
     def score(self, X: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Return the share of labelled nodes, or pixels, that are predicted right. Any of a set is right."""
-        tagging = self._tagging(X)
+        tagging = Tagging(self, X)
         examples = tagging.examples
         classes = self.classes_.tolist()
-        labels = read_labels(y, examples, "y")
-        values = labels_in_use(labels, examples)
+        labels, used = read_labels(y, examples, "y")
         if self.classes is None:
-            refuse_negative_classes(values, self.ignore_label)
-        refuse_doubtful(values, self.ignore_label, classes)
-        truths, candidates = Targets.of(labels, self.classes_, self.ignore_label)
-        weights = sample_weights(sample_weight, examples)
-        familiar = np.asarray(candidates.any(1))
-        totals = np.zeros(3)
-        for example, *parts in zip(examples, truths, weights, self._codes(tagging), strict=True):
-            if parts[0].ndim == 1:
-                truth = parts[0]
-                weight = node_means(example, parts[1])
-                guess = parts[2]
-            else:
-                truth, weight, guess = (shaped(example, part) if part.ndim == 1 else part for part in parts)
-            weight = weight * ((truth >= 0) & (guess >= 0))
-            totals += weight[candidates[truth, guess]].sum(), weight[familiar[truth]].sum(), weight.sum()
-        right, among_classes, labelled = totals
+            refuse_negative_classes(used, self.ignore_label)
+        refuse_doubtful(used, self.ignore_label, classes)
+        truths, candidates = encode(labels, classes, self.ignore_label)
+        weights = sample_weights(sample_weight, [*map(label_shapes, examples)])
+        has_class: Any = candidates.any(1)
+        right = among_classes = labelled = 0.0
+        for example, truth, weight, guess in zip(examples, truths, weights, tagging.codes(), strict=True):
+            guess = shaped_like(truth, example, guess)
+            weight = shaped_like(truth, example, weight) * ((truth >= 0) & (guess >= 0))
+            right += weight[candidates[truth, guess]].sum()
+            among_classes += weight[has_class[truth]].sum()
+            labelled += weight.sum()
         if not among_classes:
             raise ValueError(f"There is nothing to score: no node's label is among {classes}.")
         return float(right / labelled)
@@ -349,20 +305,20 @@ class CRFClassifier(Estimator):
         A feature of that name gets a backslash before it.
         Features of graphs are named by their column, or by (node type, column) if there are several types.
         """
-        weights = np.asarray(self.model_.node_weights)
-        return as_dict(np.concatenate(weights), self._row_names(weights), self.classes_.tolist())
+        return _as_dict(*self._named_rows(None), self.classes_.tolist())
 
     @property
     def transition_features_(self) -> dict[tuple[Any, Any], float]:
         """{(label, next label): weight}, if all edges have one table. A label with only zeros lists one."""
         weights = np.asarray(self.model_.edge_weights)
-        labels = self.classes_.tolist()
         if weights.shape[:2] != (1, 1):
             raise AttributeError(
                 "Each edge type and feature has its own table here: see model_.edge_weights."
             )
-        unused = itertools.compress(labels, ~(weights[0, 0].any(0) | weights[0, 0].any(1)))
-        return as_dict(weights[0, 0], labels, labels) | {(label, label): 0.0 for label in unused}
+        table = weights[0, 0]
+        classes = self.classes_.tolist()
+        unused = itertools.compress(classes, ~(table.any(0) | table.any(1)))
+        return _as_dict(table, classes, classes) | {(label, label): 0.0 for label in unused}
 
     def top_features(self, n: int = 10) -> dict[Any, list[tuple[Any, float]]]:
         """Return, for each class, the `n` node features that speak for it most, each with its weight.
@@ -375,84 +331,72 @@ class CRFClassifier(Estimator):
             ['word=york']
         """
         check_is_fitted(self)
-        weights = np.asarray(self.model_.node_weights)[:, : self.n_features_in_]
-        names = self._row_names(weights)
+        weights, names = self._named_rows(self.n_features_in_)
         n = as_count(n, "n", 0)
         return {
-            label: [(names[row], float(own[row])) for row in np.argsort(-own, kind="stable")[:n]]
-            for label, own in zip(self.classes_.tolist(), np.concatenate(weights).T, strict=True)
+            label: [(names[row], float(column[row])) for row in np.argsort(-column, kind="stable")[:n]]
+            for label, column in zip(self.classes_.tolist(), weights.T, strict=True)
         }
 
-    def _axes(self) -> Axes:
-        node_types, width, _ = self.model_.node_weights.shape
-        edge_types, edge_width, *_ = self.model_.edge_weights.shape
-        features = [*_feature_names(self.vocabulary_, self.n_features_in_), INTERCEPT][:width]
-        return Axes(range(node_types), features, range(edge_types), range(edge_width), self.classes_.tolist())
+    def _axis_names(self) -> AxisNames:
+        features = _feature_names(self.vocabulary_, self.n_features_in_)
+        return AxisNames(features, range(len(self.model_.edge_weights)), self.classes_.tolist())
 
-    def _row_names(self, weights: np.ndarray) -> list[Any]:
-        """Name the rows of [types, first features, K]."""
-        features = list(self._axes().node_features[: weights.shape[1]])
-        return features if len(weights) == 1 else list(itertools.product(range(len(weights)), features))
-
-    def _training_graph(
-        self, examples: list[Example], repeats: np.ndarray
-    ) -> tuple[Graph, Vocabulary | None]:
-        min_count = as_count(self.min_count, "min_count", 1)
-        if isinstance(examples[0], Sentence):
-            vocabulary, rows = Vocabulary.learn(examples, min_count, repeats)
-            return sentence_graph(examples, rows), vocabulary
-        if min_count > 1:
-            raise ValueError("min_count drops named features, but a Graph's features have no names.")
-        return batch(examples), None
-
-    def _drop_unused_features(self) -> None:
-        if self.vocabulary_ is not None:
-            weights = np.asarray(self.model_.node_weights)
-            kept = weights[0].any(1) | (np.arange(weights.shape[1]) >= self.n_features_in_)
-            self.vocabulary_ = dict(zip(itertools.compress(self.vocabulary_, kept), itertools.count()))
-            self.model_ = self.model_.replace(node_weights=weights.compress(kept, 1))
-            self.n_features_in_ = len(self.vocabulary_)
-
-    def _tagging(self, X: Any, known: Any = None, allowed: Any = None) -> Tagging:
-        if not self.__sklearn_is_fitted__():  # scikit-learn's own check is a tenth of a sentence's time.
-            check_is_fitted(self)
-        examples = as_examples(X)
-        columns = self.vocabulary_
-        classes = self.classes_
-        if examples and isinstance(examples[0], Graph) != (columns is None):
-            kind = "graphs" if columns is None else "lists of feature dicts"
-            raise TypeError(f"This CRFClassifier was fitted on {kind}, so it predicts only those.")
-        if known is not None:
-            labels = read_labels(known, examples, "known")
-            known = Targets.of_nodes(labels, examples, classes, self.ignore_label, "known")
-        return Tagging(
-            model=self.model_,
-            width=self.n_features_in_,
-            vocabulary=None if columns is None else Vocabulary(columns, self.spelling_),
-            class_weight=self.class_weight_,
-            options={"key": self._key()},
-            examples=examples,
-            known=known,
-            allowed=None if allowed is None else allowed_labels(allowed, examples, classes),
-            rules=None if self.constraints is None else Constraints.of(self.constraints, classes),
-        )
-
-    def _codes(self, tagging: Tagging) -> Iterator[np.ndarray]:
-        jointly = checked_method(self.method) == "map" and self.class_weight_ is None
-        return tagging.best() if jointly else tagging.most_likely()
+    def _named_rows(self, width: int | None) -> tuple[np.ndarray, Sequence[Any]]:
+        """Return the weights of the first features, with one node type below another, and each row's name."""
+        weights = np.asarray(self.model_.node_weights)[:, :width]
+        names = self._axis_names().features[: weights.shape[1]]
+        if len(weights) > 1:
+            names = [*itertools.product(range(len(weights)), names)]
+        return np.concatenate(weights), names
 
     def _labels(self, example: Example, codes: np.ndarray) -> np.ndarray:
-        return shaped(example, as_classes(codes, self.classes_, self.ignore_label))
+        """Look codes up. Padding gets `ignore_label`, or else -1 or -100 among numbers, or else None."""
+        classes = self.classes_
+        if (codes == VOID).any():
+            numeric = classes.dtype.kind in "iuf"
+            void = self.ignore_label
+            if void is None and numeric:
+                void = next((mark for mark in (VOID, NO_LABEL) if mark not in classes), None)
+            both_text = classes.dtype.kind == "U" and isinstance(void, str)
+            both_numbers = numeric and isinstance(void, numbers.Real)
+            choices = [*classes.tolist(), void]
+            classes = np.array(choices) if both_text or both_numbers else np.fromiter(choices, object)
+        return shaped(example, classes[codes])
 
 
 def _feature_names(vocabulary: dict[str, int] | None, width: int) -> list[Any]:
-    return (
-        list(range(width))
-        if vocabulary is None
-        else [*map(as_row, sorted(vocabulary, key=vocabulary.__getitem__))]
-    )
+    """Name the rows of the node weights. A feature that could be taken for the intercept gets a backslash."""
+    if vocabulary is None:
+        return [*range(width), INTERCEPT]
+    names = sorted(vocabulary, key=vocabulary.__getitem__)
+    return [f"\\{name}" if _is_reserved(name) else name for name in names] + [INTERCEPT]
 
 
-def _ragged(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    """Return an array of objects, which scikit-learn's tools can join and index whatever the sizes."""
-    return np.fromiter(arrays, object)
+def _is_reserved(name: str) -> bool:
+    return name.lstrip("\\") == INTERCEPT
+
+
+def _check_weights(weights: Any, name: str) -> None:
+    """Raise unless this is a dict from pairs to finite numbers."""
+    if not isinstance(weights, Mapping) or any(type(key) is not tuple or len(key) != 2 for key in weights):
+        raise TypeError(f"{name} must be a dict from pairs to weights, as sklearn-crfsuite's {name}_ is.")
+    finite = np.isfinite(np.array([*weights.values()], float))
+    if not finite.all():
+        raise ValueError(f"{name} must be finite, but {[*weights][finite.argmin()]!r} is not.")
+
+
+def _as_dict(weights: np.ndarray, rows: Sequence[Any], columns: list[Any]) -> dict[tuple[Any, Any], float]:
+    """Return {(row, column): weight} for the weights of a matrix that are not 0."""
+    places = zip(*np.array(weights.nonzero()).tolist(), strict=True)
+    return {(rows[row], columns[column]): weights.item(row, column) for row, column in places}
+
+
+def _as_matrix(weights: Mapping[Any, float], rows: list[Any], columns: list[Any]) -> np.ndarray:
+    """Undo `_as_dict`."""
+    row_of = positions(rows)
+    column_of = positions(columns)
+    matrix = np.zeros((len(rows), len(columns)))
+    for (row, column), weight in weights.items():
+        matrix[row_of[row], column_of[column]] = weight
+    return matrix

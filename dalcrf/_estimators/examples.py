@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-import scipy.sparse
+from scipy.sparse import csr_array
 
 from dalcrf._data.graph import Graph, as_edges
 from dalcrf._data.sparse import overflow_of, stored_values
@@ -18,14 +18,15 @@ IMAGES = (GridGraph, RegionGraph)
 Example: TypeAlias = Any  # A Graph or a Sentence. All the examples of one call are of one kind.
 
 
-def as_examples(examples: Any) -> list[Example]:
+def as_examples(X: Any) -> list[Example]:
     """Return a list in which all are graphs, or all are sentences."""
-    if isinstance(examples, Graph | Mapping | str) or not np.iterable(examples):
-        raise TypeError(f"X must be a list of examples, not one {type(examples).__name__}. Put it in a list.")
-    examples = [_as_example(example, number) for number, example in enumerate(examples)]
-    for number, example in enumerate(examples):
-        if isinstance(example, Graph) != isinstance(examples[0], Graph):
-            raise TypeError(f"Examples 0 and {number} mix a Graph with a list of feature dicts.")
+    if isinstance(X, Graph | Mapping | str) or not np.iterable(X):
+        raise TypeError(f"X must be a list of examples, not one {type(X).__name__}. Put it in a list.")
+    examples = [*map(_as_example, X, itertools.count())]
+    kinds = [isinstance(example, Graph) for example in examples]
+    if len(set(kinds)) > 1:
+        other = kinds.index(not kinds[0])
+        raise TypeError(f"Examples 0 and {other} mix a Graph with a list of feature dicts.")
     return examples
 
 
@@ -43,8 +44,10 @@ def size(example: Example, labels: int, tables: bool) -> int:
     """Count the scores and features that predicting an example holds, with or without its edges' tables."""
     table = tables * labels**2
     if isinstance(example, Graph):
-        features = sum(part.size for part in jax.tree.leaves((example.node_features, example.edge_features)))
-        factors = sum(len(own.nodes) * labels ** own.nodes.shape[1] for own in example.factors)
+        features = sum(
+            array.size for array in jax.tree.leaves((example.node_features, example.edge_features))
+        )
+        factors = sum(len(group.nodes) * labels ** group.nodes.shape[1] for group in example.factors)
         return example.num_nodes * labels + example.num_edges * table + factors + features
     tokens, edges, _ = example
     return len(tokens) * labels + len(tokens if edges is None else edges) * table + sum(map(len, tokens))
@@ -62,39 +65,39 @@ def shaped(example: Example, values: np.ndarray) -> np.ndarray:
 
 def sentence_edges(sentences: list[Sentence]) -> np.ndarray:
     """Return the edges of the sentences' union."""
-    lengths = [len(sentence.tokens) for sentence in sentences]
-    chain = np.arange(max(lengths), dtype=np.int32)[:, None] + np.arange(2, dtype=np.int32)
-    parts = [
-        chain[: max(count - 1, 0)] if sentence.edges is None else sentence.edges
+    lengths = [*map(length, sentences)]
+    chain = np.arange(max(lengths))[:, None] + [0, 1]
+    edges = [
+        chain[:count][:-1] if sentence.edges is None else sentence.edges
         for sentence, count in zip(sentences, lengths, strict=True)
     ]
-    starts = np.array([0, *itertools.accumulate(lengths[:-1])], np.int32)
-    return np.concatenate(parts, dtype=np.int32) + starts.repeat([*map(len, parts)])[:, None]
+    starts = np.array([0, *itertools.accumulate(lengths[:-1])]).repeat([*map(len, edges)])
+    return (np.concatenate(edges) + starts[:, None]).astype(np.int32)
 
 
-def sentence_graph(sentences: list[Sentence], rows: scipy.sparse.csr_array) -> Graph:
+def sentence_graph(sentences: list[Sentence], rows: csr_array) -> Graph:
     """Return the sentences' union, given a row of features per token."""
     ids = np.repeat(np.arange(len(sentences), dtype=np.int32), [*map(length, sentences)])
     return Graph(rows, sentence_edges(sentences)).replace(graph_ids=ids)
 
 
-def refuse_non_finite(bad: np.ndarray, examples: list[Example], first: int = 0) -> None:
-    """Raise if any node of the union is marked. The examples are numbered from `first`."""
+def refuse_non_finite(graph: Graph, mask: Any, examples: list[Example], first: int = 0) -> None:
+    """Raise if a node that the mask keeps has a feature that is not finite.
+
+    The graph is the union of the examples, which are numbered from `first`.
+    """
+    bad = ~np.isfinite(stored_values(graph.node_features)).all(1)
+    overflow = overflow_of(graph.node_features)
+    if overflow is not None:
+        bad[overflow.owners[~np.isfinite(overflow.values).all(1)]] = True
+    bad &= np.asarray(mask)
     if bad.any():
         starts = np.cumsum([0, *map(length, examples)])
-        number = np.searchsorted(starts, bad.argmax(), "right") - 1
+        number = starts.searchsorted(bad.argmax(), "right") - 1
         raise ValueError(
             f"Features must be finite, but node {bad.argmax() - starts[number]} of example {first + number} "
             "has NaN, None or an infinity."
         )
-
-
-def non_finite(graph: Graph) -> np.ndarray:
-    """Mark the nodes with a feature that is not finite."""
-    bad = ~np.isfinite(stored_values(graph.node_features)).all(axis=1)
-    if (more := overflow_of(graph.node_features)) is not None:
-        bad[np.asarray(more.owners)[~np.isfinite(np.asarray(more.values)).all(axis=1)]] = True
-    return bad
 
 
 def _as_example(example: Any, number: int) -> Example:
@@ -102,19 +105,20 @@ def _as_example(example: Any, number: int) -> Example:
         return Sentence(example)
     if isinstance(example, Graph):
         return example
-    if not isinstance(example, list | tuple) or not _is_pair(example):
+    if not _is_pair(example):
         return _as_sentence(example, number)
-    sentence = _as_sentence(example[0], number)
+    tokens, edges = example
+    sentence = _as_sentence(tokens, number)
     try:
-        edges = as_edges(example[1], len(sentence.tokens))
+        edges = as_edges(edges, length(sentence))
     except (TypeError, ValueError) as error:
         raise ValueError(f"Example {number} is (tokens, edges), but its edges are wrong: {error}") from error
     return sentence._replace(edges=edges[edges[:, 0] >= 0])
 
 
-def _is_pair(example: list[Any] | tuple[Any, ...]) -> bool:
+def _is_pair(example: Any) -> bool:
     """Tell (tokens, edges) from a sentence of two tokens."""
-    if len(example) != 2 or isinstance(example[0], str | bytes):
+    if not isinstance(example, list | tuple) or len(example) != 2 or isinstance(example[0], str | bytes):
         return False
     return not is_token(example[0]) or (isinstance(example, tuple) and not any(map(len, example)))
 
@@ -122,19 +126,20 @@ def _is_pair(example: list[Any] | tuple[Any, ...]) -> bool:
 def _as_sentence(example: Any, number: int) -> Sentence:
     if not isinstance(example, Iterable) and hasattr(example, "items"):  # pycrfsuite.ItemSequence
         return Sentence(example.items(), from_crfsuite=True)
-    found = f"is a {type(example).__name__}"
+    description = f"is a {type(example).__name__}"
     advice = "Put one sentence in a list."
     if isinstance(example, Iterable) and not isinstance(example, Mapping | str | bytes):
         tokens = list(example)
-        if not (others := [token for token in tokens if not is_token(token)]):
+        others = [*itertools.filterfalse(is_token, tokens)]
+        if not others:
             return Sentence(tokens)
-        found += f" that holds {reprlib.repr(others[0])}"
+        description += f" that holds {reprlib.repr(others[0])}"
         advice = (
             "Write a word as {'word': word}, and a data frame as .to_dict('records')."
             if isinstance(others[0], str)
             else "For arrays of features, use dalcrf.chain, dalcrf.grid or dalcrf.Graph."
         )
     raise TypeError(
-        f"Example {number} {found}, but an example is a Graph, a list with a dict of features per token, or "
-        f"such a list and its edges. {advice}"
+        f"Example {number} {description}, but an example is a Graph, a list with a dict of features per "
+        f"token, or such a list and its edges. {advice}"
     )

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
+from scipy.sparse import csr_array
 
 from dalcrf._data.missing import is_missing
+from dalcrf._estimators.labels import positions
 
 _UNSEEN = -1
 _TEXT = (str, bytes)
-_NUMBERS = frozenset({float, bool, int})
+_NUMBERS = {float, bool, int}
 
 
 class Sentence(NamedTuple):
@@ -58,97 +59,86 @@ EITHER = "either"
 
 def spelling_of(names: list[str], given: str | None) -> str:
     """Return the `given` spelling of names that came from outside, or else the one that they show."""
-    if given is not None and given not in (*_SPELLINGS, EITHER):
+    if given not in (None, EITHER, *_SPELLINGS):
         raise ValueError(f"spelling must be one of {[*_SPELLINGS]}, not {given!r}.")
     if given is not None:
         return given
-    if any("\\=" in name for name in names):
+    text = " ".join(names)
+    if "\\=" in text:
         return "escaped"
-    return EITHER if any("=" in name for name in names) else "crfsuite"
+    return EITHER if "=" in text else "crfsuite"
 
 
-class Vocabulary(NamedTuple):
-    """The column of each named feature, and how the names are spelled: a key of `_SPELLINGS`, or `EITHER`."""
+def learn_vocabulary(
+    sentences: list[Sentence], min_count: int, repeats: np.ndarray
+) -> tuple[dict[str, int], str, csr_array]:
+    """Number the features in the order of their names. Return their columns, spelling and the tokens' rows.
 
-    columns: dict[str, int]
-    spelling: str
+    Towards `min_count`, a token counts as often as its weight in `repeats`, and once if that is a fraction.
+    """
+    spelling = "crfsuite" if any(sentence.from_crfsuite for sentence in sentences) else "escaped"
+    seen: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+    entries = _entries(sentences, spelling, lambda names, _: map(seen.__getitem__, names))
+    rows = csr_array(entries, (len(repeats), len(seen)))
+    rows.sum_duplicates()
+    names = list(seen)
+    if min_count > 1:
+        counts = np.ceil(repeats) @ (rows != 0)
+        names = list(itertools.compress(names, counts >= min_count))
+    if seen and not names:
+        raise ValueError(f"There is nothing to learn from: no feature occurs in {min_count} or more tokens.")
+    names.sort()
+    return positions(names), spelling, rows[:, [seen[name] for name in names]]
 
-    @classmethod
-    def learn(
-        cls, sentences: list[Sentence], min_count: int, repeats: np.ndarray | None = None
-    ) -> tuple["Vocabulary", scipy.sparse.csr_array]:
-        """Number the features in the order of their names, and return the tokens' rows as well.
 
-        A token counts as often as its weight in `repeats`, and once if that is a fraction.
-        """
-        spelling = "crfsuite" if any(sentence.from_crfsuite for sentence in sentences) else "escaped"
-        seen: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-        entries = _Entries(spelling)
-        for sentence in sentences:
-            entries.columns += map(seen.__getitem__, entries.add(sentence.tokens))
-        rows = entries.rows(len(seen))
-        rows.sum_duplicates()
-        occurrences = rows.data != 0
-        if repeats is not None and min_count > 1:
-            occurrences = occurrences * np.ceil(repeats).repeat(np.diff(rows.indptr))
-        counts = np.bincount(rows.indices, occurrences, len(seen)).clip(min=1)
-        names = sorted(itertools.compress(seen, counts >= min_count))
-        if seen and not names:
-            raise ValueError(
-                f"There is nothing to learn from: no feature occurs in {min_count} or more tokens."
-            )
-        order = np.array([seen[name] for name in names], int)
-        return cls(dict(zip(names, itertools.count())), spelling), rows[:, order]
+def feature_rows(sentences: list[Sentence], vocabulary: dict[str, int], spelling: str) -> csr_array:
+    """Return a row per token, without the features that the vocabulary gives no column."""
 
-    def rows(self, sentences: list[Sentence]) -> scipy.sparse.csr_array:
-        """Return a row per token, without the features that have no column."""
-        spelling = "crfsuite" if self.spelling == EITHER else self.spelling
-        entries = _Entries(spelling)
-        column = self.columns.get
-        for tokens, _, from_crfsuite in sentences:
-            names = entries.add(tokens)
-            if from_crfsuite and spelling != "crfsuite":
-                entries.columns += map(self._column_of_crfsuite, names)
-            elif self.spelling == EITHER:
-                ours = map(column, _Entries("escaped").add(tokens), itertools.repeat(_UNSEEN))
-                entries.columns += map(column, names, ours)
-            else:
-                entries.columns += map(column, names, itertools.repeat(_UNSEEN))
-        return entries.rows(len(self.columns))
+    def look_up(names: list[str], from_crfsuite: bool) -> Iterable[int]:
+        if from_crfsuite and spelling not in ("crfsuite", EITHER):
+            return map(translate, names)
+        return map(vocabulary.get, names, itertools.repeat(_UNSEEN))
 
-    def _column_of_crfsuite(self, name: str) -> int:
+    def translate(name: str) -> int:
         """Find a name in which CRFsuite wrote a colon for our `=`. Any of its colons may be that one."""
         plain = name.replace("\\=", "=")
-        spell = _SPELLINGS[self.spelling][0]
+        spell, _ = _SPELLINGS[spelling]
         splits = (f"{spell(plain[:i])}={plain[i + 1 :]}" for i, sign in enumerate(plain) if sign == ":")
-        return next((self.columns[n] for n in (name, plain, *splits) if n in self.columns), _UNSEEN)
+        return next((vocabulary[guess] for guess in (name, plain, *splits) if guess in vocabulary), _UNSEEN)
+
+    values, columns, ends = _entries(sentences, "crfsuite" if spelling == EITHER else spelling, look_up)
+    if spelling == EITHER:
+        _, ours, _ = _entries(sentences, "escaped", look_up)
+        columns = np.where(columns == _UNSEEN, ours, columns)
+    kept = columns != _UNSEEN
+    ends -= np.flatnonzero(~kept).searchsorted(ends)
+    return csr_array((values[kept], columns[kept], ends), (len(ends) - 1, len(vocabulary)))
 
 
-class _Entries:
-    """The columns and values of tokens' features, in the order of a CSR matrix."""
+def _entries(
+    sentences: list[Sentence], spelling: str, look_up: Callable[[list[str], bool], Iterable[int]]
+) -> tuple[np.ndarray, ...]:
+    """Return the values, columns and row ends of a CSR matrix with a row per token.
 
-    def __init__(self, spelling: str) -> None:
-        self.spell, self.separator = _SPELLINGS[spelling]
-        self.columns: list[int] = []
-        self.ends = [0]
-        self.places: list[int] = []  # Of the entries that have a value. The others are 1.
-        self.values: list[float] = []
-
-    def add(self, tokens: list[Any]) -> list[str]:
-        """Add a row per token, and return the names of its entries, whose columns the caller adds."""
-        # Tagging spends most of its time here, so the common cases call no function of ours.
-        names: list[str] = []
-        first = self.ends[-1]
-        separator = self.separator
-        places = self.places
-        values = self.values
+    Args:
+        look_up: Gives the columns of a sentence's features, from their names and its `from_crfsuite`.
+    """
+    # Tagging spends most of its time here, so the common cases call no function of ours.
+    spell, separator = _SPELLINGS[spelling]
+    columns: list[int] = []
+    ends = [0]
+    places = []  # These entries have a value. The others are 1.
+    values = []
+    for tokens, _, from_crfsuite in sentences:
+        names = []
+        first = len(columns)
         for token in tokens:
             if type(token) is not dict and not isinstance(token, Mapping):
                 names += [name if type(name) is str else _text(name) for name in token]
             else:
                 for key, value in token.items():
                     if type(key) is not str or "=" in key:
-                        key = self.spell(key)
+                        key = spell(key)
                     if type(value) is str:
                         names.append(f"{key}{separator}{value}")
                     elif type(value) in _NUMBERS:
@@ -157,44 +147,40 @@ class _Entries:
                             values.append(value)
                         names.append(key)
                     else:
-                        for name, number in self._flatten(key, value):
+                        for name, number in _flatten(key, value, spelling):
                             places.append(first + len(names))
                             values.append(number)
                             names.append(name)
-            self.ends.append(first + len(names))
-        return names
+            ends.append(first + len(names))
+        columns += look_up(names, from_crfsuite)
+    data = np.ones(len(columns), np.float32)
+    with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
+        data[places] = values
+    return data, np.fromiter(columns, np.int32, len(columns)), np.array(ends, np.int32)
 
-    def rows(self, width: int) -> scipy.sparse.csr_array:
-        columns = np.fromiter(self.columns, np.int32, len(self.columns))
-        values = np.ones(len(columns), np.float32)
-        kept = columns != _UNSEEN
-        with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
-            values[self.places] = np.array(self.values, np.float32)
-        ends = np.array(self.ends, np.int32)
-        ends -= np.flatnonzero(~kept).searchsorted(ends)
-        return scipy.sparse.csr_array((values[kept], columns[kept], ends), (len(ends) - 1, width))
 
-    def _flatten(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if hasattr(value, "__array__"):
-            value = np.asarray(value).tolist()
-        if isinstance(value, _TEXT):
-            yield name + self.separator + (_text(value) if isinstance(value, bytes) else value), 1
-        elif isinstance(value, numbers.Number):
-            yield name, value
-        elif isinstance(value, Mapping):
-            for key, inner in value.items():
-                yield from self._flatten(f"{name}:{self.spell(key)}", inner)
-        elif isinstance(value, Iterable):
-            for position, entry in enumerate(value):
-                if not isinstance(entry, _TEXT) and isinstance(value, set | frozenset):
-                    raise TypeError(
-                        f"Feature {name!r} is a set that holds {entry!r}. Make it text, or a list."
-                    )
-                yield from self._flatten(name if isinstance(entry, _TEXT) else f"{name}:{position}", entry)
-        elif is_missing(value):
-            yield name, np.nan
-        else:
-            raise TypeError(
-                f"Feature {name!r} is a {type(value).__name__}, but a value is a number, a boolean, text, "
-                "or a list, array or dict of those."
-            )
+def _flatten(name: str, value: Any, spelling: str) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the number of each feature in a value of any kind."""
+    spell, separator = _SPELLINGS[spelling]
+    if hasattr(value, "__array__"):
+        value = np.asarray(value).tolist()
+    if isinstance(value, _TEXT):
+        yield name + separator + (_text(value) if isinstance(value, bytes) else value), 1
+    elif isinstance(value, numbers.Number):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, entry in value.items():
+            yield from _flatten(f"{name}:{spell(key)}", entry, spelling)
+    elif isinstance(value, Iterable):
+        for position, entry in enumerate(value):
+            is_text = isinstance(entry, _TEXT)
+            if not is_text and isinstance(value, set | frozenset):
+                raise TypeError(f"Feature {name!r} is a set that holds {entry!r}. Make it text, or a list.")
+            yield from _flatten(name if is_text else f"{name}:{position}", entry, spelling)
+    elif is_missing(value):
+        yield name, np.nan
+    else:
+        raise TypeError(
+            f"Feature {name!r} is a {type(value).__name__}, but a value is a number, a boolean, text, "
+            "or a list, array or dict of those."
+        )

@@ -1,33 +1,34 @@
 """A scikit-learn estimator for tables with several yes-or-no labels per row."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
+import scipy.special
+from scipy.sparse.csgraph import minimum_spanning_tree
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dalcrf._api.predict import ModelScores, checked_method, model_scores, most_likely
-from dalcrf._data.arrays import as_floats, as_integers
-from dalcrf._data.columns import column_names, reordered
-from dalcrf._data.graph import Graph, check_rows
+from dalcrf._api.predict import ModelScores, most_likely
+from dalcrf._data.arrays import as_floats
+from dalcrf._data.columns import Names, column_names, reordered
+from dalcrf._data.graph import Graph, as_edges, check_rows
 from dalcrf._data.memory import require_memory
+from dalcrf._data.missing import as_codes
 from dalcrf._data.notices import called_by
 from dalcrf._data.public import public
-from dalcrf._estimators.class_weights import class_weights, tilted
-from dalcrf._estimators.estimator import LENIENCY, Estimator, chunks, with_intercept
-from dalcrf._estimators.label_graphs import label_edges
-from dalcrf._estimators.labels import VOID, Labels, as_labels, is_void
-from dalcrf._estimators.named_weights import INTERCEPT, Axes
-from dalcrf._method.entropy import Entropy
+from dalcrf._estimators.estimator import INTERCEPT, LENIENCY, AxisNames, Estimator, chunks, class_weights
+from dalcrf._estimators.labels import VOID, as_labels, as_weights
 
 _TABLES = {"accept_sparse": "csr", "ensure_all_finite": False}
-_FEWER_PAIRS = "structure='tree', or "
 
 
 @public()
+@dataclass(kw_only=True, eq=False, repr=False)
 class MultiLabelCRF(ClassifierMixin, Estimator):
     """Predict several binary labels per row jointly, with a table of weights for pairs of labels.
 
@@ -59,47 +60,14 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         [[0, 1], [1, 0]]
     """
 
-    label_names_: tuple[str, ...] | None = None  # Files of formats 1 to 3 have none.
+    structure: Any = "complete"
 
-    def __init__(
-        self,
-        *,
-        regularization: float = 1.0,
-        structure: Any = "complete",
-        l1: float = 0.0,
-        entropy: Entropy | None = None,
-        margin: Any = 0.0,
-        fit_intercept: bool = True,
-        class_weight: Any = None,
-        latent: bool = True,
-        method: str = "map",
-        slots: int | None = None,
-        tolerance: float = 1e-3,
-        max_epochs: int = 1000,
-        warm_start: bool = False,
-        random_state: int | np.random.RandomState | None = 0,
-        progress: bool | None = None,
-    ) -> None:
-        self.regularization = regularization
-        self.structure = structure
-        self.l1 = l1
-        self.entropy = entropy
-        self.margin = margin
-        self.fit_intercept = fit_intercept
-        self.class_weight = class_weight
-        self.latent = latent
-        self.method = method
-        self.slots = slots
-        self.tolerance = tolerance
-        self.max_epochs = max_epochs
-        self.warm_start = warm_start
-        self.random_state = random_state
-        self.progress = progress
+    label_names_: Names = field(init=False, default=None)  # Files of formats 1 to 3 have none.
 
     @property
     def classes_(self) -> np.ndarray:
         """The numbers of y's columns. One column is a binary problem, of classes 0 and 1."""
-        count = len(self.model_.node_weights)
+        count = self._num_columns
         # Given two integers here, scorers would take two labels for two classes, and drop the first column.
         return np.arange(max(count, 2), dtype=object if count == 2 else int)
 
@@ -110,39 +78,37 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
             sample_weight: One number for each row.
             init: Weights to start from: a `Model` of this fit's shapes, or a fitted `MultiLabelCRF`.
         """
-        given = X
-        label_names = column_names(y)
-        X = _finite(check_array(X, estimator=self, **_TABLES))
-        y = _as_table(y)
-        codes = _as_codes(y, X.shape[0], "y")
+        features = _finite(check_array(X, estimator=self, **_TABLES))
+        rows, width = features.shape
+        table = _as_table(y)
+        codes = _as_codes(table, rows, "y")
         present = codes != VOID
-        weight = _row_weights(sample_weight, len(y))
-        for column in range(y.shape[1]):
-            _refuse_signs(y[:, column], codes[:, column], f"Column {column} of y")
+        weight = _row_weights(sample_weight, present)
+        for number, column in enumerate(table.T):
+            _refuse_signs(column, f"Column {number} of y")
         if not present.any():
             raise ValueError("y holds no labels: negative entries are missing ones.")
         if not present.all() and not np.ptp(codes[present]):
             raise ValueError(f"y holds one class, {codes.max()}, beside missing labels. Learning needs both.")
-        weight = weight * present.any(axis=1)  # A row with no label has a likelihood of 1.
         if not weight.any():
             raise ValueError("Every labelled row has a weight of zero, so there is nothing to learn from.")
         by_class = None if self.class_weight is None else _class_weights(self.class_weight, codes, weight)
-        labels = y.shape[1]
+        labels = codes.shape[1]
         edges = label_edges(self.structure, codes, weight)
+        fewer_pairs = "structure='tree', or " if len(edges) >= labels else ""
         require_memory(
-            16 * len(y) * _row_size(X, labels, edges),
-            f"A graph of {len(y):,} rows, each with {labels:,} labels and {len(edges):,} pairs,",
-            f"Use {_FEWER_PAIRS * (len(edges) >= labels)}fewer rows or features.",
+            16 * rows * _row_size(features, labels, edges),
+            f"A graph of {rows:,} rows, each with {labels:,} labels and {len(edges):,} pairs,",
+            f"Use {fewer_pairs}fewer rows or features.",
             on_host=True,
         )
-        graph = _graph(X, labels, edges, self.fit_intercept)
-        init = self._start(init, _axes(X.shape[1], labels, edges, self.fit_intercept))
-        self._learn(graph, codes.ravel(), weight.repeat(labels), 2, init=init)
-        validate_data(self, given, skip_check_array=True)  # Keeps the number and the names of the features.
-        dtype = np.array(y[present].tolist()).dtype if y.dtype == object else y.dtype
+        graph = _graph(features, labels, edges)
+        self._learn(graph, codes.ravel(), weight.repeat(labels), _axis_names(width, edges), init)
+        validate_data(self, X, skip_check_array=True)  # Keeps the number and the names of the features.
+        dtype = np.array(table[present].tolist()).dtype if table.dtype == object else table.dtype
         self.edges_ = edges
         self.values_ = np.array([0, 1], dtype)
-        self.label_names_ = label_names
+        self.label_names_ = column_names(y)
         self.class_weight_ = by_class
         return self
 
@@ -153,64 +119,65 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         Args:
             known: [rows, labels]. An entry that is not negative is held at that value.
         """
-        best = checked_method(self.method) == "map" and self.class_weight_ is None
-        codes = [
-            scores.best(key=self._key())[0] if best else most_likely(self._marginals(scores))
-            for scores in self._scores(X, known)
-        ]
-        return self.values_[np.concatenate(codes)].reshape(-1, len(self.model_.node_weights))
+        if self._predicts_jointly():
+            codes = [scores.best(key=self._key())[0] for scores in self._scores(X, known)]
+        else:
+            codes = [most_likely(marginals.reshape(-1, 2)) for marginals in self._marginals(X, known)]
+        return self.values_[np.concatenate(codes)].reshape(-1, self._num_columns)
 
     @called_by("estimator")
     def predict_proba(self, X: Any, *, known: Any = None) -> np.ndarray:
         """Return the marginal probability [rows, labels] that each label is 1. See `predict`."""
-        chances = [self._marginals(scores)[:, 1] for scores in self._scores(X, known)]
-        return np.concatenate(chances).reshape(-1, len(self.model_.node_weights))
+        return np.concatenate([marginals[..., 1] for marginals in self._marginals(X, known)])
 
     def decision_function(self, X: Any, *, known: Any = None) -> np.ndarray:
         """Return `predict_proba` less a half: its sign is what `method="marginal"` predicts."""
-        return self.predict_proba(X, known=known).astype(np.float64) - 0.5
+        return self.predict_proba(X, known=known).astype(float) - 0.5
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of rows whose labels are all right. Missing labels are left out."""
         predicted = self.predict(X)
-        y = self._in_order(y, "y")
-        codes = self._given(y[:, None] if y.ndim == 1 else y, len(predicted), "y")
-        _refuse_signs(y, codes, "y")
-        weight = _row_weights(sample_weight, len(codes)) * (codes != VOID).any(axis=1)
+        table = self._in_order(y, "y")
+        codes = _as_codes(table[:, None] if table.ndim == 1 else table, len(predicted), "y")
+        _refuse_signs(table, "y")
+        present = codes != VOID
+        weight = _row_weights(sample_weight, present)
         if not weight.any():
             raise ValueError("There is nothing to score: no row has both a label and a weight.")
-        return float(np.average(((codes == predicted) | (codes == VOID)).all(axis=1), weights=weight))
+        return float(np.average((codes == predicted).all(1, where=present), weights=weight))
 
-    def _in_order(self, table: Any, name: str) -> np.ndarray:
-        return reordered(_as_table(table), column_names(table), self.label_names_, name, "training")
+    @property
+    def _num_columns(self) -> int:
+        return len(self.model_.node_weights)
 
-    def _given(self, table: np.ndarray, rows: int, name: str) -> np.ndarray:
-        codes = _as_codes(table, rows, name)
-        labels = len(self.model_.node_weights)
-        if codes.shape[1] != labels:
-            raise ValueError(f"{name} has {codes.shape[1]} columns, but there are {labels} labels.")
-        return codes
+    def _in_order(self, given: Any, name: str) -> np.ndarray:
+        """Return a table of labels with the columns of training, in their order. A vector is one column."""
+        table = reordered(_as_table(given), column_names(given), self.label_names_, name, "training")
+        count = math.prod(table.shape[1:])
+        if count != self._num_columns:
+            raise ValueError(f"{name} has {count} columns, but there are {self._num_columns} labels.")
+        return table
 
-    def _marginals(self, scores: ModelScores) -> np.ndarray:
-        nodes = np.asarray(scores.marginals(self.entropy_, key=self._key(), leniency=LENIENCY)[0])
-        return tilted(nodes.reshape(-1, len(self.model_.node_weights), 2), self.class_weight_).reshape(-1, 2)
+    def _marginals(self, X: Any, known: Any) -> Iterator[np.ndarray]:
+        """Yield [rows, labels, 2] for some rows at a time."""
+        for scores in self._scores(X, known):
+            nodes, _ = scores.marginals(self.entropy_, key=self._key(), leniency=LENIENCY)
+            yield self._tilted(np.asarray(nodes).reshape(-1, self._num_columns, 2))
 
     def _scores(self, X: Any, known: Any) -> Iterator[ModelScores]:
         """Score as many rows at a time as fit in bounded memory."""
         check_is_fitted(self)
         X = _finite(validate_data(self, X, reset=False, **_TABLES))
-        labels = len(self.model_.node_weights)
+        labels = self._num_columns
         rows = X.shape[0]
-        intercept = self.model_.node_weights.shape[1] > X.shape[1]
-        unknown = np.broadcast_to(VOID, (rows, labels))
-        known = unknown if known is None else self._given(self._in_order(known, "known"), rows, "known")
+        if known is not None:
+            known = _as_codes(self._in_order(known, "known"), rows, "known")
         for chunk in chunks([_row_size(X, labels, self.edges_)] * rows):
-            graph = _graph(X[chunk], labels, self.edges_, intercept)
-            yield model_scores(self.model_, graph, known[chunk].ravel())
+            graph = _graph(X[chunk], labels, self.edges_)
+            yield self._model_scores(graph, None if known is None else known[chunk].ravel())
 
-    def _axes(self) -> Axes:
-        labels, width, _ = self.model_.node_weights.shape
-        return _axes(self.n_features_in_, labels, self.edges_, width > self.n_features_in_)
+    def _axis_names(self) -> AxisNames:
+        return _axis_names(self.n_features_in_, self.edges_)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -221,9 +188,11 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
 
 
 def _finite(X: Any) -> Any:
+    """Return dense or sparse features, if they are all finite."""
     sparse = scipy.sparse.issparse(X)
-    if (bad := np.flatnonzero(~np.isfinite(X.data if sparse else X))).size:
-        row = np.searchsorted(X.indptr, bad[0], "right") - 1 if sparse else bad[0] // X.shape[1]
+    bad = np.flatnonzero(~np.isfinite(X.data if sparse else X))
+    if bad.size:
+        row = X.tocoo().row[bad[0]] if sparse else bad[0] // X.shape[1]
         raise ValueError(f"X must be finite, but row {row} has NaN or an infinity.")
     return X if sparse else as_floats(X, "X")
 
@@ -234,21 +203,20 @@ def _row_size(X: Any, labels: int, edges: np.ndarray) -> int:
     return labels * (int(stored) + 4) + 8 * len(edges)
 
 
-def _graph(X: Any, labels: int, edges: np.ndarray, intercept: bool) -> Graph:
+def _graph(X: Any, labels: int, edges: np.ndarray) -> Graph:
     """Give each row a node per label, all with the row's features."""
     rows = X.shape[0]
-    graph = Graph(
+    return Graph(
         X[np.arange(rows).repeat(labels)],
         (edges + labels * np.arange(rows)[:, None, None]).reshape(-1, 2),
         node_types=np.tile(np.arange(labels), rows),
         edge_types=np.tile(np.arange(len(edges)), rows),
     )
-    return with_intercept(graph) if intercept else graph
 
 
-def _axes(width: int, labels: int, edges: np.ndarray, intercept: bool) -> Axes:
+def _axis_names(width: int, edges: np.ndarray) -> AxisNames:
     pairs = [*map(tuple, edges.tolist())] or [()]  # A graph with no edges still has one type of them.
-    return Axes(range(labels), [*range(width), *[INTERCEPT] * bool(intercept)], pairs, range(1), range(2))
+    return AxisNames([*range(width), INTERCEPT], pairs, [0, 1])
 
 
 def _as_table(table: Any) -> np.ndarray:
@@ -263,18 +231,14 @@ def _class_weights(class_weight: Any, codes: np.ndarray, repeats: np.ndarray) ->
     by_label = class_weight if isinstance(class_weight, list | tuple) else [class_weight] * count
     if len(by_label) != count:
         raise ValueError(f"class_weight lists {len(by_label)} dicts, but y has {count} labels.")
-    columns = zip(by_label, codes.T, strict=True)
-    return np.stack([class_weights(given, np.arange(2), column, repeats) for given, column in columns])
+    return np.stack([class_weights(by_label[i], [0, 1], codes[:, i], repeats) for i in range(count)])
 
 
-def _row_weights(sample_weight: Any, rows: int) -> np.ndarray:
-    weight = np.ones(rows) if sample_weight is None else as_floats(sample_weight, "sample_weight")
-    check_rows(weight, rows, "sample_weight", "rows")
-    if (bad := np.flatnonzero(~((weight >= 0) & (weight < np.inf)))).size:
-        raise ValueError(
-            f"sample_weight must be finite and 0 or more, but row {bad[0]} has {weight[bad[0]]}."
-        )
-    return weight
+def _row_weights(sample_weight: Any, present: np.ndarray) -> np.ndarray:
+    """Return a weight per row. A row with no label present has a likelihood of 1, so it gets 0."""
+    weight = np.ones(len(present)) if sample_weight is None else as_floats(sample_weight, "sample_weight")
+    check_rows(weight, len(present), "sample_weight", "rows")
+    return as_weights(weight, "sample_weight", "a row") * present.any(1)
 
 
 def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
@@ -285,20 +249,50 @@ def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
             f"pass {name}[:, None]. For classes or lists of labels, use sklearn's MultiLabelBinarizer."
         )
     check_rows(table, rows, name, "rows in X", ndim=2)
-    values, (places,), _ = Labels.of([table])
-    table = as_integers([VOID if is_void(label, None) else label for label in values], name)[places]
-    if (table > 1).any():
-        row, column = np.argwhere(table > 1)[0]
+    codes = as_codes(table, name)
+    if (codes > 1).any():
+        row, column = np.argwhere(codes > 1)[0]
         raise ValueError(
             f"{name} must hold 0, 1 or a negative mark for a missing label, but row {row} has "
-            f"{table[row, column]} in column {column}."
+            f"{codes[row, column]} in column {column}."
         )
-    return table
+    return codes
 
 
-def _refuse_signs(table: np.ndarray, codes: np.ndarray, name: str) -> None:
-    if not (codes == 0).any() and set(Labels.of([table]).values) == {-1, 1}:
+def _refuse_signs(table: np.ndarray, name: str) -> None:
+    if set(table.ravel().tolist()) == {-1, 1}:
         raise ValueError(
             f"{name} holds labels of ±1, and a negative label means that there is none. If -1 is a class, "
             "recode them as y > 0. If it marks missing labels, mark those with None, NaN or -100."
         )
+
+
+def label_edges(structure: Any, labels: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Return the pairs of columns that a structure joins, given weighted rows of 0, 1 or negative."""
+    count = labels.shape[1]
+    if not isinstance(structure, str):
+        pairs = structure
+    elif structure == "none":
+        pairs = []
+    elif structure in ("complete", "tree"):
+        require_memory(
+            128 * count**2, f"Pairing {count:,} labels", "Pass a list of pairs as structure.", on_host=True
+        )
+        lengths = 1 - np.tri(count)
+        if structure == "tree":  # SciPy reads a length of 0 as no edge, and the information is at most log 2.
+            lengths = minimum_spanning_tree(lengths * (1 - _mutual_information(labels, weight)))
+        pairs = np.transpose(lengths.nonzero())
+    else:
+        raise ValueError(
+            f"structure must be 'complete', 'tree', 'none' or a list of pairs, not {structure!r}."
+        )
+    edges = as_edges(pairs, count)
+    return edges[edges[:, 0] >= 0]
+
+
+def _mutual_information(labels: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Compare every two columns, over the rows where both are present."""
+    indicators = np.stack([labels.T == 0, labels.T == 1]).astype(float)
+    joint = np.einsum("air,bjr->abij", indicators * weight, indicators, optimize=True)
+    joint /= np.maximum(joint.sum((0, 1)), 1e-300)
+    return scipy.special.rel_entr(joint, joint.sum(1)[:, None] * joint.sum(0)).sum((0, 1))

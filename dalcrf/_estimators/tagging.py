@@ -1,82 +1,71 @@
 """Applying a fitted `CRFClassifier` to examples, as many at a time as fit in bounded memory."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
 from dalcrf._api.labellings import top_k
 from dalcrf._api.model_pairs import forbid_pairs
-from dalcrf._api.predict import ModelScores, is_likelihood, model_scores, most_likely
-from dalcrf._data.graph import batch, in_column_order
-from dalcrf._estimators.class_weights import tilted
-from dalcrf._estimators.constraints import Constraints
-from dalcrf._estimators.estimator import LENIENCY, chunks, with_intercept
+from dalcrf._api.predict import ModelScores, is_likelihood, most_likely
+from dalcrf._data.graph import Graph, batch, in_column_order
+from dalcrf._estimators.constraints import read_constraints
+from dalcrf._estimators.estimator import LENIENCY, chunks
 from dalcrf._estimators.examples import (
     Example,
     are_chains,
+    as_examples,
     length,
-    non_finite,
     refuse_non_finite,
     sentence_edges,
     sentence_graph,
     size,
 )
-from dalcrf._estimators.features import Vocabulary
-from dalcrf._estimators.targets import Targets
+from dalcrf._estimators.features import feature_rows
+from dalcrf._estimators.targets import allowed_labels, node_targets, read_labels
 from dalcrf._method.entropies import Exact
-from dalcrf._method.model import Model
 
 
-class Tagging(NamedTuple):
-    """One call's model and examples, and all that rules labels out.
+class Tagging:
+    """One call's examples, and all that rules labels out. A chunk is a slice of the examples."""
 
-    Attributes:
-        width: The number of node features, without the intercept.
-        vocabulary: None if the examples are graphs.
-        class_weight: What the marginals are `tilted` by, if anything.
-        options: Those of `infer` and `decode`.
-    """
+    def __init__(self, crf: Any, X: Any, known: Any = None, allowed: Any = None) -> None:
+        """Read the arguments of `predict`. `crf` is the `CRFClassifier`, whose module imports this one."""
+        if not hasattr(crf, "model_"):  # scikit-learn's own check is a tenth of a sentence's time.
+            check_is_fitted(crf)
+        examples = as_examples(X)
+        on_graphs = crf.vocabulary_ is None
+        if examples and isinstance(examples[0], Graph) != on_graphs:
+            kind = "graphs" if on_graphs else "lists of feature dicts"
+            raise TypeError(f"This CRFClassifier was fitted on {kind}, so it predicts only those.")
+        classes = crf.classes_.tolist()
+        if known is not None:
+            labels, used = read_labels(known, examples, "known")
+            known = node_targets(labels, used, examples, classes, crf.ignore_label, "known")
+        self.crf = crf
+        self.model = crf.model_
+        self.key = crf._key()
+        self.examples = examples
+        self.known = known
+        self.allowed = None if allowed is None else [*allowed_labels(allowed, examples, classes)]
+        self.rules = None if crf.constraints is None else read_constraints(crf.constraints, classes)
 
-    model: Model
-    width: int
-    vocabulary: Vocabulary | None
-    class_weight: np.ndarray | None
-    options: dict[str, Any]
-    examples: list[Example]
-    known: Targets | None
-    allowed: list[np.ndarray] | None
-    rules: Constraints | None
-
-    def best(self) -> Iterator[np.ndarray]:
-        """Yield the codes of each example's best labelling."""
-        for chunk in self._chunks(tables=not are_chains(self.examples)):
-            yield from self._split(chunk, self._best(chunk, self._scores(chunk)))
+    def codes(self) -> Iterator[np.ndarray]:
+        """Yield the codes of each example's predicted labelling."""
+        jointly = self.crf._predicts_jointly()
+        return self._by_example(self._best if jointly else self._most_likely, np.zeros(0, int), jointly)
 
     def marginals(self) -> Iterator[np.ndarray]:
         """Yield each example's marginals."""
-        for chunk in self._marginal_chunks():
-            yield from self._split(chunk, self._marginals(chunk, self._scores(chunk)))
+        return self._by_example(self._marginals, np.asarray(self.model.node_weights)[0, :0], jointly=False)
 
-    def most_likely(self) -> Iterator[np.ndarray]:
-        """Yield the codes of each example's allowed labelling with the greatest sum of marginals."""
-        for chunk in self._marginal_chunks():
-            scores = self._scores(chunk)
-            marginals = self._marginals(chunk, scores)
-            if self.rules is None:
-                yield from self._split(chunk, most_likely(marginals))
-            else:
-                nodes = np.where(scores.nodes > -np.inf, marginals, -np.inf)
-                pairs = np.where(self.rules.pairs, nodes.dtype.type(0), -np.inf)
-                yield from self._split(
-                    chunk, self._best(chunk, scores._replace(nodes=nodes, pairs=pairs, factors=()))
-                )
-
-    def ranked(self, number: int, k: int) -> list[tuple[np.ndarray, float]]:
+    def ranked(self, number: int, k: int) -> Iterable[tuple[np.ndarray, float]]:
         """List the codes of an example's best labellings, each with its probability."""
+        if not length(self.examples[number]):
+            return [(np.zeros(0, int), 1.0)]
         chunk = slice(number, number + 1)
-        entropy = self.model.entropy
         scores = self._scores(chunk)
         if scores.factors:
             raise ValueError(f"Example {number} cannot be ranked: it has factors, and is no chain or tree.")
@@ -84,86 +73,95 @@ class Tagging(NamedTuple):
             best = top_k(scores.nodes, scores.pairs, scores.edges, k, node_mask=scores.mask)
         except ValueError as error:
             raise ValueError(f"Example {number} cannot be ranked: {error}") from error
-        labels = np.asarray(best.labels)
-        values = np.asarray(best.scores, float)
-        _require_feasible(chunk, values[0] > -np.inf)
-        labels = labels[values > -np.inf]
-        values = values[values > -np.inf]
-        log_partition = scores.marginals(Exact(entropy.strength))[1] if len(scores.nodes) else 0.0
-        values = np.exp(np.minimum(values - float(log_partition), 0) / float(entropy.strength))
-        return list(zip(labels, values.tolist(), strict=True))
+        totals = np.asarray(best.scores, float)
+        totals = totals[totals > -np.inf]  # The forbidden labellings come last.
+        _require_feasible(chunk, len(totals))
+        strength = self.model.entropy.strength
+        _, log_partition = scores.marginals(Exact(strength))
+        probabilities = np.exp(np.minimum(totals - float(log_partition), 0) / float(strength))
+        return zip(np.asarray(best.labels), probabilities.tolist(), strict=False)
 
-    def _chunks(self, *, tables: bool) -> Iterator[slice]:
-        """Cut the examples into runs, in which each edge will need a table or not."""
-        if len(self.examples) == 1:
-            return iter([slice(0, 1)])
-        sizes = [size(example, self.model.num_labels, tables) for example in self.examples]
-        return chunks(sizes, on_host=not tables)
+    def _by_example(self, solve: Callable, empty: np.ndarray, jointly: bool) -> Iterator[np.ndarray]:
+        """Solve one chunk at a time, and deal the rows of the answer to its examples.
 
-    def _marginal_chunks(self) -> Iterator[slice]:
-        return self._chunks(tables=not (are_chains(self.examples) and is_likelihood(self.model.entropy)))
-
-    def _split(self, chunk: slice, rows: np.ndarray) -> list[np.ndarray]:
-        ends = [0, *itertools.accumulate(map(length, self.examples[chunk]))]
-        return [rows[start:end] for start, end in itertools.pairwise(ends)]
+        Args:
+            empty: The answer for a chunk with no nodes.
+            jointly: Whether `solve` needs no marginals.
+        """
+        slices = [slice(0, 1)]
+        if len(self.examples) != 1:
+            # NumPy solves chains with no table for each edge.
+            on_host = are_chains(self.examples) and (jointly or is_likelihood(self.model.entropy))
+            sizes = [size(example, self.model.num_labels, not on_host) for example in self.examples]
+            slices = chunks(sizes, on_host=on_host)
+        for chunk in slices:
+            ends = [0, *itertools.accumulate(map(length, self.examples[chunk]))]
+            rows = solve(chunk, self._scores(chunk)) if ends[-1] else empty
+            for start, end in itertools.pairwise(ends):
+                yield rows[start:end]
 
     def _best(self, chunk: slice, scores: ModelScores) -> np.ndarray:
-        if not len(scores.nodes):
-            return np.zeros(0, int)
-        labels, feasible = scores.best(**self.options)
+        labels, feasible = scores.best(key=self.key)
         _require_feasible(chunk, feasible)
         return np.asarray(labels)
 
     def _marginals(self, chunk: slice, scores: ModelScores) -> np.ndarray:
-        if not len(scores.nodes):
-            return scores.nodes
-        nodes, value = scores.predicted_marginals(self.model.entropy, leniency=LENIENCY, **self.options)
+        nodes, value = scores.predicted_marginals(self.model.entropy, leniency=LENIENCY, key=self.key)
         _require_feasible(chunk, float(value) != -np.inf)
-        return tilted(np.array(nodes), self.class_weight)
+        return self.crf._tilted(np.array(nodes))
+
+    def _most_likely(self, chunk: slice, scores: ModelScores) -> np.ndarray:
+        """Return the allowed labelling with the greatest sum of marginals."""
+        marginals = self._marginals(chunk, scores)
+        if self.rules is None:
+            return most_likely(marginals)
+        nodes = _only(scores.nodes > -np.inf, marginals)
+        pairs = _only(self.rules.pairs, nodes.dtype.type(0))
+        return self._best(chunk, scores._replace(nodes=nodes, pairs=pairs, factors=()))
 
     def _scores(self, chunk: slice) -> ModelScores:
-        """Score a run of examples, with -inf for all that is ruled out."""
-        scores = self._graph_scores(chunk) if self.vocabulary is None else self._sentence_scores(chunk)
+        """Score a chunk, with -inf for all that is ruled out."""
+        score = self._graph_scores if self.crf.vocabulary_ is None else self._sentence_scores
+        scores = score(self.examples[chunk], chunk.start)
         nodes = scores.nodes
         pairs = scores.pairs
         if self.known is not None:
-            nodes = np.where(self.known.candidates[np.concatenate(self.known.codes[chunk])], nodes, -np.inf)
+            nodes = _only(self.known.candidates[np.concatenate(self.known.codes[chunk])], nodes)
         if self.allowed is not None:
-            nodes = np.where(np.concatenate(self.allowed[chunk]), nodes, -np.inf)
+            nodes = _only(np.concatenate(self.allowed[chunk]), nodes)
         if self.rules is not None:
-            nodes = np.where(self.rules.labels(scores.edges, scores.mask), nodes, -np.inf)
+            nodes = _only(self.rules.labels(scores.edges, scores.mask), nodes)
             pairs = forbid_pairs(pairs, self.rules.pairs)
         return scores._replace(nodes=nodes, pairs=pairs)
 
-    def _sentence_scores(self, chunk: slice) -> ModelScores:
+    def _sentence_scores(self, sentences: list[Example], first: int) -> ModelScores:
         """Score tokens without a `Graph`, which takes longer to build than a sentence does to tag."""
-        assert self.vocabulary is not None
-        sentences = self.examples[chunk]
-        rows = self.vocabulary.rows(sentences)
+        rows = feature_rows(sentences, self.crf.vocabulary_, self.crf.spelling_)
+        width = self.crf.n_features_in_
         weights = np.asarray(self.model.node_weights)[0]
         pairs = np.asarray(self.model.edge_weights)[0, 0]
-        nodes = rows @ weights[: self.width] + weights[self.width :].sum(0)
+        nodes = rows @ weights[:width] + weights[width:].sum(0)
+        mask = np.ones(len(nodes), bool)
         if not np.isfinite(nodes.sum() + pairs.sum()):
-            refuse_non_finite(non_finite(sentence_graph(sentences, rows)), sentences, chunk.start)
+            refuse_non_finite(sentence_graph(sentences, rows), mask, sentences, first)
             raise ValueError("The model's weights are not finite, or the features are too large for them.")
         lengths = np.array([*map(length, sentences)]) if are_chains(sentences) else None
-        return ModelScores(nodes, pairs, sentence_edges(sentences), np.ones(len(nodes), bool), lengths)
+        return ModelScores(nodes, pairs, sentence_edges(sentences), mask, lengths)
 
-    def _graph_scores(self, chunk: slice) -> ModelScores:
+    def _graph_scores(self, graphs: list[Example], first: int) -> ModelScores:
+        width = self.crf.n_features_in_
         names, *others = self.model.columns or [None]
-        columns = names and names[: self.width], *others
-        graph = batch(in_column_order(example, columns, "training") for example in self.examples[chunk])
-        count = self.model.num_labels
-        if not graph.num_nodes:
-            nodes = np.zeros((0, count), np.float32)
-            pairs = np.zeros((count, count), np.float32)
-            return ModelScores(nodes, pairs, np.zeros((0, 2), np.int32), np.zeros(0, bool))
-        if (width := graph.node_features.shape[1]) != self.width:
-            raise ValueError(f"The examples have {width} node features, but training had {self.width}.")
-        refuse_non_finite(non_finite(graph) & np.asarray(graph.node_mask), self.examples[chunk], chunk.start)
-        return model_scores(
-            self.model, with_intercept(graph) if self.model.node_weights.shape[1] > width else graph
-        )
+        columns = None if names is None else names[:width], *others
+        graph = batch(in_column_order(example, columns, "training") for example in graphs)
+        _, given = graph.node_features.shape
+        if given != width:
+            raise ValueError(f"The examples have {given} node features, but training had {width}.")
+        refuse_non_finite(graph, graph.node_mask, graphs, first)
+        return self.crf._model_scores(graph)
+
+
+def _only(allowed: np.ndarray, scores: Any) -> np.ndarray:
+    return np.where(allowed, scores, -np.inf)
 
 
 def _require_feasible(chunk: slice, feasible: Any) -> None:

@@ -1,11 +1,13 @@
 """CRFClassifier. Most cases have two classes, one feature and at most 32 nodes, so as to compile once."""
 
+import copy
 import enum
 import itertools
 import pickle
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,6 @@ from sklearn.model_selection import GridSearchCV
 
 import dalcrf
 from dalcrf import CRFClassifier, Graph, chain
-from dalcrf._estimators import estimator
 
 FEATURES = [[-2.0, -1.0, 1.0, 2.0], [1.5, 0.5, -1.5], [-1.0, -2.0, 2.0], [2.0, 1.0, -1.0, -0.5]]
 CHAINS = [chain(np.c_[row]) for row in FEATURES]
@@ -49,6 +50,12 @@ def words(*lines):
 def assert_same_weights(model, other, atol=1e-5):
     np.testing.assert_allclose(model.node_weights, other.node_weights, atol=atol)
     np.testing.assert_allclose(model.edge_weights, other.edge_weights, atol=atol)
+
+
+def start_of(estimator, *arguments, **options):
+    """Return the model from which a fit would start, and leave the estimator as it is."""
+    with warnings.catch_warnings(action="ignore", category=dalcrf.ConvergenceWarning):
+        return copy.copy(estimator).set_params(max_epochs=0).fit(*arguments, **options).model_
 
 
 @pytest.fixture(scope="module")
@@ -607,24 +614,24 @@ def test_the_top_k_are_the_best_valid_taggings_with_their_probabilities(tagger, 
         crf.predict_top_k([sentences[0], (sentences[1], [[0, 1], [1, 2], [2, 0]])], 2)
 
 
-def test_a_warm_start_matches_features_and_classes_by_name(tagger, monkeypatch):
-    starts, fit = [], dalcrf.fit_latent
-    monkeypatch.setattr(estimator, "fit_latent", lambda *a, **k: starts.append(k["init"]) or fit(*a, **k))
+def test_a_warm_start_matches_features_and_classes_by_name(tagger):
     sentences, tags = words("at new york", "york is at", "is york"), ["O A B-X", "B-X O O", "O B-X"]
     tags = [line.split() for line in tags]
-    warm = pickle.loads(pickle.dumps(tagger)).set_params(warm_start=True, constraints=None)
-    fits = warm.fit(sentences, tags), CRFClassifier().fit(sentences, tags, init=tagger)
     cold = CRFClassifier().fit(sentences, tags)
-    assert starts[2] is None and [*cold.vocabulary_] == ["word=at", "word=is", "word=new", "word=york"]
+    assert [*cold.vocabulary_] == ["word=at", "word=is", "word=new", "word=york"]
     # "at" took the row of "in", and the classes went from B-X, I-X, O to A, B-X, O.
     nodes, pairs = np.zeros((1, 5, 3)), np.zeros((1, 1, 3, 3))
     nodes[:, 1:, 1:] = tagger.model_.node_weights[:, 1:, ::2]
     pairs[..., 1:, 1:] = tagger.model_.edge_weights[..., ::2, ::2]
-    for crf, start in zip(fits, starts, strict=False):
-        assert_same_weights(start, dalcrf.Model(nodes, pairs))
+    for init, expected in (
+        (None, dalcrf.Model(nodes, pairs)),
+        (tagger, dalcrf.Model(nodes, pairs)),
+        (cold.model_, cold.model_),
+    ):
+        crf = pickle.loads(pickle.dumps(tagger)).set_params(warm_start=init is None, constraints=None)
+        assert_same_weights(start_of(crf, sentences, tags, init=init), expected)
+        crf.fit(sentences, tags, init=init)
         assert crf.certificate_.dual <= cold.certificate_.primal <= 1.002 * crf.certificate_.primal
-    CRFClassifier().fit(sentences, tags, init=cold.model_)
-    assert starts[-1] is cold.model_
     with pytest.raises(TypeError, match="fitted CRFClassifier"):
         cold.fit(sentences, tags, init=CRFClassifier())
 

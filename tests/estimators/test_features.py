@@ -7,13 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dalcrf._estimators.features import Sentence, Vocabulary
+from dalcrf import CRFClassifier
 
 
-def features(token):
-    vocabulary, rows = Vocabulary.learn([Sentence([token])], 1)
-    np.testing.assert_array_equal(vocabulary.rows([Sentence([token])]).toarray(), rows.toarray())
-    return {name: rows[0, column] for name, column in vocabulary.columns.items()}
+def vocabulary(*sentences, **options):
+    labels = [["x"] * len(sentence) for sentence in sentences]
+    return CRFClassifier(classes=["x", "y"], **options).fit(sentences, labels).vocabulary_
+
+
+def values(sentence, names, spelling="escaped"):
+    """Read the features of a sentence's one token from the log odds of a tagger with a label for each."""
+    weights = {(name, number): 1.0 for number, name in enumerate(names)}
+    tagger = CRFClassifier.from_weights(weights, {}, spelling=spelling, classes=range(len(names) + 1))
+    logs = np.log(tagger.predict_proba([sentence])[0][0])
+    return dict(zip(names, (logs[:-1] - logs[-1]).astype(float).round(4), strict=True))
+
+
+class Flattened:
+    """Stands for a `pycrfsuite.ItemSequence`."""
+
+    def __init__(self, *tokens):
+        self.items = lambda: list(tokens)
 
 
 @pytest.mark.parametrize(
@@ -32,27 +46,26 @@ def features(token):
     ],
 )
 def test_a_token_has_these_features(token, expected):
-    assert features(token) == expected
+    assert values([token], vocabulary([token])) == expected
 
 
 def test_a_vocabulary_of_format_1_keeps_its_spelling():
-    vocabulary = Vocabulary({"w=a=b": 0, "x=y": 1, "b'k'=v": 2}, "unescaped")
-    assert vocabulary.rows([Sentence([{"w=a": "b", "x=y": 3, b"k": "v"}])]).toarray().tolist() == [[1, 3, 1]]
+    expected = {"w=a=b": 1, "x=y": 3, "b'k'=v": 1}
+    assert values([{"w=a": "b", "x=y": 3, b"k": "v"}], expected, "unescaped") == expected
 
 
 def test_any_colon_of_crfsuite_may_be_our_equals_sign():
     token = {"-1:word": "10:30", "a=b": "c", "n": {"k=": 2.0}}
-    vocabulary, rows = Vocabulary.learn([Sentence([token])], 1)
     flat = {"-1:word:10:30": 1.0, "a=b:c": 1.0, "n:k=": 2.0, "un:seen": 1.0}
-    np.testing.assert_array_equal(vocabulary.rows([Sentence([flat], None, True)]).toarray(), rows.toarray())
+    names = vocabulary([token])
+    assert values(Flattened(flat), names) == values([token], names)
 
 
 def test_min_count_counts_the_tokens_in_which_a_feature_is_not_zero():
     tokens = [["twice", "repeated", "repeated"], {"twice": -1, "off": False}, {"off": True, "large": 9}]
-    vocabulary, rows = Vocabulary.learn([Sentence(tokens[:1]), Sentence(tokens[1:])], 2)
-    assert vocabulary.columns == {"twice": 0} and rows.toarray().tolist() == [[1], [-1], [0]]
+    assert vocabulary(tokens[:1], tokens[1:], min_count=2) == {"twice": 0}
     with pytest.raises(ValueError, match="no feature occurs in 3 or more"):
-        Vocabulary.learn([Sentence(tokens)], 3)
+        vocabulary(tokens, min_count=3)
 
 
 @pytest.mark.parametrize(
@@ -60,4 +73,4 @@ def test_min_count_counts_the_tokens_in_which_a_feature_is_not_zero():
 )
 def test_other_values_are_refused_by_name(value, message):
     with pytest.raises(TypeError, match=message):
-        features({"v": value})
+        vocabulary([{"v": value}])

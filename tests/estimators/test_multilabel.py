@@ -15,7 +15,6 @@ from sklearn.preprocessing import StandardScaler
 
 import dalcrf
 from dalcrf import MultiLabelCRF
-from dalcrf._estimators.label_graphs import label_edges
 
 X = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1], [2, 1], [2, -1], [-2, 1], [-1, -2]], float)
 Y = np.c_[X > 0, X[:, 0] < 0].astype(int)
@@ -90,7 +89,7 @@ def test_the_tree_has_the_most_mutual_information():
     best = max(
         sum(map(information.get, pairs)) for pairs in itertools.combinations(information, 4) if spans(pairs)
     )
-    tree = [*map(tuple, label_edges("tree", labels.astype(int), np.ones(len(labels))).tolist())]
+    tree = [*map(tuple, MultiLabelCRF(structure="tree").fit(np.ones((60, 1)), labels).edges_.tolist())]
     assert len(tree) == 4 and spans(tree) and sum(map(information.get, tree)) == pytest.approx(best)
 
 

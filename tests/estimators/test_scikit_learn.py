@@ -1,5 +1,6 @@
 """What scikit-learn expects of an estimator: its own checks, its keywords, its scorers and its searches."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -13,7 +14,16 @@ from sklearn.utils import estimator_checks
 
 import dalcrf
 from dalcrf import CRFClassifier, MultiLabelCRF
-from tests.estimators.test_classifier import CHAINS, CODES, TAGS, TEXT, assert_same_weights, lists, words
+from tests.estimators.test_classifier import (
+    CHAINS,
+    CODES,
+    TAGS,
+    TEXT,
+    assert_same_weights,
+    lists,
+    start_of,
+    words,
+)
 from tests.estimators.test_multilabel import X, Y
 
 CASES = [(CRFClassifier(), CHAINS, CODES), (MultiLabelCRF(), X, Y)]
@@ -192,8 +202,8 @@ def test_stock_scorers_work_for_any_number_of_labels(columns):
 
 def test_a_warm_start_keeps_the_weights_of_the_pairs_that_stay():
     crf = MultiLabelCRF(warm_start=True).fit(X, Y)
-    earlier, edges = crf.model_, np.array([[1, 2], [2, 0]])
-    start = crf._start(None, dalcrf._estimators.multilabel._axes(2, 3, edges, False))
+    earlier = crf.model_
+    start = start_of(copy.copy(crf).set_params(structure=[[1, 2], [2, 0]], fit_intercept=False), X, Y)
     assert_same_weights(
         start, dalcrf.Model(earlier.node_weights[:, :2], [earlier.edge_weights[2], [np.zeros((2, 2))]])
     )

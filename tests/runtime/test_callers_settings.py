@@ -14,7 +14,7 @@ from flax import nnx
 import dalcrf
 from dalcrf._api import learning
 from dalcrf._data import memory
-from dalcrf._estimators.label_graphs import label_edges
+from dalcrf._estimators.multilabel import label_edges
 from dalcrf._runtime.threads import one_blas_thread
 
 LOOP, LABELS = np.array([[0, 1], [1, 2], [2, 3], [3, 0]]), np.array([0, 1, 2, 0])
