@@ -46,7 +46,7 @@ def make_shapes(
     rng = np.random.default_rng(seed)
     points = np.tensordot([1j, 1], np.indices(shape) + 0.5, axes=1)
     masks = np.zeros((count, *shape), np.int32)
-    radius = 0.36 * np.sqrt(shape[0] * shape[1] / num_labels)
+    radius = 0.36 * np.sqrt(np.prod(shape) / num_labels)
     for mask in masks:
         for label, centre in enumerate(_scatter(rng, num_labels - 1, shape), start=1):
             sides = (3, 24, 4)[label % 3]
@@ -56,8 +56,7 @@ def make_shapes(
     # By default amber, green and red, like the labels in `plot.segmentation`.
     hues = np.geomspace(0.11, 0.97, num_labels - 1)
     colours = np.array([(0.2, 0.22, 0.3), *(colorsys.hsv_to_rgb(hue, 0.65, 0.85) for hue in hues)])
-    images = colours[masks] + rng.normal(0, noise, (*masks.shape, 3))
-    return images.clip(0, 1).astype(np.float32), masks
+    return _noisy(rng, colours[masks], noise).clip(0, 1), masks
 
 
 def make_potts_grids(
@@ -99,7 +98,8 @@ def make_potts_grids(
     rng = np.random.default_rng(seed)
     # A border of -1 agrees with no label. Squares of one colour on a chessboard are sampled together.
     board = np.full((shape[0] + 2, shape[1] + 2, count), -1, np.int16)
-    board[1:-1, 1:-1] = rng.integers(num_labels, size=(*shape, count))
+    inside = board[1:-1, 1:-1]
+    inside[:] = rng.integers(num_labels, size=inside.shape)
     squares = [np.argwhere(np.indices(shape).sum(axis=0) % 2 == colour).T + 1 for colour in (0, 1)]
     choices = np.arange(num_labels, dtype=np.int16)[:, None, None]
     for rows, columns in squares * sweeps:
@@ -110,9 +110,8 @@ def make_potts_grids(
         for label in range(1, num_labels):
             odds[label] += odds[label - 1]
         board[rows, columns] = (odds < odds[-1] * rng.random(odds.shape[1:], np.float32)).sum(axis=0)
-    labels = np.moveaxis(board[1:-1, 1:-1], -1, 0).astype(np.int32, order="C")
-    features = np.eye(num_labels, num_features)[labels] + rng.normal(0, noise, (*labels.shape, num_features))
-    return features.astype(np.float32), labels
+    labels = inside.transpose(2, 0, 1).astype(np.int32, order="C")
+    return _noisy(rng, np.eye(num_labels, num_features)[labels], noise), labels
 
 
 def make_sentences(
@@ -186,7 +185,7 @@ def make_multilabel(
     rng = np.random.default_rng(seed)
     weights = rng.normal(0, num_features**-0.5, (num_features, num_labels))
     features = rng.standard_normal((count, num_features), np.float32)
-    distances = np.abs(np.subtract.outer(range(num_labels), range(num_labels)))
+    distances = abs(np.subtract(*np.indices((num_labels, num_labels))))
     noise = rng.multivariate_normal(np.zeros(num_labels), correlation**distances, count, method="cholesky")
     return features, (features @ weights + noise > 0).astype(np.int32)
 
@@ -230,8 +229,13 @@ def make_communities(
     shift = np.where(rng.random(len(first)) < homophily, 0, rng.integers(1, num_labels, len(first)))
     second += (first + shift) % num_labels - labels[second]
     edges = np.sort(np.c_[first, second][(first != second) & (second < count)], axis=1)
-    features = np.eye(num_labels, num_features)[labels] + rng.normal(0, noise, (count, num_features))
-    return (features.astype(np.float32), np.unique(edges, axis=0).astype(np.int32)), labels
+    features = _noisy(rng, np.eye(num_labels, num_features)[labels], noise)
+    return (features, np.unique(edges, axis=0).astype(np.int32)), labels
+
+
+def _noisy(rng: np.random.Generator, means: np.ndarray, noise: float) -> np.ndarray:
+    """Add Gaussian noise of this standard deviation."""
+    return np.asarray(means + rng.normal(0, noise, means.shape), np.float32)
 
 
 def _scatter(rng: np.random.Generator, count: int, shape: tuple[int, int]) -> np.ndarray:

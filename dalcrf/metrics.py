@@ -46,8 +46,6 @@ __all__ = [
 ]
 
 _TAG = re.compile(r"O|([BIMESLU])(?:-(.+))?")
-_OPEN = list("BIM")  # These prefixes may have a next tag in their span.
-_CONTINUING = list("IMEL")  # These may have an earlier one.
 
 
 class _Comparison(NamedTuple):
@@ -242,15 +240,17 @@ def _report(nodes: _Comparison, support_type: type = float) -> dict[str, dict[st
     tags = [name if name in used else "O" for name in names] + ["O"]  # The last is a missing prediction.
     prefixes, type_names = np.transpose([*map(_parsed, tags)])
     types, type_codes = np.unique(type_names, return_inverse=True)
+    is_open = np.isin(prefixes, list("BIM"))  # The tag may have a next one in its span.
+    continues = np.isin(prefixes, list("IMEL"))
     totals = np.append(0, weight.cumsum())
 
     def span_ends(codes: np.ndarray) -> np.ndarray:
         """Give the first node of each span the span's end, and every other node 0."""
         inside = (prefixes != "O")[codes]
-        joined = np.isin(prefixes, _OPEN)[codes[:-1]] & np.isin(prefixes, _CONTINUING)[codes[1:]]
-        joined &= (np.diff(type_codes[codes]) == 0) & (np.diff(examples) == 0)
-        ends = np.zeros(len(codes), int)
-        ends[inside & ~np.append(False, joined)] = np.flatnonzero(inside & ~np.append(joined, False)) + 1
+        same_run = np.diff(examples * len(types) + type_codes[codes], prepend=-1) == 0  # Example and type.
+        joined = same_run & is_open[np.roll(codes, 1)] & continues[codes]
+        ends = np.zeros_like(codes)
+        ends[inside & ~joined] = np.flatnonzero(inside & ~np.roll(joined, -1)) + 1
         return ends
 
     def weight_by_type(ends: np.ndarray, codes: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from dalcrf._estimators.labels import as_labels, in_order, index_labels, present
+from dalcrf._estimators.labels import as_labels, index_labels, sorted_labels, without_void
 from dalcrf._images.pixels import as_colours, check_plane
 
 __all__ = ["convergence", "pair_weights", "segmentation"]
@@ -52,7 +52,7 @@ def segmentation(
     if truth is not None:
         panels.append(("Truth", truth))
     values, places, _ = index_labels([as_labels(labels) for _, labels in panels])
-    classes = in_order(present(values, ignore_label))
+    classes = sorted_labels(without_void(values, ignore_label))
     try:
         names = [str(label if label_names is None else label_names[label]) for label in classes]
     except (LookupError, TypeError):

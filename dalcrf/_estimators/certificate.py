@@ -1,16 +1,15 @@
-"""What an estimator keeps of its fit."""
+"""What an estimator keeps of its fit. This module stands apart so that `load` needs no scikit-learn."""
 
-import dataclasses
+from dataclasses import dataclass
 
 import numpy as np
 
-from dalcrf._api.results import FitResult
 from dalcrf._data.public import public
 from dalcrf._runtime.status import Status
 
 
 @public()
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class FitCertificate:
     """The fields of a `FitResult` without the solver's tables. `dalcrf.plot.convergence` draws it."""
 
@@ -21,13 +20,6 @@ class FitCertificate:
     residual: float
     epochs: int
     history: dict[str, np.ndarray]
-
-    @classmethod
-    def of(cls, result: FitResult) -> "FitCertificate":
-        """Copy them to the host."""
-        bounds = {name: float(getattr(result, name)) for name in ("primal", "dual", "gap", "residual")}
-        history = {name: np.asarray(column) for name, column in result.history.items()}
-        return cls(result.status, **bounds, epochs=int(result.epochs), history=history)
 
     @property
     def converged(self) -> bool:

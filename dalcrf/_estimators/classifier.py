@@ -15,7 +15,20 @@ from dalcrf._data.notices import called_by
 from dalcrf._data.public import public
 from dalcrf._estimators.constraints import refuse_breaches, refuse_unnamed_outside
 from dalcrf._estimators.estimator import INTERCEPT, AxisNames, Estimator, class_weights, listed_weights
-from dalcrf._estimators.examples import Example, as_examples, refuse_non_finite, sentence_graph, shaped
+from dalcrf._estimators.examples import (
+    IGNORED,
+    Example,
+    as_examples,
+    encode,
+    label_shapes,
+    node_means,
+    node_targets,
+    read_labels,
+    refuse_non_finite,
+    sentence_graph,
+    shaped,
+    shaped_like,
+)
 from dalcrf._estimators.features import Sentence, learn_vocabulary, spelling_of
 from dalcrf._estimators.labels import (
     NO_LABEL,
@@ -28,15 +41,6 @@ from dalcrf._estimators.labels import (
     sample_weights,
 )
 from dalcrf._estimators.tagging import Tagging
-from dalcrf._estimators.targets import (
-    IGNORED,
-    encode,
-    label_shapes,
-    node_means,
-    node_targets,
-    read_labels,
-    shaped_like,
-)
 from dalcrf._method.entropies import Exact
 from dalcrf._method.model import Model
 
@@ -123,10 +127,10 @@ class CRFClassifier(Estimator):
                 fitted `CRFClassifier`, whose features and classes are matched by name.
         """
         examples = as_examples(X)
-        labels, used = read_labels(y, examples, "y")
-        class_array = find_classes(used, labels.dtype, self.ignore_label, self.classes)
+        labels = read_labels(y, examples, "y")
+        class_array = find_classes(labels.values, labels.dtype, self.ignore_label, self.classes)
         classes = class_array.tolist()
-        targets = node_targets(labels, used, examples, classes, self.ignore_label, "y")
+        targets = node_targets(labels, examples, classes, self.ignore_label, "y")
         rows = np.concatenate(targets.codes)
         is_set = rows >= len(classes)
         codes = np.where(is_set, VOID, rows)
@@ -280,10 +284,10 @@ class CRFClassifier(Estimator):
         tagging = Tagging(self, X)
         examples = tagging.examples
         classes = self.classes_.tolist()
-        labels, used = read_labels(y, examples, "y")
+        labels = read_labels(y, examples, "y")
         if self.classes is None:
-            refuse_negative_classes(used, self.ignore_label)
-        refuse_doubtful(used, self.ignore_label, classes)
+            refuse_negative_classes(labels.values, self.ignore_label)
+        refuse_doubtful(labels.values, self.ignore_label, classes)
         truths, candidates = encode(labels, classes, self.ignore_label)
         weights = sample_weights(sample_weight, [*map(label_shapes, examples)])
         has_class: Any = candidates.any(1)

@@ -105,8 +105,6 @@ class Estimator(BaseEstimator):
         checked_method(self.method)
         if self.fit_intercept:
             graph = _with_intercept(graph)
-        if not self.latent:
-            weight = weight * (codes >= 0)
         graph = graph.replace(node_mask=weight > 0)
         num_labels = len(names.labels)
         entropy = self.entropy
@@ -130,7 +128,12 @@ class Estimator(BaseEstimator):
             **{name: getattr(self, name) for name in _FIT_OPTIONS},
         )
         self.model_ = jax.device_get(result.model)
-        self.certificate_ = FitCertificate.of(result)
+        self.certificate_ = FitCertificate(
+            status=result.status,
+            epochs=int(result.epochs),
+            history=jax.device_get(result.history),
+            **{name: float(getattr(result, name)) for name in ("primal", "dual", "gap", "residual")},
+        )
 
     def _start(self, init: Any, graph: Graph, names: AxisNames) -> Model | None:
         """Return the weights from which to fit the graph. Those that `init` has no name for are 0."""
@@ -186,9 +189,6 @@ class Estimator(BaseEstimator):
         products = marginals * (weights / weights.max(-1, keepdims=True)).astype(marginals.dtype)
         totals = products.sum(-1, keepdims=True)
         return np.divide(products, totals, marginals.copy(), where=totals > 0)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
 
 
 def class_weights(

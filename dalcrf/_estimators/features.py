@@ -127,8 +127,7 @@ def _entries(
     spell, separator = _SPELLINGS[spelling]
     columns: list[int] = []
     ends = [0]
-    places = []  # These entries have a value. The others are 1.
-    values = []
+    values = {}  # The entries that are not listed here, by their place, are 1.
     for tokens, _, from_crfsuite in sentences:
         names = []
         first = len(columns)
@@ -143,19 +142,17 @@ def _entries(
                         names.append(f"{key}{separator}{value}")
                     elif type(value) in _NUMBERS:
                         if value != 1:
-                            places.append(first + len(names))
-                            values.append(value)
+                            values[first + len(names)] = value
                         names.append(key)
                     else:
                         for name, number in _flatten(key, value, spelling):
-                            places.append(first + len(names))
-                            values.append(number)
+                            values[first + len(names)] = number
                             names.append(name)
             ends.append(first + len(names))
         columns += look_up(names, from_crfsuite)
     data = np.ones(len(columns), np.float32)
     with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
-        data[places] = values
+        data[list(values)] = list(values.values())
     return data, np.fromiter(columns, np.int32, len(columns)), np.array(ends, np.int32)
 
 

@@ -65,13 +65,13 @@ def positions(names: Iterable[Any]) -> dict[Any, int]:
 
 def as_labels(values: Any) -> np.ndarray:
     """Return an array in which each label, and each mark of a missing one, is what it was."""
+    if isinstance(values, (list, tuple, Iterator)):  # NumPy would turn ["a", -100] into text.
+        return np.array(list(values), object)
     if isinstance(values, np.ma.MaskedArray):
-        values = values.tolist()
-    if isinstance(values, Iterator):
-        values = list(values)
-    # As objects, since NumPy would turn ["a", -100] into text, and pandas' nullable integers into floats.
-    native = isinstance(getattr(values, "dtype", np.dtype(object)), np.dtype)
-    return np.asarray(values, None if native and not isinstance(values, list | tuple) else object)
+        return np.array(values.tolist(), object)
+    # It would also turn pandas' nullable integers, whose dtype is not its own, into floats.
+    foreign = hasattr(values, "dtype") and not isinstance(values.dtype, np.dtype)
+    return np.asarray(values, object if foreign else None)
 
 
 def plain(label: Any) -> Any:
@@ -97,8 +97,7 @@ def is_ignored(label: Any, ignore_label: Any) -> bool:
         return False
     if is_missing(label):
         return is_missing(ignore_label)
-    ignore_label = plain(ignore_label)
-    return label == str(ignore_label) or (not is_missing(ignore_label) and label == ignore_label)
+    return label == str(ignore_label) or (not is_missing(ignore_label) and label == plain(ignore_label))
 
 
 def members(values: Iterable[Any]) -> list[Any]:
@@ -110,12 +109,12 @@ def members(values: Iterable[Any]) -> list[Any]:
     ]
 
 
-def present(labels: Iterable[Any], ignore_label: Any) -> list[Any]:
+def without_void(labels: Iterable[Any], ignore_label: Any) -> list[Any]:
     """List the labels that are not void."""
     return [label for label in labels if not is_void(label, ignore_label)]
 
 
-def in_order(labels: Collection[Any]) -> list[Any]:
+def sorted_labels(labels: Collection[Any]) -> list[Any]:
     """Sort labels, by how they print if they cannot be compared."""
     try:
         return sorted(labels)
@@ -126,7 +125,7 @@ def in_order(labels: Collection[Any]) -> list[Any]:
 def refuse_negative_classes(values: Iterable[Any], ignore_label: Any) -> None:
     """Refuse negative labels that may be classes: -1 with 1 and perhaps 0, or two different ones."""
     labels = {label for label in members(values) if not _is_absent(label, ignore_label)} - {NO_LABEL}
-    known = in_order(present(labels, None))
+    known = sorted_labels(without_void(labels, None))
     negative = sorted(labels.difference(known))
     if len(negative) > 1 or labels - {0} == {-1, 1}:
         as_missing = f"classes={known}" if len(known) > 1 else f"ignore_label={negative[-1]}"
@@ -139,7 +138,7 @@ def refuse_negative_classes(values: Iterable[Any], ignore_label: Any) -> None:
 
 def refuse_doubtful(values: Iterable[Any], ignore_label: Any, classes: Collection[Any] = ()) -> None:
     """Refuse labels that would count as classes, but probably are none. Those in `classes` are."""
-    doubtful = [label for label in present(members(values), ignore_label) if label not in classes]
+    doubtful = [label for label in without_void(members(values), ignore_label) if label not in classes]
     spellings: dict[Any, Any] = {}
     for label in (*doubtful, *classes, ignore_label):
         if isinstance(label, str | bytes):
@@ -183,10 +182,10 @@ def find_classes(values: Collection[Any], dtype: np.dtype, ignore_label: Any, gi
     if given is None:
         refuse_negative_classes(values, ignore_label)
         refuse_doubtful(values, ignore_label)
-        labels = set(present(members(values), ignore_label))
+        labels = set(without_void(members(values), ignore_label))
         # A label that only sets hold is taken for a mistake, unless too few labels stand alone.
         alone = labels.intersection(values)
-        names = in_order(alone if len(alone) > 1 else labels)
+        names = sorted_labels(alone if len(alone) > 1 else labels)
     else:
         names = _given_classes(given, ignore_label)
         refuse_doubtful(values, ignore_label, names)
@@ -244,7 +243,7 @@ def with_shape(array: np.ndarray, shapes: Shapes, name: str) -> np.ndarray:
 
 def as_weights(values: Any, name: str, subject: str = "it") -> np.ndarray:
     """Return sample weights or class weights as floats, if they are finite and not negative."""
-    weights = np.asarray(values, float)
+    weights = np.ma.filled(np.asanyarray(values, float), np.nan)
     bad = weights[~np.isfinite(weights) | (weights < 0)]
     if bad.size:
         raise ValueError(f"{name} must be finite and 0 or more, but {subject} has {bad[0]}.")

@@ -103,7 +103,8 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
             on_host=True,
         )
         graph = _graph(features, labels, edges)
-        self._learn(graph, codes.ravel(), weight.repeat(labels), _axis_names(width, edges), init)
+        node_weight = weight[:, None] * (present | bool(self.latent))
+        self._learn(graph, codes.ravel(), node_weight.ravel(), _axis_names(width, edges), init)
         validate_data(self, X, skip_check_array=True)  # Keeps the number and the names of the features.
         dtype = np.array(table[present].tolist()).dtype if table.dtype == object else table.dtype
         self.edges_ = edges
@@ -169,7 +170,7 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         check_is_fitted(self)
         X = _finite(validate_data(self, X, reset=False, **_TABLES))
         labels = self._num_columns
-        rows = X.shape[0]
+        rows, _ = X.shape
         if known is not None:
             known = _as_codes(self._in_order(known, "known"), rows, "known")
         for chunk in chunks([_row_size(X, labels, self.edges_)] * rows):
@@ -236,9 +237,10 @@ def _class_weights(class_weight: Any, codes: np.ndarray, repeats: np.ndarray) ->
 
 def _row_weights(sample_weight: Any, present: np.ndarray) -> np.ndarray:
     """Return a weight per row. A row with no label present has a likelihood of 1, so it gets 0."""
-    weight = np.ones(len(present)) if sample_weight is None else as_floats(sample_weight, "sample_weight")
-    check_rows(weight, len(present), "sample_weight", "rows")
-    return as_weights(weight, "sample_weight", "a row") * present.any(1)
+    labelled: Any = present.any(1)
+    weight = as_weights(labelled if sample_weight is None else sample_weight, "sample_weight", "a row")
+    check_rows(weight, len(labelled), "sample_weight", "rows")
+    return weight * labelled
 
 
 def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:

@@ -15,16 +15,18 @@ from dalcrf._estimators.constraints import read_constraints
 from dalcrf._estimators.estimator import LENIENCY, chunks
 from dalcrf._estimators.examples import (
     Example,
+    allowed_labels,
     are_chains,
     as_examples,
     length,
+    node_targets,
+    read_labels,
     refuse_non_finite,
     sentence_edges,
     sentence_graph,
     size,
 )
 from dalcrf._estimators.features import feature_rows
-from dalcrf._estimators.targets import allowed_labels, node_targets, read_labels
 from dalcrf._method.entropies import Exact
 
 
@@ -42,8 +44,8 @@ class Tagging:
             raise TypeError(f"This CRFClassifier was fitted on {kind}, so it predicts only those.")
         classes = crf.classes_.tolist()
         if known is not None:
-            labels, used = read_labels(known, examples, "known")
-            known = node_targets(labels, used, examples, classes, crf.ignore_label, "known")
+            labels = read_labels(known, examples, "known")
+            known = node_targets(labels, examples, classes, crf.ignore_label, "known")
         self.crf = crf
         self.model = crf.model_
         self.key = crf._key()
