@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import as_array, constant
+from dalcrf._data.arrays import as_array, constant, namespace
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.scores import cliques_last, max_normalise
 from dalcrf._data.shapes import Ends, PerClique, Scalar, Tables
@@ -206,7 +206,9 @@ class EngineOracle(Oracle):
     def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
         dtype = self.task.dtype
         request = memory or self.first_memory(0)
-        lowered, peaks = zip(*map(max_normalise, scores), strict=True)
+        # A traced mask leaves its nodes in their planned components, to whose values they must add nothing.
+        nodes = namespace(scores, weights).where(weights[0] > 0, scores[0], 0)
+        lowered, peaks = zip(*map(max_normalise, (nodes, *scores[1:])), strict=True)
         task = self.task.with_cliques(scores=(Tabled(tables.astype(dtype, copy=False)) for tables in lowered))
         task = task.with_cliques(weight=(weight.astype(dtype) for weight in weights))
         backend = backend_for(task)
