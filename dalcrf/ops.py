@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from dalcrf._api.checks import Checks, with_defaults
+from dalcrf._api.checks import Checks, with_defaults, zero_unless
 from dalcrf._api.fit import fit
 from dalcrf._api.learning_task import checked_cliques, learning_task, training_set
-from dalcrf._api.predict import features_of
+from dalcrf._api.predict import features_of, weigh_features
 from dalcrf._data.arrays import as_array, as_floats, float_type
 from dalcrf._data.entry import usual_settings
 from dalcrf._data.graph import Graph, as_edges, at_nodes
@@ -90,7 +90,7 @@ def moments_adjoint(
     """Apply Ψᵀ to (node weights, edge weights), giving scores without offsets. Masked cliques get 0."""
 
     def scores(group: Group, weights: Array) -> Array:
-        return cliques_first(features_of(group).times(tie(weights, group.ties)) * group.weight)
+        return zero_unless(group.weight > 0, weigh_features(group, tie(weights, group.ties)))
 
     node_weights, edge_weights = map(jnp.asarray, weights)
     nodes, edges, *_ = _groups(graph, node_weights, pairwise)

@@ -9,17 +9,17 @@ from jax import Array
 
 from dalcrf._api.checks import Checks, Options, as_count, as_seed, marked
 from dalcrf._api.decode import allowed_labelling
-from dalcrf._api.engines import needs_elimination, scopes_of, too_wide
+from dalcrf._api.engines import plan_sampling, scopes_of, too_wide
 from dalcrf._api.infer import solve
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, unless_failed
-from dalcrf._data.arrays import as_array, constant, is_traced, namespace, pad_rows, possibly
+from dalcrf._data.arrays import as_array, constant, namespace, pad_rows, possibly
 from dalcrf._data.entry import entry_point
 from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.scores import FORBIDDEN, finite
 from dalcrf._data.shapes import Count, Labels, Scalar, Seed, Tensor
 from dalcrf._elimination import passes
-from dalcrf._elimination.engine import ExactEngine, scores_of
+from dalcrf._elimination.engine import scores_of
 from dalcrf._elimination.plan import EliminationPlan
 from dalcrf._forests.labellings import draw_on_forest, k_best
 from dalcrf._forests.schedule import Schedule, ordered_scores
@@ -99,9 +99,9 @@ def sample(
         allowed = allowed_labelling(posed, seed) if task.forbids else None
         return _by_conditionals(_gibbs, constant(posed), allowed, seed, steps, count=count)
     backend = backend_for(posed, seed)
-    if (task.is_pairwise and is_traced(task.edges)) or not needs_elimination(task):
+    plan = plan_sampling(task)
+    if plan is None:
         return backend.enter(_sample, *_forest("sample", backend, posed), seed, count=count)
-    plan = ExactEngine().plan_inference(backend_for(task), task, Wanted.VALUE).plan
     return backend.enter(_sample, posed, None, plan, seed, count=count)
 
 
@@ -188,9 +188,8 @@ def _gibbs(
     timetable = plan.timetable
     size = task.num_nodes
     root = timetable.root[:size]
-    starts = (
-        (task.node_scores + _noise(backend, task, ~seed, count)[:count, :size]).argmax(2).astype(np.int32)
-    )
+    noise = _noise(backend, task, ~seed, count)[:count, :size]
+    starts = (task.node_scores + noise).argmax(2).astype(np.int32)
     if allowed is not None:
         rooted = task.replace(components=root)
 

@@ -15,6 +15,7 @@ from dalcrf._data.graph import Graph, links
 from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar, Scopes, Tensor
 from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.engine import ExactEngine, is_small, live_edges
+from dalcrf._elimination.plan import EliminationPlan
 from dalcrf._elimination.width import wide_nodes, with_loops
 from dalcrf._forests.engine import ForestEngine
 from dalcrf._idal.base import CliqueSolver
@@ -30,8 +31,8 @@ from dalcrf._messages.engine import KINDS, MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Gini, Shannon, Shearer, TreeReweighted, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
 from dalcrf._planning.task import Task, are_alike
-from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Learner
+from dalcrf._runtime.backends import HOST, Backend, backend_for
+from dalcrf._runtime.engine import Engine, Learner, Wanted
 from dalcrf._runtime.placement import Placement
 
 # L-BFGS learns on a forest that has few examples, which are long, and not too many weights.
@@ -57,7 +58,7 @@ def choose_engine(
         return MessageEngine()
     if not isinstance(task.entropy, WholeGraphEntropy):
         return cliques
-    if needs_elimination(task) or (backend is HOST and is_small(task)):
+    if _needs_elimination(task) or (backend is HOST and is_small(task)):
         return ExactEngine()
     return ForestEngine()
 
@@ -89,7 +90,7 @@ def choose_learner(
             )
         return cliques
     on_one_host = placement.backend is HOST and placement.mesh is None
-    eliminates = needs_elimination(task)
+    eliminates = _needs_elimination(task)
     on_chains = (
         on_one_host and whole_graph and not eliminates and lie_in_chains(task) and are_alike(task.groups[0])
     )
@@ -146,7 +147,7 @@ def _suits_lbfgs(task: Task, on_chains: bool) -> bool:
     )
 
 
-def needs_elimination(task: Task) -> bool:
+def _needs_elimination(task: Task) -> bool:
     """Say whether the task is to be solved exactly, and may have loops."""
     if not isinstance(task.entropy, Exact):
         return False
@@ -156,6 +157,13 @@ def needs_elimination(task: Task) -> bool:
             "NumPy arrays, or use dalcrf.TreeReweighted(), which is exact on chains and trees."
         )
     return not _is_forest(task)
+
+
+def plan_sampling(task: Task) -> EliminationPlan | None:
+    """Plan to draw by elimination, or return None for a forest, which traced edges alone are taken to be."""
+    if (task.is_pairwise and is_traced(task.edges)) or not _needs_elimination(task):
+        return None
+    return ExactEngine().plan_inference(backend_for(task), task, Wanted.VALUE).plan
 
 
 def choose_entropy(

@@ -51,14 +51,14 @@ class RawScores(NamedTuple):
 
 
 _LARGEST_SCORE = 1e12  # Sums and products of scores up to this stay far above what stands for -inf.
-_SCORE_COPIES = 3  # That checking and normalising the scores holds at once.
+_SCORE_COPIES = 3  # Checking and normalising the scores holds so many copies of them at once.
 
 
 class Posed(NamedTuple):
     """An inference problem, ready to solve.
 
     Attributes:
-        task: Each table's best score is 0, since float32 could not hold the differences otherwise.
+        task: In it each table's best score is 0, since float32 could not hold the differences otherwise.
         shift: The sum of the best scores that were taken out, which the objective has to get back.
         rounding: The most that rounding can have changed the `shift`.
         verdict: `RUNNING`, or `INVALID` for bad traced input.
@@ -180,6 +180,7 @@ def pose(checks: Checks, scores: RawScores, entropy: Any, weight: PerClique = No
         ),
     )
 
+    # Each factor adds to the nodes, or joins the edges, or forms a group, or stays a constraint.
     factors = {
         f"factors[{place}]": checked_group(checks, group, f"factors[{place}]", weight, labels)
         for place, group in enumerate(scores.factors)
@@ -205,6 +206,8 @@ def pose(checks: Checks, scores: RawScores, entropy: Any, weight: PerClique = No
     arrays = jax.tree.leaves(constant((nodes, all_scores)))
     sizes = [abs(array).max(where=array > -np.inf, initial=0) for array in arrays]
     largest = namespace(sizes).stack(sizes).max()
+
+    # Take each table's best score out, and note the tables and the constraints that allow nothing.
     nodes, best = max_normalise(nodes.T)
     dead = best <= FORBIDDEN
     shifts = [weighted_best(weight, best)]

@@ -91,9 +91,14 @@ def _checked_features(checks: Checks, group: Group, kind: str) -> Group:
 
     live = group.weight > 0
     types = group.types.clip(0, group.shape[0] - 1)
-    unknown = types != group.types
-    if not surely(~unknown.any()):
-        checks.refuse(live & unknown, lambda row: f"Row {row} has an unknown type.")
+    if not surely((types == group.types).all()):
+        checks.refuse(
+            live & (types != group.types),
+            lambda row: (
+                f"{kind.capitalize()} {row} has type {group.types[row]}, but the model has {group.shape[0]} "
+                f"{kind} types, 0 to {group.shape[0] - 1}."
+            ),
+        )
     features = group.features
     if not isinstance(features, SparseRows):
         return group.replace(features=finite(features, live), types=types)

@@ -16,7 +16,7 @@ from dalcrf._api.infer import infer_nodes
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.learning_task import checked_cliques, require_graph
 from dalcrf._api.pair_arguments import structured_pairs
-from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly, surely
+from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly
 from dalcrf._data.entry import entry_point
 from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import Graph, in_column_order
@@ -44,7 +44,7 @@ class ModelScores(NamedTuple):
     """A model's scores on a graph, from which every prediction is made. -inf forbids.
 
     Attributes:
-        pairs: One [K, K] table for all edges, one for each, or `PairScores`.
+        pairs: The edges' scores: one [K, K] table for all, a table for each, or `PairScores`.
         lengths: If the graph is chains that lie end to end, with one table and no mask, their lengths. NumPy
             then answers in less time than checking and ordering the edges would take, and JAX is not started.
     """
@@ -97,7 +97,7 @@ class ModelScores(NamedTuple):
         return jax.tree.map(lambda first, *others: sum(others, first), *results)
 
     def _by_entropy(self) -> dict[type[Entropy], "ModelScores"]:
-        """Deal the components to `Exact` and its relaxations, each with the others masked."""
+        """Give each component to `Exact` or to a relaxation. Each entropy gets the others' nodes masked."""
         groups = scopes_of(self.edges, self.factors, self.mask)
         if groups is None:
             return {Shannon if self.factors else TreeReweighted: self}
@@ -258,12 +258,12 @@ def model_scores(
     if nodes.scores is not None:
         offsets = nodes.scores.tables().T
         node_scores = node_scores + (offsets if plain else max_normalised_rows(offsets))
+    pairs = None if plain else structured_pairs(edges, edge_weights)
+    if pairs is None:
+        pairs = _learned_tables(edges, edge_weights, share=not plain)
     if plain:
         node_scores = zero_unless(mask, node_scores)
-        tables = _learned_tables(edges, edge_weights, share=False)
-        pairs = nan_unless(checks.valid, zero_unless(edges.weight > 0, tables))
-    elif (pairs := structured_pairs(edges, edge_weights)) is None:
-        pairs = _learned_tables(edges, edge_weights)
+        pairs = nan_unless(checks.valid, zero_unless(edges.weight > 0, pairs))
     node_scores = restrict(checks, node_scores, allowed, mask)
     if known is not None:
         node_scores = hold(node_scores, checks.labels(known, mask, model.num_labels, "known"))
@@ -276,6 +276,7 @@ def model_scores(
 
 
 def _check_shapes(model: Model, graph: Graph) -> None:
+    """Raise unless the graph has the groups of factors and the numbers of features that the model has."""
     if not isinstance(model, Model):
         hint = " Pass its .model." if hasattr(model, "model") else ""
         raise TypeError(f"model must be a dalcrf.Model, not a {type(model).__name__}.{hint}")
@@ -286,16 +287,13 @@ def _check_shapes(model: Model, graph: Graph) -> None:
         raise ValueError(
             f"The graph's groups of factors have (nodes, features) {given}, but the model's have {learned}."
         )
-    for kind, (types, width, *_) in (("node", model.node_weights.shape), ("edge", model.edge_weights.shape)):
-        rows, columns = getattr(graph, f"{kind}_features").shape
-        if rows and columns != width:
-            raise ValueError(f"The graph has {columns} {kind} features, but the model has {width}.")
-        used = as_array(getattr(graph, f"{kind}_types"))
-        if surely(used.max(initial=0) >= types):
-            raise ValueError(
-                f"{kind.capitalize()} {used.argmax()} has type {used.max()}, but the model has {types} "
-                f"{kind} types, 0 to {types - 1}."
-            )
+    for kind, features, weights in (
+        ("node", graph.node_features, model.node_weights),
+        ("edge", graph.edge_features, model.edge_weights),
+    ):
+        rows, width = features.shape
+        if rows and width != weights.shape[1]:
+            raise ValueError(f"The graph has {width} {kind} features, but the model has {weights.shape[1]}.")
 
 
 def _learned_tables(group: Group, weights: Tensor, *, share: bool = True) -> Tensor:
@@ -316,7 +314,7 @@ def _learned_scores(group: Group, weights: Tensor) -> Tensor:
     """Apply Ψᵀ, giving a table for each clique. On the host, this compiles nothing."""
     if not len(group):
         return np.zeros((0, *group.table), weights.dtype)
-    if is_traced(group, weights):
+    if is_traced(group.features, group.types, weights):
         return TRACE.call(weigh_features, group, weights)
     flat = weights.reshape(*group.shape[:2], group.entries)
     if isinstance(group.features, SparseRows):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import flax
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -51,6 +52,10 @@ def test_factors_and_their_results():
     assert again.epochs < out.epochs and float(again.value) == pytest.approx(4.71297, rel=1e-4)
     np.testing.assert_allclose(out.factors[2], 1, atol=1e-4)
     assert best.optimal and best.labels.tolist() == [0, 1, 2]
+    # This pickle has the field `residual`, which a `Decoding` does not.
+    fresh = dalcrf.decode(np.eye(3))
+    assert jax.tree.structure(best) == jax.tree.structure(fresh) and not hasattr(fresh, "residual")
+    assert repr(jax.device_put(best)).startswith("Decoding(converged")
     assert latent.converged and latent.labels.tolist() == [0, 0, 1, 1]
 
 
