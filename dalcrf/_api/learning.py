@@ -73,15 +73,13 @@ def learn(checks: Checks, task: Task, options: Options, allowed: Mask = None) ->
     learner = learner.plan_fit(task, placement, warm, copies)
     if backend is TRACE:
         state, layout = warm or (None, None)
-        return (
-            TRACE.enter(_learn_in_trace, task, learner, goal, state, layout=layout, steps=steps),
-            None,
-            False,
-        )
+        result = TRACE.enter(_learn_in_trace, task, learner, goal, state, layout=layout, steps=steps)
+        return result, None, False
     return _learn_on_host(task, learner, goal, warm, placement, checkpoint, options.progress)
 
 
 def _warm_start(init: Any, task: Task) -> Snapshot | None:
+    """Check that an earlier model or result suits the task, and give its floats the task's type."""
     if init is None:
         return None
     dtype = task.dtype
@@ -92,7 +90,7 @@ def _warm_start(init: Any, task: Task) -> Snapshot | None:
                 f"init has weights of shapes {shapes}, but this problem needs {task.weight_shapes}."
             )
         refuse(
-            ~namespace(weights).isfinite(sum(array.sum() for array in weights)),
+            ~(abs(sum(array.sum() for array in weights)) < np.inf),
             lambda _: "init's weights are not finite.",
         )
         return Snapshot.of_weights(task, weights)
@@ -102,7 +100,8 @@ def _warm_start(init: Any, task: Task) -> Snapshot | None:
         *(blocks.cliques for blocks in init._layout.cliques),
         tuple(w.shape for w in init._state.weights),
     )
-    if earlier != (present := (*map(len, task.cliques), task.weight_shapes)):
+    present = *map(len, task.cliques), task.weight_shapes
+    if earlier != present:
         raise ValueError(
             f"init must come from the same graph. Its numbers of cliques and weight shapes are {earlier}, "
             f"but this problem's are {present}. To start from its weights alone, pass init=result.model."
@@ -132,11 +131,8 @@ def _learn_on_host(
     def watch(run: driver.Run) -> bool:
         show(run)
         stop = bool(placement.gather(np.array(pressed.is_set())).any())
-        if (
-            checkpoint
-            and (stop or checkpoint.due() or run.status != RUNNING)
-            and run.status != Status.NON_FINITE
-        ):
+        is_last = stop or run.status != RUNNING
+        if checkpoint and (is_last or checkpoint.due()) and run.status != Status.NON_FINITE:
             checkpoint.write(lambda: snapshot(run))
         return stop
 

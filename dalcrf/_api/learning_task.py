@@ -1,5 +1,7 @@
 """From a graph and the arguments of `fit` to a checked `Task`. Predictions check their graphs here too."""
 
+import functools
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -162,4 +164,4 @@ def _with_margin(checks: Checks, task: Task, margin: Tensor) -> Task:
     if not surely(~margin.any()):
         costs = max_normalised_rows(margin if margin.ndim else margin * (1 - np.eye(count, dtype=task.dtype)))
         offsets.append(zero_unless(task.labels >= 0, at_nodes(costs, task.labels.clip(0, count - 1))))
-    return task.with_node_scores(sum(offsets)) if offsets else task
+    return task.with_node_scores(functools.reduce(operator.add, offsets)) if offsets else task

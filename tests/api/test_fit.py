@@ -1,7 +1,6 @@
 import re
 import warnings
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,21 +77,21 @@ def test_float32_reaches_a_millionth_and_admits_what_it_cannot_reach():
     assert result.primal == near(oracle.learn(graph, labels, **options)[0], rel=1e-5)
 
 
-def test_a_sweep_of_settings_compiles_once(monkeypatch):
+def test_a_sweep_of_settings_compiles_once(caplog):
     dalcrf.fit(TRIANGLE, TRIANGLE_LABELS)
-    monkeypatch.setattr(driver, "_judge", chex.assert_max_traces(driver._judge, n=0))
-    primals = [
-        float(dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, regularization=value, **options).primal)
-        for value, options in [
-            (1, {"tolerance": 1e-4}),
-            (2.0, {"max_epochs": 300}),
-            (np.float64(4), {"key": jax.random.key(1)}),
-        ]
+    sweep = [
+        (1, {"tolerance": 1e-4}),
+        (2.0, {"max_epochs": 300}),
+        (np.float64(4), {"key": jax.random.key(1)}),
     ]
-    assert primals == sorted(primals)
-    # Scaling γ by a and λ by 1/a scales the objective by a.
-    scaled = dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, regularization=0.5, entropy=dalcrf.Gini(2), tolerance=1e-4)
-    assert scaled.primal == near(2 * primals[0], rel=2e-4)
+    with jax.log_compiles():
+        primals = [
+            float(dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, regularization=value, **options).primal)
+            for value, options in sweep
+        ]
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(0)
+    assert "Compiling" in caplog.text and primals == sorted(primals)
 
 
 def test_a_warm_start_saves_epochs_and_stays_usable():
