@@ -21,7 +21,7 @@ with _collector_paused():
     from dalcrf._data.graph import Graph, batch, pad
     from dalcrf._idal.scalar import ScalarIDAL
     from dalcrf._idal.solver import IDAL
-    from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
+    from dalcrf._images.graphs import grid, grid_edges, volume, volume_edges
     from dalcrf._method.entropies import Bethe, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
     from dalcrf._method.entropy import Entropy
     from dalcrf._method.model import Model

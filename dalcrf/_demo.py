@@ -12,7 +12,7 @@ from dalcrf._api.fit import fit
 from dalcrf._api.predict import predict
 from dalcrf._api.results import FitResult
 from dalcrf._data.graph import Graph, batch
-from dalcrf._images.grids import grid
+from dalcrf._images.graphs import grid
 from dalcrf.datasets import make_shapes
 from dalcrf.plot import convergence, segmentation
 

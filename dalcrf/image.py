@@ -15,15 +15,22 @@ from jaxtyping import Array, Float, Int
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.infer import infer_nodes
 from dalcrf._api.pair_arguments import Potts
-from dalcrf._data.arrays import as_array, as_floats, as_integers, namespace, nan_unless
+from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace, nan_unless
 from dalcrf._data.entry import entry_point
 from dalcrf._data.graph import Graph
-from dalcrf._images.contrast import clip_outliers, similarity
-from dalcrf._images.graphs import RegionGraph, majority
-from dalcrf._images.grids import grid_edges
+from dalcrf._images.graphs import RegionGraph, grid_edges, majority
 from dalcrf._images.long_range import Kernels, mean_field
-from dalcrf._images.pixels import as_bands, as_colours, as_label_image, check_finite, check_plane
-from dalcrf._images.probabilities import logs_and_colours
+from dalcrf._images.pixels import (
+    Bands,
+    as_bands,
+    as_colours,
+    as_label_image,
+    as_rows,
+    check_finite,
+    check_plane,
+    clip_outliers,
+    similarity,
+)
 from dalcrf._method.entropies import Shearer
 from dalcrf._method.entropy import Entropy
 
@@ -68,22 +75,20 @@ def refine(
         [[0, 0, 0, 1]]
     """
     checks = Checks()
-    logs, colours = logs_and_colours(checks, probabilities, image, alpha)
+    logs, colours = _logs_and_colours(checks, probabilities, image, alpha, axes=2)
     strength = checks.number(strength, "strength", logs.dtype, zero=True)
     edges = grid_edges(*logs.shape[:2])
-    pixels = logs.shape[0] * logs.shape[1]
-    alike = similarity(*clip_outliers(colours.reshape(pixels, colours.shape[2])), edges)
-    weight = strength * alike.astype(logs.dtype)
-    out = infer_nodes(
-        nan_unless(checks.valid, logs).reshape(pixels, logs.shape[2]),
-        Potts(weight),
+    alike = similarity(*clip_outliers(colours), edges).astype(logs.dtype)
+    result = infer_nodes(
+        as_rows(nan_unless(checks.valid, logs)),
+        Potts(strength * alike),
         edges,
         entropy=entropy,
         tolerance=tolerance,
         max_epochs=max_epochs,
         key=key,
     )
-    return jax.device_put(as_array(out.nodes).reshape(logs.shape))
+    return jax.device_put(as_array(result.nodes).reshape(logs.shape))
 
 
 @entry_point
@@ -137,7 +142,7 @@ def refine_dense(
         ~((spacing > 0) & (spacing < np.inf)),
         lambda _: f"spacing must be finite and positive, not {spacing}.",
     )
-    logs, colours = logs_and_colours(checks, probabilities, image, alpha, axes=len(spacing))
+    logs, colours = _logs_and_colours(checks, probabilities, image, alpha, axes=len(spacing))
     shape = logs.shape
     landmarks = as_count(landmarks, "landmarks", 1)
     if len(spacing) == 3 and len(logs) == 1:
@@ -186,15 +191,24 @@ def region_graph(
         >>> graph.to_image(["road", "car", "sky"]).tolist()
         [['sky', 'sky'], ['road', 'car']]
     """
-    rgb = as_colours(image, alpha).astype(np.float64)
-    check_finite(Checks(), rgb, "image")
+    checks = Checks()
+    bands = as_bands(checks, image, alpha)
+    rgb = as_colours(bands, alpha=False).astype(np.float64)
+    check_finite(checks, rgb, "image")
     segments, regions = _number(segments)
     check_plane(segments, rgb.shape[:2], "segments", ndim=2)
-    colours = _pool(rgb, segments)
     centres = _pool(np.indices(segments.shape).transpose(1, 2, 0) + 0.5, segments)
 
     if features is None:
-        features = np.hstack([colours, _spread(rgb, colours, segments), centres / segments.shape])
+        # Noise and resampling overshoot a little. Values far outside mean another scale.
+        if abs(rgb).max() > 4:
+            raise ValueError(
+                f"image has values from {rgb.min():g} to {rgb.max():g}: scale them to [0, 1], or store as "
+                "uint8."
+            )
+        means = _pool(rgb, segments)
+        deviations = _pool((rgb - means[segments]) ** 2, segments) ** 0.5
+        features = np.hstack([means, deviations, centres / segments.shape])
     elif not scipy.sparse.issparse(features):
         features = as_floats(features, "features")
     if features.ndim == 3:
@@ -205,10 +219,19 @@ def region_graph(
             f"regions, but has shape {list(features.shape)}."
         )
 
-    edges = _touching(segments, centres)
-    down, right = (centres[edges[:, 1]] - centres[edges[:, 0]]).T
-    above = np.sin(np.arctan2(down, np.abs(right)))
-    edge_features = np.stack([np.ones(len(edges)), _likeness(image, alpha, segments, edges), above], axis=1)
+    pairs = segments.ravel()[grid_edges(*segments.shape)]
+    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
+    down, right = (centres[pairs[:, 1]] - centres[pairs[:, 0]]).T
+    # The upper region comes first, or the left one if they are level.
+    backwards = np.where(down == 0, right, down) < 0
+    edges = np.where(backwards[:, None], pairs[:, ::-1], pairs)
+    above = np.sin(np.arctan2(abs(down), abs(right)))
+
+    # A region that is mostly outliers has no say in the scale of the likeness.
+    pixels = np.column_stack(clip_outliers(bands.astype(np.float64)))
+    pooled = _pool(pixels.reshape(*segments.shape, -1), segments)
+    alike = similarity(pooled[:, :-1], pooled[:, -1] > 0.5, edges)
+    edge_features = np.column_stack([np.ones_like(alike), alike, above])
     return RegionGraph._assemble(**vars(Graph(features, edges, edge_features)), segments=segments)
 
 
@@ -244,40 +267,47 @@ def _pool(maps: Any, segments: np.ndarray) -> Any:
     """Average [rows, columns, d] maps over each region. A pixel reads the cell that holds its centre."""
     rows, columns = (
         (2 * np.arange(pixels) + 1) * cells // (2 * pixels)
-        for pixels, cells in zip(segments.shape, maps.shape[:2], strict=True)
+        for pixels, cells in zip(segments.shape, maps.shape, strict=False)
     )
     nodes = segments.ravel()
     cells = (rows[:, None] * maps.shape[1] + columns).ravel()
-    areas = np.bincount(nodes)
-    flat = maps.reshape(-1, maps.shape[2])
-    counts = scipy.sparse.csr_array((np.ones(len(nodes)), (nodes, cells)), (len(areas), len(flat))).tocoo()
-    if namespace(maps) is not np:
-        sums = jax.ops.segment_sum(counts.data[:, None] * flat[counts.col], counts.row, len(areas))
-        return sums / areas[:, None]
-    return counts @ flat / areas[:, None]
+    areas = np.bincount(nodes)[:, None]
+    values = as_rows(maps)
+    counts = scipy.sparse.csr_array((np.ones(len(nodes)), (nodes, cells)), (len(areas), len(values))).tocoo()
+    if is_traced(maps):
+        return jax.ops.segment_sum(counts.data[:, None] * values[counts.col], counts.row, len(areas)) / areas
+    return counts @ values / areas
 
 
-def _likeness(image: Any, alpha: bool | None, segments: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Compare the regions' mean colours. A region that is mostly outliers has no say in the scale."""
-    bands = as_bands(Checks(), image, alpha).astype(np.float64)
-    pixels = np.column_stack(clip_outliers(bands.reshape(segments.size, -1)))
-    pooled = _pool(pixels.reshape(*segments.shape, -1), segments)
-    return similarity(pooled[:, :-1], pooled[:, -1] > 0.5, edges)
-
-
-def _spread(rgb: np.ndarray, colours: np.ndarray, segments: np.ndarray) -> np.ndarray:
-    """Return each region's standard deviation of colour."""
-    # Noise and resampling overshoot a little. Values far outside mean another scale.
-    if np.abs(rgb).max() > 4:
+def _logs_and_colours(
+    checks: Checks, probabilities: Any, image: Any, alpha: bool | None, axes: int
+) -> tuple[Bands, Bands]:
+    """Check probabilities and their image. Return their logarithm, which is -inf at 0, and its bands."""
+    probabilities = as_floats(probabilities, "probabilities")
+    if axes == 2 and probabilities.ndim == 4:
         raise ValueError(
-            f"image has values from {rgb.min():g} to {rgb.max():g}: scale them to [0, 1], or store as uint8."
+            f"probabilities has shape {list(probabilities.shape)}, but one image needs [height, width, "
+            "labels]. For a volume, call refine_dense with three spacings, as in spacing=(1, 1, 1). For a "
+            "batch of images, use a loop or jax.vmap."
         )
-    return np.sqrt(_pool((rgb - colours[segments]) ** 2, segments))
-
-
-def _touching(segments: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """List each pair of neighbouring regions once: the upper first, or the left if they are level."""
-    pairs = segments.ravel()[grid_edges(*segments.shape)]
-    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
-    down, right = (centres[pairs[:, 1]] - centres[pairs[:, 0]]).T
-    return np.where((np.where(down == 0, right, down) < 0)[:, None], pairs[:, ::-1], pairs)
+    colours = as_floats(as_bands(checks, image, alpha, axes=axes), "image")
+    shape = colours.shape[:-1]
+    if probabilities.shape in (shape, (*shape, 1)):
+        raise ValueError(
+            f"probabilities has shape {list(probabilities.shape)}, but the image needs "
+            f"[{', '.join(map(str, shape))}, ...] with a channel for each of at least two classes. "
+            "For a sigmoid's output p, pass np.stack([1 - p, p], axis=-1)."
+        )
+    check_plane(probabilities, shape, "probabilities", ndim=axes + 1)
+    check_finite(checks, colours, "image")
+    xp = namespace(probabilities)
+    rows = as_rows(probabilities)
+    checks.refuse(
+        ~((rows >= 0) & (rows < np.inf)).all(1) | ~(rows > 0).any(1),
+        lambda pixel: (
+            f"probabilities must be finite, not negative and not all 0, but {place(pixel, shape)} has "
+            f"{rows[pixel]}. Pass logits through a softmax."
+        ),
+    )
+    possible = probabilities > 0
+    return xp.where(possible, xp.log(xp.where(possible, probabilities, 1)), -np.inf), colours

@@ -1,7 +1,7 @@
 """A CRF as the last layer of a flax network."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,63 +16,17 @@ from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.infer import Inference, infer, infer_nodes, loss, loss_with_info
 from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs
-from dalcrf._data.arrays import as_array, constant, is_traced
+from dalcrf._data.arrays import as_array, as_floats, is_traced, namespace
 from dalcrf._data.entry import entry_point, usual_settings
-from dalcrf._layer import examples
-from dalcrf._layer.chains import Closing, weighted_losses, with_boundaries
-from dalcrf._layer.kernel import tied, with_learned_scores
-from dalcrf._layer.padded import Batch, Structure, as_batch, flat, per_edge, stacked
+from dalcrf._layer.padded import Batch, reordered, stacked
+from dalcrf._layer.solving import solve, together, weighted_losses
 from dalcrf._method.entropies import Gini, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.ties import as_ties
-from dalcrf._runtime.backends import TRACE, backend_for
+from dalcrf._method.ties import as_ties, tie
 
 __all__ = ["CRF"]
 
 _TRAINING_TOLERANCE = 1e-3
-
-
-class _Call(NamedTuple):
-    """A call of the layer, checked.
-
-    Attributes:
-        settings: The options that all examples share.
-        shape: That of the logits.
-        exact: Whether the default entropy is the exact CRF's.
-        entropy: The default.
-    """
-
-    batch: Batch
-    settings: dict[str, Any]
-    shape: tuple[int, ...]
-    closing: Closing | None
-    exact: bool
-    entropy: Entropy
-
-    def solve(self, function: Callable[..., Any], *, apart: bool = False) -> tuple[Any, Any]:
-        """Return a function's loss and `Inference`, or None for either: the union's, unless `apart`."""
-        count, nodes, labels = self.batch.logits.shape
-        large = len(self.shape) > 3 and count > 1 and nodes * labels >= examples.LARGE
-        in_turns = large and not apart and backend_for(self.batch) is TRACE
-        run = examples.apart if apart or in_turns else examples.together
-        settings = {"entropy": self.entropy} | self.settings
-        value, out = run(function, self.batch, **settings)
-        if in_turns:
-            value = jax.tree.map(jnp.sum, value)
-            out = out and examples.joined(out)
-        if out and self.closing:
-            nodes, edges = jax.device_put(self.closing.reopen(out.nodes, vars(out)["edges"]))
-            out = out.replace(nodes=nodes, edges=edges)
-        return value, out
-
-    def restricted(self) -> "_Call":
-        """Forbid the labels that are not `allowed`."""
-        per_node = dict(self.batch.per_node)
-        logits = self.batch.logits
-        if "allowed" in per_node:
-            rows = restrict(Checks(), flat(logits), flat(per_node.pop("allowed")), flat(self.batch.mask))
-            logits = rows.reshape(logits.shape)
-        return self._replace(batch=self.batch._replace(logits=logits, per_node=per_node))
 
 
 class CRF(nnx.Module):
@@ -133,7 +87,7 @@ class CRF(nnx.Module):
         [[0, 0, -1]]
     """
 
-    # A layer that was pickled before these options existed has none of its own.
+    # These are the values of a layer whose pickle is older than the attribute.
     connectivity: int | None = None
     slots: int | None = None
     boundaries = False
@@ -174,10 +128,10 @@ class CRF(nnx.Module):
         self.slots = None if slots is None else as_count(slots, "slots", 4)
         if is_traced(entropy):
             raise TypeError("A layer's own entropy cannot be traced. Pass entropy= to its method instead.")
+        if entropy is not None:
+            entropy = Checks().entropy(entropy, np.float64, num_labels)
         # Plain numbers stay out of the optimiser's reach, and let equal layers share programs.
-        settings, kind = jax.tree.flatten(
-            None if entropy is None else Checks().entropy(entropy, np.float64, num_labels)
-        )
+        settings, kind = jax.tree.flatten(entropy)
         self._entropy = nnx.static((kind, tuple(map(float, settings))))
         self._defaults_to_gini = False
         if constraints is not None:
@@ -209,9 +163,8 @@ class CRF(nnx.Module):
     @usual_settings()
     def edge_weights(self) -> Array:
         """The kernel projected onto its ties: [types, f, K, K], as in `dalcrf.Model`."""
-        return jnp.asarray(tied(self.kernel[...], self.pairwise))
+        return jnp.asarray(_tied(self.kernel[...], self.pairwise))
 
-    @entry_point
     def loss(
         self, logits: Any, labels: Any, *, reduction: str = "sum", ignore_label: Any = None, **options: Any
     ) -> Array:
@@ -227,8 +180,9 @@ class CRF(nnx.Module):
                 nodes that are not masked.
             ignore_label: A label, or a list of labels, that masks its node too, such as 255.
         """
-        options |= {"labels": labels, "ignore_label": ignore_label}
-        return self._loss(_loss_alone, logits, reduction, options)[0]
+        return self._loss(
+            _loss_alone, logits, reduction, labels=labels, ignore_label=ignore_label, **options
+        )[0]
 
     def marginals(self, logits: Any, **options: Any) -> Array:
         """Return differentiable marginals in the shape of the logits, with zeros for masked nodes."""
@@ -240,7 +194,6 @@ class CRF(nnx.Module):
 
     __call__ = marginals
 
-    @entry_point
     def loss_with_info(
         self,
         logits: Any,
@@ -256,7 +209,7 @@ class CRF(nnx.Module):
         With the reduction "none", every field of the `Inference` has a first axis for the examples.
         """
         options |= {"labels": labels, "ignore_label": ignore_label, "sample_weight": sample_weight}
-        return self._loss(loss_with_info, logits, reduction, options)
+        return self._loss(loss_with_info, logits, reduction, **options)
 
     def marginals_with_info(self, logits: Any, **options: Any) -> tuple[Array, Inference]:
         """Return `marginals` and the union's `Inference`."""
@@ -266,123 +219,118 @@ class CRF(nnx.Module):
         """Return `decode`'s labels and the union's `Decoding`, with its `score` and `bound`."""
         return self._decode(logits, options)
 
-    # `nnx.tabulate` prints the results of the public methods that a call reaches, and cannot print these.
+    # These methods are private because `nnx.tabulate` prints the results of the public methods that a call
+    # reaches, and cannot print an `Inference` or a `Decoding`.
     @entry_point
-    def _marginals(
-        self, function: Callable[..., Inference], logits: Any, options: dict[str, Any]
-    ) -> tuple[Array, Inference]:
-        call = self._call(logits, {"entropy": self.entropy, "slots": self.slots}, options).restricted()
-        out = call.solve(lambda *arguments, **options: (None, function(*arguments, **options)))[1]
-        return jax.device_put(as_array(out.nodes).reshape(call.shape)), out
+    def _marginals(self, function: Callable, logits: Any, options: dict) -> tuple[Array, Inference]:
+        batch = _restricted(self._batch(logits, options))
+        self._choose_entropy(batch)
+        _, result = solve(lambda *scores, **options: (None, function(*scores, **options)), batch)
+        return jax.device_put(as_array(result.nodes).reshape(*batch.shape, self.num_labels)), result
 
     @entry_point
-    def _decode(self, logits: Any, options: dict[str, Any]) -> tuple[Array, Decoding]:
-        call = self._call(logits, {}, options, "known", "init").restricted()
-        best = examples.together(decode, call.batch, **call.settings)
-        if call.closing:
-            best = best.replace(labels=jax.device_put(call.closing.reopen(best.labels)[0]))
-        return jax.device_put(as_array(best.labels).reshape(call.shape[:-1])), best
+    def _decode(self, logits: Any, options: dict) -> tuple[Array, Decoding]:
+        batch = _restricted(self._batch(logits, options, "known", "init"))
+        best = together(decode, batch)
+        if batch.source is not None:
+            best = best.replace(labels=jax.device_put(reordered(best.labels, batch.source.argsort(axis=1))))
+        return jax.device_put(as_array(best.labels).reshape(batch.shape)), best
 
-    def _loss(
-        self, function: Callable[..., Any], logits: Any, reduction: str, options: dict[str, Any]
-    ) -> tuple[Array, Any]:
+    @entry_point
+    def _loss(self, function: Callable, logits: Any, reduction: str, **options: Any) -> tuple[Array, Any]:
         if reduction not in ("sum", "mean", "none"):
             raise ValueError(f"reduction must be 'sum', 'mean' or 'none', not {reduction!r}.")
-        defaults = {"entropy": self.entropy, "slots": self.slots, "tolerance": _TRAINING_TOLERANCE}
-        call = self._call(logits, defaults, options, "labels", "sample_weight")
-        if "labels" not in call.batch.per_node:
-            call.settings["labels"] = None
-        weight = call.batch.per_node.pop("sample_weight", None) if call.exact else None
-        total, out = call.solve(function, apart=reduction == "none")
+        batch = self._batch(logits, options, "labels", "sample_weight")
+        batch.options.setdefault("tolerance", _TRAINING_TOLERANCE)
+        exact = self._choose_entropy(batch)
+        weight = batch.per_node.pop("sample_weight", None) if exact else None
+        total, result = solve(function, batch, by_example=reduction == "none")
         if weight is not None:
-            weighted = weighted_losses(call.batch, weight)
-            # The plain loss has checked the input, and is +inf or NaN where this one must be.
-            total = constant(total)
+            weighted = weighted_losses(batch, weight)
             weighted = weighted if reduction == "none" else weighted.sum()
-            total = weighted * jnp.where(total == total, 1, total) + jnp.where(total == np.inf, total, 0)
+            # The plain loss has checked the input, and is NaN or +inf where this one must be.
+            total = weighted * jnp.where(total == total, 1, np.nan) + jnp.where(total == np.inf, np.inf, 0)
         if reduction == "mean":
-            total = total / jnp.maximum(call.batch.mask.sum(), 1).astype(total.dtype)
-        return total, out
+            total = total / jnp.maximum(batch.live.sum(), 1).astype(total.dtype)
+        return total, result
 
-    def _call(self, logits: Any, defaults: dict[str, Any], options: dict[str, Any], *per_node: str) -> _Call:
-        """Check a call. `per_node` names the method's own options that have an entry for each node."""
+    def _choose_entropy(self, batch: Batch) -> bool:
+        """Put the entropy and the slots among the options. Say whether the default is the exact CRF."""
+        batch.options = options = _given(entropy=self.entropy, slots=self.slots) | batch.options
+        exact = batch.is_chains and not options.keys() & {"entropy", "slots"}
+        relaxed = Gini(1.0) if self._defaults_to_gini or "slots" in options else Shearer()
+        options.setdefault("entropy", TreeReweighted() if exact else relaxed)
+        return exact
+
+    def _batch(self, logits: Any, options: dict, *names: str) -> Batch:
+        """Check a call, and score its batch. `names` are the method's options with an entry for each node."""
         logits = stacked(logits, "logits")
         if logits.shape[-1:] != (self.num_labels,):
             raise ValueError(
                 f"logits has shape {list(logits.shape)}, but its last axis must be the layer's "
                 f"{self.num_labels} labels."
             )
-        own = {"tolerance": self.tolerance, "max_epochs": self.max_epochs, "connectivity": self.connectivity}
-        settings = {k: v for given in (defaults, own, options) for k, v in given.items() if v is not None}
-
-        def taken(*names: str) -> dict[str, Any]:
-            return {name: settings.pop(name) for name in names if name in settings}
-
-        structure = Structure(**taken(*Structure._fields))
-        pairs = settings.pop("edge_scores", None)
-        types = self.num_edge_types if pairs is None else 1
-        void = settings.pop("ignore_label", None)
-        batch = as_batch(logits, taken("mask", "allowed", *per_node), structure, types, void)
-        if pairs is not None:
-            batch = self._with_given_scores(batch, pairs)
-
-        chains = logits.ndim <= 3 and structure.edges is None
-        skip = settings.pop("skip_masked", False)
-        constraints = self.constraints
-        rules_ends = constraints is not None and len(constraints) > self.num_labels
-        if (skip or self.boundaries or rules_ends) and not chains:
-            raise ValueError(
-                "skip_masked and boundaries are for chains [batch, length, K], without edges, and so are "
-                "constraints on the first and last labels."
-            )
-        if "factors" in settings:
-            if skip:
-                raise ValueError("skip_masked moves the positions, so it cannot go with factors.")
-            settings["factors"] = within(settings["factors"], batch.mask.shape[1])
-        if closing := Closing.of(batch.mask) if skip else None:
-            batch = closing.close(batch)
-        if self.boundaries:
-            ends = as_array(self.start_scores[...]), as_array(self.end_scores[...])
-            batch = batch._replace(logits=with_boundaries(batch.logits, batch.mask, *ends))
-        if constraints is not None and rules_ends:
-            barred = np.where(constraints, 0, -np.inf).astype(batch.logits.dtype)
-            batch = batch._replace(
-                logits=with_boundaries(batch.logits, batch.mask, barred[-1, :-1], barred[:-1, -1])
-            )
-            constraints = constraints[:-1, :-1]
-        if pairs is None:
-            weights = tied(self.kernel[...], self.pairwise)
-            batch = with_learned_scores(batch, weights, constraints, potts=self.pairwise == ("potts",))
-        exact = chains and not settings.keys() & {"entropy", "slots"}
-        relaxed = Gini(1.0) if self._defaults_to_gini or "slots" in settings else Shearer()
-        return _Call(
-            batch=batch,
-            settings=settings,
-            shape=logits.shape,
-            closing=closing,
-            exact=exact,
-            entropy=TreeReweighted() if exact else relaxed,
+        defaults = _given(
+            tolerance=self.tolerance, max_epochs=self.max_epochs, connectivity=self.connectivity
         )
+        options = defaults | _given(**options)
+        batch = Batch(logits, options, *names)
+        allowed = self.constraints
+        if allowed is not None and len(allowed) > self.num_labels:
+            barred = np.where(allowed, 0, -np.inf).astype(batch.logits.dtype)
+            batch.score_ends(barred[-1, :-1], barred[:-1, -1])
+            allowed = allowed[:-1, :-1]
+        if self.boundaries:
+            batch.score_ends(as_array(self.start_scores[...]), as_array(self.end_scores[...]))
+        if "factors" in options:
+            if batch.source is not None:
+                raise ValueError("skip_masked moves the positions, so it cannot go with factors.")
+            options["factors"] = within(options["factors"], batch.live.shape[1])
 
-    def _with_given_scores(self, batch: Batch, pairs: Any) -> Batch:
-        if not isinstance(pairs, Pairs):
+        pairs = options.pop("edge_scores", None)
+        batch.connect(self.num_edge_types if pairs is None else 1, **options)
+        if pairs is None:
+            potts = self.pairwise == ("potts",) and allowed is None
+            batch.score_edges(_tied(self.kernel[...], self.pairwise), allowed, potts=potts)
+        elif not isinstance(pairs, Pairs):
             raise TypeError(f"edge_scores must be one of dalcrf.pairs, not {type(pairs).__name__}.")
-        if self._allowed is not None or batch.per_edge:
+        elif allowed is not None or batch.edge_data:
             raise ValueError(
                 "edge_scores takes the place of the kernel, so it cannot go with constraints, edge_features, "
                 "edge_types or contrast. To forbid pairs, put -inf in the table of Scaled."
             )
-        if not as_array(pairs.weight).ndim:
-            return batch._replace(shared=pairs)
-        weight = per_edge(pairs.weight, "The weight of edge_scores", (len(batch.mask), batch.edges.shape[1]))
-        return batch._replace(per_edge={"scores": weight}, shared=pairs)
+        else:
+            batch.score_edges_as_given(pairs)
+        return batch
 
 
-def _loss_alone(*arguments: Any, **options: Any) -> tuple[Array, None]:
-    return loss(*arguments, **options), None
+def _given(**options: Any) -> dict:
+    """Leave out the options that are None."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _restricted(batch: Batch) -> Batch:
+    """Forbid the labels that are not `allowed`, for the functions that have no such option."""
+    batch.logits = restrict(Checks(), batch.logits, batch.per_node.pop("allowed", None), batch.live.ravel())
+    return batch
+
+
+def _loss_alone(*scores: Any, **options: Any) -> tuple[Array, None]:
+    return loss(*scores, **options), None
+
+
+def _tied(kernel: Array, ties: tuple[str, ...]) -> Any:
+    """Project a kernel onto its ties. An entry of -inf forbids the entries that it is tied to be equal to."""
+    kernel = as_floats(kernel, "kernel")
+    xp = namespace(kernel)
+    forbidden = kernel == -np.inf
+    equalities = tuple("full" if name == "antisymmetric" else name for name in ties)
+    spread = tie(forbidden.astype(kernel.dtype), equalities) > 0
+    return xp.where(spread, -np.inf, tie(xp.where(forbidden, 0, kernel), ties))
 
 
 def _as_allowed(constraints: Any, labels: int) -> tuple[tuple[bool, ...], ...]:
+    """Check `constraints`, and return them as tuples, which flax can hash."""
     allowed = np.asarray(constraints)
     if (
         allowed.shape not in ((labels, labels), (labels + 1, labels + 1))

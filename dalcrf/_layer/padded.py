@@ -1,77 +1,228 @@
-"""A network's padded batch, with a first axis for the examples in every array."""
+"""A network's padded batch, checked and laid out as the disjoint union of its examples."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from dalcrf._api.pair_arguments import Pairs
-from dalcrf._data.arrays import as_array, as_floats, as_signed, is_traced, namespace, nan_unless, refuse
+from dalcrf._api.pair_arguments import Pairs, Potts
+from dalcrf._api.predict import model_scores
+from dalcrf._data.arrays import (
+    as_array,
+    as_floats,
+    as_signed,
+    is_traced,
+    namespace,
+    nan_unless,
+    refuse,
+    surely,
+)
 from dalcrf._data.chains import chain_edges
-from dalcrf._data.graph import as_edges, bad_edges, checked_mask
+from dalcrf._data.graph import Graph, as_edges, checked_mask
 from dalcrf._data.missing import SIGNS, are_signs, as_codes
-from dalcrf._data.shapes import EdgeList, Tensor
-from dalcrf._images.contrast import contrast_features
-from dalcrf._images.grids import lattice
-from dalcrf._images.pixels import Shape, as_pixels, without_alpha
+from dalcrf._data.shapes import EdgeList, EdgeRows, Scopes, Tensor
+from dalcrf._images.graphs import contrast_features, lattice
+from dalcrf._images.pixels import Shape, as_pixels, as_rows
+from dalcrf._method.model import Model
 
 
-class Structure(NamedTuple):
-    """The options of the layer's methods that describe the edges. `dalcrf.nn.CRF` explains them."""
+class Batch:
+    """The arguments of `infer`, `loss` or `decode`, which the layer fills in step by step.
 
-    edges: Any = None
-    edge_features: Any = None
-    edge_types: Any = None
-    contrast: Any = None
-    alpha: bool | None = None
-    connectivity: int | None = None
+    Padding is one thing, whether a mask marks it, a missing label or a weight of 0.
 
-
-class Batch(NamedTuple):
-    """The arguments of `infer`, `loss` or `decode`, example by example.
+    Args:
+        options: Those that the caller gave. The batch takes out the ones that it reads.
+        names: The method's own options that have an entry for each node.
 
     Attributes:
-        per_node: `node_mask`, and the other options that have a row for each node.
-        edges: Each example numbers its nodes from 0. The first axis has length 1 if all share them.
-        per_edge: `edge_features` and `edge_types`, if there are any. Later, `scores` that differ by edge.
-        shared: One table for all edges, or one of `dalcrf.pairs`, whose weight those `scores` replace.
+        shape: The shape of the logits, without the labels.
+        is_chains: Whether the examples are chains, with no `edges` given.
+        options: What `connect` leaves of the options, which all examples share.
+        logits: [nodes of the union, K].
+        per_node: `node_mask`, and the other options that have a row for each node of the union.
+        live: [batch, nodes], which is False for padding.
+        source: With `skip_masked`, the live positions of each chain move to its front, where they are
+            neighbours. This is [batch, length], the position that each comes from.
+        edges: [batch, edges, 2], with each example's nodes numbered from 0. The first axis has length 1 if
+            all examples share their edges.
+        edge_data: `edge_features` and `edge_types`, if there are any, with a row for each edge of the union.
+        edge_scores: The union's, as `infer` takes them.
     """
 
-    logits: Float[Tensor, "batch nodes labels"]
-    per_node: dict[str, Tensor]
-    edges: Int[Tensor, "batch edges 2"]
-    per_edge: dict[str, Tensor]
-    shared: Any = None
+    edge_scores: Any
 
-    @property
-    def mask(self) -> Bool[Tensor, "batch nodes"]:
-        """The nodes that are not padding."""
-        return self.per_node["node_mask"]
+    def __init__(self, logits: Tensor, options: dict, *names: str) -> None:
+        if not 2 <= logits.ndim <= (3 if "edges" in options else 5):
+            raise ValueError(
+                f"logits has shape {list(logits.shape)}, but must be chains [batch, length, K], grids [batch, "
+                "height, width, K], volumes [batch, depth, height, width, K], or with edges [batch, nodes, K]."
+            )
+        self.shape = shape = logits.shape[:-1]
+        self.is_chains = len(shape) <= 2 and "edges" not in options
+        per_node = {
+            name: _per_node(options.pop(name), name, logits.shape)
+            for name in ("mask", "allowed", *names)
+            if name in options
+        }
+        mask, valid = checked_mask(per_node.pop("mask", None), math.prod(shape))
+        void = options.pop("ignore_label", None)
+        if "sample_weight" in per_node:
+            per_node["sample_weight"] = as_floats(per_node["sample_weight"], "sample_weight")
+            mask = mask & (per_node["sample_weight"] != 0)
+        if "labels" in per_node:
+            labels = per_node["labels"]
+            per_node["labels"] = as_codes(labels, "labels", void)
+            if logits.shape[-1] == 2 and not is_traced(labels, mask, void) and not np.isin(-1, void):
+                refuse(are_signs(labels, mask), lambda _: SIGNS)
+            mask = mask & (per_node["labels"] >= 0)
+        per_node["node_mask"] = mask
+        logits = as_rows(nan_unless(valid, as_signed(logits, "logits")))
 
-    def pairs(self, select: Callable[[Tensor], Tensor]) -> Any:
-        """Return `edge_scores`, given how to make a row for each edge out of [batch, edges, ...]."""
-        if "scores" not in self.per_edge:
-            return self.shared
-        scores = select(self.per_edge["scores"])
-        return self.shared.replace(weight=scores) if isinstance(self.shared, Pairs) else scores
+        by_example = (1, *shape) if len(shape) == 1 else (shape[0], math.prod(shape[1:]))
+        self.source = None
+        if options.pop("skip_masked", False):
+            self._require_chains()
+            self.source = (~mask).reshape(by_example).argsort(axis=1, stable=True)
+        self.logits, self.per_node = reordered((logits, per_node), self.source)
+        self.live = self.per_node["node_mask"].reshape(by_example)
 
-    def union_edges(self) -> EdgeList:
-        """Return all edges, with each example's nodes numbered after those of the one before."""
-        examples, nodes = self.mask.shape
-        edges = self.edges
-        xp = namespace(self.edges)
-        bad = bad_edges(flat(edges), nodes).reshape(*edges.shape[:2], 1)
+    def connect(
+        self,
+        num_types: int,
+        *,
+        edges: Any = None,
+        edge_features: Any = None,
+        edge_types: Any = None,
+        contrast: Any = None,
+        alpha: bool | None = None,
+        connectivity: int | None = None,
+        **others: Any,
+    ) -> None:
+        """Read the options that describe the edges, which `dalcrf.nn.CRF` explains, and keep the others."""
+        self.options = others
+        examples, nodes = self.live.shape
+        is_lattice = len(self.shape) > 2
+        hint = ""
+        if is_lattice:
+            connectivity = 2 * len(self.shape[1:]) if connectivity is None else connectivity
+            edges, directions = lattice(self.shape[1:], connectivity)
+            if edge_types is None and num_types == connectivity // 2:
+                edge_types = directions
+            self.edges = edges[None]
+            hint = f" One for each direction would be {connectivity // 2}."
+        elif connectivity is not None:
+            raise ValueError("connectivity is for grids and volumes, but the logits are chains or graphs.")
+        else:
+            self.edges = chain_edges(nodes)[None] if edges is None else _as_edges(edges, examples, nodes)
+        if edge_types is None and num_types > 1:
+            raise ValueError(f"The layer has num_edge_types={num_types}, so it needs edge_types.{hint}")
+        if contrast is not None:
+            if edge_features is not None or not is_lattice:
+                raise ValueError("contrast is for grids and volumes, in place of edge_features.")
+            edge_features = _contrast(contrast, self.live.reshape(self.shape), edges, alpha)
+        self.edge_data = {}
+        if edge_features is not None:
+            self.edge_data["edge_features"] = self._per_edge(edge_features, "edge_features", trailing=1)
+        if edge_types is not None:
+            self.edge_data["edge_types"] = self._per_edge(edge_types, "edge_types")
+
+    def in_union(self, scopes: Tensor) -> Scopes:
+        """Given the nodes of each example's edges or factors, or of all examples', return the union's."""
+        examples, nodes = self.live.shape
+        xp = namespace(scopes)
         starts = nodes * np.arange(examples, dtype=np.int32)[:, None, None]
-        # A traced edge that is out of range must stay invalid, and not reach into the next example.
-        return flat(xp.where(bad, 0, xp.where(edges < 0, -1, edges + starts)))
+        # A traced node that is out of range must stay invalid, and not reach into the next example.
+        return flat(xp.where(scopes >= nodes, -2, scopes + starts * (scopes >= 0)))
+
+    def score_ends(self, start: Tensor, end: Tensor) -> None:
+        """Add a score for each label to the first and to the last live position of each chain."""
+        self._require_chains()
+        xp = namespace(self.live, start, end)
+        # Padding has the rank of the live position before it, and its scores are never read.
+        rank = self.live.cumsum(1)[..., None]
+        self.logits = self.logits + flat(
+            xp.where(rank == 1, start, 0) + xp.where(rank == rank[:, -1:], end, 0)
+        )
+
+    def score_edges_as_given(self, pairs: Pairs) -> None:
+        """Take one of `dalcrf.pairs`, whose weight is a number, [edges] or [batch, edges]."""
+        if np.ndim(pairs.weight):
+            pairs = pairs.replace(weight=self._per_edge(pairs.weight, "The weight of edge_scores"))
+        self.edge_scores = pairs
+
+    def score_edges(self, weights: Tensor, allowed: np.ndarray | None, *, potts: bool) -> None:
+        """Score the edges with the layer's weights.
+
+        Args:
+            weights: [types, f, K, K]. A weight of -inf forbids its pair where its feature is not 0.
+            allowed: [K, K], the pairs that any edge may have.
+            potts: Whether the scores are a multiple of the identity, and so need no tables.
+        """
+        width = self.edge_data["edge_features"].shape[1] if "edge_features" in self.edge_data else 1
+        if width != weights.shape[1]:
+            raise ValueError(
+                f"The layer has num_edge_features={weights.shape[1]}, but the edges have {width}. "
+                "contrast gives 2, and the default is 1."
+            )
+        weights = weights[..., :1, :1] if potts else weights
+        scores = self._tables(weights) if self.edge_data else weights[0, 0]
+        if allowed is not None:
+            scores = namespace(scores).where(allowed, scores, -np.inf)
+        self.edge_scores = Potts(scores[..., 0, 0]) if potts else scores
+
+    def _require_chains(self) -> None:
+        if not self.is_chains:
+            raise ValueError(
+                "skip_masked and boundaries are for chains [batch, length, K], without edges, and so are "
+                "constraints on the first and last labels."
+            )
+
+    def _tables(self, weights: Tensor) -> EdgeRows:
+        """Return each edge's table. Weights of -inf are kept out of the products, which would give NaN."""
+        graph = Graph(
+            np.zeros((self.live.size, 0), np.float32),
+            self.in_union(self.edges),
+            **self.edge_data,
+            num_edge_types=len(weights),
+            node_mask=self.live.ravel(),
+        )
+
+        def products(weights: Tensor, graph: Graph) -> EdgeRows:
+            model = Model(np.zeros((1, 0, weights.shape[-1]), weights.dtype), weights)
+            return model_scores(model, graph, plain=True).pairs
+
+        forbidden = weights == -np.inf
+        scores = products(namespace(weights).where(forbidden, 0, weights), graph)
+        if surely(~forbidden.any()):
+            return scores
+        present = graph.replace(edge_features=(graph.edge_features != 0).astype(weights.dtype))
+        blocked = products(forbidden.astype(weights.dtype), present) > 0
+        # NaN marks invalid input, so it stays.
+        return namespace(scores).where(blocked & (scores == scores), -np.inf, scores)
+
+    def _per_edge(self, values: Any, name: str, trailing: int = 0) -> Tensor:
+        """Return a row for each edge of the union, from values given for each example or once for all."""
+        values = stacked(values, name)
+        rows = len(self.live), self.edges.shape[1]
+        axes = max(values.ndim - trailing, 0)
+        if values.shape[:axes] not in (rows[1:], rows):
+            more = ", ..." * trailing
+            raise ValueError(
+                f"{name} has shape {list(values.shape)}, but must be [{rows[1]}{more}] or "
+                f"[{rows[0]}, {rows[1]}{more}]."
+            )
+        values = flat(namespace(values).broadcast_to(values, rows + values.shape[axes:]))
+        # An edge that spans a gap is like the old one into its second node.
+        return values if self.source is None else reordered(values, (self.source[:, 1:] - 1).clip(0))
 
 
 def flat(array: Tensor) -> Tensor:
     """Merge the first two axes."""
-    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+    return array.reshape(len(array) * array.shape[1], *array.shape[2:])
 
 
 def stacked(values: Any, name: str) -> Tensor:
@@ -83,89 +234,31 @@ def stacked(values: Any, name: str) -> Tensor:
         raise ValueError(f"The examples in {name} differ in shape. Pad them, and pass mask.") from error
 
 
-def as_batch(logits: Tensor, given: dict[str, Any], structure: Structure, num_types: int, void: Any) -> Batch:
-    """Check the shapes of a batch. `given` has the options with a row for each node.
+def reordered(arrays: Any, source: Tensor) -> Any:
+    """Reorder each example's rows, in a tree of arrays that are the union's or stacked by example.
 
-    Padding is one thing, whether a mask marks it, a missing label or a weight of 0.
+    `source` is [batch, rows], the row that each one comes from, or None to leave them as they are.
     """
-    shape = logits.shape
-    if not 2 <= len(shape) <= (5 if structure.edges is None else 3):
-        raise ValueError(
-            f"logits has shape {list(shape)}, but must be chains [batch, length, K], grids [batch, height, "
-            "width, K], volumes [batch, depth, height, width, K], or with edges [batch, nodes, K]."
-        )
-    rows = (1, shape[0]) if len(shape) == 2 else (shape[0], math.prod(shape[1:-1]))
-    per_node = {name: _per_node(values, name, shape, rows) for name, values in given.items()}
-    mask, valid = checked_mask(flat(per_node.pop("mask")) if "mask" in given else None, math.prod(rows))
-    mask = mask.reshape(rows)
-    if "sample_weight" in given:
-        per_node["sample_weight"] = as_floats(per_node["sample_weight"], "sample_weight")
-        mask = mask & (per_node["sample_weight"] != 0)
-    if "labels" in given:
-        labels = per_node["labels"]
-        per_node["labels"] = as_codes(per_node["labels"], "labels", void)
-        if shape[-1] == 2 and not is_traced(labels, mask, void) and not np.isin(-1, void):
-            refuse(are_signs(labels, mask), lambda _: SIGNS)
-        mask = mask & (per_node["labels"] >= 0)
-    logits = nan_unless(valid, as_signed(logits, "logits")).reshape(*rows, shape[-1])
-    return Batch(logits, per_node | {"node_mask": mask}, *_edges(structure, shape[:-1], mask, num_types))
+
+    def take(array: Tensor) -> Tensor:
+        rows = as_array(array).reshape(*source.shape, array.size // max(source.size, 1))
+        return namespace(rows, source).take_along_axis(rows, source[..., None], axis=1).reshape(array.shape)
+
+    return arrays if source is None else jax.tree.map(take, arrays)
 
 
-def per_edge(values: Any, name: str, rows: Shape, *, trailing: int = 0) -> Tensor:
-    """Return [batch, edges, ...] from an array that is given for each example, or once for all."""
-    values = stacked(values, name)
-    examples, edges = rows
-    axes = max(values.ndim - trailing, 0)
-    if values.shape[:axes] not in ((edges,), rows):
-        more = ", ..." * trailing
-        raise ValueError(
-            f"{name} has shape {list(values.shape)}, but must be [{edges}{more}] or "
-            f"[{examples}, {edges}{more}]."
-        )
-    return namespace(values).broadcast_to(values, rows + values.shape[axes:])
-
-
-def _per_node(values: Any, name: str, shape: Shape, rows: Shape) -> Tensor:
-    """Return [batch, nodes, ...] from an array in the shape of the logits, or with the union's rows."""
-    values = values if isinstance(values, np.ma.MaskedArray) else stacked(values, name)
+def _per_node(values: Any, name: str, shape: Shape) -> Tensor:
+    """Return a row for each node of the union, from those rows or from an array in the logits' `shape`."""
+    values = values if np.ma.isMaskedArray(values) else stacked(values, name)
     row = shape[-1:] if name == "allowed" else ()
-    if values.shape not in (shape[:-1] + row, (math.prod(rows), *row)):
+    rows = math.prod(shape[:-1]), *row
+    if values.shape not in (shape[:-1] + row, rows):
         raise ValueError(f"{name} has shape {list(values.shape)}, but the logits need {[*shape[:-1], *row]}.")
-    return values.reshape(rows + row)
+    return values.reshape(rows)
 
 
-def _edges(structure: Structure, shape: Shape, mask: Tensor, num_types: int) -> tuple[Tensor, dict]:
-    """Return a batch's `edges` and `per_edge`. The shape is that of the logits, without the labels."""
-    edges, features, types, contrast, alpha, connectivity = structure
-    examples, nodes = mask.shape
-    is_lattice = len(shape) > 2
-    hint = ""
-    if is_lattice:
-        connectivity = 2 * (len(shape) - 1) if connectivity is None else connectivity
-        edges, directions = lattice(shape[1:], connectivity)
-        if types is None and num_types == connectivity // 2:
-            types = directions
-        edges = edges[None]
-        hint = f" One for each direction would be {connectivity // 2}."
-    elif connectivity is not None:
-        raise ValueError("connectivity is for grids and volumes, but the logits are chains or graphs.")
-    else:
-        edges = chain_edges(nodes)[None] if edges is None else _as_edges(edges, examples, nodes)
-    if types is None and num_types > 1:
-        raise ValueError(f"The layer has num_edge_types={num_types}, so it needs edge_types.{hint}")
-    if contrast is not None:
-        if features is not None or not is_lattice:
-            raise ValueError("contrast is for grids and volumes, in place of edge_features.")
-        features = _contrast(contrast, shape, alpha, edges[0], mask)
-    described = {"edge_features": (features, 1), "edge_types": (types, 0)}
-    return edges, {
-        name: per_edge(values, name, (examples, edges.shape[1]), trailing=trailing)
-        for name, (values, trailing) in described.items()
-        if values is not None
-    }
-
-
-def _as_edges(edges: Any, examples: int, nodes: int) -> Int[Tensor, "batch edges 2"]:
+def _as_edges(edges: Any, examples: int, nodes: int) -> Tensor:
+    """Check the edges that a user gave, and return them as `Batch.edges`."""
     edges = stacked(edges, "edges")
     if edges.ndim != 3:
         return as_edges(edges, nodes)[None]
@@ -174,20 +267,14 @@ def _as_edges(edges: Any, examples: int, nodes: int) -> Int[Tensor, "batch edges
     return as_edges(flat(edges), nodes).reshape(*edges.shape[:2], 2)
 
 
-def _contrast(images: Any, shape: Shape, alpha: bool | None, edges: EdgeList, mask: Tensor) -> Tensor:
-    """Return the two edge features of each image."""
+def _contrast(images: Any, live: Tensor, edges: EdgeList, alpha: bool | None) -> Tensor:
+    """Return the two edge features of each image. `live` is [batch, *image]."""
     if isinstance(images, list | tuple | Iterator):
-        images = [as_pixels(each, "contrast", axes=len(shape) - 1, rgba=alpha is False) for each in images]
-    images = as_floats(stacked(images, "contrast"), "contrast")
-    if images.shape[: len(shape)] != shape or images.ndim > len(shape) + 1:
-        raise ValueError(f"contrast has shape {list(images.shape)}, but the logits need {list(shape)}.")
-    pixels = images.reshape(*mask.shape, math.prod(images.shape[len(shape) :]))
-    pixels = without_alpha(pixels) if alpha else pixels
-    # Traced pixels that are not finite give features that are not, which every solve refuses.
-    refuse(
-        mask & ~namespace(pixels).isfinite(pixels).all(axis=2),
-        lambda example: f"contrast is not finite in example {example}.",
-    )
-    if is_traced(pixels, mask) or not len(pixels):
-        return jax.vmap(contrast_features, (0, None, 0))(pixels, edges, mask)
-    return np.stack([contrast_features(own, edges, live) for own, live in zip(pixels, mask, strict=True)])
+        images = [as_pixels(image, "contrast", axes=live.ndim - 1, rgba=alpha is False) for image in images]
+    images = stacked(images, "contrast")
+    if images.shape[: live.ndim] != live.shape:
+        raise ValueError(f"contrast has shape {list(images.shape)}, but the logits need {list(live.shape)}.")
+    features = partial(contrast_features, edges=edges, alpha=alpha)
+    if is_traced(images, live) or not len(images):
+        return jax.vmap(features)(images, live)
+    return np.stack([*map(features, images, live)])

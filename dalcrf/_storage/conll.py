@@ -68,8 +68,10 @@ def read_conll(
     quoted = delimiter is not None and all(_cells(line, separator) is not None for line in data)
     rows = {number: _columns(line, separator, quoted) for number, line in lines.items()}
     if comments is None:
-        rows = _without(rows, set(_comments(path, lines, rows)))
-    rows = _without(rows, _ranges_and_empty_nodes(rows))
+        for number in list(_comments(path, lines, rows)):
+            del rows[number]
+    for number in _ranges_and_empty_nodes(rows):
+        del rows[number]
 
     start, width = next(((number, len(row)) for number, row in rows.items() if row), (0, 0))
     for number, row in rows.items():
@@ -82,7 +84,7 @@ def read_conll(
                 + " If # starts a comment, pass comments=True."
                 * comment
             )
-    return [[row for _, row in sentence] for sentence in _sentences(rows)]
+    return [[rows[number] for number in sentence] for sentence in _sentences(rows)]
 
 
 def _cells(line: str, delimiter: str) -> list[str] | None:
@@ -130,51 +132,47 @@ def _has_own_columns(lines: list[str], delimiter: str) -> bool:
 
 def _comments(path: str | os.PathLike[str], lines: dict[int, str], rows: Rows) -> Iterator[int]:
     """Yield the lines that start with `#` and are no tokens. Only those around a sentence can be comments."""
-    data = [row for number, row in rows.items() if row and not lines[number].startswith("#")]
-    if len(data) == sum(map(bool, rows.values())):
+    marked = {number for number, line in lines.items() if line.startswith("#")}
+    if not marked:
         return
-    numbered = bool(data) and all(_CONLLU_ID.fullmatch(row[0]) for row in data)
-    around = []
+    data = [row for number, row in rows.items() if row and number not in marked]
+    numbered = data and all(_CONLLU_ID.fullmatch(row[0]) for row in data)
+    before: set[int] = set()
+    after: set[int] = set()
     for sentence in _sentences(rows):
-        numbers = [number for number, _ in sentence]
-        head = list(itertools.takewhile(lambda number: lines[number].startswith("#"), numbers))
-        tail = itertools.takewhile(lambda number: lines[number].startswith("#"), numbers[len(head) :][::-1])
-        around += [(number, True) for number in head] + [(number, False) for number in tail]
-    heads = {number for number, leads in around if leads}
-    tags = {row[-1] for number, row in rows.items() if row and number not in heads}
-    for number, leads in around:
+        before.update(itertools.takewhile(marked.__contains__, sentence))
+        after.update(itertools.takewhile(marked.__contains__, reversed(sentence)))
+    tags = {row[-1] for number, row in rows.items() if row and number not in before}
+    for number in sorted(before | after):
         row = rows[number]
         other_columns = "\t" in row[0] or (data and len(row) != len(data[0]))
         if numbered or other_columns or _METADATA.match(lines[number]):
             yield number
-        elif leads and row[0] == "#" and data and row[-1] not in tags and len(row) > 1:
+        elif row[0] == "#" and data and row[-1] not in tags and len(row) > 1:
             raise ValueError(
                 f"{path}, line {number}: {lines[number][:80]!r} may be a comment, or the token # with a tag "
                 "that no other token has. Pass comments=True, or comments=False."
             )
 
 
-def _ranges_and_empty_nodes(rows: Rows) -> set[int]:
-    """Return their lines, if the first column numbers each sentence's words as CoNLL-U does."""
-    found = set()
+def _ranges_and_empty_nodes(rows: Rows) -> list[int]:
+    """Return the lines of ranges and empty nodes, if the first column numbers the words as CoNLL-U does."""
+    numbers = []
     for sentence in _sentences(rows):
         words = 0
-        for number, row in sentence:
-            match = _CONLLU_ID.fullmatch(row[0])
-            if not match or len(row) < 3 or (match[2] and int(match[1]) != words + (match[2] == "-")):
-                return set()
-            if match[2]:
-                found.add(number)
-            else:
+        for number in sentence:
+            match = _CONLLU_ID.fullmatch(rows[number][0])
+            if not match or len(rows[number]) < 3:
+                return []
+            if not match[2]:
                 words = int(match[1])
-    return found
+            elif int(match[1]) == words + (match[2] == "-"):
+                numbers.append(number)
+            else:
+                return []
+    return numbers
 
 
-def _sentences(rows: Rows) -> Iterator[list[tuple[int, Row]]]:
-    return (
-        list(run) for filled, run in itertools.groupby(rows.items(), lambda line: bool(line[1])) if filled
-    )
-
-
-def _without(rows: Rows, numbers: set[int]) -> Rows:
-    return {number: row for number, row in rows.items() if number not in numbers}
+def _sentences(rows: Rows) -> list[list[int]]:
+    """Return the numbers of each sentence's lines."""
+    return [list(run) for filled, run in itertools.groupby(rows, lambda number: bool(rows[number])) if filled]

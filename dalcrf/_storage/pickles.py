@@ -2,7 +2,9 @@
 
 import importlib
 import sys
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 PARTS = {
     "Blocks": "dalcrf._kernels.blocks",
@@ -24,23 +26,20 @@ _FORMAT_1 = {
         _tasks.infer _tasks.model _tasks.outcome _tasks.predict _tasks.results""",
     "dalcrf.ops": "_maths.certificate _maths.linear_maps _maths.objective _maths.problem",
 }
-_RENAMED = {("dalcrf", "Certificate"): "FitCertificate"}
 
 
-class _Moved(ModuleType):
-    """Stands for a module of format 1, and looks its names up in a public module."""
-
-    def __init__(self, name: str, home: str) -> None:
-        super().__init__(name)
-        self._home = home
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(importlib.import_module(self._home), _RENAMED.get((self._home, name), name))
+def public_object(name: str, home: str = "dalcrf") -> Any:
+    """Return what a saved file means by a name in a public module."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    if name == "Certificate" and home == "dalcrf":
+        name = "FitCertificate"
+    return getattr(importlib.import_module(home), name)
 
 
 def answer_to_old_names() -> None:
-    """Let `pickle` import the modules of format 1."""
+    """Let `pickle` import the modules of format 1, each of which looks its names up in a public module."""
     for home, names in _FORMAT_1.items():
-        sys.modules.update({f"dalcrf.{name}": _Moved(f"dalcrf.{name}", home) for name in names.split()})
+        for name in names.split():
+            module = sys.modules[f"dalcrf.{name}"] = ModuleType(f"dalcrf.{name}")
+            vars(module)["__getattr__"] = partial(public_object, home=home)

@@ -1,11 +1,13 @@
 """Networks in the format of the UAI inference competitions."""
 
+import collections
 import decimal
-import itertools
 import math
 import os
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -13,11 +15,14 @@ from jaxtyping import Float, Int
 from dalcrf._data.factors import Table, require_table_size
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
-from dalcrf._storage.table_orders import ORDERS, WrittenTable, rearranged
 from dalcrf._storage.text import format_suffix, read_lines
 
+Scope = tuple[int, ...]
 Path = str | os.PathLike[str]
 Evidence = Path | Mapping[int, int] | None
+
+_ORDERS = ("uai", "pgmpy", "pyagrum")
+_VARIABLES = re.compile(r"\{\d+(, \d+)*\}")
 
 
 @public("dalcrf.io")
@@ -56,7 +61,7 @@ def read_uai(
         ([[0.0, 0.0], [0.0, -inf]], [[[0.0, -inf], [0.0, 0.0]]], [[0, 1]])
     """
     node_scores, factors = _read(path, evidence, order, pairwise=True)
-    pairs: dict[tuple[int, ...], np.ndarray] = {}
+    pairs: dict[Scope, np.ndarray] = {}
     for scope, table in factors:
         scope, table = (scope[::-1], table.T) if scope[::-1] in pairs else (scope, table)
         pairs[scope] = pairs.get(scope, 0) + table
@@ -86,25 +91,26 @@ def read_factors(
         ([[0, 1, 2]], (2, 2, 2))
     """
     node_scores, factors = _read(path, evidence, order, pairwise=False)
-    groups: dict[tuple[int, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
+    scopes = collections.defaultdict(list)
+    tables = collections.defaultdict(list)
     for scope, table in factors:
-        axes = np.argsort(table.shape, kind="stable").tolist()
-        groups.setdefault(tuple(sorted(table.shape)), []).append(
-            (np.take(scope, axes), table.transpose(axes))
-        )
-    parts = (map(np.stack, zip(*group, strict=True)) for group in groups.values())
+        axes = np.argsort(table.shape, kind="stable")
+        shape = tuple(sorted(table.shape))
+        scopes[shape].append(np.take(scope, axes))
+        tables[shape].append(table.transpose(axes))
     # The constructor would round the scores to JAX's float type.
     return node_scores, [
-        Table._assemble(nodes=nodes.astype(np.int32), scores=scores) for nodes, scores in parts
+        Table._assemble(nodes=np.array(scopes[shape], np.int32), scores=np.stack(tables[shape]))
+        for shape in scopes
     ]
 
 
 def _read(
     path: Path, evidence: Evidence, order: str | None, *, pairwise: bool
-) -> tuple[np.ndarray, list[tuple[tuple[int, ...], np.ndarray]]]:
+) -> tuple[np.ndarray, list[tuple[Scope, np.ndarray]]]:
     """Return the node scores, and the variables and scores of each factor over two or more."""
-    if order not in (None, *ORDERS):
-        raise ValueError(f"order must be one of {[*ORDERS]}, not {order!r}.")
+    if order not in (None, *_ORDERS):
+        raise ValueError(f"order must be one of {[*_ORDERS]}, not {order!r}.")
     words = _Words(path)
     sizes, scopes, scope_comments = _read_preamble(words, pairwise)
     labels = max(sizes)
@@ -118,14 +124,23 @@ def _read(
         on_host=True,
     )
     node_scores = np.where(np.arange(labels) < np.array(sizes)[:, None], 0.0, -np.inf)
-    as_score = _score if format_suffix(path) == ".lg" else _log
+    logarithms = format_suffix(path) == ".lg"
     written = []
     for factor, (scope, scope_comment) in enumerate(zip(scopes, scope_comments, strict=True)):
         table_comment = words.comments.get(words.position + 1)
-        table = _read_table(words, factor, [sizes[variable] for variable in scope], as_score)
-        written.append(WrittenTable(scope, table, scope_comment, table_comment))
-    tables = rearranged(written, order, bayes=words.words[0].upper() == "BAYES", name=str(path))
-    for scope, table in zip(scopes, tables, strict=True):
+        table = _read_table(words, factor, [sizes[variable] for variable in scope], logarithms)
+        written.append(
+            _WrittenTable(scope=scope, scores=table, scope_comment=scope_comment, table_comment=table_comment)
+        )
+    bayes = words.words[0].upper() == "BAYES"
+    if order is None and (sign := _other_writer(written, bayes)):
+        raise ValueError(
+            f"{path} may not be in the UAI order: {sign} to read it so, or order='uai' to have the last "
+            "variable change fastest."
+        )
+    for entry in written:
+        scope = entry.scope
+        table = entry.read_as(order or "uai", bayes)
         if len(scope) > 1:
             factors.append((scope, table))
         else:
@@ -133,9 +148,9 @@ def _read(
             node_scores[variable, : sizes[variable]] += table
     words.finish(f"the last of its {len(scopes)} tables")
 
-    observed = (
-        evidence if isinstance(evidence, Mapping) else {} if evidence is None else _read_evidence(evidence)
-    )
+    if evidence is None:
+        return node_scores, factors
+    observed = evidence if isinstance(evidence, Mapping) else _read_evidence(evidence)
     for variable, value in observed.items():
         if variable not in range(len(sizes)):
             raise ValueError(f"The evidence names variable {variable!r}, outside 0 to {len(sizes) - 1}.")
@@ -145,23 +160,59 @@ def _read(
     return node_scores, factors
 
 
+class _WrittenTable(NamedTuple):
+    """A factor as a file has it.
+
+    Attributes:
+        scope: Its variables. In a BAYES file the last is the child.
+        scores: Its logarithms, read as if the last variable changed fastest.
+        scope_comment: What follows its variables. pyAgrum names the child there.
+        table_comment: What follows its size. pyAgrum lists MARKOV variables there, the fastest first.
+    """
+
+    scope: Scope
+    scores: np.ndarray
+    scope_comment: str | None
+    table_comment: str | None
+
+    def listed_axes(self) -> list[int] | None:
+        """Return the axes in the order of pyAgrum's comment, if there is one."""
+        if not _VARIABLES.fullmatch(comment := self.table_comment or ""):
+            return None
+        listed = [int(variable) for variable in comment.strip("{}").split(",")]
+        return [*map(self.scope.index, listed)] if sorted(listed) == sorted(self.scope) else None
+
+    def read_as(self, order: str, bayes: bool) -> np.ndarray:
+        """Return the scores with an axis for each variable of the scope."""
+        slowest_first = list(range(len(self.scope)))
+        if order == "pgmpy" and bayes:
+            slowest_first.reverse()
+        elif order == "pyagrum" and bayes:
+            slowest_first[:-1] = slowest_first[-2::-1]
+        elif order == "pyagrum" and len(self.scope) > 1:
+            if (listed := self.listed_axes()) is None:
+                raise ValueError(f"The table over {list(self.scope)} lacks pyAgrum's comment on its order.")
+            slowest_first = listed[::-1]
+        written = self.scores.reshape([self.scores.shape[axis] for axis in slowest_first])
+        return written.transpose(np.argsort(slowest_first).tolist())
+
+
 class _Words:
     """A file's words, taken in order. Errors name the file and the line."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.position = 0
-        parts = [line.partition("#") for line in read_lines(path)]
-        lines = [text.lstrip() for text, _, _ in parts]
-        self.lines = [[] if line.startswith("c") else line.split() for line in lines]
-        self.words = [word for line in self.lines for word in line]
-        # The comment that follows a word on its line, by the number of words up to there.
-        ends = itertools.accumulate(map(len, self.lines))
-        self.comments = {
-            end: comment.strip()
-            for end, line, (_, _, comment) in zip(ends, self.lines, parts, strict=True)
-            if line and comment
-        }
+        self.lines = []
+        self.words: list[str] = []
+        self.comments = {}  # The comment that ends a line, by the number of words up to there.
+        for line in read_lines(path):
+            text, _, comment = line.partition("#")
+            words = [] if text.lstrip().startswith("c") else text.split()
+            self.lines.append(words)
+            self.words += words
+            if words and comment:
+                self.comments[len(self.words)] = comment.strip()
 
     def take(self, count: int, what: str) -> list[str]:
         if self.position + count > len(self.words):
@@ -188,9 +239,7 @@ class _Words:
         return ValueError(f"{self.path}, line {line}: {message}")
 
 
-def _read_preamble(
-    words: _Words, pairwise: bool
-) -> tuple[list[int], list[tuple[int, ...]], list[str | None]]:
+def _read_preamble(words: _Words, pairwise: bool) -> tuple[list[int], list[Scope], list[str | None]]:
     """Return each variable's number of labels, each factor's variables, and any comment after those."""
     [kind] = words.take(1, "the header")
     if kind.upper() not in ("MARKOV", "BAYES"):
@@ -216,7 +265,7 @@ def _read_preamble(
     return sizes, scopes, comments
 
 
-def _read_table(words: _Words, factor: int, shape: list[int], as_score: Callable[[str], float]) -> np.ndarray:
+def _read_table(words: _Words, factor: int, shape: list[int], logarithms: bool) -> np.ndarray:
     """Return the log of a factor's table, in which the last variable changes fastest."""
     count = words.integer(f"the size of table {factor}")
     if count != math.prod(shape):
@@ -224,33 +273,26 @@ def _read_table(words: _Words, factor: int, shape: list[int], as_score: Callable
     logs = []
     for position, word in enumerate(words.take(count, f"table {factor}"), start=1):
         try:
-            logs.append(as_score(word))
-        except ValueError as error:
-            raise words.error(f"table {factor} holds {error}", count - position) from None
+            score = float(word) if logarithms else _log(word)
+        except (ValueError, decimal.InvalidOperation):
+            raise words.error(f"table {factor} holds {word!r}, not a number.", count - position) from None
+        if not score < math.inf:
+            rule = (
+                "logarithms must be finite or -inf"
+                if logarithms
+                else "entries must be finite and not negative. Name a file of logs *.LG"
+            )
+            raise words.error(f"table {factor} holds {word}; {rule}.", count - position)
+        logs.append(score)
     return np.reshape(logs, shape)
 
 
-def _score(word: str) -> float:
-    """Read a logarithm."""
-    try:
-        if (score := float(word)) < math.inf:
-            return score
-    except ValueError:
-        raise ValueError(f"{word!r}, not a number.") from None
-    raise ValueError(f"{word}; logarithms must be finite or -inf.")
-
-
 def _log(word: str) -> float:
-    """Return the log of a number as it is written, even if float64 cannot hold the number itself."""
-    try:
-        if sys.float_info.min <= (entry := float(word)) < math.inf:
-            return math.log(entry)
-        exact = decimal.Decimal(word)
-    except (ValueError, decimal.InvalidOperation):
-        raise ValueError(f"{word!r}, not a number.") from None
-    if not exact.is_finite() or exact < 0:
-        raise ValueError(f"{word}; entries must be finite and not negative. Name a file of logs *.LG.")
-    return float(exact.ln(decimal.Context(prec=20)))
+    """Return the log of a number as it is written, even if float64 cannot hold it. A negative one gives NaN."""
+    entry = float(word)
+    if sys.float_info.min <= entry < math.inf:
+        return math.log(entry)
+    return float(decimal.Decimal(word).ln(decimal.Context(prec=20, traps=[])))
 
 
 def _read_evidence(path: Path) -> dict[int, int]:
@@ -280,3 +322,26 @@ def _read_evidence(path: Path) -> dict[int, int]:
             raise words.error(f"variable {variable} is set to both {observed[variable]} and {value}.")
     words.finish(f"its {count} observed variables")
     return observed
+
+
+def _other_writer(tables: list[_WrittenTable], bayes: bool) -> str | None:
+    """Describe any sign that another tool wrote the tables, and name the `order` that reads them."""
+    joint = [table for table in tables if len(table.scope) > 1]
+
+    def normalised(order: str) -> bool:
+        sums = (np.exp(table.read_as(order, bayes).clip(max=1)).sum(-1) for table in joint)
+        return all(abs(total - 1).max() < 0.02 for total in sums)
+
+    if not bayes:
+        if any(table.listed_axes() for table in joint):
+            return (
+                "it has pyAgrum's comments, which give each table an order of its own. Pass order='pyagrum'"
+            )
+    elif not normalised("uai") and normalised("pgmpy"):
+        return "its tables sum to 1 only with the child first. Pass order='pgmpy'"
+    elif all(table.scope_comment for table in tables) and any(len(table.scope) > 2 for table in joint):
+        return (
+            "it has a comment after each factor, like pyAgrum's, whose first parent is fastest. "
+            "Pass order='pyagrum'"
+        )
+    return None

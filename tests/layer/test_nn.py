@@ -119,9 +119,13 @@ def test_each_example_may_have_its_own_edges_and_weights():
 def test_the_default_is_the_exact_crf_on_chains_and_shearer_on_other_input():
     crf, exact, relaxed = (layer(entropy=h) for h in (None, dalcrf.TreeReweighted(), dalcrf.Shearer()))
     assert crf.entropy is None
-    np.testing.assert_array_equal(crf(LOGITS), exact(LOGITS))
-    np.testing.assert_array_equal(crf(LOGITS.reshape(8, 3), edges=CHAINS), relaxed(LOGITS).reshape(8, 3))
-    np.testing.assert_array_equal(crf(LOGITS.reshape(2, 2, 2, 3)), relaxed(LOGITS.reshape(2, 2, 2, 3)))
+    for default, chosen in [
+        (crf(LOGITS), exact(LOGITS)),
+        (crf(LOGITS.reshape(8, 3), edges=CHAINS), relaxed(LOGITS).reshape(8, 3)),
+        (crf(LOGITS.reshape(2, 2, 2, 3)), relaxed(LOGITS.reshape(2, 2, 2, 3))),
+    ]:
+        # On a GPU, scatter-adds have no fixed order, so two solves need not agree in the last bit.
+        np.testing.assert_allclose(default, chosen, rtol=0, atol=1e-6)
 
 
 def test_a_traced_edge_cannot_reach_into_the_next_example():

@@ -137,7 +137,8 @@ def test_lattices_match_the_model_on_the_builders_graph(shape, connectivity):
 def test_contrast_reads_a_list_of_palette_images_as_colours():
     crf, images = layer(num_edge_features=2), RNG.integers(256, size=(2, 2, 2, 3), dtype=np.uint8)
     logits, photos = LOGITS.reshape(2, 2, 2, 3), [PIL.Image.fromarray(image).quantize() for image in images]
-    np.testing.assert_array_equal(crf(logits, contrast=photos), crf(logits, contrast=images))
+    # On a GPU, scatter-adds have no fixed order, so two solves need not agree in the last bit.
+    np.testing.assert_allclose(crf(logits, contrast=photos), crf(logits, contrast=images), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ def test_a_traced_edge_type_out_of_range_is_invalid(pairwise):
 
 @pytest.mark.parametrize("large", [12, 13], ids=["in turns", "together"])
 def test_a_traced_batch_of_images_agrees_with_cvxpy(monkeypatch, large):
-    monkeypatch.setattr("dalcrf._layer.examples.LARGE", large)
+    monkeypatch.setattr("dalcrf._layer.solving.LARGE", large)
     crf = layer(pairwise="potts", num_edge_features=2, tolerance=1e-6)
     logits, labels, images = LOGITS.reshape(2, 2, 2, 3), LABELS.reshape(2, 2, 2), RNG.random((2, 2, 2))
     graph = dalcrf.batch([dalcrf.grid(image, contrast=True) for image in images])
