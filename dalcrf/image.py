@@ -29,6 +29,7 @@ from dalcrf._images.pixels import (
     check_finite,
     check_plane,
     clip_outliers,
+    place,
     similarity,
 )
 from dalcrf._method.entropies import Shearer

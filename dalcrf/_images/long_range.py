@@ -165,7 +165,7 @@ def _pooled(members: Array, rows: Array, otherwise: Tensor) -> Array:
     return (_product(rows.T, members).T + _TRACE * otherwise) / (members.sum(0)[:, None] + _TRACE)
 
 
-def _blurred(planes: Array, row: _Row, spacing: Array) -> Array:
+def _blurred(planes: Tensor, row: _Row, spacing: Array) -> Array:
     """Apply a binomial filter whose deviation is the finest spacing, along every axis of [labels, pixels]."""
     size = planes.shape[1]
     for axis, margin in enumerate(row.margins):  # In this order, the padding that each axis reads is still 0.

@@ -58,8 +58,9 @@ class Batch:
     def __init__(self, logits: Tensor, options: dict, *names: str) -> None:
         if not 2 <= logits.ndim <= (3 if "edges" in options else 5):
             raise ValueError(
-                f"logits has shape {list(logits.shape)}, but must be chains [batch, length, K], grids [batch, "
-                "height, width, K], volumes [batch, depth, height, width, K], or with edges [batch, nodes, K]."
+                f"logits has shape {list(logits.shape)}, but must be chains [batch, length, K], grids "
+                "[batch, height, width, K], volumes [batch, depth, height, width, K], or with edges "
+                "[batch, nodes, K]."
             )
         self.shape = shape = logits.shape[:-1]
         self.is_chains = len(shape) <= 2 and "edges" not in options
@@ -199,7 +200,7 @@ class Batch:
         scores = products(namespace(weights).where(forbidden, 0, weights), graph)
         if surely(~forbidden.any()):
             return scores
-        present = graph.replace(edge_features=(graph.edge_features != 0).astype(weights.dtype))
+        present = graph.replace(edge_features=(as_array(graph.edge_features) != 0).astype(weights.dtype))
         blocked = products(forbidden.astype(weights.dtype), present) > 0
         # NaN marks invalid input, so it stays.
         return namespace(scores).where(blocked & (scores == scores), -np.inf, scores)

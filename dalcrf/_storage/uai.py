@@ -288,7 +288,7 @@ def _read_table(words: _Words, factor: int, shape: list[int], logarithms: bool) 
 
 
 def _log(word: str) -> float:
-    """Return the log of a number as it is written, even if float64 cannot hold it. A negative one gives NaN."""
+    """Return the log of a number as written, even if float64 cannot hold it. A negative one gives NaN."""
     entry = float(word)
     if sys.float_info.min <= entry < math.inf:
         return math.log(entry)
