@@ -13,8 +13,6 @@ from dalcrf._data.shapes import EdgeList, Mask, PerClique, Tensor
 
 Shape = tuple[int, ...]
 Bands = Float[Tensor, "*image bands"]
-
-
 Pixels = Float[Tensor, "nodes bands"]
 
 GOLDEN = (5**0.5 - 1) / 2

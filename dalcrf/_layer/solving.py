@@ -157,7 +157,7 @@ def _chain_rule(logits: Array, observed: Array, tables: Array, live: Array, weig
     if tables.shape[2] == 1:
         tables = jnp.broadcast_to(tables.T, (len(joined), *tables.T.shape))
     else:
-        tables = tables.reshape(*tables.shape[:2], *joined.T.shape).T
+        tables = jnp.where(joined.T, tables.reshape(*tables.shape[:2], *joined.T.shape), 0).T
     after = _messages(free[::-1], tables[::-1], joined[::-1])[::-1]
     context = _messages(clamped, tables.mT, joined) + after
     losses = jax.nn.logsumexp(context + free, 2) - jax.nn.logsumexp(context + clamped, 2)
@@ -172,8 +172,8 @@ def _messages(nodes: Array, tables: Array, joined: Array) -> Array:
 
     def step(received: Array, edge: tuple) -> tuple[Array, Array]:
         scores, table, live = edge
-        sums = jax.nn.logsumexp((received + scores)[..., None] + jnp.where(live[:, None, None], table, 0), 1)
-        sent = finite(_max_normalised(sums))
+        sums = jax.nn.logsumexp((received + scores)[..., None] + table, 1)
+        sent = jnp.where(live[:, None], finite(_max_normalised(sums)), 0)
         return sent, sent
 
     first = jnp.zeros(nodes.shape[1:], nodes.dtype)

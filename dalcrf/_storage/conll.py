@@ -2,12 +2,11 @@
 
 import csv
 import itertools
-import os
 import re
 from collections.abc import Iterator
 
 from dalcrf._data.public import public
-from dalcrf._storage.text import read_lines
+from dalcrf._storage.text import FilePath, read_lines
 
 Row = tuple[str, ...]
 Rows = dict[int, Row]
@@ -19,7 +18,7 @@ _METADATA = re.compile(r"# *[\w.-]+ = |#(begin|end) document")
 
 @public("dalcrf.io")
 def read_conll(
-    path: str | os.PathLike[str],
+    path: FilePath,
     *,
     encoding: str = "utf-8",
     delimiter: str | None = None,
@@ -103,7 +102,7 @@ def _columns(line: str, separator: str, quoted: bool) -> Row:
     return tuple(cell.strip(" ") or cell for cell in cells)
 
 
-def _refuse_spreadsheet(path: str | os.PathLike[str], lines: list[str], separator: str) -> None:
+def _refuse_spreadsheet(path: FilePath, lines: list[str], separator: str) -> None:
     """Raise if every line is a row of a spreadsheet, which plain splitting would misread."""
     for delimiter in (",", ";", "\t") if lines else ():
         if delimiter == separator:
@@ -130,7 +129,7 @@ def _has_own_columns(lines: list[str], delimiter: str) -> bool:
     return all(" " in line and not line.split(" ")[0].endswith(delimiter) for line in lines)
 
 
-def _comments(path: str | os.PathLike[str], lines: dict[int, str], rows: Rows) -> Iterator[int]:
+def _comments(path: FilePath, lines: dict[int, str], rows: Rows) -> Iterator[int]:
     """Yield the lines that start with `#` and are no tokens. Only those around a sentence can be comments."""
     marked = {number for number, line in lines.items() if line.startswith("#")}
     if not marked:

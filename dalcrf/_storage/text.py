@@ -7,12 +7,12 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+FilePath = str | os.PathLike[str]
+
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
 
 
-def read_lines(
-    path: str | os.PathLike[str], encoding: str = "utf-8", advice: str = "Save it as UTF-8"
-) -> list[str]:
+def read_lines(path: FilePath, encoding: str = "utf-8", advice: str = "Save it as UTF-8") -> list[str]:
     """Read text with any line ends. A name that ends in .gz or .xz is unpacked."""
     try:
         with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rt", encoding=encoding) as file:
@@ -29,7 +29,7 @@ def read_lines(
         ) from error
 
 
-def format_suffix(path: str | os.PathLike[str]) -> str:
+def format_suffix(path: FilePath) -> str:
     """Return the last suffix that is not that of a compression, in lower case."""
     name = Path(Path(path).name.lower())
     return Path(name.stem).suffix if name.suffix in _OPENERS else name.suffix

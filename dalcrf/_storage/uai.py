@@ -3,7 +3,6 @@
 import collections
 import decimal
 import math
-import os
 import re
 import sys
 from collections.abc import Mapping
@@ -15,11 +14,10 @@ from jaxtyping import Float, Int
 from dalcrf._data.factors import Table, require_table_size
 from dalcrf._data.memory import require_memory
 from dalcrf._data.public import public
-from dalcrf._storage.text import format_suffix, read_lines
+from dalcrf._storage.text import FilePath, format_suffix, read_lines
 
 Scope = tuple[int, ...]
-Path = str | os.PathLike[str]
-Evidence = Path | Mapping[int, int] | None
+Evidence = FilePath | Mapping[int, int] | None
 
 _ORDERS = ("uai", "pgmpy", "pyagrum")
 _VARIABLES = re.compile(r"\{\d+(, \d+)*\}")
@@ -27,7 +25,7 @@ _VARIABLES = re.compile(r"\{\d+(, \d+)*\}")
 
 @public("dalcrf.io")
 def read_uai(
-    path: Path, *, evidence: Evidence = None, order: str | None = None
+    path: FilePath, *, evidence: Evidence = None, order: str | None = None
 ) -> tuple[
     Float[np.ndarray, "nodes labels"], Float[np.ndarray, "edges labels labels"], Int[np.ndarray, "edges 2"]
 ]:
@@ -54,7 +52,7 @@ def read_uai(
     Example:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.Path(folder, "pair.uai")
+        ...     path = pathlib.FilePath(folder, "pair.uai")
         ...     _ = path.write_text("MARKOV  2  2 2  1  2 0 1  4  1 0 1 1")
         ...     node_scores, edge_scores, edges = read_uai(path, evidence={1: 0})
         >>> node_scores.tolist(), edge_scores.tolist(), edges.tolist()
@@ -74,7 +72,7 @@ def read_uai(
 
 @public("dalcrf.io")
 def read_factors(
-    path: Path, evidence: Evidence = None, *, order: str | None = None
+    path: FilePath, evidence: Evidence = None, *, order: str | None = None
 ) -> tuple[Float[np.ndarray, "nodes labels"], list[Table]]:
     """Read any MARKOV or BAYES network, as node scores and `factors` for `dalcrf.infer` and `dalcrf.decode`.
 
@@ -84,7 +82,7 @@ def read_factors(
     Example:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.Path(folder, "triple.uai")
+        ...     path = pathlib.FilePath(folder, "triple.uai")
         ...     _ = path.write_text("MARKOV  3  2 2 2  1  3 0 1 2  8  1 2 2 1 2 1 1 2")
         ...     node_scores, factors = read_factors(path)
         >>> factors[0].nodes.tolist(), factors[0].shape
@@ -106,7 +104,7 @@ def read_factors(
 
 
 def _read(
-    path: Path, evidence: Evidence, order: str | None, *, pairwise: bool
+    path: FilePath, evidence: Evidence, order: str | None, *, pairwise: bool
 ) -> tuple[np.ndarray, list[tuple[Scope, np.ndarray]]]:
     """Return the node scores, and the variables and scores of each factor over two or more."""
     if order not in (None, *_ORDERS):
@@ -200,7 +198,7 @@ class _WrittenTable(NamedTuple):
 class _Words:
     """A file's words, taken in order. Errors name the file and the line."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: FilePath) -> None:
         self.path = path
         self.position = 0
         self.lines = []
@@ -295,7 +293,7 @@ def _log(word: str) -> float:
     return float(decimal.Decimal(word).ln(decimal.Context(prec=20, traps=[])))
 
 
-def _read_evidence(path: Path) -> dict[int, int]:
+def _read_evidence(path: FilePath) -> dict[int, int]:
     """Read `count variable value ...`, which older files put after a count of samples."""
     words = _Words(path)
     if words.words[:1] == ["0"]:  # Merlin's files switch their evidence off so, and keep its pairs.
