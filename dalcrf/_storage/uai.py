@@ -52,7 +52,7 @@ def read_uai(
     Example:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.FilePath(folder, "pair.uai")
+        ...     path = pathlib.Path(folder, "pair.uai")
         ...     _ = path.write_text("MARKOV  2  2 2  1  2 0 1  4  1 0 1 1")
         ...     node_scores, edge_scores, edges = read_uai(path, evidence={1: 0})
         >>> node_scores.tolist(), edge_scores.tolist(), edges.tolist()
@@ -82,7 +82,7 @@ def read_factors(
     Example:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.FilePath(folder, "triple.uai")
+        ...     path = pathlib.Path(folder, "triple.uai")
         ...     _ = path.write_text("MARKOV  3  2 2 2  1  3 0 1 2  8  1 2 2 1 2 1 1 2")
         ...     node_scores, factors = read_factors(path)
         >>> factors[0].nodes.tolist(), factors[0].shape
