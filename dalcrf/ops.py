@@ -57,7 +57,7 @@ def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, 
     edges = as_edges(edges, count)
     tables = _with_shape(edge_tables, len(edges), labels, labels)
     sums = jnp.stack([tables.sum(2), tables.sum(1)], 1)
-    return jnp.where(edges[..., None] >= 0, sums - at_nodes(nodes, edges), 0)
+    return jnp.where(edges[..., None] >= 0, sums - at_nodes(as_array(nodes), edges), 0)
 
 
 @usual_settings()
@@ -65,7 +65,7 @@ def consistency_adjoint(multipliers: Any, edges: Any, num_nodes: int) -> tuple[A
     """Apply Aᵀ to multipliers [edges, 2, K], giving node tables and edge tables."""
     edges = as_edges(edges, num_nodes)
     multipliers = jnp.where(edges[..., None] >= 0, jnp.asarray(multipliers), 0)
-    on_nodes = -jax.ops.segment_sum(multipliers, edges, num_nodes)
+    on_nodes = jnp.zeros((num_nodes, multipliers.shape[2]), multipliers.dtype).at[edges].add(-multipliers)
     return on_nodes, multipliers[:, 0, :, None] + multipliers[:, 1, None]
 
 
