@@ -10,8 +10,8 @@ from dalcrf._data.graph import Graph, links
 from dalcrf._data.segments import components
 from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar
 from dalcrf._data.sparse import SparseRows
-from dalcrf._elimination.engine import ExactEngine, is_small, live_edges
-from dalcrf._elimination.width import wide_nodes
+from dalcrf._elimination.engine import ExactEngine, is_small
+from dalcrf._elimination.pieces import live_edges, wide_nodes
 from dalcrf._forests.engine import ForestEngine
 from dalcrf._idal.base import CliqueSolver
 from dalcrf._idal.engine import CliqueEngine

@@ -30,7 +30,7 @@ from dalcrf._data.scores import max_normalised_rows
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
 from dalcrf._data.sparse import Rows, SparseRows
-from dalcrf._elimination.width import spread_over_components, with_loops
+from dalcrf._elimination.pieces import spread_over_components, with_loops
 from dalcrf._forests.host_chains import best_on_chains, sum_over_chains
 from dalcrf._method.entropies import Exact, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy

@@ -7,8 +7,7 @@ import numpy as np
 from dalcrf._data.arrays import as_array, is_traced, namespace, possibly
 from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.shapes import EdgeList, Mask, Scopes, Tensor
-from dalcrf._elimination.engine import live_edges
-from dalcrf._elimination.width import wide_nodes
+from dalcrf._elimination.pieces import live_edges, wide_nodes
 
 # A fit finds the marginals some fifty times, and a prediction once. So a prediction can afford a wider graph.
 _ENTRIES_TO_PREDICT = 2**28

@@ -1,75 +1,121 @@
-"""A search near a labelling, in the components where it is not known to be the best."""
+"""Local moves that improve a labelling: annealing of single nodes, and the splicing of two labellings."""
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from dalcrf._data.arrays import as_array, pad_rows, surely
-from dalcrf._data.segments import median_by
-from dalcrf._data.shapes import Count, Labels, Mask, Seed
-from dalcrf._decoding.moves import move_nodes, spliced
+from dalcrf._data.arrays import as_array, is_traced, namespace, pad_rows
+from dalcrf._data.scores import FORBIDDEN, cliques_first, finite
+from dalcrf._data.segments import components, median_by, sum_by
+from dalcrf._data.shapes import Count, Flag, Labels, Mask, PerClique, Seed, Tensor
+from dalcrf._decoding.stopping import StoppingRule
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import buckets
-from dalcrf._runtime.backends import Backend
 
 _WORK, _ROUNDS = 4e7, 20_000  # Annealing reads at most this many scores, in this many rounds.
 _FEWEST, _MOST, _LENGTH = 8, 64, 250  # It spreads them over so many attempts, of this length if it can.
 _HEAT = 0.5  # Its first temperature, in units of what a typical node would lose by changing.
-_PENALTY = 100  # A loss of this many times the component's scale is a constraint, and sets no temperature.
-_BARRIERS = 10, 1000  # What a forbidden pair costs in that scale, in one attempt and in the next.
+_PENALTY = 100  # A loss of this many of the component's units is a constraint, and sets no temperature.
+_LOW_BARRIER, _HIGH_BARRIER = 10, 1000  # The units that a forbidden pair costs, in alternate attempts.
+_MAX_POLISH = 200  # The most rounds at temperature 0.
 
 
-def anneal(
-    backend: Backend,
-    scores: Scores,
-    components: Labels,
-    scale: Labels,
-    wanted: Mask,
-    labels: Labels,
-    seed: Seed,
-) -> Labels:
-    """Improve the labels of the `wanted` nodes, which are whole components. `scale` is each node's."""
+def anneal(rule: StoppingRule, unit: Tensor, wanted: Mask, labels: Labels, seed: Seed) -> Labels:
+    """Improve the labels of the `wanted` nodes, which are whole components. `unit` is each component's."""
+    backend = rule.backend
     xp = backend.xp
+    scores = rule.scores
     scores = scores.replace(live=scores.live & wanted[scores.ends[:, 0]])
     nodes = backend.positions(wanted)
     edges = backend.positions(scores.live)
-    rounds = int(min(_WORK / max((len(nodes) + len(edges)) * scores.nodes.shape[1], 1), _ROUNDS))
-    if rounds < 10 * _FEWEST or surely(~wanted.any()):
+    sizes = [len(nodes), len(edges)]
+    rounds = int(min(_WORK / max(sum(sizes) * scores.nodes.shape[1], 1), _ROUNDS))
+    if rounds < 10 * _FEWEST or not len(nodes):
         return labels
-    sizes = buckets(len(nodes), len(edges)) if backend.bucketed else [len(nodes), len(edges)]
-    # A component takes the number of one of its nodes.
-    own = (
-        pad_rows(x, sizes[0])
-        for x in (xp.searchsorted(nodes, components[nodes]), scale[nodes], labels[nodes])
-    )
+    if backend.bucketed:
+        sizes = buckets(*sizes)
     attempts = min(max(rounds // _LENGTH, _FEWEST), _MOST)
-    counts = (attempts * wanted.any()).astype(np.int32), np.int32(rounds // attempts)
-    found = as_array(backend.call(_attempts, scores.part(nodes, edges).padded(*sizes), *own, *counts, seed))
-    return xp.where(
-        wanted, found[xp.searchsorted(nodes, np.arange(len(labels))).clip(0, len(nodes) - 1)], labels
+    owners = rule.components[nodes]
+    # A component takes the number of one of its nodes.
+    per_node = xp.searchsorted(nodes, owners), unit[owners], labels[nodes]
+    annealed = backend.call(
+        _attempts,
+        scores.part(nodes, edges).padded(*sizes),
+        *(pad_rows(values, sizes[0]) for values in per_node),
+        (attempts * wanted.any()).astype(np.int32),
+        np.int32(rounds // attempts),
+        seed,
     )
+    place = np.searchsorted(nodes, np.arange(len(labels))).clip(0, len(nodes) - 1)
+    return xp.where(wanted, as_array(annealed)[place], labels)
 
 
 def _attempts(
-    scores: Scores,
-    components: Labels,
-    scale: Labels,
-    labels: Labels,
-    attempts: Count,
-    rounds: Count,
-    seed: Seed,
-) -> Labels:
+    scores: Scores, owners: Array, unit: Array, labels: Array, attempts: Count, rounds: Count, seed: Seed
+) -> Array:
     """Heat the labels several times, enough to shake a typical node loose. Keep what gains."""
-    local = scores.given(labels, _BARRIERS[0] * scale)
-    count = len(labels)
+    local = _local_scores(scores, labels, _LOW_BARRIER * unit)
     losses = local.max(1, keepdims=True) - local
-    grip = losses.min(1, where=(losses > 0) & (losses < _PENALTY * scale[:, None]), initial=jnp.inf)
-    heat = _HEAT * jnp.nan_to_num(median_by(components, grip, count), posinf=0)[components, None]
+    grip = losses.min(1, where=(losses > 0) & (losses < _PENALTY * unit[:, None]), initial=jnp.inf)
+    temperature = _HEAT * jnp.nan_to_num(median_by(owners, grip, len(labels)), posinf=0)[owners, None]
+    entries = jnp.arange(local.size, dtype=jnp.uint32).reshape(local.shape)
 
-    def attempt(index: Count, best: Labels) -> Labels:
-        penalty = jnp.where(index % 2, *_BARRIERS[::-1]) * scale
-        found = move_nodes(scores, best, heat, penalty, rounds, scramble(seed[1] + index.astype(np.uint32)))
-        return spliced(scores, best, found)
+    def attempt(index: Count, best: Array) -> Array:
+        """Cool down to 0 in `rounds` rounds, and then move nodes while any one gains."""
+        penalty = jnp.where(index % 2, _HIGH_BARRIER, _LOW_BARRIER) * unit
+        first_salt = scramble(seed[1] + index.astype(np.uint32))
+
+        def move(carry: tuple[Array, Count, Flag]) -> tuple[Array, Count, Flag]:
+            labels, turn, _ = carry
+            heat = temperature * jnp.maximum(rounds - turn, 0) / jnp.maximum(rounds, 1)
+            salt = first_salt + turn.astype(jnp.uint32)
+            uniform = ((scramble(entries ^ scramble(~salt)) >> 9).astype(unit.dtype) + 0.5) / 2**23
+            local = _local_scores(scores, labels, penalty) - heat * jnp.log(-jnp.log(uniform))
+            wanting = local.max(1) > jnp.take_along_axis(local, labels[:, None], 1)[:, 0]
+            moved = jnp.where(_leaders(scores, wanting, salt), local.argmax(1).astype(jnp.int32), labels)
+            return moved, turn + 1, turn < rounds + _MAX_POLISH * wanting.any()
+
+        annealed, _, _ = lax.while_loop(lambda carry: carry[2], move, (best, jnp.int32(0), True))
+        return spliced(scores, best, annealed)
 
     return lax.fori_loop(np.int32(0), attempts, attempt, labels)
+
+
+def _local_scores(scores: Scores, labels: Array, penalty: Array) -> Array:
+    """Score each node's labels against its neighbours'. A forbidden pair costs the node's `penalty`."""
+    seen = cliques_first(scores.pairs.given(labels[scores.ends].T))
+    seen = jnp.where(seen > FORBIDDEN / 2, seen, -penalty[scores.ends][..., None])
+    return scores.nodes.at[scores.ends].add(jnp.where(scores.live[:, None, None], seen, 0))
+
+
+def _leaders(scores: Scores, wanting: Array, salt: Array) -> Array:
+    """Choose at random among the `wanting` nodes a set with no two neighbours, which can all move at once."""
+    rank = scramble(jnp.arange(len(wanting), dtype=jnp.uint32) ^ scramble(salt))[scores.ends]
+    beaten = (scores.live & wanting[scores.ends].all(1))[:, None] & (rank < rank[:, ::-1])
+    return wanting & (jnp.zeros(len(wanting), jnp.int32).at[scores.ends].add(beaten) == 0)
+
+
+def spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
+    """Take the new labels in each connected region where they differ from the old and score more."""
+    if is_traced(scores, old, new):
+        return jnp.where(_gains(scores, old, new) > 0, new, old)
+    # Late in a search few labels differ, and the rest of the graph need not be read.
+    involved = old != new
+    edges = np.flatnonzero(np.logical_or(*map(involved.take, scores.ends.T)) & scores.live)
+    involved[scores.ends[edges]] = True
+    nodes = np.flatnonzero(involved)
+    involved[nodes] = _gains(scores.part(nodes, edges), old[nodes], new[nodes]) > 0
+    return np.where(involved, new, old)
+
+
+def _gains(scores: Scores, old: Labels, new: Labels) -> PerClique:
+    """Return for each node what the new labels gain in its region."""
+    changed = (old != new)[scores.ends]
+    region = components(scores.ends, scores.live & changed.all(1), len(old))
+    on_nodes, on_edges = (
+        finite(after) - finite(before)
+        for after, before in zip(scores.terms(new), scores.terms(old), strict=True)
+    )
+    owners = region[namespace(changed).where(changed[:, 0], *scores.ends.T)]
+    return (sum_by(region, on_nodes, len(old)) + sum_by(owners, on_edges, len(old)))[region]

@@ -11,29 +11,28 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import as_array, namespace, pad_rows, surely
+from dalcrf._data.arrays import as_array, is_traced, pad_rows, possibly
 from dalcrf._data.graph import at_nodes
 from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar
+from dalcrf._data.segments import sum_by
+from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Tensor
 from dalcrf._decoding.annealing import anneal
-from dalcrf._decoding.incumbent import SMALL, StoppingRule, Verdict
-from dalcrf._decoding.search import Solutions, eliminate, search
+from dalcrf._decoding.search import Incumbent, eliminate, search
 from dalcrf._decoding.sequential import Watch, pass_in_order
+from dalcrf._decoding.stopping import SMALL, StoppingRule
 from dalcrf._decoding.wavefront import Diagonals, diagonals
-from dalcrf._elimination.engine import ExactEngine, is_small, scores_of
-from dalcrf._elimination.passes import best_labelling
+from dalcrf._elimination.engine import is_small, scores_of
+from dalcrf._elimination.passes import draw
+from dalcrf._elimination.pieces import find_loops
+from dalcrf._elimination.plan import plan_elimination
 from dalcrf._forests.passes import best_labels
 from dalcrf._forests.schedule import Schedule, ordered_scores, schedule
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task
 from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Request, Wanted
+from dalcrf._runtime.engine import Request
 from dalcrf._runtime.solver import Status
-
-_CONVERGED, _STALLED = np.int32(Status.CONVERGED), np.int32(Status.STALLED)
-_BRIEF, _PER_ENTRY = 0.03, 5e-7  # The seconds that messages may take: at least, and for each pair's score.
 
 
 class Plan(NamedTuple):
@@ -42,7 +41,7 @@ class Plan(NamedTuple):
     Attributes:
         schedule: It covers at least the components with no loop. None if those are known to have no edge.
         diagonals: The order of the other components, if they are images.
-        components: A number for each node's.
+        components: The number of each node's component.
         looped: Whether each node's component has a loop. None if it is known that none has.
     """
 
@@ -54,9 +53,11 @@ class Plan(NamedTuple):
 
 
 class Best(NamedTuple):
-    """A labelling, and a `bound` unless it is `exact`.
+    """What decoding found.
 
     Attributes:
+        bound: No labelling scores more.
+        exact: Whether the task is a forest, so that the labelling's own score is the bound.
         optimal: Whether every component's bound proves its labels best.
         infeasible: Marks a node of each component that allows nothing.
     """
@@ -70,31 +71,42 @@ class Best(NamedTuple):
     status: Count
 
 
+class Verdict(NamedTuple):
+    """What holds for each node's component.
+
+    Attributes:
+        converged: Its gap meets the tolerance.
+        optimal: Its gap is only rounding.
+    """
+
+    converged: Mask
+    optimal: Mask
+    worth_eliminating: Mask
+    worth_searching: Mask
+
+
 def make_plan(backend: Backend, task: Task) -> Plan:
     """Order a max-normalised task. Images are recognised by their edges, if those are concrete."""
-    own = [
-        array.size // array.shape[-1]
-        for array in jax.tree.leaves(task.groups[0].scores)
-        if array.shape[-1] > 1
-    ]
-    nodes = task.num_nodes
-    edges = task.edges
-    places = diagonals(edges, nodes, max([task.num_labels, *own])) if namespace(edges) is np else None
+    per_edge = [array[..., 0].size for array in jax.tree.leaves(task.groups[0].scores) if array.shape[-1] > 1]
+    entries = max([task.num_labels, *per_edge])
+    places = None if is_traced(task.edges) else diagonals(task.edges, task.num_nodes, entries)
     if places is None:
-        scores, plan = ordered_scores(backend, task)
-        return Plan(scores, plan, None, plan.root, None if plan.forest else ~plan.in_trees())
+        scores, order = ordered_scores(backend, task)
+        looped = None if order.forest else ~order.in_trees()
+        return Plan(scores=scores, schedule=order, diagonals=None, components=order.root, looped=looped)
     scores = Scores.of(task).padded(*task.padded_sizes(backend.bucketed)[:2])
     size = len(scores.nodes)
-    firsts = scores.ends[:, 0]
-    owner = components(scores.ends, scores.live, size)
-    surplus = sum_by(firsts, scores.live.astype(np.int32), size) - 1
-    looped = (sum_by(owner, surplus, size) >= 0)[owner]
-    in_trees = scores.live & ~looped[firsts]
-    trees = (
-        None if surely(~in_trees.any()) else schedule(scores.ends, in_trees, size, shared=backend.bucketed)
+    component, looped = find_loops(scores.ends, scores.live, size)
+    in_trees = scores.live & ~looped[scores.ends[:, 0]]
+    return Plan(
+        scores=scores,
+        schedule=schedule(scores.ends, in_trees, size, shared=backend.bucketed)
+        if possibly(in_trees).any()
+        else None,
+        diagonals=places.replace(place=pad_rows(places.place, size)),
+        components=component,
+        looped=looped if possibly(looped).any() else None,
     )
-    places = places.replace(place=pad_rows(places.place, size))
-    return Plan(scores, trees, places, owner, None if surely(~looped.any()) else looped)
 
 
 def find_best(
@@ -112,93 +124,122 @@ def find_best(
         init: Labels to beat, with -1 for any.
         seconds: The time limit of each stage in NumPy, or None to leave them out. A trace runs those only
             if it has factors.
-        watch: Sees what messages have found, now and then.
+        watch: Sees the gaps of messages, now and then.
     """
     xp = backend.xp
     scores = plan.scores
     count = task.num_nodes
-    live = task.weight > 0
-    looped = xp.zeros(len(scores.nodes), bool) if plan.looped is None else plan.looped
-    factored = _with_factors(task)
-    hard = looped[:count] | factored
-    labels = _on_trees(backend, task, scores, plan.schedule, looped)
+    size = len(scores.nodes)
+    looped = xp.zeros(size, bool) if plan.looped is None else plan.looped
+    factored = pad_rows(_with_factors(task), size)
+    hard = looped | factored
+    uses_numpy = (backend is HOST or not task.is_pairwise) and seconds is not None and count > 0
+
+    def in_numpy(
+        stage: Callable[..., Incumbent], best: Incumbent, wanted: Mask, *options: object
+    ) -> Incumbent:
+        if uses_numpy:
+            wanted = wanted[:count] & (task.weight > 0) & xp.greater(seconds, 0)
+            if possibly(wanted).any():
+                return backend.in_numpy(stage, best, task, wanted, seconds, *options)
+        return best
+
+    # 1. Trees are solved. The other components start from `init`.
+    labels = _on_trees(backend, task, plan, looped)
     bounds = xp.where(looped, 0, scores.by_node(labels))
     if init is not None:
-        init = pad_rows(xp.where(hard, init, -1), len(labels), -1)
-        labels = xp.where(init >= 0, init, labels)
-    best = Solutions(labels[:count], bounds[:count], ~hard)
+        init = pad_rows(init, size, -1)
+        labels = xp.where(hard & (init >= 0), init, labels)
+    best = Incumbent(labels=labels, bounds=bounds, solved=~hard)
+
+    # 2. So are narrow components, if that is quick.
+    if backend is HOST and (plan.diagonals is None or count <= SMALL):
+        best = in_numpy(eliminate, best, hard, True)
+
+    # 3. Components with loops get messages.
+    rule = None
     epochs = np.int32(0)
-    in_numpy = (backend is HOST or not task.is_pairwise) and seconds is not None and count > 0
-
-    def stage(function: Callable[..., Solutions], wanted: Mask, *arguments: object) -> Solutions:
-        if not in_numpy or seconds is None:
-            return best
-        wanted = wanted & live & ~best.solved & (seconds > 0)
-        return best if surely(~wanted.any()) else backend.in_numpy(function, best, task, wanted, *arguments)
-
-    if backend is HOST and seconds is not None and (plan.diagonals is None or count <= SMALL):
-        brief = _BRIEF + _PER_ENTRY * len(task.edges) * task.num_labels**2
-        best = stage(eliminate, hard, min(brief, seconds) if task.is_pairwise else seconds, True)
-
-    def judged() -> Verdict:
-        if found is None:
-            return Verdict(~hard, ~hard, hard, hard)
-        own = [mask[:count] for mask in rule.judge(found, *(pad_rows(x, len(looped)) for x in best[:2]))]
-        return Verdict(own[0] & ~factored, own[1] & ~factored, own[2] | factored, own[3] | factored)
-
-    found = None
-    if plan.looped is not None and not surely(best.solved.all()):
+    if plan.looped is not None and possibly(~best.solved).any():
         rule = StoppingRule(backend, scores, plan.components, looped, request.tolerance)
-        order = plan.diagonals or plan.schedule
-        start = rule.start(labels, scores.by_node(labels))
-        assert order is not None
-        found = pass_in_order(rule, scores, order, start, request.max_epochs, watch)
+        order = plan.schedule if plan.diagonals is None else plan.diagonals
+        rounds = pass_in_order(rule, order, labels, bounds, request.max_epochs, watch)
+        epochs = rounds.epochs
         # Messages might give up what `init` gains in the factors.
-        labels = xp.where(factored & (init is not None), best.labels, found.labels[:count])
-        epochs = found.epochs
-        best = Solutions(labels, xp.where(looped, found.bounds, bounds)[:count], ~hard)
-    verdict = judged()
-    if not surely((best.solved | ~verdict.unsettled).all()):
-        best = stage(eliminate, verdict.unsettled, seconds)
-        if found is not None:
-            wanted, labels = (
-                pad_rows(x, len(looped)) for x in (verdict.open & ~best.solved & ~factored, best.labels)
-            )
-            units = found.unit[plan.components]
-            labels = anneal(backend, scores, plan.components, units, wanted, labels, request.seed)
-            best = best._replace(labels=labels[:count])
-        verdict = judged()
-        if in_numpy and not surely((best.solved | ~verdict.open).all()):
-            best = stage(search, verdict.open, seconds, request.seed)
-            verdict = judged()
+        labels = xp.where(factored & (init is not None), labels, rounds.labels)
+        best = Incumbent(labels=labels, bounds=rounds.bounds, solved=~hard)
 
-    short = xp.where(
-        (epochs >= request.max_epochs) & ~factored.any(), np.int32(Status.OUT_OF_EPOCHS), _STALLED
+    def judge(best: Incumbent) -> Verdict:
+        return _verdict(best, factored, rule, None if rule is None else rounds.unit)
+
+    # 4. Where a gap remains, they get elimination and annealing, and at last the search.
+    verdict = judge(best)
+    if possibly(verdict.worth_eliminating).any():
+        best = in_numpy(eliminate, best, verdict.worth_eliminating)
+        if rule is not None:
+            wanted = verdict.worth_searching & ~best.solved & ~factored
+            best = best._replace(labels=anneal(rule, rounds.unit, wanted, best.labels, request.seed))
+        verdict = judge(best)
+    if uses_numpy and possibly(verdict.worth_searching).any():
+        best = in_numpy(search, best, verdict.worth_searching, request.seed)
+        verdict = judge(best)
+
+    out_of_epochs = (epochs >= request.max_epochs) & ~factored.any()
+    shortfall = xp.where(out_of_epochs, np.int32(Status.OUT_OF_EPOCHS), np.int32(Status.STALLED))
+    bound, error = accurate_sum(best.bounds[:count])
+    return Best(
+        labels=best.labels[:count],
+        bound=bound + error,
+        exact=~hard.any(),
+        optimal=verdict.optimal.all(),
+        infeasible=best.bounds[:count] < FORBIDDEN / 1e6,
+        epochs=epochs,
+        status=xp.where(verdict.converged.all(), np.int32(Status.CONVERGED), shortfall),
     )
-    status = xp.where((best.solved | verdict.close).all(), _CONVERGED, short)
-    bound, error = accurate_sum(best.bounds)
-    marks = (~hard).all(), (best.solved | verdict.proved).all(), best.bounds < FORBIDDEN / 1e6
-    return Best(best.labels, bound + error, *marks, epochs, status)
+
+
+def _verdict(best: Incumbent, factored: Mask, rule: StoppingRule | None, unit: Tensor) -> Verdict:
+    """Judge each component by its gap if messages have measured all its scores, and otherwise by a proof."""
+    by_proof = Verdict(best.solved, best.solved, ~best.solved, ~best.solved)
+    if rule is None:
+        return by_proof
+    gaps = rule.measure(best.labels, best.bounds, unit, rule.sizes > 0)
+    converged = (gaps.tolerances <= rule.sizes) | gaps.proved
+    undecided = ~gaps.proved & (gaps.bound > FORBIDDEN / 1e6)
+    small = rule.sizes <= SMALL
+    loose = gaps.tolerances > rule.sizes**0.5  # A bound's own error grows with the size.
+    by_gap = Verdict(
+        converged=converged,
+        optimal=gaps.proved,
+        worth_eliminating=undecided & (~converged | small),
+        worth_searching=undecided & (~converged | (small & loose)),
+    )
+    where = rule.backend.xp.where
+    return jax.tree.map(
+        lambda proof, gap: where(best.solved | factored, proof, gap[rule.components]), by_proof, by_gap
+    )
 
 
 def _with_factors(task: Task) -> Mask:
     """Mark the nodes of the components that have a live factor or constraint."""
     count = task.num_nodes
-    marks = [(own.nodes[:, 0].clip(0), own.weight > 0) for own in task.groups[1:]]
-    marks += [] if task.counts is None else [(task.counts.nodes, task.counts.weights != 0)]
-    if not marks or not count:
+    if task.is_pairwise or not count:
         return np.zeros(count, bool)
-    found = sum(sum_by(at_nodes(task.components, nodes), own.astype(np.int32), count) for nodes, own in marks)
-    return at_nodes(found > 0, task.components)
+    marks = [(group.nodes[:, 0].clip(0), group.weight > 0) for group in task.groups[1:]]
+    if task.counts is not None:
+        marks.append((task.counts.nodes, task.counts.weights != 0))
+    factors = sum(
+        sum_by(at_nodes(task.components, nodes), live.astype(np.int32), count) for nodes, live in marks
+    )
+    return at_nodes(factors > 0, task.components)
 
 
-def _on_trees(backend: Backend, task: Task, scores: Scores, plan: Schedule | None, looped: Mask) -> Labels:
+def _on_trees(backend: Backend, task: Task, plan: Plan, looped: Mask) -> Labels:
     """Return labels that are the best on every component with no loop."""
-    if plan is None or surely(~(scores.live & ~looped[scores.ends[:, 0]]).any()):
+    scores = plan.scores
+    if plan.schedule is None or not possibly(scores.live & ~looped[scores.ends[:, 0]]).any():
         return scores.nodes.argmax(1).astype(np.int32)
     if backend is HOST and is_small(task):
         trees = task.replace(cliques=task.cliques[:2]).with_weight(task.weight * ~looped[: task.num_nodes])
-        elimination = ExactEngine().plan_inference(backend, trees, Wanted.VALUE).plan
-        labels = best_labelling(elimination, scores_of(backend, trees))[1]
+        _, [labels] = draw(plan_elimination(trees), scores_of(HOST, trees))
         return np.where(looped, scores.nodes.argmax(1), pad_rows(labels, len(looped))).astype(np.int32)
-    return as_array(backend.call(best_labels, plan, scores.nodes, scores.pairs))
+    return as_array(backend.call(best_labels, plan.schedule, scores.nodes, scores.pairs))

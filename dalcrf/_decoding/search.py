@@ -1,33 +1,41 @@
-"""The stages of decoding that run in NumPy, on the components that messages leave open."""
+"""The stages of decoding that run in NumPy: elimination, and a search of what that leaves open.
+
+Each takes a max-normalised task that has its components, and a mask of the nodes of the wanted ones.
+"""
 
 import math
 import time
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from dalcrf._data.memory import memory_limit
 from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Labels, Mask, PerClique, Scalar, Seed
-from dalcrf._decoding.integer_program import Result, branch_and_cut
-from dalcrf._decoding.neighbourhoods import improve
-from dalcrf._elimination.engine import scores_of, structure
-from dalcrf._elimination.passes import best_labelling
-from dalcrf._elimination.plan import make_plan, whole_plan
+from dalcrf._decoding.integer_program import branch_and_cut
+from dalcrf._elimination.engine import scores_of
+from dalcrf._elimination.passes import draw
+from dalcrf._elimination.pieces import all_pairs
+from dalcrf._elimination.plan import plan_elimination
 from dalcrf._planning.task import Task
 from dalcrf._runtime.backends import HOST
 
-_MOST_ENTRIES = 4e6  # Of a component's tables, beyond which setting up a search would use up its time.
+_ENTRIES_PER_SECOND = 2.5e8  # This turns the user's time limit into a budget for elimination.
+_QUICK, _QUICK_PER_SCORE = 7.5e6, 125  # The work that messages take: at least, and for each pair's score.
+_MOST_ENTRIES = 4e6  # In a component with more, setting up a search would use up its time.
 _BYTES_PER_ENTRY = 400
-_LEAST_SHARE = 0.1  # Of the time limit, for each component that still breaks a constraint.
+_LEAST_SHARE = 0.1  # A component that still breaks a constraint gets this share of the time limit.
+_STEP, _STEP_PER_NODE = 7.5e6, 25_000  # The budget for solving one neighbourhood.
+_GROWTH = 1.15
+_PATIENCE = 8  # Neighbourhoods stop when each node has been free so often, on average, since the last gain.
 
 
-class Solutions(NamedTuple):
-    """What is known at each node.
+class Incumbent(NamedTuple):
+    """What is known so far at each node, padding included.
 
     Attributes:
-        bounds: Its share of its component's bound, which is `FORBIDDEN` or less if that allows nothing.
+        bounds: The node's share of its component's bound, which is `FORBIDDEN` or less if nothing is allowed.
         solved: Whether its component's labels are proved to be the best.
     """
 
@@ -35,76 +43,125 @@ class Solutions(NamedTuple):
     bounds: PerClique
     solved: Mask
 
+    def updated(self, nodes: np.ndarray, labels: Labels, bounds: PerClique, solved: bool) -> "Incumbent":
+        """Return a copy with new values at some nodes."""
+        new = Incumbent(*map(np.array, self))
+        new.labels[nodes] = labels
+        # A bound must stay above a score that is summed in shorter floats.
+        new.bounds[nodes] = np.maximum(bounds, FORBIDDEN) * (1 - 4 * np.finfo(new.bounds.dtype).eps)
+        new.solved[nodes] = solved
+        return new
 
-def eliminate(found: Solutions, task: Task, wanted: Mask, seconds: Scalar, whole: bool = False) -> Solutions:
-    """Solve those of the wanted components that have no counts and are narrow, or if `whole` all or none."""
-    assert task.components is not None
-    counted = np.zeros(0, int) if task.counts is None else task.counts.nodes[task.counts.weights != 0]
-    usable = wanted & ~np.isin(task.components, task.components[counted]) & _fit(task, wanted, together=True)
-    if not usable.any() or (whole and (usable != wanted).any()):
-        return found
-    part = task.part(usable)
-    seconds = float(seconds)
-    plan = whole_plan(*structure(part), seconds) if whole else make_plan(*structure(part), seconds=seconds)
-    if plan is None or not plan.solved.any():
-        return found
-    values, labels = best_labelling(plan, scores_of(HOST, part))
-    owners = task.components[usable]
+
+def eliminate(best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, quick: bool = False) -> Incumbent:
+    """Solve those of the wanted components that have no counts and are narrow.
+
+    A `quick` try stands in for messages. So it solves all or none, and if messages could read all the
+    scores, takes no longer than they would.
+    """
+    budget = _ENTRIES_PER_SECOND * float(seconds)
+    if quick and task.is_pairwise:
+        budget = min(budget, _QUICK + _QUICK_PER_SCORE * len(task.edges) * task.num_labels**2)
+    owners, entries = _smallest_first(task, wanted)
+    owners = owners[entries.cumsum() <= _room()]
+    if task.counts is not None:
+        owners = np.setdiff1d(owners, task.components[task.counts.nodes[task.counts.weights != 0]])
+    if not len(owners) or (quick and len(owners) < len(entries)):
+        return best
+    usable = np.isin(task.components, owners)
+    subtask = task.part(usable)
+    plan = plan_elimination(subtask, budget=budget, whole=quick)
+    if not plan.batches:
+        return best
+    values, [labels] = draw(plan, scores_of(HOST, subtask))
+    owner = task.components[usable]
     # One piece that allows nothing decides its component.
-    done = ~np.isin(owners, owners[~plan.solved]) | np.isin(owners, owners[values < FORBIDDEN / 2])
-    return _updated(found, np.flatnonzero(usable)[done], labels[done], values[done], True)
+    done = ~np.isin(owner, owner[~plan.solved]) | np.isin(owner, owner[values < FORBIDDEN / 2])
+    return best.updated(np.flatnonzero(usable)[done], labels[done], values[done], solved=True)
 
 
-def search(found: Solutions, task: Task, wanted: Mask, seconds: Scalar, seed: Seed) -> Solutions:
+def search(best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, seed: Seed) -> Incumbent:
     """Improve and bound the wanted components one by one, the smallest first."""
-    end = time.monotonic() + float(seconds)
-    owners, sizes = np.unique(np.asarray(task.components)[wanted & _fit(task, wanted)], return_counts=True)
-    for turn, owner in enumerate(owners[np.argsort(sizes, kind="stable")]):
+    seconds = float(seconds)
+    end = time.monotonic() + seconds
+    owners, entries = _smallest_first(task, wanted)
+    owners = owners[entries <= min(_room(), _MOST_ENTRIES)]
+    for turn, owner in enumerate(owners):
         share = (end - time.monotonic()) / math.sqrt(len(owners) - turn)
-        if share <= 0 and not (task.forbids or task.counts):
+        if share <= 0 and not task.forbids and task.counts is None:
             break
-        part = task.part(nodes := task.components == owner)
-        labels = found.labels[nodes]
-        if part.score(labels) == -np.inf:
-            share = max(share, _LEAST_SHARE * float(seconds))
-        if share > 0:
-            labels, bound, solved = _improved(part, labels, seed, share)
-            bounds = found.bounds[nodes]
-            lower = bound < found.bounds[nodes].sum(dtype=float)
-            bounds = np.where(np.arange(len(labels)) == 0, bound, 0) if lower else bounds
-            found = _updated(found, nodes, labels, bounds, solved)
-    return found
+        inside = task.components == owner
+        nodes = np.flatnonzero(inside)
+        subtask = task.part(inside)
+        labels = best.labels[nodes]
+        if subtask.score(labels) == -np.inf:
+            share = max(share, _LEAST_SHARE * seconds)
+        if share <= 0:
+            continue
+        begun = time.monotonic()
+        try:
+            if subtask.counts is None:
+                labels = improve(subtask, labels, seed, begun + share / 2)
+            labels, bound, solved = branch_and_cut(subtask, labels, begun + share)
+        except MemoryError:  # The labelling that was found so far stays.
+            bound = 0.0
+            solved = False
+        bounds = best.bounds[nodes]
+        if bound < bounds.sum(dtype=float):
+            bounds = np.where(nodes == nodes[0], bound, 0)
+        best = best.updated(nodes, labels, bounds, solved)
+    return best
 
 
-def _improved(part: Task, labels: Labels, seed: Seed, seconds: float) -> Result:
-    """Search one component. If the memory runs out, the labelling found so far stays."""
-    begun = time.monotonic()
-    try:
-        labels = labels if part.counts else improve(part, labels, seed, begun + seconds / 2)
-        return branch_and_cut(part, labels, begun + seconds)
-    except MemoryError:
-        return Result(labels, 0.0, False)
+def improve(task: Task, labels: Labels, seed: Seed, deadline: float) -> Labels:
+    """Search large neighbourhoods: hold all but a narrow set of nodes, solve that exactly, and repeat."""
+    rng = np.random.default_rng(seed)
+    count = len(labels)
+    ends = tuple(all_pairs(task.scopes).T)
+    scores = scores_of(HOST, task)
+    # A forbidden entry costs more than all others together, so that fewer of them is a gain.
+    floor = (
+        2 * sum(len(tables) * tables.min(where=tables > FORBIDDEN / 2, initial=0) for tables in scores) - 1
+    )
+    nodes, *factors = (tables.clip(floor) for tables in scores)
+
+    def total(labels: Labels) -> float:
+        return np.concatenate(task.terms(labels), dtype=float).clip(floor).sum()
+
+    size = 16.0
+    idle = 0
+    best = total(labels)
+    while idle < _PATIENCE * count and time.monotonic() < deadline:
+        lengths = scipy.sparse.csr_array((rng.exponential(size=len(ends[0])), ends), (count, count))
+        distance = scipy.sparse.csgraph.dijkstra(lengths, directed=False, indices=rng.integers(count))
+        # A ball with holes reaches further than a full one of the same width.
+        distance[rng.random(count) < rng.choice((0, 0.1, 0.3))] = np.inf
+        free = distance.argsort()[: int(size)]
+        choices = np.where(labels[:, None] == np.arange(task.num_labels), 0, -np.inf)
+        choices[free] = task.node_scores[free]
+        plan = plan_elimination(task.with_node_scores(choices), budget=_STEP + _STEP_PER_NODE * count)
+        # Among equal labellings a random one is taken, so that the search can cross a plateau.
+        noise = 1e-9 * abs(best) / count * rng.random(nodes.shape)
+        _, [proposal] = draw(plan, [nodes + noise, *factors])
+        proposal = np.where(plan.solved, proposal, labels)
+        solved = plan.solved[free]
+        size = min(size * _GROWTH, count) if solved.all() else max(size / _GROWTH, 1)
+        score = total(proposal)
+        idle = 0 if score > best else idle + max(solved.sum(), 1)
+        if score >= best:
+            labels = proposal
+            best = score
+    return labels
 
 
-def _fit(task: Task, wanted: Mask, *, together: bool = False) -> Mask:
-    """Mark the nodes of the wanted components whose tables are small enough, each alone or all together."""
-    count = len(wanted)
-    room = memory_limit(on_host=True) / _BYTES_PER_ENTRY
-    entries = task.per_component((math.prod(shape[2:]) for shape in task.weight_shapes), count)
-    entries = entries * (sum_by(task.components, wanted.astype(np.int32), count) > 0)
-    if together:
-        order = np.argsort(entries, kind="stable")
-        entries[order] = np.cumsum(entries[order])
-    return (entries <= (room if together else min(room, _MOST_ENTRIES)))[task.components]
+def _smallest_first(task: Task, wanted: Mask) -> tuple[np.ndarray, np.ndarray]:
+    """List the wanted components, and the entries of the tables of each."""
+    owners = np.unique(task.components[wanted])
+    entries = task.per_component((group.entries for group in task.cliques), len(wanted))[owners]
+    order = entries.argsort(stable=True)
+    return owners[order], entries[order]
 
 
-def _updated(
-    found: Solutions, nodes: np.ndarray, labels: Labels, bounds: PerClique, solved: bool
-) -> Solutions:
-    found = Solutions(*map(np.array, found))
-    # A bound must stay above a score that is summed in shorter floats.
-    bounds = np.maximum(bounds, FORBIDDEN) * (1 - 4 * np.finfo(found.bounds.dtype).eps)
-    found.labels[nodes] = labels
-    found.bounds[nodes] = bounds
-    found.solved[nodes] = solved
-    return found
+def _room() -> float:
+    """Count the entries of tables that the host's memory has room to work on."""
+    return memory_limit(on_host=True) / _BYTES_PER_ENTRY

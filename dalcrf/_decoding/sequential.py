@@ -1,22 +1,30 @@
 """Decoding with loops by ordered messages, until each component's bound meets its labelling or stalls."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from dalcrf._data.arrays import as_array
-from dalcrf._data.shapes import Count, Mask, Tensor
-from dalcrf._decoding.incumbent import SMALL, Incumbents, StoppingRule
-from dalcrf._decoding.trws import Chunked, MessageHistory, Passes, advance
-from dalcrf._decoding.wavefront import Diagonals, Wavefront
+from dalcrf._data.scores import finite
+from dalcrf._data.shapes import Count, Flag, Labels, Mask, PerClique, Tensor
+from dalcrf._decoding.annealing import spliced
+from dalcrf._decoding.stopping import SMALL, StoppingRule
+from dalcrf._decoding.trws import Chunked, MessageHistory, lay_out_chunks
+from dalcrf._decoding.wavefront import Diagonals, Wavefront, lay_out_wavefront
 from dalcrf._forests.schedule import Schedule
-from dalcrf._planning.scores import Scores
+from dalcrf._method.roundoff import epsilon
+from dalcrf._runtime.host import is_shown
 
-Watch = Callable[[Incumbents], None]
+Watch = Callable[[Count, Tensor], None]
+"""Is shown the epochs so far, and the gap of each component."""
 
+_MOST_MOMENTUM = 0.9
 # While the gap keeps falling, rounds go on beyond the tolerance: in a small component until its labelling is
-# proved best, and in a large one until the gap over the labelling's loss is this share of it.
+# proved best, and in a large one until the gap over the labelling's loss is this share of the tolerance.
 _RELATIVE_AIM = 0.5
 _FALL = 0.9  # The gap has fallen when it is this share of what it was.
 _PATIENCE = 40  # Above the tolerance it has this many rounds to do so, or as many as were taken before.
@@ -24,82 +32,134 @@ _SCORES_PER_LOOK = 2e7  # The rounds between two labellings send about this many
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 20
 _FAR = 6  # With a gap of this many times its aim, a component takes twice as many,
 _FEW_LABELS = 32  # unless it has more labels than these, beside which a labelling costs little.
+_DELAY = 5  # The seconds after which a bar appears.
 
 
-class _Progress(NamedTuple):
-    """For each component.
+class Rounds(NamedTuple):
+    """What the rounds of messages have found so far. From `unit` on, arrays have a row for each component.
 
     Attributes:
-        pending: Whether it needs more rounds.
+        labels: Each component's best labelling.
+        bounds: Each node's share of its component's lowest bound.
+        far: Whether some component is far from its aim.
+        pending: Whether the component needs more rounds.
         since_restart: The rounds since its bound last rose, which ends the momentum.
-        mark: Its gap when that last fell.
-        marked: The rounds that had been taken by then.
-        far: Whether the end is far off.
+        fell_to: Its gap when that last fell.
+        fell_at: The rounds that had been taken by then.
     """
 
+    labels: Labels
+    bounds: PerClique
+    epochs: Count
+    far: Flag
+    unit: Tensor
     pending: Mask
     since_restart: Tensor
-    mark: Tensor
-    marked: Tensor
-    far: Mask
+    fell_to: Tensor
+    fell_at: Tensor
 
 
 def pass_in_order(
     rule: StoppingRule,
-    scores: Scores,
-    order: Schedule | Diagonals,
-    found: Incumbents,
+    order: Schedule | Diagonals | None,
+    labels: Labels,
+    bounds: PerClique,
     max_rounds: Count,
     watch: Watch,
-) -> Incumbents:
+) -> Rounds:
     """Improve the labellings and the bounds of the components with loops. A round counts as an epoch."""
     backend = rule.backend
-    xp = rule.backend.xp
+    xp = backend.xp
+    scores = rule.scores
     sizes = rule.sizes
-    passes, history = backend.call(_lay_out, order, scores)
-    size = len(scores.ends) * scores.nodes.shape[1]
-    between = np.int32(np.clip(_SCORES_PER_LOOK // size, _FEWEST_ROUNDS, _MOST_ROUNDS))
-    longer = min(2 * between, _MOST_ROUNDS) if scores.nodes.shape[1] <= _FEW_LABELS else between
+    lay_out: Callable = lay_out_wavefront if isinstance(order, Diagonals) else lay_out_chunks
+    passes, history = backend.call(lay_out, order, scores)
+    num_labels = scores.nodes.shape[1]
+    usual = np.int32(
+        np.clip(_SCORES_PER_LOOK // (len(scores.ends) * num_labels), _FEWEST_ROUNDS, _MOST_ROUNDS)
+    )
+    longer = min(2 * usual, _MOST_ROUNDS) if num_labels <= _FEW_LABELS else usual
 
-    def look(
-        carry: tuple[_Progress, Incumbents, MessageHistory, Count],
-    ) -> tuple[_Progress, Incumbents, MessageHistory, Count]:
-        (pending, since_restart, mark, marked, far), found, history, taken = carry
-        rounds = xp.minimum(xp.where(far.any(), longer, between), max_rounds - taken).astype(np.int32)
-        history, bounds, labels = backend.update(
-            advance, history, passes, since_restart[rule.components], rounds
+    def look(carry: tuple[Rounds, MessageHistory]) -> tuple[Rounds, MessageHistory]:
+        old, history = carry
+        rounds = xp.minimum(xp.where(old.far, longer, usual), max_rounds - old.epochs).astype(np.int32)
+        epochs = old.epochs + rounds
+        history, *proposal = backend.update(
+            _advance, history, passes, old.since_restart[rule.components], rounds
         )
-        bounds = as_array(bounds)
-        labels = as_array(labels)
-        taken = taken + rounds
-        since_restart = xp.where(
-            rule.total(bounds - found.bounds) > 0, 0, since_restart + rounds.astype(sizes.dtype)
-        )
+        bounds, labels = map(as_array, proposal)
 
-        found = rule.better(pending, found, labels, bounds)
-        found = rule.refined(found._replace(epochs=taken), pending, found.scores)
-        watch(found)
-        gap = rule.total(found.bounds - found.scores)
-        gaps = rule.in_tolerances(gap, found)
-        fell = gap < _FALL * mark
-        mark = xp.where(fell, gap, mark)
-        marked = xp.where(fell, taken, marked)
-        patience = xp.where(gaps > sizes, xp.maximum(marked, _PATIENCE), 3 * between)
-        loss = -rule.total(found.bounds) / found.unit
-        aim = xp.where(sizes > SMALL, xp.clip(_RELATIVE_AIM * loss, sizes**0.5, sizes), 0)
-        pending = pending & (gaps > aim) & ~rule.proved(found)
-        pending = pending & (taken - marked < patience) & (taken < max_rounds)
-        new = _Progress(pending, since_restart, mark, marked, pending & (gaps > _FAR * aim)), found
-        return *backend.freeze(~carry[0].pending.any(), carry[:2], new), history, taken
+        # The pending components keep a lower bound, and the regions of the labelling that gain.
+        rise = rule.total(bounds - old.bounds)
+        bounds = xp.where((old.pending & (rise < 0))[rule.components], bounds, old.bounds)
+        labels = spliced(scores, old.labels, xp.where(old.pending[rule.components], labels, old.labels))
+        gaps = rule.measure(labels, bounds, old.unit, old.pending)
+        watch(epochs, gaps.gap)
+
+        fell = gaps.gap < _FALL * old.fell_to
+        fell_at = xp.where(fell, epochs, old.fell_at)
+        patience = xp.where(gaps.tolerances > sizes, xp.maximum(fell_at, _PATIENCE), 3 * usual)
+        aim = xp.where(sizes > SMALL, xp.clip(-_RELATIVE_AIM * gaps.bound / gaps.unit, sizes**0.5, sizes), 0)
+        has_time = (epochs - fell_at < patience) & (epochs < max_rounds)
+        pending = old.pending & (gaps.tolerances > aim) & ~gaps.proved & has_time
+        new = Rounds(
+            labels=labels,
+            bounds=bounds,
+            epochs=epochs,
+            far=(pending & (gaps.tolerances > _FAR * aim)).any(),
+            unit=gaps.unit,
+            pending=pending,
+            since_restart=xp.where(rise > 0, 0, old.since_restart + rounds.astype(sizes.dtype)),
+            fell_to=xp.where(fell, gaps.gap, old.fell_to),
+            fell_at=fell_at,
+        )
+        return backend.freeze(~old.pending.any(), old, new), history
 
     zeros = xp.zeros_like(sizes)
-    progress = _Progress(
-        (sizes > 0) & (max_rounds > 0), zeros, zeros + np.inf, zeros.astype(np.int32), zeros > 0
+    start = Rounds(
+        labels=labels,
+        bounds=bounds,
+        epochs=np.int32(0),
+        far=np.False_,
+        unit=rule.first_unit(),
+        pending=(sizes > 0) & (max_rounds > 0),
+        since_restart=zeros,
+        fell_to=zeros + np.inf,
+        fell_at=zeros.astype(np.int32),
     )
-    start = progress, found, history, np.int32(0)
-    return backend.repeat(lambda carry: carry[0].pending.any(), look, start)[1]
+    return backend.repeat(lambda carry: carry[0].pending.any(), look, (start, history))[0]
 
 
-def _lay_out(order: Schedule | Diagonals, scores: Scores) -> tuple[Passes, MessageHistory]:
-    passes = Wavefront.of(order, scores) if isinstance(order, Diagonals) else Chunked.of(order, scores)
-    return passes, passes.start()
+def _advance(
+    history: MessageHistory, passes: Chunked | Wavefront, since_restart: PerClique, rounds: Count
+) -> tuple[MessageHistory, PerClique, Labels]:
+    """Take some rounds, `since_restart` into a run of momentum. Return the bound's shares and labels too."""
+    restarted = passes.spread(since_restart)
+
+    def turn(index: Count, carry: tuple[MessageHistory, PerClique]) -> tuple[MessageHistory, PerClique]:
+        taken = restarted + index.astype(restarted.dtype)
+        return passes.round(carry[0], jnp.minimum(taken / (taken + 3), _MOST_MOMENTUM))
+
+    history, bounds = lax.fori_loop(np.int32(0), rounds, turn, (history, jnp.zeros_like(restarted)))
+    return history, finite(passes.collect(bounds)) * (1 - 4 * epsilon(bounds)), passes.labels(history)
+
+
+@contextlib.contextmanager
+def decoding_bar(wanted: bool | None) -> Iterator[Watch]:
+    """Give a function that shows the rounds. By default a bar appears as that of a fit does, but late."""
+    if not is_shown(wanted):
+        yield _show_nothing
+        return
+    from tqdm import tqdm
+
+    with tqdm(bar_format="decode: epoch {n} [{elapsed}{postfix}]", delay=0 if wanted else _DELAY) as bar:
+
+        def show(epochs: Count, gaps: Tensor) -> None:
+            bar.set_postfix_str(f"gap {gaps.sum(dtype=float):.4g}", refresh=False)
+            bar.update(int(epochs) - bar.n)
+
+        yield show
+
+
+def _show_nothing(epochs: Count, gaps: Tensor) -> None:
+    """Stand in for a bar. It is one object, so that traced calls share a program."""

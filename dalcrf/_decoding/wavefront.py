@@ -9,17 +9,19 @@ a shift by one lane brings in from the row before belongs to the last lane, whic
 """
 
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dalcrf._data.arrays import pad_rows
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.scores import finite
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, PerClique, Tables, Tensor
-from dalcrf._decoding.trws import BeliefWeights, MessageHistory, Passes, moved_on, outgoing
+from dalcrf._decoding.trws import BeliefWeights, MessageHistory, moved_on, outgoing
 from dalcrf._kernels.fusion import in_big_loop, materialised, out_of_place
 from dalcrf._kernels.products import top
 from dalcrf._kernels.tables import first_largest
@@ -31,8 +33,6 @@ _VECTOR = 16  # Lanes come in multiples of this. Narrower images are scheduled l
 _MARGIN = 4  # The spare steps at each end, which is more than an edge spans.
 _MOST_PLACES = 4  # For each node.
 
-Messages = tuple[Tensor, ...]
-
 
 class Shift(NamedTuple):
     """From an edge's earlier pixel to its later one, which is its first if it is `flipped`."""
@@ -40,6 +40,9 @@ class Shift(NamedTuple):
     steps: int
     lanes: int
     flipped: bool
+
+
+_HERE = Shift(0, 0, False)
 
 
 class Diagonals(Pytree):
@@ -69,21 +72,21 @@ def diagonals(edges: EdgeList, num_nodes: int, entries: int) -> Diagonals | None
         entries: The most numbers that an array will hold for one place.
     """
     real = np.flatnonzero(edges[:, 0] >= 0).astype(np.int32)
-    first = edges[:, 0][real]
-    second = edges[:, 1][real]
+    first, second = (ends[real] for ends in edges.T)
     span = second - first
     if len(span) == 0 or span.min() != 1:
         return None
     spans = np.flatnonzero(np.bincount(span)).tolist()
     slope = len(spans) // 2
-    width = spans[len(spans) // 2]
+    width = spans[slope]
     height = int(second.max()) // width + 1
-    if spans not in ([1, width], [1, width - 1, width, width + 1]) or min(height, width) < _VECTOR:
+    short, long = sorted((height, width))
+    if spans not in ([1, width], [1, width - 1, width, width + 1]) or short < _VECTOR:
         return None
 
-    lanes = -(-min(height, width) // _VECTOR) * _VECTOR
-    end = _MARGIN + max(height, width) + slope * (min(height, width) - 1)
-    steps = min(bucket(end + _MARGIN), -(-(end + _MARGIN) // 64) * 64)
+    lanes = math.ceil(short / _VECTOR) * _VECTOR
+    end = _MARGIN + long + slope * (short - 1)
+    steps = min(bucket(end + _MARGIN), math.ceil((end + _MARGIN) / 64) * 64)
     if steps * lanes > _MOST_PLACES * height * width + 4096 or steps * lanes * entries >= 2**30:
         return None
 
@@ -97,25 +100,28 @@ def diagonals(edges: EdgeList, num_nodes: int, entries: int) -> Diagonals | None
     edge = np.full((len(spans), steps * lanes), -1, np.int32)
     node[pixels] = np.arange(len(pixels))
     shifts = []
-    for own, slots in zip(spans, edge, strict=True):
-        ahead, aside = moved(*((0, 1) if own == 1 else (1, own - width)))
+    for distance, edge_at in zip(spans, edge, strict=True):
+        ahead, aside = moved(*((0, 1) if distance == 1 else (1, distance - width)))
         shift = Shift(abs(ahead), abs(aside), ahead < 0)
-        chosen = span == own
+        chosen = span == distance
         ends = pixels[first[chosen]], pixels[second[chosen]]
         if (ends[1] - ends[0] != ahead * lanes + aside).any():
             return None
-        slots[ends[shift.flipped]] = real[chosen]
+        edge_at[ends[shift.flipped]] = real[chosen]
         shifts.append(shift)
     if np.count_nonzero(edge >= 0) < len(real):
         return None
-    place = np.pad(pixels, (0, num_nodes - len(pixels)))
     return Diagonals(
-        node.reshape(steps, lanes), place, edge.reshape(-1, steps, lanes), np.int32(end), (*shifts,)
+        node=node.reshape(steps, lanes),
+        place=pad_rows(pixels, num_nodes),
+        edge=edge.reshape(-1, steps, lanes),
+        end=np.int32(end),
+        shifts=tuple(shifts),
     )
 
 
-class Wavefront(Passes):
-    """The passes of images.
+class Wavefront(Pytree):
+    """The passes of images. The public methods are those of `Chunked`.
 
     A history is the step at which the last messages start, and a flat array for each direction. That holds
     two sets of messages, one after the other, and a round writes over the older.
@@ -123,154 +129,130 @@ class Wavefront(Passes):
 
     diagonals: Diagonals
     nodes: Tensor
-    pairs: tuple[PairScores, ...]
-    live: tuple[Mask, ...]
+    pairs: list[PairScores]
+    live: list[Mask]
     shares: BeliefWeights
 
-    @classmethod
-    def of(cls, plan: Diagonals, scores: Scores) -> "Wavefront":
-        """Lay out the scores."""
-        dtype = scores.nodes.dtype
-        lanes = plan.node.shape[1]
-
-        def placed(rows: Tensor, index: Tensor) -> Tensor:
-            # A step at a time, so that no second copy is made to be transposed.
-            return lax.map(lambda own: finite(jnp.moveaxis(rows[own.clip(0)], 0, -1)), index)
-
-        shared = scores.pairs.finite()
-        live = [(edge >= 0) & scores.live[edge] for edge in plan.edge]
-
-        def arranged(edge: Tensor) -> PairScores:
-            return shared.map_edges(lambda array: placed(jnp.moveaxis(array, -1, 0), edge))
-
-        parents: Tensor = sum(
-            jnp.roll(own.ravel(), shift.steps * lanes + shift.lanes).astype(dtype)
-            for own, shift in zip(live, plan.shifts, strict=True)
-        )
-        shares = BeliefWeights.of(parents.reshape(-1, lanes), sum(own.astype(dtype) for own in live))
-        return cls(plan, placed(scores.nodes, plan.node), (*map(arranged, plan.edge),), (*live,), shares)
-
-    def start(self) -> MessageHistory:
-        return jnp.int32(0), *(jnp.zeros_like(self.nodes, shape=2 * self.nodes.size) for _ in self.live)
-
     def spread(self, values: PerClique) -> Tensor:
+        """Put a value for each node at its place."""
         return values[self.diagonals.node]
 
     def collect(self, values: Tensor) -> PerClique:
+        """Undo `spread`."""
         return values.ravel()[self.diagonals.place]
 
     def round(self, history: MessageHistory, momentum: Tensor) -> tuple[MessageHistory, Tensor]:
-        last = history[0]
-        own = len(self.nodes) - history[0]
-        messages, bounds = self._backward(self._forward(history[1:], last, own, momentum), own)
-        return (own, *messages), bounds.reshape(momentum.shape)
+        """Pass messages forward and back."""
+        last, *messages = history
+        older = len(self.nodes) - last
+        end = self.diagonals.end
+        shifts = self.diagonals.shifts
+
+        # A turn writes the messages of the step before, and then reads what its own step needs. The other
+        # order makes XLA copy all messages every turn.
+        def turn(backward: bool, index: Count, carry: tuple[list, list, Tensor]) -> tuple[list, list, Tensor]:
+            messages, sent, bounds = carry
+            step = in_big_loop(end - index if backward else index)
+            at = older + step
+            messages = [
+                _put(flat, at + 1, new, shift) if backward else _put(flat, at - 1, new)
+                for flat, new, shift in zip(messages, sent, shifts, strict=True)
+            ]
+            earlier = [self._get(flat, at, shift) for flat, shift in zip(messages, shifts, strict=True)]
+            later = [self._get(flat, at) for flat in messages]
+            if backward:
+                incoming, opposite = later, earlier
+            else:
+                incoming = earlier
+                opposite = [
+                    moved_on(self._get(flat, last + step), before, _at(momentum, step))
+                    for flat, before in zip(messages, later, strict=True)
+                ]
+            beliefs = materialised(sum(incoming + opposite, _at(self.nodes, step)))
+
+            share = _at(self.shares.sent, step)
+            sent = []
+            peaks = []
+            for (pairs, live, shift), told in zip(
+                self._directions(step, incoming=backward), opposite, strict=True
+            ):
+                scores = outgoing(out_of_place(beliefs), share, out_of_place(told))
+                message, peak = pairs.max_message(scores, backward != shift.flipped)
+                sent.append(jnp.where(live, message, 0))
+                peaks.append(jnp.where(live, peak, 0))
+            if backward:
+                bounds = _put(bounds, step, sum(peaks) + _at(self.shares.kept, step) * top(beliefs))
+            return messages, sent, bounds
+
+        blank = [jnp.zeros_like(self.nodes[0])] * len(shifts)
+        messages, _, _ = lax.fori_loop(
+            np.int32(_MARGIN), end + 1, partial(turn, False), (messages, blank, None)
+        )
+        # The first diagonal has no earlier pixels, so the last turn leaves nothing to write.
+        start = messages, blank, jnp.zeros_like(momentum).ravel()
+        messages, _, bounds = lax.fori_loop(np.int32(1), end - _MARGIN + 1, partial(turn, True), start)
+        return (older, *messages), bounds.reshape(momentum.shape)
 
     def labels(self, history: MessageHistory) -> Labels:
-        def choose(labels: Labels, step: Count) -> Labels:
-            totals = sum((self._get(own, history[0] + step) for own in history[1:]), _at(self.nodes, step))
-            for pairs, live, shift in self._directions(step, incoming=True):
-                earlier = _at(labels, step, shift, self.nodes.shape[-1:])
-                totals += jnp.where(live, pairs.given(jnp.stack([earlier, earlier]))[1 - shift.flipped], 0)
-            return first_largest(materialised(totals))
+        """Give each diagonal in turn its best labels."""
+        last, *messages = history
 
         def turn(step: Count, carry: tuple[Labels, Labels]) -> tuple[Labels, Labels]:
             labels = _put(carry[0], step - 1, carry[1])
-            return labels, choose(labels, in_big_loop(step))
+            step = in_big_loop(step)
+            totals = sum((self._get(flat, last + step) for flat in messages), _at(self.nodes, step))
+            for pairs, live, shift in self._directions(step, incoming=True):
+                earlier = _at(labels, step, shift, self.nodes.shape[-1:])
+                totals += jnp.where(live, pairs.given(jnp.stack([earlier, earlier]))[1 - shift.flipped], 0)
+            return labels, first_largest(materialised(totals))
 
         blank = jnp.zeros_like(self.diagonals.node)
         labels, _ = lax.fori_loop(np.int32(_MARGIN), self.diagonals.end + 1, turn, (blank.ravel(), blank[0]))
         return self.collect(labels)
 
-    # Each turn below writes the messages of the step before, and then reads what its own step needs. The
-    # other order makes XLA copy all messages every turn.
+    def _directions(self, step: Count, *, incoming: bool) -> Iterator[tuple[PairScores, Mask, Shift]]:
+        """Yield the edges from a step's pixels to later ones, or those that come in from earlier ones."""
+        for pairs, live, shift in zip(self.pairs, self.live, self.diagonals.shifts, strict=True):
+            cut = partial(_at, step=step, shift=shift if incoming else _HERE)
+            yield pairs.map_edges(cut), cut(live), shift
 
-    def _forward(self, messages: Messages, last: Count, own: Count, momentum: Tensor) -> Messages:
-        shifts = self.diagonals.shifts
-
-        def turn(step: Count, carry: tuple[Messages, list]) -> tuple[Messages, list]:
-            step = in_big_loop(step)
-            messages = tuple(_put(flat, own + step - 1, new) for flat, new in zip(*carry, strict=True))
-            opposite = [
-                moved_on(self._get(flat, last + step), self._get(flat, own + step), _at(momentum, step))
-                for flat in messages
-            ]
-            incoming = [
-                self._get(flat, own + step, shift) for flat, shift in zip(messages, shifts, strict=True)
-            ]
-            beliefs = materialised(sum(incoming + opposite, _at(self.nodes, step)))
-            return messages, self._send(step, beliefs, opposite, backward=False)[0]
-
-        blank = [jnp.zeros_like(self.nodes[0])] * len(shifts)
-        return lax.fori_loop(np.int32(_MARGIN), self.diagonals.end + 1, turn, (messages, blank))[0]
-
-    def _backward(self, messages: Messages, own: Count) -> tuple[Messages, PerClique]:
-        shifts = self.diagonals.shifts
-        end = self.diagonals.end
-
-        def turn(index: Count, carry: tuple[Messages, list, PerClique]) -> tuple[Messages, list, PerClique]:
-            step = in_big_loop(end - index)
-            messages = tuple(
-                _put(flat, own + step + 1, new, shift)
-                for flat, new, shift in zip(*carry[:2], shifts, strict=True)
-            )
-            opposite = [
-                self._get(flat, own + step, shift) for flat, shift in zip(messages, shifts, strict=True)
-            ]
-            incoming = [self._get(flat, own + step) for flat in messages]
-            beliefs = materialised(sum(incoming + opposite, _at(self.nodes, step)))
-            fresh, peaks = self._send(step, beliefs, opposite, backward=True)
-            return messages, fresh, _put(carry[2], step, peaks + _at(self.shares.kept, step) * top(beliefs))
-
-        blank = [jnp.zeros_like(self.nodes[0])] * len(shifts)
-        start = messages, blank, jnp.zeros_like(self.shares.kept).ravel()
-        # The first diagonal has no earlier pixels, so the last turn leaves nothing to write.
-        messages, _, bounds = lax.fori_loop(np.int32(1), end - _MARGIN + 1, turn, start)
-        return messages, bounds
-
-    def _send(
-        self, step: Count, beliefs: Tables, opposite: list[Tables], *, backward: bool
-    ) -> tuple[list[Tables], PerClique]:
-        """Return a step's messages in each direction, and the sum of the peaks that were taken from them."""
-        share = _at(self.shares.sent, step)
-        messages = []
-        peaks = []
-        for (pairs, live, shift), own in zip(
-            self._directions(step, incoming=backward), opposite, strict=True
-        ):
-            message, peak = pairs.max_message(
-                outgoing(out_of_place(beliefs), share, out_of_place(own)), backward != shift.flipped
-            )
-            messages.append(jnp.where(live, message, 0))
-            peaks.append(jnp.where(live, peak, 0))
-        return messages, sum(peaks)
-
-    def _directions(self, step: Count, *, incoming: bool) -> list[tuple[PairScores, Mask, Shift]]:
-        """Return the edges from a step's pixels to later ones, or those that come in from earlier ones."""
-
-        def cut(arrays: tuple[PairScores, Mask], shift: Shift) -> tuple[PairScores, Mask]:
-            return jax.tree.map(
-                lambda a: a if a.shape[-1] == 1 else _at(a, step, shift if incoming else _HERE), arrays
-            )
-
-        edges = zip(self.pairs, self.live, self.diagonals.shifts, strict=True)
-        return [(*cut((pairs, live), shift), shift) for pairs, live, shift in edges]
-
-    def _get(self, messages: Tensor, step: Count, shift: Shift | None = None) -> Tables:
-        return _at(messages, step, shift or _HERE, self.nodes.shape[1:])
+    def _get(self, messages: Tensor, step: Count, shift: Shift = _HERE) -> Tables:
+        return _at(messages, step, shift, self.nodes.shape[1:])
 
 
-_HERE = Shift(0, 0, False)
+def lay_out_wavefront(plan: Diagonals, scores: Scores) -> tuple[Wavefront, MessageHistory]:
+    """Put the scores at their places, with messages of 0."""
+    lanes = plan.node.shape[1]
+
+    def placed(rows: Tensor, index: Tensor) -> Tensor:
+        # A step at a time, so that no second copy is made to be transposed.
+        return lax.map(lambda step: finite(jnp.moveaxis(rows[step.clip(0)], 0, -1)), index)
+
+    def arranged(edge: Tensor) -> PairScores:
+        return pairs.map_edges(lambda array: placed(jnp.moveaxis(array, -1, 0), edge))
+
+    pairs = scores.pairs.finite()
+    nodes = placed(scores.nodes, plan.node)
+    live = [(edge >= 0) & scores.live[edge] for edge in plan.edge]
+    children = [mask.astype(nodes.dtype) for mask in live]
+    parents = [
+        jnp.roll(count, shift.steps * lanes + shift.lanes)
+        for count, shift in zip(children, plan.shifts, strict=True)
+    ]
+    shares = BeliefWeights.of(sum(parents), sum(children))
+    history = jnp.int32(0), *(jnp.zeros_like(nodes, shape=2 * nodes.size) for _ in live)
+    return Wavefront(plan, nodes, [*map(arranged, plan.edge)], live, shares), history
 
 
-def _at(array: Tensor, step: Count, shift: Shift = _HERE, shape: tuple[int, ...] | None = None) -> Tensor:
+def _at(array: Tensor, step: Count, shift: Shift = _HERE, shape: tuple[int, ...] = ()) -> Tensor:
     """Read what lies one `shift` before each of a step's places. A flat array needs the `shape` of a step."""
     shape = shape or array.shape[1:]
-    first = (step - shift.steps) * math.prod(shape) - shift.lanes
-    part = lax.dynamic_slice_in_dim(array.ravel(), first, math.prod(shape), allow_negative_indices=False)
-    return part.reshape(shape)
+    size = math.prod(shape)
+    first = (step - shift.steps) * size - shift.lanes
+    return lax.dynamic_slice_in_dim(array.ravel(), first, size, allow_negative_indices=False).reshape(shape)
 
 
-def _put(flat: Tensor, step: Count, part: Tensor, shift: Shift = _HERE) -> Tensor:
+def _put(flat: Tensor, step: Count, values: Tensor, shift: Shift = _HERE) -> Tensor:
     """Write where `_at` reads."""
-    first = (step - shift.steps) * part.size - shift.lanes
-    return lax.dynamic_update_slice_in_dim(flat, part.ravel(), first, 0, allow_negative_indices=False)
+    first = (step - shift.steps) * values.size - shift.lanes
+    return lax.dynamic_update_slice_in_dim(flat, values.ravel(), first, 0, allow_negative_indices=False)

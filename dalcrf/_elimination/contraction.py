@@ -1,8 +1,8 @@
-"""One step on two operands, which hold logarithms, and the way back from its marginal to theirs."""
+"""The elimination of a node from two tables of logarithms, and the way back to their marginals."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,113 +18,110 @@ _TINY = 1e-280  # Underflow takes nothing that matters from a sum above this.
 
 def eliminate(xp: Namespace, step: Step, small: Tensor, large: Tensor, *, maximum: bool) -> Tensor:
     """Return log Σ exp(small + large) over the first axis, or the maximum."""
-    if step.node is None:
-        return small + large
-    if xp is np and step.matrices and not maximum and (found := _matrix_product(small, large)):
+    if xp is np and step.matrices and not maximum and (matrices := _matrix_product(small, large)):
         with np.errstate(divide="ignore"):
-            logs = np.log(found.product, out=found.product)
-        logs += found.peaks[0]
-        logs += found.peaks[1]
+            logs = np.log(matrices.product, out=matrices.product)
+        for peak in matrices.peaks:
+            logs += peak
         return logs
 
-    def piece(small: Tensor, large: Tensor) -> tuple[Tensor]:
+    def piece(small: Tensor, large: Tensor) -> list[Tensor]:
         if maximum:
-            return ((small + large).max(0, keepdims=True),)
+            return [(small + large).max(0, keepdims=True)]
         _, total, peak = _softmax(xp, small + large)
-        return (xp.log(total) + peak,)
+        return [xp.log(total) + peak]
 
     return _in_pieces(xp, piece, [(1, *map(max, small.shape[1:], large.shape[1:]))], small, large)[0]
 
 
-def marginalise(
-    xp: Namespace, step: Step, operands: tuple[Tensor, Tensor] | None, marginal: Tensor
-) -> tuple[Tensor, ...]:
-    """Return the marginals of a step's operands, which are needed only if it eliminates a node."""
-    shapes = [own.shape for own in step.operands]
-    marginal = marginal.reshape(1, *step.shape)
-    if operands is None:
-        return tuple(_sum_to(marginal, shape) for shape in shapes)
-    if xp is np and step.matrices and (found := _matrix_product(*operands)):
-        ratio = np.divide(marginal[0], np.maximum(found.product, _TINY, out=found.product), out=found.product)
-        small = found.small * (ratio @ found.large.mT)
-        large = found.large
-        large *= found.small.mT @ ratio
-        return small.transpose(2, 0, 1), large.transpose(1, 0, 2)
+def marginalise(xp: Namespace, step: Step, small: Tensor, large: Tensor, marginal: Tensor) -> list[Tensor]:
+    """Return the marginals of the operands of `eliminate`, given that of its result."""
+    if xp is np and step.matrices and (matrices := _matrix_product(small, large)):
+        left, right, product, _ = matrices
+        ratio = np.divide(marginal[0], np.maximum(product, _TINY, out=product), out=product)
+        small = left * (ratio @ right.mT)
+        right *= left.mT @ ratio
+        return [small.transpose(2, 0, 1), right.transpose(1, 0, 2)]
 
-    def piece(small: Tensor, large: Tensor, marginal: Tensor) -> tuple[Tensor, ...]:
+    def piece(small: Tensor, large: Tensor, marginal: Tensor) -> list[Tensor]:
         weights, total, _ = _softmax(xp, small + large)
         weights *= marginal / total
-        return tuple(_sum_to(weights, shape) for shape in shapes)
+        return sum_to_operands(step, weights)
 
-    return _in_pieces(xp, piece, [own.shape for own in operands], *operands, marginal)
+    return _in_pieces(xp, piece, [small.shape, large.shape], small, large, marginal)
+
+
+def sum_to_operands(step: Step, table: Tensor) -> list[Tensor]:
+    """Sum a table of four axes over those that each of a step's operands lacks."""
+    sums = []
+    for operand in step.operands:
+        axes = tuple(axis for axis, length in enumerate(operand.shape) if length == 1 != table.shape[axis])
+        sums.append(table.sum(axes, keepdims=True) if axes else table)
+    return sums
 
 
 def _softmax(xp: Namespace, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return exp(scores - peak), its sum over the first axis, and the peak. NumPy overwrites the scores."""
     peak = scores.max(0, keepdims=True, initial=FORBIDDEN)
-    scores -= (peak := peak if xp is np else constant(peak))
-    weights = np.exp(scores, out=scores) if xp is np else xp.exp(scores)
+    if xp is np:
+        scores -= peak
+        weights = np.exp(scores, out=scores)
+    else:
+        peak = constant(peak)
+        weights = xp.exp(scores - peak)
     total = weights.sum(0, keepdims=True)
     return weights, xp.where(total > 0, total, 1), peak
-
-
-def _sum_to(table: Tensor, shape: tuple[int, ...]) -> Tensor:
-    axes = tuple(axis for axis, length in enumerate(shape) if length == 1 != table.shape[axis])
-    return table.sum(axes, keepdims=True) if axes else table
 
 
 class _Product(NamedTuple):
     """exp(operand - its peak over the first axis) as two stacks of matrices, their product, and the peaks."""
 
-    small: np.ndarray
-    large: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
     product: np.ndarray
     peaks: list[np.ndarray]
 
 
 def _matrix_product(*operands: np.ndarray) -> _Product | None:
     """Multiply the exponentials, unless that loses an allowed entry to underflow."""
-    peaks = [own.max(0, initial=FORBIDDEN) for own in operands]
-    small, large = (np.subtract(own, peak) for own, peak in zip(operands, peaks, strict=True))
-    small = np.exp(small, out=small)[..., 0].transpose(1, 2, 0)
-    large = np.exp(large, out=large)[:, :, 0].transpose(1, 0, 2)
-    product = small @ large
+    peaks = [operand.max(0, initial=FORBIDDEN) for operand in operands]
+    left, right = map(np.subtract, operands, peaks)
+    left = np.exp(left, out=left)[..., 0].transpose(1, 2, 0)
+    right = np.exp(right, out=right)[:, :, 0].transpose(1, 0, 2)
+    product = left @ right
     if product.min() < _TINY:
-        lowest = (
-            (own - peak).min(where=own > FORBIDDEN / 2, initial=0)
-            for own, peak in zip(operands, peaks, strict=True)
+        lowest = sum(
+            (operand - peak).min(where=operand > FORBIDDEN / 2, initial=0)
+            for operand, peak in zip(operands, peaks, strict=True)
         )
-        if sum(lowest) < math.log(_TINY):
+        if lowest < math.log(_TINY):
             return None
-    return _Product(small, large, product, peaks)
+    return _Product(left, right, product, peaks)
 
 
 def _in_pieces(
-    xp: Namespace, function: Callable[..., tuple[Tensor, ...]], shapes: list[tuple[int, ...]], *arrays: Tensor
-) -> tuple[Tensor, ...]:
+    xp: Namespace, function: Callable[..., list[Tensor]], shapes: list[tuple[int, ...]], *arrays: Tensor
+) -> list[Tensor]:
     """Apply a function of arrays that broadcast. Its results add up along axes on which their shape is 1."""
-    whole = tuple(map(max, arrays[0].shape, arrays[1].shape))
+    whole = [*map(max, arrays[0].shape, arrays[1].shape)]
     if xp is not np or math.prod(whole) <= _PIECE:
         return function(*arrays)
 
-    def part(array: np.ndarray, cuts: tuple[slice, ...]) -> np.ndarray:
+    # All axes but the first are cut, the last one least.
+    room = _PIECE // whole[0]
+    slices = [[slice(None)]]
+    for length in whole[:0:-1]:
+        stride = min(max(room, 1), length)
+        slices.insert(1, [slice(first, first + stride) for first in range(0, length, stride)])
+        room //= stride
+
+    def piece(array: np.ndarray) -> np.ndarray:
         return array[
-            tuple(cut if length > 1 else slice(None) for cut, length in zip(cuts, array.shape, strict=True))
+            *[cut if length > 1 else slice(None) for cut, length in zip(cuts, array.shape, strict=True)]
         ]
 
-    results = tuple(np.zeros(shape) for shape in shapes)
-    for cuts in _cuts(whole):
-        for result, found in zip(results, function(*(part(array, cuts) for array in arrays)), strict=True):
-            part(result, cuts)[...] += found
+    results = [*map(np.zeros, shapes)]
+    for cuts in itertools.product(*slices):  # noqa: B007
+        for result, term in zip(map(piece, results), function(*map(piece, arrays)), strict=True):
+            result += term
     return results
-
-
-def _cuts(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
-    """Cut all axes but the first into pieces, the last one least."""
-    room = _PIECE // shape[0]
-    axes = []
-    for length in shape[:0:-1]:
-        stride = min(max(room, 1), length)
-        axes.append([slice(first, first + stride) for first in range(0, length, stride)])
-        room //= stride
-    return itertools.product([slice(None)], *axes[::-1])

@@ -1,19 +1,19 @@
 """The engine for `Exact` on graphs with loops, and for small forests on the host."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
 
 from dalcrf._data.arrays import as_array, possibly
-from dalcrf._data.graph import edge_weight, links
+from dalcrf._data.graph import links
 from dalcrf._data.pytree import static
 from dalcrf._data.scores import FORBIDDEN, cliques_first, scale
-from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import Labels, Mask, Scopes, Tensor
-from dalcrf._elimination import passes
-from dalcrf._elimination.plan import MARGINALS, EliminationPlan, Factors, make_plan
+from dalcrf._data.segments import sum_by
+from dalcrf._data.shapes import Labels, Tensor
+from dalcrf._elimination.passes import log_partition, marginals
+from dalcrf._elimination.pieces import component_of, live_edges
+from dalcrf._elimination.plan import EliminationPlan, plan_elimination
 from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._planning.task import TABLE_COPIES, Task
@@ -21,6 +21,7 @@ from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.engine import Engine, Request, Solution, Wanted
 from dalcrf._runtime.solver import Status
 
+_MARGINALS = 4  # Finding all marginals takes as long as so many passes for the best labelling.
 _WORTH_A_DEVICE = 1 << 20  # The mean entries in a step, from which an accelerator repays compiling it.
 
 _SMALL_NODES = 500  # A forest this small is eliminated on the host in a tenth of the time of compiling.
@@ -29,11 +30,11 @@ _SMALL_ENTRIES = 1 << 20
 
 
 class ExactEngine(Engine):
-    """Infers by variable elimination.
+    """Infers by variable elimination: in the caller's trace, in NumPy, or if tables are large on a device.
 
     Attributes:
         plan: It covers every edge that a traced mask might keep.
-        components: Those of the same edges.
+        components: Each node's component under the same edges.
         evaluations: About how often the plan will be used.
     """
 
@@ -47,21 +48,23 @@ class ExactEngine(Engine):
         task.require_memory(
             numbers, "Pass fewer examples at a time, or use fewer labels.", on_host=backend is HOST
         )
-        allowed, groups = structure(task)
-        pairs = links(*(group.nodes for group in groups))
+        live = possibly(task.weight > 0)
+        pairs = links(*(live_edges(nodes, live) for nodes in task.scopes))
         return self.replace(
-            plan=make_plan(allowed, groups, passes=MARGINALS * self.evaluations),
-            components=components(pairs, pairs[:, 0] >= 0, task.num_nodes),
+            plan=plan_elimination(task, passes=_MARGINALS * self.evaluations),
+            components=component_of(pairs, task.num_nodes),
         )
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         xp = backend.xp
         live = task.weight > 0
         scores = scores_of(backend, task)
-        if request.wanted is Wanted.VALUE:
-            values, tables = self._run(backend, passes.log_partition, scores), []
+        solve = log_partition if request.wanted is Wanted.VALUE else marginals
+        work = self.plan.work()
+        if backend is HOST and sum(work) > _WORTH_A_DEVICE * len(work) and runs_on_accelerator():
+            values, tables = jax.tree.map(as_array, backend.call(solve, self.plan, scores))
         else:
-            values, tables = self._run(backend, passes.marginals, scores)
+            values, tables = solve(self.plan, scores)
 
         def on_component(values: Tensor) -> Tensor:
             return sum_by(self.components, values.astype(scores[0].dtype), task.num_nodes)[self.components]
@@ -79,14 +82,6 @@ class ExactEngine(Engine):
             status=xp.where(uneven, np.int32(Status.INVALID), np.int32(Status.CONVERGED)),
         )
 
-    def _run(self, backend: Backend, function: Callable[..., Any], scores: list[Tensor]) -> Any:
-        """Run passes in the caller's trace, or in NumPy, or if their tables are large on an accelerator."""
-        batches = self.plan.batches
-        work = [step.entries * batch.nodes.shape[1] for batch in batches for step in batch.tree.steps]
-        if backend is HOST and sum(work) > _WORTH_A_DEVICE * len(work) and runs_on_accelerator():
-            return jax.tree.map(as_array, backend.call(function, self.plan, scores))
-        return function(self.plan, scores)
-
 
 def is_small(task: Task) -> bool:
     """Say whether NumPy would eliminate a forest of this size well before XLA had compiled its messages."""
@@ -102,17 +97,3 @@ def scores_of(backend: Backend, task: Task) -> list[Tensor]:
     scores += [cliques_first(xp.where(group.weight > 0, group.scores.tables(), 0)) for group in task.groups]
     dtype = np.float64 if backend is HOST else task.dtype
     return [scale(rows.astype(dtype), 1 / as_array(task.entropy.strength).astype(dtype)) for rows in scores]
-
-
-def structure(task: Task) -> tuple[Mask, list[Factors]]:
-    """Return what a plan is made from: the labels that may be allowed, and the cliques that may be live."""
-    live = possibly(task.weight > 0)
-    offsets = task.node_scores
-    allowed = True if offsets is None else possibly(offsets > FORBIDDEN)
-    groups = [Factors(live_edges(own.nodes, live), (len(own), *own.table)) for own in task.groups]
-    return np.where(live[:, None], allowed, np.arange(task.num_labels) == 0), groups
-
-
-def live_edges(edges: Scopes, live: Mask) -> Scopes:
-    """Turn the edges or factors of masked nodes into padding."""
-    return np.where(edge_weight(edges, live.astype(np.float32))[:, None] > 0, edges, -1)

@@ -1,4 +1,7 @@
-"""Elimination orders of one connected graph. The search counts its work, so it always finds the same one."""
+"""Elimination orders of one connected graph. The search counts its work, so it always finds the same one.
+
+Work is counted in entries of a clique: one unit is the time that a pass spends on one entry.
+"""
 
 import functools
 import heapq
@@ -9,99 +12,95 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order
 
 HOPELESS = 44  # The bits of a count of entries that no machine holds.
 _PATCH = 4000  # A larger graph is first tried on so many nodes, which shows at once that an image is wide.
-_SMALL_PATCH = 500  # Likewise, where only small tables are of use.
-_SEARCH_SHARE, _LONGEST_SEARCH = 0.2, 2.0  # Of the time that the best order so far would take; seconds.
-_REMEMBERED = 20_000  # The most ends of edges in a graph whose order is kept.
-_PER_NEIGHBOUR = 3e-6  # The seconds that trying an order takes, for each node of each clique.
+_SMALL_PATCH = 500  # The same, where only small tables are of use.
+_SEARCH_SHARE = 0.2  # The search may take this share of the work that the best order so far would.
+_LONGEST_SEARCH = 5e8
+_PER_NEIGHBOUR = 750  # The work of trying an order, for each node of each clique.
+_REMEMBERED = 10_000  # The most links in a graph whose order is kept.
 
 
 class EliminationOrder(NamedTuple):
-    """An order, and what it costs.
+    """An order and its costs. The cheaper of two orders compares as the lesser.
 
     Attributes:
-        nodes: First to last. In a hopeless order they may be a part of the graph only.
-        width: The most neighbours that a node has when it is eliminated.
         bits: log₂ of the entries in all cliques.
-        effort: The seconds that finding it took, as estimated.
+        width: The most neighbours that a node has when it is eliminated.
+        effort: The work of finding the order.
+        nodes: First to last. In a hopeless order they may be a part of the graph only.
     """
 
-    nodes: list[int]
-    width: int
     bits: float
+    width: int
     effort: float
+    nodes: list[int]
+
+    @property
+    def entries(self) -> float:
+        """The entries in all cliques, counted up to a hopeless number."""
+        return 2 ** min(self.bits, HOPELESS)
 
 
-def find_order(
-    adjacency: scipy.sparse.csr_array, sizes: np.ndarray, per_entry: float, seconds: float
-) -> EliminationOrder:
+def find_order(links: np.ndarray, sizes: np.ndarray, uses: float, budget: float) -> EliminationOrder:
     """Try orders for a time in proportion to the cost of the best so far.
 
     Args:
-        adjacency: Symmetric, with an empty diagonal.
+        links: [pairs, 2], the nodes that share a factor.
         sizes: Each node's number of labels.
-        per_entry: The seconds that each entry of a clique will cost.
-        seconds: The most that an order may cost to be of use.
+        uses: How often each entry of a clique will be visited.
+        budget: The most work that an order may cost to be of use.
     """
-    if len(sizes) > _PATCH:
-        patch = breadth_first_order(adjacency, np.diff(adjacency.indptr).argmax())[0][:_PATCH]
-        if (part := find_order(adjacency[patch][:, patch], sizes[patch], 0, 0)).bits > HOPELESS:
-            return part
-    indices, starts, labels = (tuple(own.tolist()) for own in (adjacency.indices, adjacency.indptr, sizes))
-    return (_remembered if adjacency.nnz <= _REMEMBERED else _search)(
-        indices, starts, labels, per_entry, seconds
-    )
+    search = _remembered if len(links) <= _REMEMBERED else _search
+    return search(links.astype(np.int32).tobytes(), tuple(sizes.tolist()), uses, budget)
 
 
-def fixed_orders(
-    adjacency: scipy.sparse.csr_array, labels: int, most_entries: int
-) -> Iterator[EliminationOrder]:
-    """Yield the first two orders that `find_order` tries, or none if a part already needs a larger table."""
+def fixed_orders(adjacency: csr_array, labels: int, most_entries: int) -> Iterator[EliminationOrder]:
+    """Yield the first two orders that `find_order` tries, or none if a patch already needs a larger table."""
     count = adjacency.shape[0]
     if count > 2 * _SMALL_PATCH:
-        patch = breadth_first_order(adjacency, np.diff(adjacency.indptr).argmax())[0][
-            : count // 8 + _SMALL_PATCH
-        ]
-        parts = fixed_orders(adjacency[patch][:, patch], labels, most_entries)
-        if all(labels ** (part.width + 1) > most_entries for part in parts):
+        patch = _patch(adjacency, count // 8 + _SMALL_PATCH)
+        orders = fixed_orders(adjacency[patch][:, patch], labels, most_entries)
+        if all(labels ** (order.width + 1) > most_entries for order in orders):
             return
-    neighbours = [row.tolist() for row in np.split(adjacency.indices, adjacency.indptr[1:-1])]
-    bits = [math.log2(labels)] * count
-    for nodes in itertools.islice(_candidates(adjacency, neighbours, bits), 2):
-        yield _measure(nodes, neighbours, bits)
+    yield from itertools.islice(_orders(adjacency, [math.log2(labels)] * count), 2)
 
 
-def _search(
-    indices: tuple[int, ...],
-    starts: tuple[int, ...],
-    sizes: tuple[int, ...],
-    per_entry: float,
-    seconds: float,
-) -> EliminationOrder:
-    adjacency = scipy.sparse.csr_array(
-        (np.ones(len(indices)), np.array(indices, np.int32), np.array(starts, np.int32)), (len(sizes),) * 2
-    )
-    neighbours = [list(indices[start:end]) for start, end in itertools.pairwise(starts)]
-    bits = np.log2(sizes).tolist()
-    best = None
-    effort = 0.0
-    for tries, nodes in enumerate(_candidates(adjacency, neighbours, bits), 1):
-        order = _measure(nodes, neighbours, bits)
-        best = order if best is None or order.bits < best.bits else best
-        effort = effort + order.effort
-        cost = per_entry * 2 ** min(best.bits, HOPELESS)
-        if best.bits > HOPELESS or cost > 1000 * seconds:  # More luck with ties would not be enough.
-            if tries > 1:
-                break
-        elif effort + order.effort > min(_SEARCH_SHARE * cost, seconds, _LONGEST_SEARCH) and (
-            tries > 1 or effort > cost
-        ):
+def adjacency_of(links: np.ndarray, count: int) -> csr_array:
+    """Return the symmetric matrix of some links between `count` nodes."""
+    ends = np.concatenate([links, links[:, ::-1]], dtype=np.int32)
+    return csr_array((np.ones(len(ends)), tuple(ends.T)), (count, count))
+
+
+def _patch(adjacency: csr_array, size: int) -> np.ndarray:
+    """List the nodes nearest to the one with the most neighbours."""
+    return breadth_first_order(adjacency, np.diff(adjacency.indptr).argmax())[0][:size]
+
+
+def _search(links: bytes, sizes: tuple[int, ...], uses: float, budget: float) -> EliminationOrder:
+    """Do the work of `find_order`, on arguments that can be hashed."""
+    adjacency = adjacency_of(np.frombuffer(links, np.int32).reshape(-1, 2), len(sizes))
+    bits = np.log2(sizes)
+    if len(sizes) > _PATCH:
+        patch = _patch(adjacency, _PATCH)
+        best = min(itertools.islice(_orders(adjacency[patch][:, patch], bits[patch].tolist()), 2))
+        if best.bits > HOPELESS:
+            return best
+    orders = _orders(adjacency, bits.tolist())
+    best = next(orders)
+    effort = best.effort
+    if uses * best.entries < effort:
+        return best
+    for order in orders:
+        best = min(best, order)
+        effort += order.effort
+        cost = uses * best.entries
+        beyond_luck = best.bits > HOPELESS or cost > 1000 * budget
+        if beyond_luck or effort + order.effort > min(_SEARCH_SHARE * cost, budget, _LONGEST_SEARCH):
             break
-    assert best is not None
     return best._replace(effort=effort)
 
 
@@ -109,31 +108,32 @@ def _search(
 _remembered = functools.lru_cache(64)(_search)
 
 
-def _candidates(
-    adjacency: scipy.sparse.csr_array, neighbours: list[list[int]], bits: list[float]
-) -> Iterator[list[int]]:
-    """Yield greedy orders, and breadth-first sweeps, which are far better on grids."""
-    count = len(bits)
-    chance = random.Random(0)
+def _orders(adjacency: csr_array, bits: list[float]) -> Iterator[EliminationOrder]:
+    """Yield greedy orders without end, and now and then a breadth-first sweep, which suits grids."""
+    indices = adjacency.indices.tolist()
+    neighbours = [indices[start:end] for start, end in itertools.pairwise(adjacency.indptr.tolist())]
+    rng = random.Random(0)
     for turn in itertools.count():
-        if adjacency.nnz < 2 * HOPELESS * count:  # Some node of a denser graph has that many neighbours.
-            fill_cost, noise = (chance.choice((1, 3, 10)), chance.choice((1, 4, 10))) if turn else (100, 0)
-            yield _greedy(neighbours, bits, fill_cost, [noise * chance.random() for _ in bits])
+        if adjacency.nnz < 2 * HOPELESS * len(bits):  # Some node of a denser graph has that many neighbours.
+            fill_cost = rng.choice((1, 3, 10)) if turn else 100
+            noise = rng.choice((1, 4, 10)) if turn else 0
+            nodes = _greedy(neighbours, bits, fill_cost, [noise * rng.random() for _ in bits])
+            yield _measure(nodes, neighbours, bits)
         if turn % 8 == 0:
-            far = breadth_first_order(adjacency, chance.randrange(count))[0][-1]
-            yield breadth_first_order(adjacency, far)[0][::-1].tolist()
+            far = breadth_first_order(adjacency, rng.randrange(len(bits)))[0][-1]
+            yield _measure(breadth_first_order(adjacency, far)[0][::-1].tolist(), neighbours, bits)
 
 
 def _greedy(
     neighbours: list[list[int]], bits: list[float], fill_cost: float, noise: list[float]
 ) -> list[int]:
     """Always take the node with the least `fill_cost` · fill + the bits of its message + its `noise`."""
-    near = [set(row) for row in neighbours]
+    near = [*map(set, neighbours)]
     keys = [
-        fill_cost * (len(own) * (len(own) - 1) - sum(len(own & near[other]) for other in own)) / 2
-        + sum(bits[other] for other in own)
+        fill_cost * (math.comb(len(scope), 2) - sum(len(scope & near[other]) for other in scope) / 2)
+        + sum(bits[other] for other in scope)
         + extra
-        for own, extra in zip(near, noise, strict=True)
+        for scope, extra in zip(near, noise, strict=True)
     ]
     heap = sorted(zip(keys, itertools.count()))
     order: list[int] = []
@@ -141,19 +141,21 @@ def _greedy(
         key, node = heapq.heappop(heap)
         if key != keys[node]:
             continue
-        if len(own := near[node]) > HOPELESS:
+        scope = near[node]
+        if len(scope) > HOPELESS:
             return order + [node for node, key in enumerate(keys) if key < math.inf]
-        changed = set(own)
-        for first in own:
-            for second in own - near[first] - {first}:
-                changed |= (common := near[first] & near[second])
+        changed = set(scope)
+        for first in scope:
+            for second in scope - near[first] - {first}:
+                common = near[first] & near[second]
+                changed |= common
                 for other in common:
                     keys[other] -= fill_cost
                 for end, other in ((first, second), (second, first)):
                     keys[end] += fill_cost * (len(near[end]) - len(common)) + bits[other]
                     near[end].add(other)
-        for other in own:
-            keys[other] -= fill_cost * (len(near[other]) - len(own)) + bits[node]
+        for other in scope:
+            keys[other] -= fill_cost * (len(near[other]) - len(scope)) + bits[node]
             near[other].remove(node)
         keys[node] = math.inf
         order.append(node)
@@ -163,9 +165,10 @@ def _greedy(
 
 
 def _measure(nodes: list[int], neighbours: list[list[int]], bits: list[float]) -> EliminationOrder:
-    """Eliminate the nodes with no numbers, to find the cliques."""
+    """Eliminate the nodes with no numbers, to find the cliques. Scopes hold places in the order."""
     place = np.argsort(nodes).tolist()
-    bits, mean = [bits[node] for node in nodes], sum(bits) / len(bits)
+    mean = sum(bits) / len(bits)
+    bits = [bits[node] for node in nodes]
     scopes = [
         {place[other] for other in neighbours[node] if place[other] > at} for at, node in enumerate(nodes)
     ]
@@ -173,13 +176,16 @@ def _measure(nodes: list[int], neighbours: list[list[int]], bits: list[float]) -
     cliques = []
     for at, scope in enumerate(scopes):
         scope.discard(at)
-        widths.append(len(scope))
-        cliques.append(
-            bits[at] + (sum(bits[v] for v in scope) if len(scope) < HOPELESS else mean * len(scope))
-        )
+        width = len(scope)
+        widths.append(width)
+        cliques.append(bits[at] + (sum(bits[other] for other in scope) if width < HOPELESS else mean * width))
         if scope:
             parent = at + 1 if at + 1 in scope else min(scope)
             smaller, scopes[parent] = sorted((scope, scopes[parent]), key=len)
             scopes[parent] |= smaller
-    effort = _PER_NEIGHBOUR * (sum(widths) + 2 * len(nodes))
-    return EliminationOrder(nodes, max(widths), float(np.logaddexp2.reduce(cliques)), effort)
+    return EliminationOrder(
+        bits=float(np.logaddexp2.reduce(cliques)),
+        width=max(widths),
+        effort=_PER_NEIGHBOUR * (sum(widths) + 2 * len(nodes)),
+        nodes=nodes,
+    )

@@ -6,191 +6,196 @@ allows nothing. Its marginals and labels then mean nothing.
 """
 
 import contextlib
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Labels, Namespace, PerClique, Tensor
-from dalcrf._elimination.contraction import eliminate, marginalise
-from dalcrf._elimination.plan import Batch, EliminationPlan
-from dalcrf._elimination.tree import MEMBERS, Tree
+from dalcrf._data.shapes import Namespace, PerClique, Tensor
+from dalcrf._elimination.contraction import eliminate, marginalise, sum_to_operands
+from dalcrf._elimination.plan import EliminationPlan, PieceBatch
+from dalcrf._elimination.tree import MEMBERS, Scope, Tree
 from dalcrf._runtime.host import is_shown
 
 _AT_ONCE = 1 << 22  # NumPy takes as many members at a time as have so many entries.
-_LONG = 3  # Seconds, after which a bar appears.
+_MANY_ENTRIES = 5e7  # A run with fewer needs no progress bar.
+_DELAY = 3  # The seconds after which a bar appears.
 
-Operands = list[tuple[Tensor, Tensor] | None]
+Operands = list[list[Tensor]]
+"""The two operands of each step that eliminates a node. A pass back uses them up."""
+
 Tick = Callable[[float], object]
 
 
-def log_partition(plan: EliminationPlan, scores: Sequence[Tensor]) -> PerClique:
-    """Return [nodes], with each piece's log Z."""
+def log_partition(plan: EliminationPlan, scores: list[Tensor]) -> tuple[PerClique, list[Tensor]]:
+    """Return [nodes] with each piece's log Z, and an empty list in place of marginals."""
+    return _up_and_back(namespace(plan, scores), plan, scores)[0], []
+
+
+def marginals(plan: EliminationPlan, scores: list[Tensor]) -> tuple[PerClique, list[Tensor]]:
+    """Return each piece's log Z, and the marginals, which are its gradient in the scores."""
     xp = namespace(plan, scores)
-    values = []
-    with _progress(xp, plan, 1) as tick:
-        for batch, leaves in _leaves(xp, plan, scores):
-            values.append((batch.nodes[0], _upward(xp, batch.tree, leaves, tick)[0]))
-    return _gathered(xp, values, len(plan.solved), scores[0].dtype)
-
-
-def marginals(plan: EliminationPlan, scores: Sequence[Tensor]) -> tuple[PerClique, list[Tensor]]:
-    """Return `log_partition`, and its gradient in the scores.
-
-    The gradient is the marginals, added up over the factors that share a table.
-    """
-    xp = namespace(plan, scores)
-    values = []
-    found = []
-    with _progress(xp, plan, 2) as tick:
-        for batch, leaves in _leaves(xp, plan, scores):
-            value, operands = _upward(xp, batch.tree, leaves, tick)
-            mass = xp.ones_like(value)
-            values.append((batch.nodes[0], value))
-            found.append((batch.positions, _downward(xp, batch.tree, operands, mass, tick)))
-    ends = np.cumsum([own.size for own in scores])
-    flat = _gathered(xp, found, int(ends[-1]), scores[0].dtype)
+    values, leaves = _up_and_back(xp, plan, scores, _downward, passes=2)
+    ends = np.cumsum([tables.size for tables in scores])
+    flat = _scattered(xp, leaves, int(ends[-1]), values.dtype)
     if plan.folded.size:
         flat += sum_by(plan.folded[0], flat[plan.folded[1]], len(flat))
-    tables = [part.reshape(own.shape) for part, own in zip(xp.split(flat, ends[:-1]), scores, strict=True)]
-    return _gathered(xp, values, len(plan.solved), scores[0].dtype), tables
+    groups = zip(xp.split(flat, ends[:-1]), scores, strict=True)
+    return values, [entries.reshape(tables.shape) for entries, tables in groups]
 
 
-def best_labelling(plan: EliminationPlan, scores: Sequence[Tensor]) -> tuple[PerClique, Labels]:
-    """Return [nodes] with each piece's best score, and labels that reach it. Nodes not solved get 0."""
-    values, labels = _labellings(plan, scores, None)
-    return values, labels[0]
+def draw(plan: EliminationPlan, scores: list[Tensor], noise: Tensor = None) -> tuple[PerClique, Tensor]:
+    """Return each piece's log Z and [samples, nodes] exact samples, given [samples, nodes, K] Gumbel noise.
 
-
-def draw(plan: EliminationPlan, scores: Sequence[Tensor], noise: Tensor) -> tuple[PerClique, Tensor]:
-    """Return `log_partition`, and [samples, nodes] exact samples, given [samples, nodes, K] Gumbel noise."""
-    return _labellings(plan, scores, noise)
-
-
-def _labellings(
-    plan: EliminationPlan, scores: Sequence[Tensor], noise: Tensor | None
-) -> tuple[PerClique, Tensor]:
+    With no noise, return each piece's best score and one row of labels that reach it. The nodes that the
+    plan leaves out get 0.
+    """
     xp = namespace(plan, scores, noise)
     count = len(plan.solved)
-    values = []
-    found = []
-    rows = np.arange(1 if noise is None else len(noise))
-    with _progress(xp, plan, 1) as tick:
-        for batch, leaves in _leaves(xp, plan, scores):
-            value, operands = _upward(xp, batch.tree, leaves, tick, maximum=noise is None)
-            own = None if noise is None else noise[:, batch.nodes].transpose(1, 3, 0, 2)
-            ranks = _backtrack(xp, batch.tree, operands, own, len(value))
-            values.append((batch.nodes[0], value))
-            found.append((batch.nodes[:, None] + count * rows[:, None], ranks))
-    ranks = _gathered(xp, found, len(rows) * count, np.int32).astype(np.int32).reshape(len(rows), count)
-    return _gathered(xp, values, count, scores[0].dtype), xp.asarray(plan.ranked)[np.arange(count), ranks]
+    samples = 1 if noise is None else len(noise)
+    values, ranks = _up_and_back(xp, plan, scores, partial(_backtrack, noise), maximum=noise is None)
+    rows = count * np.arange(samples)[:, None]
+    placed = [(nodes[:, None] + rows, chosen) for nodes, chosen in ranks]
+    ranks = _scattered(xp, placed, samples * count, np.int32).reshape(samples, count)
+    return values, xp.asarray(plan.ranked)[np.arange(count), ranks]
 
 
-def _leaves(
-    xp: Namespace, plan: EliminationPlan, scores: Sequence[Tensor]
-) -> Iterator[tuple[Batch, list[Tensor]]]:
-    """Yield batches that NumPy has room for, each with its factors' tables."""
-    parts = [xp.where(plan.allowed, scores[0], -np.inf), *scores[1:]]
-    flat = xp.concatenate([part.ravel() for part in parts], dtype=float if xp is np else scores[0].dtype)
+def _up_and_back(
+    xp: Namespace,
+    plan: EliminationPlan,
+    scores: list[Tensor],
+    way_back: Callable[..., tuple[Tensor, Tensor]] | None = None,
+    *,
+    passes: int = 1,
+    maximum: bool = False,
+) -> tuple[PerClique, Tensor]:
+    """Return the pieces' values, and a list of what the `way_back` finds in each batch.
+
+    NumPy takes the members a few at a time, so that it has room for their tables.
+    """
+    allowed = xp.where(plan.allowed, scores[0], -np.inf)
+    flat = xp.concatenate([tables.ravel() for tables in (allowed, *scores[1:])])
     if plan.folded.size:
         flat += sum_by(plan.folded[1], flat[plan.folded[0]], len(flat))
-    for whole in plan.batches:
-        tree = whole.tree
-        members = whole.nodes.shape[1]
-        stride = max(_AT_ONCE // tree.stored(), 1) if xp is np and members > 1 else members
-        shapes = tree.shapes[: tree.leaves]
-        ends = list(itertools.accumulate(-math.prod(shape) for shape in shapes))
-        for first in range(0, members, stride):
-            own = slice(first, first + stride)
-            batch = Batch(whole.nodes[:, own], whole.positions[:, own], tree)
-            tables = xp.split(flat[batch.positions], ends[:-1])
-            yield batch, [table.reshape(shape) for table, shape in zip(tables, shapes, strict=True)]
+    values = []
+    results = []
+    with _progress(xp, plan, passes) as tick:
+        for whole in plan.batches:
+            members = whole.nodes.shape[1]
+            stride = max(_AT_ONCE // whole.tree.stored(), 1) if xp is np and members > 1 else members
+            for first in range(0, members, stride):
+                some = slice(first, first + stride)
+                batch = PieceBatch(whole.nodes[:, some], whole.positions[:, some], whole.tree)
+                value, operands = _upward(xp, batch.tree, flat[batch.positions], tick, maximum=maximum)
+                values.append((batch.nodes[0], value))
+                if way_back is not None:
+                    results.append(way_back(xp, batch, operands, tick))
+    return _scattered(xp, values, len(allowed), flat.dtype), results
 
 
 def _upward(
-    xp: Namespace, tree: Tree, leaves: list[Tensor], tick: Tick, *, maximum: bool = False
+    xp: Namespace, tree: Tree, entries: Tensor, tick: Tick, *, maximum: bool
 ) -> tuple[Tensor, Operands]:
-    """Return each member's value, and the operands of the steps that eliminate a node."""
-    zero = np.zeros(leaves[0].shape[-1], leaves[0].dtype)
-    tables = dict(enumerate(leaves))
+    """Take the leaves' [entries, members]. Return each member's value, and what a pass back reads."""
+    shapes = tree.shapes[: tree.leaves]
+    leaves = xp.split(entries, np.cumsum([-math.prod(shape) for shape in shapes[:-1]], dtype=int))
+    tables = {number: leaf.reshape(shapes[number]) for number, leaf in enumerate(leaves)}
+    shift = zero = np.zeros(entries.shape[1], entries.dtype)
     operands = []
-    shift = zero
-    for number, step in enumerate(tree.steps, tree.leaves + 1):
-        small, large = (
-            tables.pop(own.table, zero).transpose(own.axes).reshape(own.shape) for own in step.operands
-        )
-        table = eliminate(xp, step, small, large, maximum=maximum).reshape(tree.shapes[number])
-        if xp is not np and step.node is not None:
-            # float32 could not hold the differences beside a growing total.
-            axis = tree.shapes[number].index(MEMBERS)
-            peak = constant(table).max(
-                np.delete(np.arange(table.ndim), axis).tolist(), keepdims=True, initial=FORBIDDEN
-            )
-            table = table - peak
-            shift = shift + peak.ravel()
-        tables[number] = table
-        operands.append(None if step.node is None else (small, large))
+    for step in tree.steps:
+        small, large = [
+            tables.pop(number, zero).transpose(axes).reshape(shape) for number, axes, shape in step.operands
+        ]
+        shape = tree.shapes[step.result]
+        if step.node is None:
+            table = (small + large).reshape(shape)
+        else:
+            operands.append([small, large])
+            table = eliminate(xp, step, small, large, maximum=maximum).reshape(shape)
+            if xp is not np:  # float32 could not hold the differences beside a growing total.
+                axes = [axis for axis, length in enumerate(shape) if length != MEMBERS]
+                peak = constant(table).max(axes, keepdims=True, initial=FORBIDDEN)
+                table = table - peak
+                shift = shift + peak.ravel()
+        tables[step.result] = table
         tick(step.entries * len(zero))
     return xp.maximum(table + shift, FORBIDDEN), operands
 
 
-def _downward(xp: Namespace, tree: Tree, operands: Operands, mass: Tensor, tick: Tick) -> Tensor:
-    """Return the leaves' marginals, [entries, members]. It uses up the operands."""
-    found = {len(tree.shapes) - 1: mass}
-    for number, step in reversed(list(enumerate(tree.steps, tree.leaves + 1))):
-        parts = marginalise(xp, step, operands.pop(), found.pop(number))
-        for (table, axes, _), part in zip(step.operands, parts, strict=True):
+def _downward(xp: Namespace, batch: PieceBatch, operands: Operands, tick: Tick) -> tuple[Tensor, Tensor]:
+    """Return the positions of the leaves' entries and their marginals, both [entries, members]."""
+    tree = batch.tree
+    members = batch.nodes.shape[1]
+    tables = {tree.steps[-1].result: xp.ones(members, operands[-1][1].dtype)}
+    for step in reversed(tree.steps):
+        marginal = tables.pop(step.result).reshape(1, *step.shape)
+        if step.node is None:
+            pair = sum_to_operands(step, marginal)
+        else:
+            small, large = operands.pop()
+            pair = marginalise(xp, step, small, large, marginal)
+        for (number, axes, _), table in zip(step.operands, pair, strict=True):
             back = sorted(range(len(axes)), key=axes.__getitem__)
-            found[table] = part.reshape([tree.shapes[table][axis] for axis in axes]).transpose(back)
-        tick(step.entries * len(mass))
-    return xp.concatenate([found[leaf].reshape(-1, len(mass)) for leaf in range(tree.leaves)])
+            tables[number] = table.reshape([tree.shapes[number][axis] for axis in axes]).transpose(back)
+        tick(step.entries * members)
+    return batch.positions, xp.concatenate([tables[leaf].reshape(-1, members) for leaf in range(tree.leaves)])
 
 
-def _backtrack(xp: Namespace, tree: Tree, operands: Operands, noise: Tensor | None, members: int) -> Tensor:
-    """Choose each node's rank given those of the later nodes. Return [nodes, samples, members]."""
+def _backtrack(
+    noise: Tensor, xp: Namespace, batch: PieceBatch, operands: Operands, tick: Tick
+) -> tuple[Tensor, Tensor]:
+    """Choose each node's rank given the later nodes'. Return the nodes, and [nodes, samples, members]."""
+    count, members = batch.nodes.shape
+    sizes = (*batch.tree.sizes[:-1], members)
     ranks = {MEMBERS: np.arange(members, dtype=np.int32)[None]}
+    if noise is not None:
+        noise = noise[:, batch.nodes].transpose(1, 3, 0, 2)
 
-    def index(nodes: tuple[int, ...]) -> Tensor:
+    def index(nodes: Scope) -> Tensor:
         flat: Tensor = 0
         for node in nodes:
-            flat = flat * (members if node == MEMBERS else tree.sizes[node]) + ranks[node]
+            flat = flat * sizes[node] + ranks[node]
         return flat
 
-    for step, pair in zip(tree.steps[::-1], operands[::-1], strict=True):
-        if step.node is not None and pair is not None:
-            at = [index(nodes) for nodes in step.kept]
+    for step in reversed(batch.tree.steps):
+        if step.node is not None:
+            indices = [*map(index, step.kept)]
             small, large = (
-                xp.asarray(own)[:, *(i if n != 1 else 0 for i, n in zip(at, operand.shape[1:], strict=True))]
-                for own, operand in zip(pair, step.operands, strict=True)
+                xp.asarray(table)[
+                    :, *(0 if n == 1 else i for i, n in zip(indices, operand.shape[1:], strict=True))
+                ]
+                for table, operand in zip(operands.pop(), step.operands, strict=True)
             )
             totals = small + large
             if noise is not None:  # The best label under Gumbel noise is a draw from the softmax.
                 totals = totals - totals.max(0, initial=FORBIDDEN) + noise[step.node, : len(totals)]
             ranks[step.node] = totals.argmax(0).astype(np.int32)
-    return xp.stack([ranks[node] for node in range(len(tree.sizes) - 1)])
+    return batch.nodes, xp.stack([ranks[node] for node in range(count)])
 
 
-def _gathered(xp: Namespace, parts: list[tuple[Tensor, Tensor]], length: int, dtype: Tensor) -> Tensor:
-    """Add values into a vector, each at its position."""
-    if not parts:
+def _scattered(xp: Namespace, placed: list[tuple[Tensor, Tensor]], length: int, dtype: Tensor) -> Tensor:
+    """Add up pairs of positions and values into a vector."""
+    if not placed:
         return xp.zeros(length, dtype)
-    index, values = (xp.concatenate([own.ravel() for own in column]) for column in zip(*parts, strict=True))
-    return sum_by(index, values, length)
+    positions, values = (
+        xp.concatenate([array.ravel() for array in column]) for column in zip(*placed, strict=True)
+    )
+    return sum_by(positions, values, length)
 
 
 @contextlib.contextmanager
 def _progress(xp: Namespace, plan: EliminationPlan, passes: int) -> Iterator[Tick]:
     """Give a function that counts entries. A long run shows a bar, on a terminal or in a notebook."""
-    if xp is not np or not is_shown(None) or plan.seconds < _LONG / 10:
+    total = passes * sum(plan.work()) if xp is np and is_shown(None) else 0
+    if total < _MANY_ENTRIES:
         yield lambda entries: None
         return
     from tqdm import tqdm
 
-    total = sum(step.entries * batch.nodes.shape[1] for batch in plan.batches for step in batch.tree.steps)
     layout = "elimination: {percentage:.0f}% [{elapsed}<{remaining}]"
-    with tqdm(total=passes * total, bar_format=layout, delay=_LONG, leave=False) as bar:
+    with tqdm(total=total, bar_format=layout, delay=_DELAY, leave=False) as bar:
         yield bar.update

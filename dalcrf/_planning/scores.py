@@ -1,25 +1,22 @@
-"""The scores of labellings."""
+"""The scores of nodes and edges, in the form that compiled passes read."""
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from dalcrf._data.arrays import namespace, pad_lanes, pad_rows
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import FORBIDDEN, cliques_first, finite
+from dalcrf._data.scores import finite
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, PerClique, Tensor
-from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.task import Task
 
 
 class Scores(Pytree):
-    """The scores of labellings.
+    """A task's nodes and edges without its weights, entropy or factors, so that more tasks share a program.
 
     Attributes:
         nodes: [nodes, K].
-        pairs: Those of the edges.
+        pairs: The scores of the edges.
         ends: [edges, 2], with a valid index in padding too.
         live: Which edges count.
     """
@@ -58,15 +55,3 @@ class Scores(Pytree):
         """Return a labelling's score, with each edge's term on its first node, and none of them -inf."""
         on_nodes, on_edges = map(finite, self.terms(labels))
         return on_nodes + sum_by(self.ends[:, 0], on_edges, len(on_nodes))
-
-    def given(self, labels: Labels, penalty: PerClique) -> NodeRows:
-        """Score each node's labels against its neighbours'. A forbidden pair costs the node's `penalty`."""
-        seen = cliques_first(self.pairs.given(labels[self.ends].T))
-        seen = jnp.where(seen > FORBIDDEN / 2, seen, -penalty[self.ends][..., None])
-        return self.nodes.at[self.ends].add(jnp.where(self.live[:, None, None], seen, 0))
-
-    def leaders(self, wanting: Array, turn: Array) -> Array:
-        """Choose at random among the nodes that are `wanting` a set with no two neighbours."""
-        rank = scramble(jnp.arange(len(wanting), dtype=jnp.uint32) ^ scramble(turn))[self.ends]
-        beaten = (self.live & wanting[self.ends].all(1))[:, None] & (rank < rank[:, ::-1])
-        return wanting & (jnp.zeros(len(wanting), jnp.int32).at[self.ends].add(beaten) == 0)

@@ -7,6 +7,7 @@ import scipy.sparse.csgraph
 
 import dalcrf
 from dalcrf._data.segments import components
+from dalcrf._decoding.sequential import pass_in_order
 from experiments.soak import oracle
 
 
@@ -76,10 +77,11 @@ def test_a_large_penalty_decodes_as_well_as_minus_infinity(seed, penalty):
 
 
 def test_a_bound_that_falls_below_the_score_would_show(monkeypatch):
-    from dalcrf._decoding.incumbent import StoppingRule
+    def lowered(*arguments):
+        rounds = pass_in_order(*arguments)
+        return rounds._replace(bounds=rounds.bounds - 1)
 
-    better = StoppingRule.better
-    monkeypatch.setattr(StoppingRule, "better", lambda *a: better(*a[:-1], a[-1] - 1))
+    monkeypatch.setattr("dalcrf._decoding.decoder.pass_in_order", lowered)
     assert dalcrf.decode(*grid(0, 1.0), time_limit=0).gap < -1
 
 

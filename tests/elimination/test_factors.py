@@ -1,4 +1,4 @@
-"""The passes on factors of any size, against enumeration."""
+"""Elimination of factors of any size, against enumeration."""
 
 import itertools
 
@@ -7,8 +7,12 @@ import pytest
 from scipy.special import logsumexp
 
 import dalcrf
-from dalcrf._elimination import passes
-from dalcrf._elimination.plan import Factors, make_plan
+from dalcrf._elimination.plan import plan_elimination
+from dalcrf._method.pair_scores import Tabled
+from dalcrf._planning.task import inference_task
+from dalcrf.factors import Table
+
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:.*infeasible")]
 
 
 def random_factors(seed, nodes=7, labels=3):
@@ -42,24 +46,29 @@ def enumerated(scopes, scores):
     return labellings, totals, entries
 
 
-def plan_of(scopes, scores, **options):
-    groups = [Factors(rows, tables.shape) for rows, tables in zip(scopes[1:], scores[1:], strict=True)]
-    return make_plan(scores[0] > -np.inf, groups, **options)
-
-
 def check(scopes, scores):
-    plan, (labellings, totals, entries) = plan_of(scopes, scores), enumerated(scopes, scores)
-    (values, found), (best, labels) = passes.marginals(plan, scores), passes.best_labelling(plan, scores)
+    labellings, totals, entries = enumerated(scopes, scores)
+    factors = [
+        Table(rows, tables[0] if len(tables) == 1 else tables)
+        for rows, tables in zip(scopes[1:], scores[1:], strict=True)
+    ]
+    out = dalcrf.infer(scores[0], factors=factors, entropy=dalcrf.Exact())
+    best = dalcrf.decode(scores[0], factors=factors)
     if totals.max() == -np.inf:
-        assert max(values.sum(), best.sum()) < -1e29
+        assert out.status == best.status == "infeasible"
         return
-    np.testing.assert_allclose([values.sum(), best.sum()], [logsumexp(totals), totals.max()], atol=1e-8)
-    assert totals[(labellings == labels).all(1)] == pytest.approx(totals.max())
+    np.testing.assert_allclose([out.value, best.score], [logsumexp(totals), totals.max()], atol=1e-8)
+    assert best.optimal and totals[(labellings == np.asarray(best.labels)).all(1)] == pytest.approx(
+        totals.max()
+    )
     expected = [np.zeros(tables.shape) for tables in scores]
     for group, entry in entries:
         np.add.at(expected[group], entry, np.exp(totals - logsumexp(totals)))
-    for tables, truth in zip(found, expected, strict=True):
-        np.testing.assert_allclose(tables, truth, atol=1e-9)
+    for tables, truth in zip([out.nodes, *out.factors], expected, strict=True):
+        tables = np.asarray(tables)
+        np.testing.assert_allclose(
+            tables.sum(0, keepdims=True) if len(truth) == 1 else tables, truth, atol=1e-9
+        )
 
 
 def test_sums_and_maxima_match_enumeration():
@@ -74,7 +83,7 @@ def test_matrix_products_and_pieces_lose_nothing_to_underflow(scale, forbidden):
     check([np.arange(4)[:, None], edges], [rng.normal(size=(4, 17)), tables])
 
 
-def test_pieces_with_one_graph_are_one_batch_whatever_labels_they_forbid():
+def test_pieces_with_one_graph_are_solved_together_whatever_labels_they_forbid():
     rng, ring = np.random.default_rng(1), np.array([[0, 1], [1, 2], [2, 0]])
     nodes = rng.normal(size=(9, 3))
     nodes[[0, 4, 5], [1, 0, 2]] = -np.inf
@@ -82,18 +91,20 @@ def test_pieces_with_one_graph_are_one_batch_whatever_labels_they_forbid():
         [np.arange(9)[:, None], np.vstack([ring, ring + 3, ring + 6])],
         [nodes, rng.normal(size=(9, 3, 3))],
     )
-    assert [batch.nodes.shape for batch in plan_of(*problem).batches] == [(3, 3)]
     check(*problem)
 
 
-def test_a_grid_gets_about_the_width_of_its_side_however_it_is_numbered():
+def test_a_grid_gets_about_the_width_of_its_side_however_it_is_numbered(monkeypatch):
     edges = np.random.default_rng(0).permutation(400)[np.asarray(dalcrf.grid_edges(20, 20))]
-    [batch] = make_plan(np.ones((400, 2), bool), [Factors(edges, (1, 2, 2))]).batches
-    assert max(step.entries for step in batch.tree.steps) <= 2**22
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "0.01")
+    with pytest.raises(MemoryError, match=r"width of 2[01],"):
+        dalcrf.infer(np.zeros((400, 2)), np.eye(2), edges, entropy=dalcrf.Exact())
 
 
 def test_a_budget_leaves_out_the_wide_pieces():
     edges = np.vstack([np.asarray(dalcrf.grid_edges(30, 30)), [[900, 901], [901, 902], [902, 900]]])
-    for seconds in (0.01, 1):
-        plan = make_plan(np.ones((903, 2), bool), [Factors(edges, (1, 2, 2))], seconds=seconds)
-        assert np.flatnonzero(plan.solved).tolist() == [900, 901, 902]
+    groups = [(edges, Tabled(np.zeros((2, 2, 1))))]
+    task = inference_task(np.zeros((903, 2)), groups, np.ones(903), dalcrf.Exact())
+    for budget in (2.5e6, 2.5e8):
+        assert np.flatnonzero(plan_elimination(task, budget=budget).solved).tolist() == [900, 901, 902]
+    assert not plan_elimination(task, budget=2.5e8, whole=True).solved.any()
