@@ -16,7 +16,7 @@ from dalcrf._data.notices import for_caller
 from dalcrf._data.pytree import public
 from dalcrf._data.shapes import Labels, NodeRows, Scalar, Seed
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
-from dalcrf._decoding.sequential import Watch, decoding_bar
+from dalcrf._decoding.rounds import Watch, decoding_bar
 from dalcrf._method.entropies import Gini
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._runtime.backends import HOST, Backend, backend_for

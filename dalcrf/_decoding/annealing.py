@@ -1,14 +1,14 @@
-"""Local moves that improve a labelling: annealing of single nodes, and the splicing of two labellings."""
+"""Simulated annealing near a labelling, in the components where it is not known to be the best."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import as_array, is_traced, namespace, pad_rows
-from dalcrf._data.scores import FORBIDDEN, cliques_first, finite
-from dalcrf._data.segments import components, median_by, sum_by
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, PerClique, Seed, Tensor
-from dalcrf._decoding.stopping import StoppingRule
+from dalcrf._data.arrays import as_array, pad_rows
+from dalcrf._data.scores import FORBIDDEN, cliques_first
+from dalcrf._data.segments import median_by
+from dalcrf._data.shapes import Count, Flag, Labels, Mask, Seed, Tensor
+from dalcrf._decoding.rounds import StoppingRule
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import buckets
@@ -77,7 +77,7 @@ def _attempts(
             return moved, turn + 1, turn < rounds + _MAX_POLISH * wanting.any()
 
         annealed, _, _ = lax.while_loop(lambda carry: carry[2], move, (best, jnp.int32(0), True))
-        return spliced(scores, best, annealed)
+        return scores.spliced(best, annealed)
 
     return lax.fori_loop(np.int32(0), attempts, attempt, labels)
 
@@ -94,28 +94,3 @@ def _leaders(scores: Scores, wanting: Array, salt: Array) -> Array:
     rank = scramble(jnp.arange(len(wanting), dtype=jnp.uint32) ^ scramble(salt))[scores.ends]
     beaten = (scores.live & wanting[scores.ends].all(1))[:, None] & (rank < rank[:, ::-1])
     return wanting & (jnp.zeros(len(wanting), jnp.int32).at[scores.ends].add(beaten) == 0)
-
-
-def spliced(scores: Scores, old: Labels, new: Labels) -> Labels:
-    """Take the new labels in each connected region where they differ from the old and score more."""
-    if is_traced(scores, old, new):
-        return jnp.where(_gains(scores, old, new) > 0, new, old)
-    # Late in a search few labels differ, and the rest of the graph need not be read.
-    involved = old != new
-    edges = np.flatnonzero(np.logical_or(*map(involved.take, scores.ends.T)) & scores.live)
-    involved[scores.ends[edges]] = True
-    nodes = np.flatnonzero(involved)
-    involved[nodes] = _gains(scores.part(nodes, edges), old[nodes], new[nodes]) > 0
-    return np.where(involved, new, old)
-
-
-def _gains(scores: Scores, old: Labels, new: Labels) -> PerClique:
-    """Return for each node what the new labels gain in its region."""
-    changed = (old != new)[scores.ends]
-    region = components(scores.ends, scores.live & changed.all(1), len(old))
-    on_nodes, on_edges = (
-        finite(after) - finite(before)
-        for after, before in zip(scores.terms(new), scores.terms(old), strict=True)
-    )
-    owners = region[namespace(changed).where(changed[:, 0], *scores.ends.T)]
-    return (sum_by(region, on_nodes, len(old)) + sum_by(owners, on_edges, len(old)))[region]

@@ -11,15 +11,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import as_array, is_traced, pad_rows, possibly
+from dalcrf._data.arrays import as_array, is_traced, namespace, pad_rows, possibly
 from dalcrf._data.graph import at_nodes
 from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Tensor
 from dalcrf._decoding.annealing import anneal
+from dalcrf._decoding.rounds import SMALL, StoppingRule, Watch, pass_in_order
 from dalcrf._decoding.search import Incumbent, eliminate, search
-from dalcrf._decoding.sequential import Watch, pass_in_order
-from dalcrf._decoding.stopping import SMALL, StoppingRule
 from dalcrf._decoding.wavefront import Diagonals, diagonals
 from dalcrf._elimination.engine import is_small, scores_of
 from dalcrf._elimination.passes import draw
@@ -96,7 +95,9 @@ def make_plan(backend: Backend, task: Task) -> Plan:
         return Plan(scores=scores, schedule=order, diagonals=None, components=order.root, looped=looped)
     scores = Scores.of(task).padded(*task.padded_sizes(backend.bucketed)[:2])
     size = len(scores.nodes)
-    component, looped = find_loops(scores.ends, scores.live, size)
+    component, looped = find_loops(
+        [namespace(scores.live).where(scores.live[:, None], scores.ends, -1)], size
+    )
     in_trees = scores.live & ~looped[scores.ends[:, 0]]
     return Plan(
         scores=scores,
@@ -157,31 +158,29 @@ def find_best(
         best = in_numpy(eliminate, best, hard, True)
 
     # 3. Components with loops get messages.
-    rule = None
+    rule = unit = None
     epochs = np.int32(0)
     if plan.looped is not None and possibly(~best.solved).any():
         rule = StoppingRule(backend, scores, plan.components, looped, request.tolerance)
         order = plan.schedule if plan.diagonals is None else plan.diagonals
         rounds = pass_in_order(rule, order, labels, bounds, request.max_epochs, watch)
         epochs = rounds.epochs
+        unit = rounds.unit
         # Messages might give up what `init` gains in the factors.
         labels = xp.where(factored & (init is not None), labels, rounds.labels)
-        best = Incumbent(labels=labels, bounds=rounds.bounds, solved=~hard)
-
-    def judge(best: Incumbent) -> Verdict:
-        return _verdict(best, factored, rule, None if rule is None else rounds.unit)
-
-    # 4. Where a gap remains, they get elimination and annealing, and at last the search.
-    verdict = judge(best)
+        best = Incumbent(
+            labels=labels, bounds=rounds.bounds, solved=~hard
+        )  # 4. Where a gap remains, they get elimination and annealing, and at last the search.
+    verdict = _verdict(best, factored, rule, unit)
     if possibly(verdict.worth_eliminating).any():
         best = in_numpy(eliminate, best, verdict.worth_eliminating)
         if rule is not None:
             wanted = verdict.worth_searching & ~best.solved & ~factored
-            best = best._replace(labels=anneal(rule, rounds.unit, wanted, best.labels, request.seed))
-        verdict = judge(best)
+            best = best._replace(labels=anneal(rule, unit, wanted, best.labels, request.seed))
+        verdict = _verdict(best, factored, rule, unit)
     if uses_numpy and possibly(verdict.worth_searching).any():
         best = in_numpy(search, best, verdict.worth_searching, request.seed)
-        verdict = judge(best)
+        verdict = _verdict(best, factored, rule, unit)
 
     out_of_epochs = (epochs >= request.max_epochs) & ~factored.any()
     shortfall = xp.where(out_of_epochs, np.int32(Status.OUT_OF_EPOCHS), np.int32(Status.STALLED))
@@ -224,12 +223,10 @@ def _with_factors(task: Task) -> Mask:
     count = task.num_nodes
     if task.is_pairwise or not count:
         return np.zeros(count, bool)
-    marks = [(group.nodes[:, 0].clip(0), group.weight > 0) for group in task.groups[1:]]
+    is_factor = (number > 1 for number in range(len(task.cliques)))  # The nodes and the edges come first.
+    factors = task.per_component(is_factor, count)
     if task.counts is not None:
-        marks.append((task.counts.nodes, task.counts.weights != 0))
-    factors = sum(
-        sum_by(at_nodes(task.components, nodes), live.astype(np.int32), count) for nodes, live in marks
-    )
+        factors += sum_by(at_nodes(task.components, task.counts.nodes), abs(task.counts.weights), count)
     return at_nodes(factors > 0, task.components)
 
 

@@ -8,19 +8,30 @@ import scipy.sparse
 from dalcrf._data.shapes import Tensor
 from dalcrf._runtime.host import deferred_interrupt
 
+_SLACK = 2e-5  # HiGHS stops at a gap of 1e-6 whatever the costs, and its presolve loses a few times that.
+_RELATIVE_SLACK = 1e-9  # It takes costs that are this near to whole multiples of one number for such.
+_LARGEST_COST = 1e3, 1e6  # Costs are scaled up to the first, or if they must be finer, as far as the second.
+
 
 class HighsSolution(NamedTuple):
-    """What HiGHS says of a program, unchecked.
+    """What HiGHS says of a program, unchecked. The defaults say nothing.
 
     Attributes:
-        values: Those of the variables, if it found any that are feasible.
-        least_cost: Its lower bound.
+        values: The values of the variables, if it found any that are feasible.
+        bound: No feasible point scores more. A score is a negated cost.
         finished: Whether it closed the gap, or found that nothing is feasible.
+        resolution: It may have missed a point that is better by this much. The bound allows for that.
+        sharp: Whether that is too little to matter beside the differences between the costs.
     """
 
-    values: np.ndarray | None
-    least_cost: float
-    finished: bool
+    values: np.ndarray | None = None
+    bound: float = 0.0
+    finished: bool = False
+    resolution: float = 0.0
+    sharp: bool = True
+
+
+INFEASIBLE = HighsSolution(bound=-np.inf, finished=True)
 
 
 class Program:
@@ -48,12 +59,8 @@ class Program:
         """Add to the entries of M."""
         self.entries.append((rows.astype(np.int32), columns.astype(np.int32), values * np.ones(len(rows))))
 
-    def costs(self) -> np.ndarray:
-        """Return the cost of each variable."""
-        return np.concatenate([columns[0] for columns in self.columns])
-
-    def solve(self, unit: float, seconds: float, *, presolve: bool) -> HighsSolution:
-        """Solve with the costs in this unit, since HiGHS's tolerances are absolute. Ctrl-C stops it."""
+    def solve(self, precision: float, seconds: float, *, presolve: bool) -> HighsSolution:
+        """Solve with costs that have this relative `precision`. Ctrl-C stops it."""
         import highspy
 
         rows, columns, values = map(np.concatenate, zip(*self.entries, strict=True))
@@ -61,6 +68,10 @@ class Program:
         matrix.eliminate_zeros()
         costs, integer, most = np.hstack(self.columns)
         lower, upper = np.hstack(self.limits)
+        # HiGHS's tolerances are absolute, so the costs are given in a unit that suits them.
+        negligible = _least_difference(costs, precision)
+        coarsest, finest = (costs.max() or 1) / np.array(_LARGEST_COST)
+        unit = np.clip(negligible / _SLACK, finest, coarsest)
 
         highs = highspy.Highs()
         highs.silent()
@@ -79,14 +90,29 @@ class Program:
         if pressed.is_set():
             raise KeyboardInterrupt
 
-        status = highs.getModelStatus()
+        status = highs.getModelStatus().name
+        if status not in ("kOptimal", "kTimeLimit"):
+            return INFEASIBLE if status == "kInfeasible" else HighsSolution()
         solution = highs.getSolution()
-        if status == highspy.HighsModelStatus.kInfeasible:
-            return HighsSolution(values=None, least_cost=np.inf, finished=True)
-        if status not in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit):
-            return HighsSolution(values=None, least_cost=0.0, finished=False)
+        least_cost = max(highs.getInfo().mip_dual_bound * unit, 0.0)
+        if least_cost == np.inf:
+            return INFEASIBLE
+        resolution = _SLACK * unit + _RELATIVE_SLACK * least_cost
         return HighsSolution(
             values=np.array(solution.col_value) if solution.value_valid else None,
-            least_cost=max(highs.getInfo().mip_dual_bound * unit, 0.0),
-            finished=status == highspy.HighsModelStatus.kOptimal,
+            bound=resolution - least_cost,
+            finished=status == "kOptimal",
+            resolution=resolution,
+            sharp=finest * _SLACK <= negligible,
         )
+
+
+def _least_difference(costs: np.ndarray, precision: float) -> float:
+    """Return a difference between labellings that is negligible beside the spread of the costs.
+
+    It is measured by the short steps from one cost to the next, which a large common part leaves alone.
+    """
+    distinct = np.unique(costs)
+    steps = np.diff(distinct)
+    steps = steps[steps > 4 * precision * distinct[1:]]
+    return 1e-5 * len(steps) * float(np.quantile(steps, 0.1, method="lower")) if steps.size else np.inf

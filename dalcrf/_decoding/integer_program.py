@@ -12,14 +12,11 @@ import numpy as np
 from dalcrf._data.memory import memory_limit
 from dalcrf._data.scores import FORBIDDEN, cliques_first
 from dalcrf._data.shapes import Labels
-from dalcrf._decoding.highs import Program
+from dalcrf._decoding.highs import INFEASIBLE, HighsSolution, Program
 from dalcrf._method.counts import Counts
 from dalcrf._method.roundoff import epsilon
 from dalcrf._planning.task import Task
 
-_SLACK = 2e-5  # HiGHS stops at a gap of 1e-6 whatever the costs, and its presolve loses a few times that.
-_RELATIVE_SLACK = 1e-9  # It takes costs that are this near to whole multiples of one number for such.
-_LARGEST_COST = 1e3, 1e6  # Costs are scaled up to the first, or if they must be finer, as far as the second.
 _PENALTY = 0.05  # An entry that is this share of a labelling's loss may be one that the best does not pay.
 _BASE = 1024  # Larger weights of a count are written in digits.
 _LONG_ROW, _VERY_LONG_ROW = 1000, 8000
@@ -27,7 +24,7 @@ _BYTES_PER_LINE = 2500  # The most that HiGHS was seen to take for each row and 
 _LINES_PER_SECOND = 5e4  # On larger programs, it overruns its time limit before it has any bound.
 
 
-class Result(NamedTuple):
+class SearchResult(NamedTuple):
     """A labelling, a bound on all, and whether they are known to meet."""
 
     labels: Labels
@@ -35,23 +32,7 @@ class Result(NamedTuple):
     solved: bool
 
 
-class _Answer(NamedTuple):
-    """What HiGHS says of one program.
-
-    Attributes:
-        finished: Whether it closed the gap, or found that nothing is feasible.
-        resolution: It may have missed a labelling that is better by this much. The bound allows for that.
-        sharp: Whether that is too little to matter beside the differences between the costs.
-    """
-
-    labels: Labels | None = None
-    bound: float = 0.0
-    finished: bool = False
-    resolution: float = 0.0
-    sharp: bool = True
-
-
-def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
+def branch_and_cut(task: Task, labels: Labels, deadline: float) -> SearchResult:
     """Beat a labelling of a max-normalised task.
 
     No score is positive, so a better labelling uses no entry below this one's total. A first try also does
@@ -60,7 +41,7 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
     score = float(task.score(labels))
     bound = 0.0
     last_floor = None
-    worst = min(float(own.min(initial=0)) for own in task.terms(labels))
+    worst = float(np.concatenate(task.terms(labels)).min())
     hopeful = -np.inf < worst < _PENALTY * score
     while score < 0 and (seconds := deadline - time.monotonic()) > 0:
         floor = worst * (1 - 1e-5) if hopeful else max(score * (1 + 1e-5), FORBIDDEN / 2)
@@ -69,9 +50,9 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
         seconds = seconds / (1 + hopeful)
         last_floor = None if hopeful else floor
         answer = _solve(task, floor, seconds, urgent=score == -np.inf)
-        reached = -np.inf if answer.labels is None else float(task.score(answer.labels))
+        reached = -np.inf if answer.values is None else float(task.score(answer.values))
         if reached > score:
-            labels = answer.labels
+            labels = answer.values
             score = reached
         rounding = -16 * epsilon(task.weight) * score if score > -np.inf else 0
         claimed = max(answer.bound, floor if floor > FORBIDDEN / 2 else -np.inf)
@@ -80,55 +61,45 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> Result:
         bound = min(bound, claimed)
         met = bound <= score + rounding + 2 * answer.resolution
         if answer.finished and met and (answer.sharp or answer.resolution <= rounding):
-            return Result(labels, max(bound, score), True)
+            return SearchResult(labels, max(bound, score), True)
         if not (answer.finished or hopeful):
             break
         hopeful = False
-    return Result(labels, max(bound, score), score == 0)
+    return SearchResult(labels, max(bound, score), score == 0)
 
 
-def _solve(task: Task, floor: float, seconds: float, *, urgent: bool) -> _Answer:
-    """Solve with only the entries that score `floor` or more. It is `urgent` while no labelling is known."""
+def _solve(task: Task, floor: float, seconds: float, *, urgent: bool) -> HighsSolution:
+    """Solve with only the entries that score `floor` or more, and give labels as the answer's `values`.
+
+    It is `urgent` while no allowed labelling is known.
+    """
     end = time.monotonic() + seconds
     nodes = np.asarray(task.node_scores, float)
     allowed = nodes >= floor
     if not allowed.any(1).all():
-        return _Answer(bound=-np.inf, finished=True)
+        return INFEASIBLE
     program = Program()
     variable = np.full(allowed.shape, -1)
     variable[allowed] = program.add_columns(-nodes[allowed], integer=True)
     one_label = program.add_rows(len(nodes), lower=1, upper=1)
     program.add_entries(one_label[allowed.nonzero()[0]], variable[allowed], 1)
-    for scopes, scores in ((group.nodes, group.scores) for group in task.groups):
-        tables = cliques_first(scores.tables())
-        tables = np.broadcast_to(tables, (len(scopes), *tables.shape[1:]))
-        free = ((tables == 0) | (tables < floor)).all(tuple(range(1, tables.ndim)))
-        _add_conflicts(program, variable, scopes[free], tables[free] < floor)
-        _add_marginals(program, variable, scopes[~free], tables[~free], floor)
+    for group in task.groups:
+        tables = np.broadcast_to(cliques_first(group.scores.tables()), (len(group), *group.table))
+        only_forbid = ((tables == 0) | (tables < floor)).all(tuple(range(1, tables.ndim)))
+        _add_conflicts(program, variable, group.nodes[only_forbid], tables[only_forbid] < floor)
+        _add_marginals(program, variable, group.nodes[~only_forbid], tables[~only_forbid], floor)
     if task.counts is not None:
         _add_counts(program, variable, task.counts)
 
     lines = program.width + program.height
     too_slow = lines > _LINES_PER_SECOND * max(seconds, 1) and not urgent
     if too_slow or _BYTES_PER_LINE * lines > memory_limit(on_host=True):
-        return _Answer()
-    costs = program.costs()
-    wanted = _least_difference(costs, epsilon(task.weight))
-    coarsest, finest = (costs.max() or 1) / np.array(_LARGEST_COST)
-    unit = float(np.clip(wanted / _SLACK, finest, coarsest))
+        return HighsSolution()
     presolve = task.counts is None or _suits_presolve(task.counts)
-    found = program.solve(unit, max(end - time.monotonic(), seconds / 10), presolve=presolve)
-    if found.least_cost == np.inf:
-        return _Answer(bound=-np.inf, finished=True)
-    resolution = _SLACK * unit + _RELATIVE_SLACK * found.least_cost
-    chosen = None if found.values is None else np.where(allowed, found.values[variable], -1)
-    return _Answer(
-        labels=None if chosen is None else chosen.argmax(1).astype(np.int32),
-        bound=resolution - found.least_cost,
-        finished=found.finished,
-        resolution=resolution,
-        sharp=finest * _SLACK <= wanted,
-    )
+    answer = program.solve(epsilon(task.weight), max(end - time.monotonic(), seconds / 10), presolve=presolve)
+    if answer.values is None:
+        return answer
+    return answer._replace(values=np.where(allowed, answer.values[variable], -1).argmax(1).astype(np.int32))
 
 
 def _suits_presolve(counts: Counts) -> bool:
@@ -142,17 +113,6 @@ def _suits_presolve(counts: Counts) -> bool:
         if not varied or counts.lower[row] == counts.upper[row] or lengths[row] >= _VERY_LONG_ROW:
             return False
     return True
-
-
-def _least_difference(costs: np.ndarray, precision: float) -> float:
-    """Return a difference between labellings that is negligible beside the spread of the costs.
-
-    It is measured by the short steps from one cost to the next, which a large common part leaves alone.
-    """
-    distinct = np.unique(costs)
-    steps = np.diff(distinct)
-    steps = steps[steps > 4 * precision * distinct[1:]]
-    return 1e-5 * len(steps) * float(np.quantile(steps, 0.1, method="lower")) if steps.size else np.inf
 
 
 def _add_marginals(
@@ -189,13 +149,12 @@ def _add_counts(program: Program, variable: np.ndarray, counts: Counts) -> None:
     weights, lower, upper = _in_whole_numbers(counts)
     columns = variable[counts.nodes, counts.labels]
     # A label that is ruled out adds nothing, but its row stays.
-    rows = counts.rows[columns >= 0]
-    weights = weights[columns >= 0]
-    columns = columns[columns >= 0]
+    rows, weights, columns = (array[columns >= 0] for array in (counts.rows, weights, columns))
     large = np.bincount(rows, abs(weights) > _BASE, len(lower)) > 0
     numbers = np.zeros(len(lower), int)
     numbers[~large] = program.add_rows((~large).sum(), lower=lower[~large], upper=upper[~large])
-    program.add_entries(numbers[rows[~large[rows]]], columns[~large[rows]], weights[~large[rows]])
+    small = ~large[rows]
+    program.add_entries(numbers[rows[small]], columns[small], weights[small])
     starts = np.searchsorted(rows, np.arange(len(lower) + 1))
     for row in np.flatnonzero(large):
         entries = slice(starts[row], starts[row + 1])
@@ -212,9 +171,11 @@ def _in_whole_numbers(counts: Counts) -> tuple[np.ndarray, ...]:
     quantum = np.spacing(2 * np.bincount(rows, abs(weights), count) + 1e-200)
     whole = np.round(weights / quantum[rows])
     doubt = np.bincount(rows, counts.given.weights[-1] + abs(weights - whole * quantum[rows]), count)
-    lower = np.ceil((lower - doubt - counts.given.lower[-1]) / quantum).clip(-(2.0**55), 2.0**55)
-    upper = np.floor((upper + doubt + counts.given.upper[-1]) / quantum).clip(-(2.0**55), 2.0**55)
-    whole, lower, upper = (numbers.astype(np.int64) for numbers in (whole, lower, upper))
+    lower = np.ceil((lower - doubt - counts.given.lower[-1]) / quantum)
+    upper = np.floor((upper + doubt + counts.given.upper[-1]) / quantum)
+    whole, lower, upper = (
+        numbers.clip(-(2.0**55), 2.0**55).astype(np.int64) for numbers in (whole, lower, upper)
+    )
     divisor = np.zeros(count, np.int64)
     np.gcd.at(divisor, rows, whole)
     divisor[divisor == 0] = 2**54

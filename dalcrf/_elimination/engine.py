@@ -6,13 +6,11 @@ import jax
 import numpy as np
 
 from dalcrf._data.arrays import as_array, possibly
-from dalcrf._data.graph import links
 from dalcrf._data.pytree import static
 from dalcrf._data.scores import FORBIDDEN, cliques_first, scale
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Labels, Tensor
 from dalcrf._elimination.passes import log_partition, marginals
-from dalcrf._elimination.pieces import component_of, live_edges
 from dalcrf._elimination.plan import EliminationPlan, plan_elimination
 from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.roundoff import accurate_sum
@@ -23,9 +21,7 @@ from dalcrf._runtime.solver import Status
 
 _MARGINALS = 4  # Finding all marginals takes as long as so many passes for the best labelling.
 _WORTH_A_DEVICE = 1 << 20  # The mean entries in a step, from which an accelerator repays compiling it.
-
 _SMALL_NODES = 500  # A forest this small is eliminated on the host in a tenth of the time of compiling.
-
 _SMALL_ENTRIES = 1 << 20
 
 
@@ -48,11 +44,10 @@ class ExactEngine(Engine):
         task.require_memory(
             numbers, "Pass fewer examples at a time, or use fewer labels.", on_host=backend is HOST
         )
-        live = possibly(task.weight > 0)
-        pairs = links(*(live_edges(nodes, live) for nodes in task.scopes))
+        most_live = task.with_weight(possibly(task.weight > 0).astype(task.dtype))
         return self.replace(
             plan=plan_elimination(task, passes=_MARGINALS * self.evaluations),
-            components=component_of(pairs, task.num_nodes),
+            components=most_live.by_component().components,
         )
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:

@@ -16,9 +16,8 @@ from dalcrf._data.arrays import constant, namespace
 from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Namespace, PerClique, Tensor
-from dalcrf._elimination.contraction import eliminate, marginalise, sum_to_operands
+from dalcrf._elimination.contraction import MEMBERS, Scope, Tree, eliminate, marginalise, sum_to_operands
 from dalcrf._elimination.plan import EliminationPlan, PieceBatch
-from dalcrf._elimination.tree import MEMBERS, Scope, Tree
 from dalcrf._runtime.host import is_shown
 
 _AT_ONCE = 1 << 22  # NumPy takes as many members at a time as have so many entries.
@@ -150,7 +149,7 @@ def _backtrack(
 ) -> tuple[Tensor, Tensor]:
     """Choose each node's rank given the later nodes'. Return the nodes, and [nodes, samples, members]."""
     count, members = batch.nodes.shape
-    sizes = (*batch.tree.sizes[:-1], members)
+    sizes = (*batch.tree.sizes, members)
     ranks = {MEMBERS: np.arange(members, dtype=np.int32)[None]}
     if noise is not None:
         noise = noise[:, batch.nodes].transpose(1, 3, 0, 2)

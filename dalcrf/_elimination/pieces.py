@@ -13,7 +13,7 @@ import numpy as np
 
 from dalcrf._data.graph import edge_weight, links
 from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import EdgeList, Labels, Mask, Scopes
+from dalcrf._data.shapes import Labels, Mask, Scopes
 from dalcrf._elimination.order import HOPELESS, adjacency_of, fixed_orders
 
 LARGEST_TABLE = 4096
@@ -43,7 +43,8 @@ def connected_pieces(free: np.ndarray, groups: Sequence[Scopes]) -> Iterator[Pie
         free_nodes = np.where(np.append(free, False)[nodes], nodes, -1)
         rows.append(np.flatnonzero(sum(free_nodes.T >= 0) > 1))
         scopes.append(free_nodes[rows[-1]])
-    piece = component_of(all_pairs(scopes), count)
+    pairs = all_pairs(scopes)
+    piece = components(pairs, np.ones(len(pairs), bool), count)
     owners = [piece[functools.reduce(np.maximum, nodes.T)] for nodes in scopes]
     counts = np.stack([np.bincount(owner, minlength=piece.max() + 1) for owner in owners], 1)
     firsts = counts.cumsum(0) - counts
@@ -88,8 +89,7 @@ def wide_nodes(groups: Sequence[Scopes], count: int, labels: int, *, entries_in_
         count: The number of nodes.
         entries_in_all: A component is narrow too if all its tables together have no more.
     """
-    pairs = links(*groups)
-    component, looped = find_loops(pairs, pairs[:, 0] >= 0, count)
+    component, looped = find_loops(groups, count)
     wide = np.zeros(count, bool)
     for nodes in groups:
         if nodes.shape[1] > HOPELESS:
@@ -107,28 +107,24 @@ def wide_nodes(groups: Sequence[Scopes], count: int, labels: int, *, entries_in_
     return wide
 
 
-def find_loops(edges: EdgeList, live: Mask, count: int) -> tuple[Labels, Mask]:
-    """Return each node's component under the live edges, and whether that has as many edges as nodes."""
-    component = components(edges, live, count)
-    surplus = sum_by(edges[:, 0].clip(0), live.astype(np.int32), count) - 1
-    return component, (sum_by(component, surplus, count) >= 0)[component]
-
-
 def with_loops(groups: Sequence[Scopes], count: int) -> Mask:
     """Mark the nodes of the components that are no trees of edges and factors."""
-    pairs = links(*groups)
-    return find_loops(pairs, pairs[:, 0] >= 0, count)[1]
+    return find_loops(groups, count)[1]
 
 
 def spread_over_components(marks: Mask, groups: Sequence[Scopes]) -> Mask:
     """Mark the whole of each component that has a marked node."""
-    component = component_of(links(*groups), len(marks))
+    component, _ = find_loops(groups, len(marks))
     return np.isin(component, component[marks])
 
 
-def component_of(pairs: EdgeList, count: int) -> Labels:
-    """Give each node the number of its connected component."""
-    return components(pairs, pairs[:, 0] >= 0, count)
+def find_loops(groups: Sequence[Scopes], count: int) -> tuple[Labels, Mask]:
+    """Return each node's component, and whether that has as many links as nodes. They may be traced."""
+    pairs = links(*groups)
+    live = pairs[:, 0] >= 0
+    component = components(pairs, live, count)
+    surplus = sum_by(pairs[:, 0].clip(0), live.astype(np.int32), count) - 1
+    return component, (sum_by(component, surplus, count) >= 0)[component]
 
 
 def live_edges(edges: Scopes, live: Mask) -> Scopes:

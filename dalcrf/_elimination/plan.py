@@ -17,9 +17,9 @@ from dalcrf._data.memory import memory_limit
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.shapes import Mask, Tensor
+from dalcrf._elimination.contraction import Tree, contraction_tree
 from dalcrf._elimination.order import HOPELESS, EliminationOrder, find_order
 from dalcrf._elimination.pieces import Pieces, all_pairs, connected_pieces, live_edges
-from dalcrf._elimination.tree import Tree, contraction_tree
 from dalcrf._planning.task import Group, Task
 
 _PLAN_FACTOR = 15_000  # The work of planning for one factor.
@@ -154,7 +154,7 @@ def _batch(
     pieces: Pieces, tree: Tree, cliques: list[Group], starts: np.ndarray, ranked: np.ndarray
 ) -> PieceBatch:
     """Find the positions of the entries of each member's factors. A held node has only its first rank."""
-    sizes = np.array([*tree.sizes[:-1], 1])
+    sizes = np.array([*tree.sizes, 1])
     positions = []
     for group, start, rows, scopes in zip(cliques, starts, *pieces, strict=False):
         if len(scopes):

@@ -1,11 +1,14 @@
 """The scores of nodes and edges, in the form that compiled passes read."""
 
+import operator
+
+import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_lanes, pad_rows
+from dalcrf._data.arrays import is_traced, namespace, pad_lanes, pad_rows
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.scores import finite
-from dalcrf._data.segments import sum_by
+from dalcrf._data.segments import components, sum_by
 from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, PerClique, Tensor
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.task import Task
@@ -42,16 +45,37 @@ class Scores(Pytree):
         """Keep the nodes at these increasing positions, and these edges between them."""
         ends = namespace(self.ends).searchsorted(nodes, self.ends[edges]).astype(np.int32)
         return Scores(
-            self.nodes[nodes], self.pairs.map_edges(lambda a: a[..., edges]), ends, self.live[edges]
+            self.nodes[nodes], self.pairs.map_edges(lambda array: array[..., edges]), ends, self.live[edges]
         )
-
-    def terms(self, labels: Labels) -> tuple[PerClique, PerClique]:
-        """Return what each node and each edge scores under a labelling."""
-        xp = namespace(self, labels)
-        on_edges = xp.where(self.live, self.pairs.at(xp.asarray(labels).take(self.ends).T), 0)
-        return xp.take_along_axis(self.nodes, labels[:, None], 1)[:, 0], on_edges
 
     def by_node(self, labels: Labels) -> PerClique:
         """Return a labelling's score, with each edge's term on its first node, and none of them -inf."""
-        on_nodes, on_edges = map(finite, self.terms(labels))
+        on_nodes, on_edges = self._terms(labels)
         return on_nodes + sum_by(self.ends[:, 0], on_edges, len(on_nodes))
+
+    def spliced(self, old: Labels, new: Labels) -> Labels:
+        """Take the new labels in each connected region where they differ from the old and score more."""
+        if is_traced(self, old, new):
+            return jnp.where(self._gains(old, new) > 0, new, old)
+        # Late in a search few labels differ, and the rest of the graph need not be read.
+        marked = old != new
+        edges = np.flatnonzero(np.logical_or(*map(marked.take, self.ends.T)) & self.live)
+        marked[self.ends[edges]] = True
+        nodes = np.flatnonzero(marked)
+        marked[nodes] = self.part(nodes, edges)._gains(old[nodes], new[nodes]) > 0
+        return np.where(marked, new, old)
+
+    def _gains(self, old: Labels, new: Labels) -> PerClique:
+        """Return for each node what the new labels gain in its region."""
+        changed = (old != new)[self.ends]
+        region = components(self.ends, self.live & changed.all(1), len(old))
+        on_nodes, on_edges = map(operator.sub, self._terms(new), self._terms(old))
+        owners = region[namespace(changed).where(changed[:, 0], *self.ends.T)]
+        return (sum_by(region, on_nodes, len(old)) + sum_by(owners, on_edges, len(old)))[region]
+
+    def _terms(self, labels: Labels) -> tuple[PerClique, PerClique]:
+        """Return what each node and each edge scores under a labelling, with `FORBIDDEN` for -inf."""
+        xp = namespace(self, labels)
+        on_nodes = xp.take_along_axis(self.nodes, labels[:, None], 1)[:, 0]
+        on_edges = xp.where(self.live, self.pairs.at(xp.asarray(labels).take(self.ends).T), 0)
+        return finite(on_nodes), finite(on_edges)

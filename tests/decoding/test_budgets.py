@@ -105,9 +105,9 @@ def test_a_false_answer_of_highs_proves_nothing(lie, monkeypatch):
         if lie == "out of memory":
             raise MemoryError("std::bad_alloc")
         return {
-            "infeasible": HighsSolution(None, np.inf, True),
-            "a low bound": HighsSolution(None, 90.0, True),
-            "a broken constraint": HighsSolution(1.0 * (program.costs() == 0), 0.0, True),
+            "infeasible": HighsSolution(bound=-np.inf, finished=True),
+            "a low bound": HighsSolution(bound=-90.0, finished=True),
+            "a broken constraint": HighsSolution(1.0 * (np.hstack(program.columns)[0] == 0), finished=True),
         }[lie]
 
     monkeypatch.setattr(Program, "solve", solve)

@@ -7,7 +7,7 @@ import scipy.sparse.csgraph
 
 import dalcrf
 from dalcrf._data.segments import components
-from dalcrf._decoding.sequential import pass_in_order
+from dalcrf._decoding.rounds import pass_in_order
 from experiments.soak import oracle
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import dalcrf
 from dalcrf._decoding import decoder, search
-from dalcrf._decoding.integer_program import Result
+from dalcrf._decoding.integer_program import SearchResult
 from experiments.soak.factor_oracle import enumerate_scores, random_problem
 
 
@@ -41,7 +41,7 @@ def test_branching_alone_proves_the_best_labelling_or_that_there_is_none(penalty
 
 @pytest.mark.filterwarnings("ignore::dalcrf.ConvergenceWarning")
 def test_neighbourhoods_alone_find_it_and_claim_nothing(monkeypatch):
-    monkeypatch.setattr(search, "branch_and_cut", lambda task, labels, _: Result(labels, 0.0, False))
+    monkeypatch.setattr(search, "branch_and_cut", lambda task, labels, _: SearchResult(labels, 0.0, False))
     for seed in range(6):
         nodes, factors = problem(seed, np.inf)
         best, optimum = dalcrf.decode(nodes, factors=factors), enumerate_scores(nodes, factors)[1].max()
