@@ -6,6 +6,7 @@ Messages read nodes and edges alone. Their bound covers other factors too, since
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -155,7 +156,7 @@ def find_best(
 
     # 2. So are narrow components, if that is quick.
     if backend is HOST and (plan.diagonals is None or count <= SMALL):
-        best = in_numpy(eliminate, best, hard, True)
+        best = in_numpy(partial(eliminate, quick=True), best, hard)
 
     # 3. Components with loops get messages.
     rule = unit = None
@@ -198,7 +199,12 @@ def find_best(
 
 def _verdict(best: Incumbent, factored: Mask, rule: StoppingRule | None, unit: Tensor) -> Verdict:
     """Judge each component by its gap if messages have measured all its scores, and otherwise by a proof."""
-    by_proof = Verdict(best.solved, best.solved, ~best.solved, ~best.solved)
+    by_proof = Verdict(
+        converged=best.solved,
+        optimal=best.solved,
+        worth_eliminating=~best.solved,
+        worth_searching=~best.solved,
+    )
     if rule is None:
         return by_proof
     gaps = rule.measure(best.labels, best.bounds, unit, rule.sizes > 0)

@@ -40,38 +40,38 @@ class Program:
     def __init__(self) -> None:
         self.width = self.height = 0
         self.columns: list[np.ndarray] = []
-        self.entries: list[tuple[np.ndarray, ...]] = []
+        self.entries: list[np.ndarray] = []
         self.limits: list[np.ndarray] = []
 
     def add_columns(self, costs: np.ndarray, *, integer: bool, most: int = 1) -> Tensor:
         """Add a variable for each cost, and return their numbers."""
-        self.columns.append(np.array(np.broadcast_arrays(costs, integer, most), float))
+        self.columns.append(_stacked(costs, integer, most))
         self.width += len(costs)
         return np.arange(self.width - len(costs), self.width)
 
     def add_rows(self, count: int, *, lower: Tensor, upper: Tensor) -> Tensor:
         """Add constraints, and return their numbers."""
-        self.limits.append(np.array([np.broadcast_to(lower, count), np.broadcast_to(upper, count)], float))
+        self.limits.append(_stacked(np.full(count, lower), upper))
         self.height += count
         return np.arange(self.height - count, self.height)
 
     def add_entries(self, rows: np.ndarray, columns: np.ndarray, values: Tensor) -> None:
-        """Add to the entries of M."""
-        self.entries.append((rows.astype(np.int32), columns.astype(np.int32), values * np.ones(len(rows))))
+        """Add to the entries of M. The arguments broadcast."""
+        self.entries.append(_stacked(rows, columns, values))
 
     def solve(self, precision: float, seconds: float, *, presolve: bool) -> HighsSolution:
         """Solve with costs that have this relative `precision`. Ctrl-C stops it."""
         import highspy
 
-        rows, columns, values = map(np.concatenate, zip(*self.entries, strict=True))
-        matrix = scipy.sparse.csc_array((values, (rows, columns)), (self.height, self.width))
+        entries = np.hstack(self.entries)
+        matrix = scipy.sparse.csc_array((entries[2], entries[:2].astype(np.int32)), (self.height, self.width))
         matrix.eliminate_zeros()
         costs, integer, most = np.hstack(self.columns)
         lower, upper = np.hstack(self.limits)
         # HiGHS's tolerances are absolute, so the costs are given in a unit that suits them.
         negligible = _least_difference(costs, precision)
         coarsest, finest = (costs.max() or 1) / np.array(_LARGEST_COST)
-        unit = np.clip(negligible / _SLACK, finest, coarsest)
+        unit = float(np.clip(negligible / _SLACK, finest, coarsest))
 
         highs = highspy.Highs()
         highs.silent()
@@ -105,6 +105,11 @@ class Program:
             resolution=resolution,
             sharp=finest * _SLACK <= negligible,
         )
+
+
+def _stacked(*arrays: Tensor) -> np.ndarray:
+    """Broadcast some arrays, and flatten each to a row of floats."""
+    return np.array(np.broadcast_arrays(*arrays), float).reshape(len(arrays), -1)
 
 
 def _least_difference(costs: np.ndarray, precision: float) -> float:

@@ -40,15 +40,15 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> SearchResult:
     """
     score = float(task.score(labels))
     bound = 0.0
-    last_floor = None
+    last_floor = 0.0
     worst = float(np.concatenate(task.terms(labels)).min())
     hopeful = -np.inf < worst < _PENALTY * score
     while score < 0 and (seconds := deadline - time.monotonic()) > 0:
         floor = worst * (1 - 1e-5) if hopeful else max(score * (1 + 1e-5), FORBIDDEN / 2)
-        if last_floor is not None and last_floor <= floor < last_floor / 2:
+        if last_floor <= floor < last_floor / 2:  # The program would be much the same as the last.
             break
         seconds = seconds / (1 + hopeful)
-        last_floor = None if hopeful else floor
+        last_floor = 0.0 if hopeful else floor
         answer = _solve(task, floor, seconds, urgent=score == -np.inf)
         reached = -np.inf if answer.values is None else float(task.score(answer.values))
         if reached > score:
@@ -56,7 +56,7 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> SearchResult:
             score = reached
         rounding = -16 * epsilon(task.weight) * score if score > -np.inf else 0
         claimed = max(answer.bound, floor if floor > FORBIDDEN / 2 else -np.inf)
-        if claimed + rounding < score:  # A labelling that we hold refutes it.
+        if claimed + rounding < score:  # The best labelling so far refutes it.
             break
         bound = min(bound, claimed)
         met = bound <= score + rounding + 2 * answer.resolution
@@ -138,10 +138,9 @@ def _add_conflicts(program: Program, variable: np.ndarray, scopes: np.ndarray, b
     entries = entries[possible]
     columns = columns[possible]
     opens_row = np.diff(entries[:, :-1], axis=0, prepend=-1).any(1)
-    others = scopes.shape[1] - 1
-    rows = program.add_rows(opens_row.sum(), lower=-np.inf, upper=others)
+    rows = program.add_rows(opens_row.sum(), lower=-np.inf, upper=scopes.shape[1] - 1)
     program.add_entries(rows[np.cumsum(opens_row) - 1], columns[:, -1], 1)
-    program.add_entries(rows.repeat(others), columns[opens_row, :-1].ravel(), 1)
+    program.add_entries(rows[:, None], columns[opens_row, :-1], 1)
 
 
 def _add_counts(program: Program, variable: np.ndarray, counts: Counts) -> None:
@@ -192,8 +191,8 @@ def _add_in_digits(program: Program, columns: np.ndarray, weights: np.ndarray, l
         weights, digits = (0 * weights, weights) if last else np.divmod(weights, _BASE)
         limit, digit = (0, limit) if last else divmod(limit, _BASE)
         row = program.add_rows(1, lower=-np.inf, upper=digit)
-        program.add_entries(row.repeat(len(columns)), columns, digits)
-        program.add_entries(row.repeat(len(carried)), carried, 1)
+        program.add_entries(row, columns, digits)
+        program.add_entries(row, carried, 1)
         if last:
             return
         carried = program.add_columns(np.zeros(1), integer=True, most=len(columns) + 1)

@@ -53,7 +53,9 @@ class Incumbent(NamedTuple):
         return new
 
 
-def eliminate(best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, quick: bool = False) -> Incumbent:
+def eliminate(
+    best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, *, quick: bool = False
+) -> Incumbent:
     """Solve those of the wanted components that have no counts and are narrow.
 
     A `quick` try stands in for messages. So it solves all or none, and if messages could read all the

@@ -172,8 +172,6 @@ def _batch(
 
 def _folded(group: Group, start: int, allowed: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Pair the entries of the factors that have at most one free node with the entries of that node."""
-    if free.all() and len(group.table) > 1:
-        return np.zeros((2, 0), int)
     rows = np.flatnonzero((group.nodes[:, 0] >= 0) & (free[group.nodes].sum(1) <= 1))
     owners = group.nodes[rows, free[group.nodes[rows]].argmax(1)].astype(int)
     at, label = np.nonzero(allowed[owners])

@@ -2,10 +2,9 @@
 
 import operator
 
-import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import is_traced, namespace, pad_lanes, pad_rows
+from dalcrf._data.arrays import namespace, pad_lanes, pad_rows
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.scores import finite
 from dalcrf._data.segments import components, sum_by
@@ -55,23 +54,13 @@ class Scores(Pytree):
 
     def spliced(self, old: Labels, new: Labels) -> Labels:
         """Take the new labels in each connected region where they differ from the old and score more."""
-        if is_traced(self, old, new):
-            return jnp.where(self._gains(old, new) > 0, new, old)
-        # Late in a search few labels differ, and the rest of the graph need not be read.
-        marked = old != new
-        edges = np.flatnonzero(np.logical_or(*map(marked.take, self.ends.T)) & self.live)
-        marked[self.ends[edges]] = True
-        nodes = np.flatnonzero(marked)
-        marked[nodes] = self.part(nodes, edges)._gains(old[nodes], new[nodes]) > 0
-        return np.where(marked, new, old)
-
-    def _gains(self, old: Labels, new: Labels) -> PerClique:
-        """Return for each node what the new labels gain in its region."""
+        xp = namespace(self, old, new)
         changed = (old != new)[self.ends]
         region = components(self.ends, self.live & changed.all(1), len(old))
         on_nodes, on_edges = map(operator.sub, self._terms(new), self._terms(old))
-        owners = region[namespace(changed).where(changed[:, 0], *self.ends.T)]
-        return (sum_by(region, on_nodes, len(old)) + sum_by(owners, on_edges, len(old)))[region]
+        owners = region[xp.where(changed[:, 0], *self.ends.T)]
+        gains = sum_by(region, on_nodes, len(old)) + sum_by(owners, on_edges, len(old))
+        return xp.where(gains[region] > 0, new, old)
 
     def _terms(self, labels: Labels) -> tuple[PerClique, PerClique]:
         """Return what each node and each edge scores under a labelling, with `FORBIDDEN` for -inf."""

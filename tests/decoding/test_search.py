@@ -20,7 +20,7 @@ def problem(seed, penalty):
 
 @pytest.fixture(autouse=True)
 def all_graphs_are_wide(monkeypatch):
-    monkeypatch.setattr(decoder, "eliminate", lambda found, *_: found)
+    monkeypatch.setattr(decoder, "eliminate", lambda best, *_, **__: best)
 
 
 @pytest.mark.filterwarnings("ignore::dalcrf.ConvergenceWarning")
