@@ -96,15 +96,15 @@ def make_plan(backend: Backend, task: Task) -> Plan:
         return Plan(scores=scores, schedule=order, diagonals=None, components=order.root, looped=looped)
     scores = Scores.of(task).padded(*task.padded_sizes(backend.bucketed)[:2])
     size = len(scores.nodes)
-    component, looped = find_loops(
-        [namespace(scores.live).where(scores.live[:, None], scores.ends, -1)], size
-    )
+    edges = namespace(scores.live).where(scores.live[:, None], scores.ends, -1)
+    component, looped = find_loops([edges], size)
     in_trees = scores.live & ~looped[scores.ends[:, 0]]
+    trees = None
+    if possibly(in_trees).any():
+        trees = schedule(scores.ends, in_trees, size, shared=backend.bucketed)
     return Plan(
         scores=scores,
-        schedule=schedule(scores.ends, in_trees, size, shared=backend.bucketed)
-        if possibly(in_trees).any()
-        else None,
+        schedule=trees,
         diagonals=places.replace(place=pad_rows(places.place, size)),
         components=component,
         looped=looped if possibly(looped).any() else None,
@@ -169,9 +169,9 @@ def find_best(
         unit = rounds.unit
         # Messages might give up what `init` gains in the factors.
         labels = xp.where(factored & (init is not None), labels, rounds.labels)
-        best = Incumbent(
-            labels=labels, bounds=rounds.bounds, solved=~hard
-        )  # 4. Where a gap remains, they get elimination and annealing, and at last the search.
+        best = Incumbent(labels=labels, bounds=rounds.bounds, solved=~hard)
+
+    # 4. Where a gap remains, they get elimination and annealing, and at last the search.
     verdict = _verdict(best, factored, rule, unit)
     if possibly(verdict.worth_eliminating).any():
         best = in_numpy(eliminate, best, verdict.worth_eliminating)
