@@ -17,7 +17,7 @@ from dalcrf._data.arrays import as_array, as_concrete, as_floats, namespace, ref
 from dalcrf._data.graph import at_nodes, bad_edges, bad_scopes, check_rows
 from dalcrf._data.missing import as_codes
 from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Scopes, Seed, Tensor
-from dalcrf._idal.plain import UserSolver
+from dalcrf._idal.base import UserSolver
 from dalcrf._idal.scalar import ScalarIDAL
 from dalcrf._idal.solver import IDAL
 from dalcrf._method.curvature import curvature_faults

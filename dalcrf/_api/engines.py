@@ -13,11 +13,10 @@ from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.engine import ExactEngine, is_small, live_edges
 from dalcrf._elimination.width import wide_nodes
 from dalcrf._forests.engine import ForestEngine
-from dalcrf._idal.base import CliqueSolver
+from dalcrf._idal.base import CliqueSolver, UserSolver, plain_solver
 from dalcrf._idal.engine import CliqueEngine
-from dalcrf._idal.plain import UserSolver, plain_solver
+from dalcrf._idal.slots import given_store
 from dalcrf._idal.solver import IDAL, BlockIDAL
-from dalcrf._idal.stores import given_store
 from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._learning.learners import LBFGSLearner, SDCALearner
 from dalcrf._learning.oracles import EVALUATIONS

@@ -21,8 +21,8 @@ from dalcrf._data.graph import Graph
 from dalcrf._data.notices import for_caller
 from dalcrf._data.pytree import public
 from dalcrf._data.shapes import Flag, Mask
+from dalcrf._idal.slots import slots_advice
 from dalcrf._idal.solver import IDAL
-from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model

@@ -18,7 +18,7 @@ from dalcrf._data.missing import SIGNS, are_signs
 from dalcrf._data.pytree import public
 from dalcrf._data.scores import FORBIDDEN, max_normalise
 from dalcrf._data.shapes import Labels, Mask, NodeRows, PerClique, Scalar, Tensor
-from dalcrf._idal.stores import slots_advice
+from dalcrf._idal.slots import slots_advice
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.entropies import Bethe, Gini
 from dalcrf._method.entropy import Entropy

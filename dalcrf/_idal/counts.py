@@ -14,10 +14,11 @@ import jax.numpy as jnp
 
 from dalcrf._data.arrays import divide
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import NodeRows, Tables, Tensor
-from dalcrf._idal.penalties import Limits, next_penalty_weight
+from dalcrf._data.shapes import NodeRows, Tensor
+from dalcrf._idal.adaptation import Limits, modulus, next_penalty_weight
 from dalcrf._kernels.ends import node_rows
 from dalcrf._method.counts import Counts, PerRow
+from dalcrf._method.linear_maps import mismatch
 from dalcrf._method.problem import Problem, State
 
 _LEAST_GAIN = 0.5
@@ -34,43 +35,47 @@ class CountMemory(NamedTuple):
     mobility: PerRow
 
 
-def count_memory(problem: Problem, nodes: Tensor) -> CountMemory:
+def count_memory(problem: Problem, state: State) -> CountMemory | None:
     """Start every row at the least gain."""
-    sums, _, mobility = _measure(problem, rows := node_rows(nodes), rows)
+    if problem.counts is None:
+        return None
+    rows = node_rows(state.nodes)
+    sums, _, mobility = _measure(problem, problem.counts, rows, rows)
     return CountMemory(sums, jnp.full_like(mobility, _LEAST_GAIN), mobility)
 
 
 def step_under_counts(
-    problem: Problem,
-    state: State,
-    memory: CountMemory,
-    limits: Limits,
-    received: NodeRows,
-    node_steps: Callable[[NodeRows], Tables],
-) -> tuple[Tables, PerRow, CountMemory]:
-    """Step on all nodes, given what they have `received` from the groups, and then on the multipliers."""
+    problem: Problem, state: State, limits: Limits, received: NodeRows, sweep_nodes: Callable[..., tuple]
+) -> tuple[Tensor, State]:
+    """Step on all nodes, given what they have `received` from the groups, and then on the rows' multipliers.
+
+    Return the nodes' tables, and the state with its new multipliers and memory.
+    """
     counts = problem.counts
-    mirror = problem.entropy._mirror
-    rows = node_rows(state.nodes)
-    assert counts is not None and problem.nodes.component is not None
-    weight = problem.nodes.weight.ravel()
-    component = problem.nodes.component.ravel()
+    component = problem.nodes.component
+    assert counts is not None and component is not None
+    memory = state.memory.counts
     penalty_weight = memory.gain / memory.mobility
-    owner = component[counts.owners]
+    stiffness = _stiffness(problem)
+    rows = node_rows(state.nodes)
     pushed, gains = _together(
         partial(Counts.adjoint, shape=rows.shape),
         counts,
-        (counts.weights, counts.multiplier_step(state.counts, memory.sums, penalty_weight)),
-        (counts.weights != 0, memory.gain),
+        [counts.weights, counts.weights != 0],
+        [counts.multiplier_step(state.counts, memory.sums, penalty_weight), memory.gain],
     )
-    curvature = weight * _modulus(problem) * gains.max(1)
-    nodes = node_steps(received + jnp.column_stack([-pushed, curvature]))
+    curvature = stiffness * gains.max(1)
+    nodes, _ = sweep_nodes(received + jnp.column_stack([-pushed, curvature]))
 
-    distances = ((new := node_rows(nodes)) - rows) * (mirror(new) - mirror(rows))
-    sums, moved, mobility = _measure(problem, new, distances * (weight * _modulus(problem))[:, None])
+    # Each component's move is shortened, if it has met more curvature than its steps allowed for.
+    reached = node_rows(nodes)
+    distances = (reached - rows) * mismatch(reached, rows, problem.entropy._mirror)
+    sums, moved, mobility = _measure(problem, counts, reached, distances * stiffness[:, None])
+    owner = component.ravel()[counts.owners]
+    allowed = sum_by(component, curvature * distances.sum(1), len(rows))
     met = sum_by(owner, penalty_weight * (sums - memory.sums) ** 2, len(rows))
-    length = jnp.minimum(divide(sum_by(component, curvature * distances.sum(1), len(rows)), met, 1), 1)
-    nodes = state.nodes + length[problem.nodes.component][:, None] * (nodes - state.nodes)
+    length = jnp.minimum(divide(allowed, met, 1), 1)
+    nodes = state.nodes + length[component][:, None] * (nodes - state.nodes)
     sums -= (1 - length[owner]) * (sums - memory.sums)
     multipliers = counts.multiplier_step(state.counts, sums, penalty_weight)
 
@@ -78,29 +83,27 @@ def step_under_counts(
     lag = ((multipliers - state.counts) / penalty_weight) ** 2 / memory.mobility
     gain = next_penalty_weight(memory.gain, _LEAST_GAIN, lag, moved, 1, limits)
     change = jnp.clip(mobility / memory.mobility, limits.pace**-2, limits.pace**2)
-    return nodes, multipliers, CountMemory(sums, gain, memory.mobility * change)
+    memory = state.memory._replace(counts=CountMemory(sums, gain, memory.mobility * change))
+    return nodes, state.replace(counts=multipliers, memory=memory)
 
 
-def _measure(problem: Problem, rows: NodeRows, distances: NodeRows) -> tuple[PerRow, PerRow, PerRow]:
+def _measure(problem: Problem, counts: Counts, rows: NodeRows, distances: NodeRows) -> tuple[PerRow, ...]:
     """Return each row's sum, its entries' total distance, and its mobility: at least that of one entry."""
-    counts = problem.counts
-    weight = problem.nodes.weight.ravel()
-    assert counts is not None
-    entries = (
-        problem.entropy._mobility(rows.T, problem.nodes.degrees.ravel()).T * divide(1.0, weight)[:, None]
+    nodes = problem.nodes
+    entries = problem.entropy._mobility(rows.T, nodes.degrees.ravel()) * divide(1.0, nodes.weight.ravel())
+    weights = counts.weights
+    sums, moved, mobility = _together(
+        Counts.sums, counts, [weights, weights != 0, weights**2], [rows, distances, entries.T]
     )
-    parts = (counts.weights, rows), (counts.weights != 0, distances), (counts.weights**2, entries)
-    sums, moved, moving = _together(Counts.sums, counts, *parts)
-    return sums, moved, jnp.maximum(moving, divide(1.0, (_modulus(problem) * weight)[counts.owners], 1))
+    return sums, moved, jnp.maximum(mobility, divide(1.0, _stiffness(problem)[counts.owners], 1))
 
 
-def _together(apply: Callable[..., Tensor], counts: Counts, *parts: tuple[Tensor, Tensor]) -> Tensor:
-    """Apply B or Bᵀ with other weights to several arrays, in one pass over the entries."""
-    stacked = (jnp.stack(own, -1) for own in zip(*parts, strict=True))
-    return jax.vmap(lambda weights, own: apply(counts.replace(weights=weights), own), -1)(*stacked)
+def _together(apply: Callable[..., Tensor], counts: Counts, weights: list, arrays: list) -> Tensor:
+    """Apply B or Bᵀ to several arrays, each with its own weights, in one pass over the entries."""
+    each = jax.vmap(lambda weights, array: apply(counts.replace(weights=weights), array), -1)
+    return each(jnp.stack(weights, -1), jnp.stack(arrays, -1))
 
 
-def _modulus(problem: Problem) -> Tensor:
-    """Return the entropy's curvature at each node. Those that take factors have one for all tables."""
-    degrees = problem.nodes.degrees.ravel()
-    return jnp.broadcast_to(problem.entropy.curvature(degrees, degrees)[0], degrees.shape)
+def _stiffness(problem: Problem) -> Tensor:
+    """Return the least curvature of each node's weighted entropy."""
+    return (problem.nodes.weight * modulus(problem, problem.nodes)).ravel()

@@ -1,6 +1,10 @@
-"""IDAL as an engine and as a learner, for the entropies that are sums over cliques."""
+"""IDAL as an engine and as a learner, for the entropies that are sums over cliques.
 
-from collections.abc import Sequence
+On a mesh, connected components go to devices whole, so that no edge crosses between two of them.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
@@ -12,21 +16,19 @@ from dalcrf._data.arrays import as_array, constant, pad_rows
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import Count, Labels, Tensor, Weights
 from dalcrf._data.sparse import SparseRows, without_overflow
-from dalcrf._idal.base import CliqueSolver
+from dalcrf._idal.base import CliqueSolver, PlainSolver, multipliers_of
 from dalcrf._idal.derivative import optimal_value, optimum
-from dalcrf._idal.mesh import Placed, start_on_mesh
-from dalcrf._idal.plain import PlainSolver
+from dalcrf._idal.slots import best_store, numbers_held
 from dalcrf._idal.start import start_inference, start_learning
-from dalcrf._idal.stores import best_store, numbers_held
 from dalcrf._kernels.platforms import on_its_platform, platforms_to_plan_for, runs_on_accelerator
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.problem import Problem, State
 from dalcrf._method.repair import feasible_point
-from dalcrf._planning.blocks import Blocks, Layout, Snapshot, in_blocks, skeleton, with_offsets
+from dalcrf._planning.blocks import Blocks, Layout, Snapshot, in_blocks, skeleton, uniform, with_offsets
 from dalcrf._planning.task import TABLE_COPIES, Task, bucket
 from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.driver import Run
-from dalcrf._runtime.engine import Engine, Learner, Multipliers, Request, Solution, Start, Wanted
+from dalcrf._runtime.engine import Engine, Learner, Request, Solution, Start, Wanted
 from dalcrf._runtime.placement import Placement, mesh_advice
 
 
@@ -34,7 +36,9 @@ class CliquePlan(Pytree):
     """All of an inference that its scores do not change. From concrete edges, NumPy makes it.
 
     Attributes:
-        sizes: The weight of each component's cliques, each counted by its share of the entropy.
+        skeleton: The problem in blocks, without its scores.
+        components: The number of each node's connected component.
+        sizes: The total weight of the cliques in each component, each counted by its share of the entropy.
     """
 
     skeleton: Problem
@@ -48,7 +52,7 @@ class CliqueEngine(Engine, Learner):
 
     Attributes:
         may_use_slots: Whether the user left the choice between slots and whole tables open.
-        plans: Those of an inference, for the devices that it may be compiled for.
+        plans: For an inference, a plan for each kind of device that it may be compiled for.
     """
 
     solver: CliqueSolver
@@ -63,20 +67,18 @@ class CliqueEngine(Engine, Learner):
         return platforms_to_plan_for(sum(map(len, task.cliques)))
 
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
-        solver = self.solver
-        if isinstance(solver, PlainSolver) and (devices := placement.devices * placement.processes) > 1:
+        devices = placement.devices * placement.processes
+        if isinstance(self.solver, PlainSolver) and devices > 1:
             raise ValueError(
                 f"mesh has {devices} devices, and only IDAL shares its sums between them. "
                 "Use solver=dalcrf.IDAL(), or leave out mesh."
             )
-        if self.may_use_slots and placement.backend is HOST and placement.processes == 1:
-            solver = best_store(solver, task, copies, warm)
-        task.require_memory(
-            numbers_held(task, copies, solver.active),
+        advice = (
             "Use fewer labels, slots or edges (superpixels, for images), or dalcrf.TreeReweighted(), which "
-            "keeps no tables." + mesh_advice(),
+            "keeps no tables." + mesh_advice()
         )
-        return self.replace(solver=solver)
+        on_one_host = placement.backend is HOST and placement.processes == 1
+        return self._with_store(task, on_one_host, copies, warm, advice)
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
         nodes = task.cliques[0]
@@ -88,8 +90,8 @@ class CliqueEngine(Engine, Learner):
             wider = bucket(width, bits=4)
             task = task.replace(cliques=(nodes.replace(shape=(types, wider, labels)), *task.groups))
             warm = None if warm is None else _with_width(warm, wider)
-        start = _start_on_one_device if placement.mesh is None else start_on_mesh
-        problem, state, snapshot = start(self.solver, task, placement, warm)
+        place = _on_one_device if placement.mesh is None else _on_mesh
+        problem, state, snapshot = place(self.solver, task, placement, warm)
         return Start(
             solver=self.solver,
             problem=problem,
@@ -102,19 +104,25 @@ class CliqueEngine(Engine, Learner):
         self, task: Task, state: State, snapshot: Snapshot, bounds: Array, spare_epochs: Count
     ) -> tuple[Array, Weights]:
         solved = snapshot.collected()
-        return optimal_value(task, solved, spare_epochs, bounds), optimum(task, solved, spare_epochs)[1]
+        return optimal_value(task, solved, spare_epochs, bounds), optimum(task, solved, spare_epochs).weights
 
     def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Self:
-        solver = self.solver
-        if self.may_use_slots and backend is HOST:
-            solver = best_store(solver, task, TABLE_COPIES)
-        task.require_memory(
-            numbers_held(task, TABLE_COPIES, solver.active),
-            "Pass fewer examples at a time, or use fewer labels or slots, or smaller tables.",
-        )
+        advice = "Pass fewer examples at a time, or use fewer labels or slots, or smaller tables."
+        engine = self._with_store(task, backend is HOST, TABLE_COPIES, None, advice)
         platforms = (runs_on_accelerator(),) if backend is HOST else self.platforms(task)
-        plans = backend.prepare(partial(_make_plans, platforms), constant(task), solver)
-        return self.replace(solver=solver, plans=plans)
+        return engine.replace(
+            plans=backend.prepare(partial(_make_plans, platforms), constant(task), engine.solver)
+        )
+
+    def _with_store(
+        self, task: Task, on_one_host: bool, copies: int, warm: Snapshot | None, advice: str
+    ) -> Self:
+        """Choose between slots and whole tables if that is open, and refuse a solve that would not fit."""
+        solver = self.solver
+        if self.may_use_slots and on_one_host:
+            solver = best_store(solver, task, copies, warm)
+        task.require_memory(numbers_held(task, copies, solver.kept), advice)
+        return self.replace(solver=solver)
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         task = task.replace(components=self.plans[0].components)
@@ -125,7 +133,7 @@ class CliqueEngine(Engine, Learner):
         spare_epochs = run.spare_steps(request.max_epochs)
         tables: Sequence[Tensor] = ()
         if request.wanted is not Wanted.VALUE or (backend is HOST and state.kept is not None):
-            tables = optimum(task, state, spare_epochs)[0]
+            tables = optimum(task, state, spare_epochs).cliques
             if state.kept is not None:
                 tables = tables[0], SlotTables(tables[1], task.groups[0].at_ends(state.kept), task.num_labels)
         return Solution(
@@ -134,7 +142,7 @@ class CliqueEngine(Engine, Learner):
             components=task.components,
             infeasible=run.infeasible,
             status=run.status,
-            multipliers=Multipliers(tuple(multipliers for _, multipliers in state.groups), state.counts),
+            multipliers=multipliers_of(state),
             is_bound=True,
             gap=certificate.primal - certificate.dual,
             residual=certificate.residual,
@@ -143,14 +151,61 @@ class CliqueEngine(Engine, Learner):
         )
 
 
-def _start_on_one_device(
-    solver: CliqueSolver, task: Task, placement: Placement, warm: Snapshot | None
-) -> Placed:
+_Placed = tuple[Problem, State | None, Callable[[State], Snapshot]]
+"""A problem on its devices, any state to start from, and the function that takes a later state's snapshot."""
+
+
+def _on_one_device(solver: CliqueSolver, task: Task, placement: Placement, warm: Snapshot | None) -> _Placed:
     layout = solver.layout(task, bucketed=placement.backend.bucketed, accelerator=placement.accelerator)
     state = None
     if warm is not None:
         state = warm.state if warm.layout == layout else layout.partition(warm.collected())
-    return placement.spread([in_blocks(task, layout)]), state, lambda state: Snapshot(state, layout)
+    return placement.spread([in_blocks(task, layout)]), state, partial(Snapshot, layout=layout)
+
+
+def _on_mesh(solver: CliqueSolver, task: Task, placement: Placement, warm: Snapshot | None) -> _Placed:
+    """Give each device a run of components, of about equal work, padded to the same size."""
+    task = placement.alike(task)
+    joined = task.by_component().with_weight((task.weight > 0) * 1.0)
+    work = joined.per_component((group.entries for group in task.cliques), task.num_nodes)
+    owner = (work.cumsum() - work / 2) * placement.devices // (work.sum() + 1)
+    masks = [owner[joined.components] == device for device in range(placement.devices)]
+    members = [*map(task.rows_within, masks)]
+    sizes = placement.largest(np.max([[*map(len, rows)] for rows in members], 0).clip(1))
+    shares = [task.part(mask, sizes) for mask in masks]
+    layout = solver.layout(shares[0], bucketed=True, accelerator=placement.accelerator)
+    problems = [in_blocks(share, layout) for share in shares]
+    grams = [(problem.gram, problem.raw_gram) for problem in problems]
+    gram, raw_gram = placement.add_up(jax.tree.map(lambda *terms: sum(terms), *grams))
+    problems = [problem.replace(gram=gram, raw_gram=raw_gram, axis=placement.axis) for problem in problems]
+
+    def cut(array: np.ndarray, wanted: tuple[np.ndarray, int]) -> np.ndarray:
+        rows, size = wanted
+        return pad_rows(array[rows], size, uniform(array))
+
+    def gathered(stack: np.ndarray, index: int) -> np.ndarray:
+        """Undo `cut`. A clique that no device holds is masked, and gets a uniform table."""
+        whole = np.full((len(task.cliques[index]), *stack.shape[2:]), uniform(stack[0]))
+        for array, rows in zip(stack, members, strict=True):
+            whole[rows[index]] = array[: len(rows[index])]
+        return whole
+
+    def snapshot(state: State) -> Snapshot:
+        states = [layout.collect(placement.fetch(state, device)) for device in range(placement.devices)]
+        stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *states).replace(weights=states[0].weights)
+        in_order = Layout.whole(task)
+        return Snapshot(in_order.partition(stacked.map_cliques(gathered, itertools.count())), in_order)
+
+    weights = placement.warm_weights(warm)
+    if weights is None or warm is None:
+        return placement.spread(problems), None, snapshot
+    whole = warm.layout.collect(jax.tree.map(np.asarray, warm.state)).replace(weights=weights)
+    # Unless all processes hold tables, and in one store, they start from the weights alone.
+    stores = placement.gather(np.array(0 if whole.nodes is None else whole.edges.shape[1]))
+    if not 0 < stores.min() == stores.max():
+        whole = State(None, None, None, weights)
+    states = [layout.partition(whole.map_cliques(cut, zip(rows, sizes, strict=True))) for rows in members]
+    return placement.spread(problems), placement.spread(states), snapshot
 
 
 def _with_width(snapshot: Snapshot, width: int) -> Snapshot:
@@ -182,7 +237,8 @@ def _solve(backend: Backend, task: Task, solver: CliqueSolver, request: Request,
     problem = backend.put(with_offsets(plan.skeleton, task, layout))
     allowed = request.tolerance * task.entropy.strength * plan.sizes
     goal = request.goal(*backend.put((allowed, task.floors(len(allowed)))))
-    if (warm := request.multipliers) is not None:
+    warm = request.multipliers
+    if warm is not None:
         warm = warm._replace(groups=tuple(map(Blocks.partition, layout.cliques[1:], warm.groups)))
     run = backend.solve(problem, solver, goal, backend.call(start_inference, problem, solver, warm))
     state = jax.tree.map(as_array, backend.call(feasible_point, problem, run.state))

@@ -1,265 +1,237 @@
 """How the optimum moves with a small change of its conditions: a linear solve, by conjugate gradients.
 
 In (w, ξ) the system is λ + B J Bᵀ, where B = (Ψ, -A) and J is the entropy's response: symmetric and positive
-semi-definite. On a chain of n nodes its condition grows as n², and ξ dwarfs the answer, which float32 cannot
-bear. So the iteration never forms ξ. It keeps the move of the tables, and measures its residual on that.
+semi-definite. `conjugate_residuals` cannot solve it, for two reasons:
+
+- On a chain of n nodes its condition grows as n², and ξ dwarfs the answer, which float32 cannot bear. So this
+  iteration never forms ξ. It keeps the move of the tables, and measures its residual on that.
+- Each connected component of an inference has its own scale, step lengths and stop, so that its accuracy owes
+  nothing to the others. Where weights join the components, all count as one.
+
+Every problem here is a single block, whose arrays have no block axis.
 """
 
-from collections.abc import Callable, Iterable
+import itertools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Tables, Tensor
+from dalcrf._data.shapes import AtEnds, Count, Mask, Tables, Tensor, Weights
+from dalcrf._idal.base import AllTables, received_by_nodes
 from dalcrf._kernels.ends import at_ends, edge_marginals
-from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import largest, scaled, total
 from dalcrf._method.lagrangian import reparametrised_scores
-from dalcrf._method.linear_maps import consistency, moments, send_to_nodes
+from dalcrf._method.linear_maps import consistency, moments
 from dalcrf._method.problem import Cliques, Problem
 from dalcrf._method.roundoff import epsilon
-from dalcrf._runtime.derivatives import self_adjoint
+from dalcrf._runtime.engine import Multipliers
 
 _TOLERANCE = 16  # The residual to reach, in units of ε times the size of the answer.
 _FLOOR = 2  # Or in units of ε times the size of the first guess, whose rounding stays in the answer.
 _FINEST = 1e-11  # Aiming lower in float64 gains nothing.
-_LEAST_ITERATIONS, _PER_CLIQUE, _MOST_ITERATIONS = 2000, 4, 200_000  # News crosses one clique an iteration.
+_LEAST_ITERATIONS = 2000
+_PER_CLIQUE = 4  # Each clique allows so many more iterations, since news crosses only one in each.
+_MOST_ITERATIONS = 200_000
 
 
-class Change(NamedTuple):
-    """Something in the shapes of the nodes' and the groups' tables, and of the weights."""
+class Vector(NamedTuple):
+    """Values on the cliques and on the weights.
 
-    tables: tuple[Tables, ...]
-    weights: tuple[Tensor, ...]
-
-
-class Point(NamedTuple):
-    """A vector of the system: w, each group's ξ, and that of any hard constraints."""
-
-    weights: tuple[Tensor, ...]
-    multipliers: tuple[AtEnds, ...]
-    counts: Tensor | None
-
-
-def one_block(problem: Problem) -> tuple[Any, ...]:
-    """Return the nodes and the groups of a problem that is one block."""
-    return take(problem.cliques, 0)
-
-
-def reparametrised_tables(problem: Problem, point: Point) -> tuple[Tables, ...]:
-    """Return z for the nodes and for each group of a problem that is one block."""
-    nodes, *groups = one_block(problem)
-    weights = problem.tied(point.weights)
-    received = jnp.zeros((len(nodes.weight), *nodes.features.table), nodes.weight.dtype)
-    for group, multipliers in zip(groups, point.multipliers, strict=True):
-        received = send_to_nodes(group, multipliers, received)
-    if problem.counts is not None:
-        received -= problem.counts.adjoint(point.counts, received.shape)
-    return tuple(map(reparametrised_scores, (nodes, *groups), weights, (received.T, *point.multipliers)))
-
-
-class Linearisation(Pytree):
-    """A problem of one block, without its offsets, and the tables at which it is linearised.
-
-    Each connected component of an inference is solved for itself, so that its accuracy owes nothing to the
-    others. Where weights join them, all count as one.
+    Attributes:
+        cliques: In a move, the tables of the nodes and of each group. In a point (w, ξ), the `Multipliers`.
+        weights: An array for the nodes' weights, and one for each group's.
     """
 
-    problem: Problem
-    support: tuple[Tables, ...]
-
-    @classmethod
-    def at(cls, problem: Problem, best: tuple[Tables, ...], multipliers: Tensor | None) -> "Linearisation":
-        """Linearise at the cliques' maximisers. The hard constraints with no multiplier do not bind."""
-        problem = problem.with_cliques(cliques.replace(offsets=None) for cliques in problem.cliques)
-        counts = problem.counts
-        off = None
-        if counts is not None and multipliers is not None:
-            binding = (multipliers != 0) | (counts.lower == counts.upper)
-            off = binding * jnp.abs(
-                counts.sums(best[0].T) - jnp.where(multipliers > 0, counts.upper, counts.lower)
-            )
-            counts = counts.replace(weights=counts.weights * binding[counts.rows])
-        self = cls(problem.replace(counts=counts), best)
-        # Where ξ sits at the end of its interval, maximisers have stray entries as large as the residual.
-        residual = self.highest((None, *(largest(jnp.abs(own)) for own in self.violations(best)), off))
-        noise = self.on_cliques(jnp.minimum(residual + epsilon(residual), 1e-3))
-        return self.replace(support=tuple(map(problem.entropy._support, best, noise)))
-
-    @property
-    def block(self) -> tuple[Any, ...]:
-        return one_block(self.problem)
-
-    def violations(self, tables: tuple[Tables, ...]) -> list[AtEnds]:
-        """Apply each group's rows of A."""
-        return [consistency(c, tables[0].T, own) for c, own in zip(self.block[1:], tables[1:], strict=True)]
-
-    def response(self, scores: tuple[Tables, ...]) -> tuple[Tables, ...]:
-        """Apply J."""
-        sides = zip(self.block, self.support, scores, strict=True)
-        return tuple(
-            jnp.where(c.weight > 0, self.problem.entropy._response(p, z, c.degrees), 0) for c, p, z in sides
-        )
-
-    def residual(self, moved: Change, direct: tuple[Tensor, ...]) -> Point:
-        """Return minus what a move leaves of the two conditions."""
-        sides = zip(self.block, moved.tables, moved.weights, direct, strict=True)
-        counts = self.problem.counts
-        regularization = self.problem.regulariser.strength
-        return Point(
-            tuple(-(regularization * w + moments(c, tables) + own) for c, tables, w, own in sides),
-            tuple(
-                c.weight * own for c, own in zip(self.block[1:], self.violations(moved.tables), strict=True)
-            ),
-            counts and counts.sums(moved.tables[0].T),
-        )
-
-    def diagonal(self) -> Point:
-        """Estimate the system's diagonal, to precondition with."""
-        problem = self.problem
-        nodes, *groups = self.block
-        mobility = tuple(map(problem.entropy._mobility, self.support, (c.degrees for c in self.block)))
-        weights = tuple(
-            problem.regulariser.strength
-            + gram * divide((c.weight * total(m)).sum(), c.weight.sum() * m[..., 0].size)
-            for c, m, gram in zip(self.block, mobility, problem.gram, strict=True)
-        )
-        rows = divide(mobility[0], nodes.weight).T
-        counts = problem.counts
-
-        def at_the_ends(group: Cliques, own: Tables) -> AtEnds:
-            diagonal = edge_marginals(own, rows.shape[1]) + group.weight * at_ends(rows, group.ends)
-            # A label of next to no mass moves by less than rounding, which must not be scaled up.
-            return group.weight * (diagonal + epsilon(rows) * largest(diagonal))
-
-        on_counts = counts and counts.replace(weights=counts.weights**2).sums(
-            rows + epsilon(rows) * rows.max()
-        )
-        rest = tuple(map(at_the_ends, groups, mobility[1:])), on_counts
-        return Point(weights, *jax.tree.map(lambda own: jnp.where(own > 0, own, 1), rest))
-
-    def summed(self, cliques: Iterable[PerClique | None], weights: Iterable[Tensor] = ()) -> Tensor:
-        """Sum values on the nodes, the groups, the hard constraints and the weights, over each component."""
-        return self._reduce(jnp.sum, jax.ops.segment_sum, cliques, weights)
-
-    def highest(self, cliques: Iterable[PerClique | None], weights: Iterable[Tensor] = ()) -> Tensor:
-        """Take the maximum of values that are not negative, over each component."""
-        return jnp.maximum(self._reduce(jnp.max, jax.ops.segment_max, cliques, weights), 0)
-
-    def on_cliques(self, values: Tensor) -> tuple[PerClique, ...]:
-        """Give each node, each clique of each group and each hard constraint the value of its component."""
-        return tuple(values[0] if own is None else values[own] for own in self._components())
-
-    def _components(self) -> list[Tensor | None]:
-        own = [cliques.component for cliques in self.block]
-        counts = self.problem.counts
-        return [*own, counts and own[0][counts.owners]]
-
-    def times(self, factors: Tensor, change: Change) -> Change:
-        """Multiply each component's part by its factor."""
-        tables = tuple(map(jnp.multiply, change.tables, self.on_cliques(factors)))
-        return Change(tables, tuple(factors[0] * w for w in change.weights))
-
-    def _reduce(
-        self,
-        whole: Callable[..., Array],
-        by_segment: Callable[..., Array],
-        cliques: Iterable[PerClique | None],
-        weights: Iterable[Tensor],
-    ) -> Tensor:
-        sides = [(c, v) for c, v in zip(self._components(), cliques, strict=False) if v is not None]
-        if self.block[0].component is None:
-            parts = [whole(values, initial=0) for values in (*(v for _, v in sides), *weights)]
-            return whole(jnp.stack(parts))[None]
-        components, values = (jnp.concatenate(parts) for parts in zip(*sides, strict=True))
-        return by_segment(values, components, len(self.block[0].weight))
-
-
-def respond(
-    problem: Problem, linearise: Callable[[], Linearisation], direct: Change, inputs: object
-) -> Change:
-    """Return the move of the tables and the weights, or NaN in a component whose solve fails.
-
-    Args:
-        linearise: Gives the problem at its optimum. It runs only if the move is used.
-        direct: The change of z + ∇h and of λw + Ψ(p - y), with p, w and ξ held.
-        inputs: What the problem depends on, as `self_adjoint` takes them.
-    """
-    # With the cliques' weights in, the map is symmetric.
-    forces = tuple(c.weight * scores for c, scores in zip(one_block(problem), direct.tables, strict=True))
-    return self_adjoint(lambda change: _solve(linearise(), change), direct._replace(tables=forces), inputs)
+    cliques: Any
+    weights: Weights
 
 
 class _Iterate(NamedTuple):
-    """The state of the iteration. `square` is the residual's, preconditioned, and `floor` its least goal."""
+    """The state of the iteration. `square`, `floor` and `going` have an entry for each component.
 
-    moved: Change
-    residual: Point
-    direction: Point
+    Attributes:
+        moved: The move of the tables and of the weights so far.
+        residual: What that move leaves of the conditions, with the opposite sign.
+        direction: The next direction, in (w, ξ).
+        square: The residual's squared norm, preconditioned.
+        floor: The least square to aim for.
+        going: Whether the goal is still unmet.
+    """
+
+    moved: Vector
+    residual: Vector
+    direction: Vector
     square: Tensor
     floor: Tensor
     going: Mask
     count: Count
 
 
-def _solve(system: Linearisation, forces: Change) -> Change:
-    block = system.block
-    diagonal = system.diagonal()
-    regularization = system.problem.regulariser.strength
-    scores = [
-        jnp.where(p > 0, f, 0) * divide(1.0, c.weight)
-        for c, p, f in zip(block, system.support, forces.tables, strict=True)
-    ]
-    start = Change(system.response(tuple(scores)), forces.weights)
+def reparametrised_tables(problem: Problem, point: Vector) -> AllTables:
+    """Return z = θ(w) - Aᵀξ for the nodes and for each group."""
+    multipliers = received_by_nodes(problem, point.cliques).T, *point.cliques.groups
+    return tuple(map(reparametrised_scores, problem.cliques, problem.tied(point.weights), multipliers))
+
+
+def violations(problem: Problem, tables: AllTables) -> tuple[AtEnds, ...]:
+    """Apply each group's rows of A to the tables of the nodes and of the groups."""
+    return tuple(map(consistency, problem.groups, itertools.repeat(tables[0].T), tables[1:]))
+
+
+def respond(problem: Problem, best: AllTables, prices: Tensor | None, forces: Vector) -> Vector:
+    """Return the move of the tables and the weights, or NaN in a component whose solve fails.
+
+    Args:
+        best: Each clique's maximiser at the optimum.
+        prices: The multipliers of the hard constraints there, if there are any.
+        forces: The change of z + ∇h, times the cliques' weights, and of λw + Ψ(p - y), with p, w and ξ fixed.
+    """
+    problem, support = _linearised(problem, best, prices)
+    diagonal = _diagonal(problem, support)
+    regularization = problem.regulariser.strength
+    weight = tuple(cliques.weight for cliques in problem.cliques)
+    # These weigh the terms of the objective's curvature along a move, and those of the move's size.
+    mass = Vector(weight, (regularization,) * len(weight))
+    modulus = tuple(
+        cliques.weight * problem.entropy.curvature(tables, cliques.degrees)[0]
+        for cliques, tables in zip(problem.cliques, support, strict=True)
+    )
+
+    def response(cliques: Cliques, support: Tables, scores: Tables) -> Tables:
+        """Apply J."""
+        return jnp.where(cliques.weight > 0, problem.entropy._response(support, scores, cliques.degrees), 0)
+
+    def first_guess(cliques: Cliques, support: Tables, force: Tables) -> Tables:
+        return response(cliques, support, jnp.where(support > 0, force, 0) * divide(1.0, cliques.weight))
+
     # At unit size, squares neither underflow nor overflow.
-    unit = system.highest((largest(jnp.abs(t)) for t in start.tables), tuple(map(jnp.abs, start.weights)))
-    tables, direct = system.times(divide(1.0, unit), start)
-    start = Change(tables, tuple(map(jnp.zeros_like, direct)))
+    guess = forces._replace(cliques=tuple(map(first_guess, problem.cliques, support, forces.cliques)))
+    unit = _largest(problem, guess)
+    tables, weight_forces = _times(problem, divide(1.0, unit), guess)
 
-    def dot(first: Point, second: Point) -> Tensor:
-        products = jax.tree.map(jnp.multiply, first, second)
-        return system.summed((None, *map(total, products.multipliers), products.counts), products.weights)
-
-    def size(moved: Change) -> Tensor:
-        squares = (
-            c.weight * system.problem.entropy.curvature(p, c.degrees)[0] * total(t * t)
-            for c, p, t in zip(block, system.support, moved.tables, strict=True)
-        )
-        return system.summed(squares, tuple(regularization * w * w for w in moved.weights))
+    def imbalance(cliques: Cliques, tables: Tables, weights: Tensor, force: Tensor) -> Tensor:
+        return -(regularization * weights + moments(cliques, tables) + force)
 
     def iterate(now: _Iterate) -> _Iterate:
-        scores = reparametrised_tables(system.problem, now.direction)
-        step = Change(system.response(scores), now.direction.weights)
-        terms = (c.weight * total(z * d) for c, z, d in zip(block, scores, step.tables, strict=True))
-        curvature = system.summed(terms, tuple(regularization * w * w for w in step.weights))
-        length = jnp.where(now.going, divide(dot(now.residual, now.direction), curvature), 0)
-        moved = jax.tree.map(jnp.add, now.moved, system.times(length, step))
+        scores = now.direction._replace(cliques=reparametrised_tables(problem, now.direction))
+        step = scores._replace(cliques=tuple(map(response, problem.cliques, support, scores.cliques)))
+        length = divide(_dot(problem, now.residual, now.direction), _dot(problem, mass, scores, step))
+        step = _times(problem, jnp.where(now.going, length, 0), step)
+        tables, weights = jax.tree.map(jnp.add, now.moved, step)
         # No step could undo what rounding adds to a table's sum, and the search for one would diverge.
-        moved = moved._replace(
-            tables=tuple(t - scaled(p, total(t)) for t, p in zip(moved.tables, system.support, strict=True))
-        )
+        tables = jax.tree.map(lambda move, support: move - scaled(support, total(move)), tables, support)
+        moved = Vector(tables, weights)
 
-        residual = system.residual(moved, direct)
+        on_groups = tuple(map(jnp.multiply, weight[1:], violations(problem, tables)))
+        on_counts = None if problem.counts is None else problem.counts.sums(tables[0].T)
+        on_weights = tuple(map(imbalance, problem.cliques, tables, weights, weight_forces))
+        residual = Vector(Multipliers(on_groups, on_counts), on_weights)
         eased = jax.tree.map(jnp.divide, residual, diagonal)
-        square = dot(residual, eased)
-        reached = size(moved)
-        eps = epsilon(unit)
-        floor = jnp.where(now.count == 0, (_FLOOR * eps) ** 2 * (reached + square), now.floor)
-        going = now.going & (square > jnp.maximum(_TOLERANCE * eps, _FINEST) ** 2 * reached + floor)
-        keep = jnp.where(going, divide(square, now.square), 0)
-        _, *groups, on_counts = system.on_cliques(keep)
-        keeps = Point((keep[0],) * len(direct), tuple(groups), None if eased.counts is None else on_counts)
-        direction = jax.tree.map(lambda new, own, old: new + own * old, eased, keeps, now.direction)
+        square = _dot(problem, residual, eased)
+
+        size = _dot(problem, mass._replace(cliques=modulus), moved, moved)
+        floor = jnp.where(now.count == 0, (_FLOOR * epsilon(unit)) ** 2 * (size + square), now.floor)
+        going = now.going & (square > max(_TOLERANCE * epsilon(unit), _FINEST) ** 2 * size + floor)
+        carried = _times(problem, jnp.where(going, divide(square, now.square), 0), now.direction)
+        direction = jax.tree.map(jnp.add, eased, carried)
         return _Iterate(moved, residual, direction, square, floor, going, now.count + 1)
 
-    limit = min(_LEAST_ITERATIONS + _PER_CLIQUE * sum(len(c.weight) for c in block), _MOST_ITERATIONS)
     # With no direction the first turn only measures, which then need not be compiled twice.
-    none = jax.tree.map(jnp.zeros_like, diagonal._replace(weights=direct))
+    nothing = jax.tree.map(jnp.zeros_like, diagonal._replace(weights=weight_forces))
     zero = jnp.zeros_like(unit)
-    first = _Iterate(start, none, none, zero, zero, zero == 0, jnp.int32(0))
+    first = _Iterate(
+        moved=nothing._replace(cliques=tables),
+        residual=nothing,
+        direction=nothing,
+        square=zero,
+        floor=zero,
+        going=zero == 0,
+        count=0,
+    )
+    limit = min(_LEAST_ITERATIONS + _PER_CLIQUE * sum(map(len, weight)), _MOST_ITERATIONS)
     last = lax.while_loop(lambda now: now.going.any() & (now.count < limit), iterate, first)
-    return system.times(jnp.where(last.going | ~jnp.isfinite(last.square), jnp.nan, unit), last.moved)
+    return _times(problem, jnp.where(last.going | ~jnp.isfinite(last.square), jnp.nan, unit), last.moved)
+
+
+def _linearised(problem: Problem, best: AllTables, prices: Tensor) -> tuple[Problem, AllTables]:
+    """Drop the offsets and the hard constraints that do not bind, and clear the maximisers of stray entries.
+
+    Where ξ sits at the end of its interval, maximisers have such entries, as large as the residual.
+    """
+    problem = problem.with_cliques(cliques.replace(offsets=None) for cliques in problem.cliques)
+    counts = problem.counts
+    missed = None
+    if counts is not None:
+        binding = (prices != 0) | (counts.lower == counts.upper)
+        missed = binding * (counts.sums(best[0].T) - jnp.where(prices > 0, counts.upper, counts.lower))
+        problem = problem.replace(counts=counts.replace(weights=counts.weights * binding[counts.rows]))
+    residual = _largest(problem, Vector(Multipliers(violations(problem, best), missed), ()))
+    noise = jnp.minimum(residual + epsilon(residual), 1e-3)
+    noises = (noise[number] for number in _components(problem, best))
+    return problem, tuple(map(problem.entropy._support, best, noises))
+
+
+def _diagonal(problem: Problem, support: AllTables) -> Vector:
+    """Estimate the system's diagonal, to precondition with."""
+    mobility = [*map(problem.entropy._mobility, support, (cliques.degrees for cliques in problem.cliques))]
+    rows = divide(mobility[0], problem.nodes.weight).T
+
+    def on_weights(cliques: Cliques, mobility: Tables, gram: Tensor) -> Tensor:
+        mean = divide((cliques.weight * total(mobility)).sum(), cliques.weight.sum() * mobility[..., 0].size)
+        return problem.regulariser.strength + gram * mean
+
+    def on_group(group: Cliques, mobility: Tables) -> AtEnds:
+        diagonal = edge_marginals(mobility, rows.shape[1]) + group.weight * at_ends(rows, group.ends)
+        # A label of next to no mass moves by less than rounding, which must not be scaled up.
+        return group.weight * (diagonal + epsilon(rows) * largest(diagonal))
+
+    counts = problem.counts
+    on_counts = None
+    if counts is not None:
+        on_counts = counts.replace(weights=counts.weights**2).sums(rows + epsilon(rows) * rows.max())
+    multipliers = Multipliers(tuple(map(on_group, problem.groups, mobility[1:])), on_counts)
+    multipliers = jax.tree.map(lambda diagonal: jnp.where(diagonal > 0, diagonal, 1), multipliers)
+    return Vector(multipliers, tuple(map(on_weights, problem.cliques, mobility, problem.gram)))
+
+
+def _components(problem: Problem, like: Any) -> Any:
+    """Give the number of each clique's component, for tables or for `Multipliers` that are `like` these."""
+    if problem.nodes.component is None:
+        return jax.tree.map(lambda _: 0, like)
+    numbers = tuple(cliques.component for cliques in problem.cliques)
+    if not isinstance(like, Multipliers):
+        return numbers
+    counts = None if problem.counts is None else problem.nodes.component[problem.counts.owners]
+    return Multipliers(numbers[1:], counts)
+
+
+def _times(problem: Problem, factors: Tensor, vector: Vector) -> Vector:
+    """Multiply each component of a vector by its factor."""
+    numbers = Vector(_components(problem, vector.cliques), (0,) * len(vector.weights))
+    return jax.tree.map(lambda array, number: array * factors[number], vector, numbers)
+
+
+def _dot(problem: Problem, *vectors: Vector) -> Tensor:
+    """Sum the product of some vectors over each component."""
+    products = jax.tree.map(lambda *factors: math.prod(factors), *vectors)
+    return _reduce(problem, products, total, jnp.sum, jax.ops.segment_sum)
+
+
+def _largest(problem: Problem, vector: Vector) -> Tensor:
+    """Return the largest magnitude in each component of a vector."""
+    return _reduce(problem, jax.tree.map(abs, vector), largest, jnp.max, jax.ops.segment_max).clip(0)
+
+
+def _reduce(
+    problem: Problem, vector: Vector, over_tables: Callable, over_all: Callable, over_segments: Callable
+) -> Tensor:
+    values = [*map(over_tables, jax.tree.leaves(vector.cliques))]
+    if problem.nodes.component is None:
+        return over_all(jnp.stack([over_all(array, initial=0) for array in (*values, *vector.weights)]))[None]
+    numbers = jax.tree.leaves(_components(problem, vector.cliques))
+    return over_segments(jnp.concatenate(values), jnp.concatenate(numbers), len(problem.nodes.weight))

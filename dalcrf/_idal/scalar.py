@@ -1,7 +1,7 @@
 """IDAL as Hu and Obozinski (2018) state it: one random clique a step."""
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,44 +10,14 @@ from jax import Array, lax
 from dalcrf._data.arrays import divide
 from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.shapes import Count, EdgeRows, EndRows, Flag, NodeRows, PerClique, Scalar, Tables, Weights
+from dalcrf._data.shapes import Count, EdgeRows, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.ends import edge_marginals
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.sweeps import put, take
+from dalcrf._kernels.sweeps import Block, put, take
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import Objective, augmented_dual_gradient, multiplier_step, sdca_step
 from dalcrf._method.linear_maps import consistency, send_to_nodes
-from dalcrf._method.problem import Cliques, Problem, State
-from dalcrf._method.regulariser import tie
-
-Tree = TypeVar("Tree")
-
-
-class _Data(NamedTuple):
-    """What the inner loop only reads, with a row per clique. `incident` is the weight of a node's edges."""
-
-    nodes: Cliques
-    edges: Cliques
-    incident: PerClique
-    multipliers: EndRows
-
-
-class _Iterate(NamedTuple):
-    """What it writes. `received` sums ξ + marginals/ρ over a node's edges, so that no step visits them."""
-
-    nodes: NodeRows
-    edges: EdgeRows
-    received: NodeRows
-    weights: Weights
-
-
-class _Visit(NamedTuple):
-    """What one step needs of that."""
-
-    node_table: Tables
-    node_gradient: Tables
-    edge_table: Tables
-    edge_gradient: Tables
+from dalcrf._method.problem import Cliques, State
 
 
 @public()
@@ -98,98 +68,97 @@ class ScalarIDAL(Pytree):
 
     def ascend(self, objective: Objective, state: State, key: Array) -> State:
         """Run the inner loop alone: SDCA steps on D_ρ, with ξ fixed."""
-        nodes, edges = objective._block()
-        penalty_weight = 1 / self.penalty
         cliques = len(state.nodes) + len(state.edges)
         draws = jax.random.randint(key, (math.ceil(self.passes * cliques) + 1,), 0, cliques)
-        incident = jnp.zeros_like(nodes.weight).at[edges.ends].add(edges.weight)
-        data = _Data(
-            jax.tree.map(cliques_first, nodes),
-            jax.tree.map(cliques_first, edges),
-            incident,
-            state.multipliers,
-        )
-
-        def turn(index: Count, carry: tuple[_Iterate, _Visit]) -> tuple[_Iterate, _Visit]:
-            # Reading a big array and writing it in one turn of a loop makes XLA copy it, so each turn reads
-            # for the next one, after its own writes.
-            iterate = _write(self, objective._problem, data, draws[index], *carry)
-            return iterate, _read(data, draws[index + 1], iterate, penalty_weight)
-
-        marginals = edge_marginals(cliques_last(state.edges))
-        prices = multiplier_step(cliques_last(state.multipliers), marginals, penalty_weight)
-        received = send_to_nodes(edges, prices, jnp.zeros_like(state.nodes))
-        start = _Iterate(state.nodes, state.edges, received, state.weights)
-        end, _ = lax.fori_loop(0, len(draws) - 1, turn, (start, _read(data, draws[0], start, penalty_weight)))
+        end = _inner_loop(self, objective, state, draws)
         return self.init(objective, state.replace(nodes=end.nodes, edges=end.edges))
 
 
-def _drawn(data: _Data, draw: Count) -> tuple[Flag, Count, Count]:
-    """Say whether a draw is a node. Also give a node and an edge, of which one is the drawn clique."""
-    nodes = len(data.incident)
-    return draw < nodes, jnp.minimum(draw, nodes - 1), jnp.maximum(draw - nodes, 0)
+class _InnerState(NamedTuple):
+    """What the inner loop writes. `received` sums ξ + marginals/ρ over each node's edges, to save visits."""
+
+    nodes: NodeRows
+    edges: EdgeRows
+    received: NodeRows
+    weights: Weights
 
 
-def _one(rows: Tree, index: Count) -> Tree:
+class _Reading(NamedTuple):
+    """What a step needs to know of its clique: μ, and the gradient of D_ρ less that of h."""
+
+    table: Tables
+    gradient: Tables
+
+
+def _inner_loop(solver: ScalarIDAL, objective: Objective, state: State, draws: Array) -> _InnerState:
+    """Step on each drawn clique but the last, which is only read. The nodes are numbered before the edges.
+
+    Every turn reads and writes one node and one edge. Only the one that was drawn changes.
+    """
+    problem = objective._problem
+    nodes, edges = objective._block()
+    count, labels = state.nodes.shape
+    regularization = problem.regulariser.strength
+    penalty_weight = 1 / solver.penalty
+    incident = jnp.zeros_like(nodes.weight).at[edges.ends].add(edges.weight)
+    node_rows, edge_rows = jax.tree.map(cliques_first, (nodes, edges))
+
+    def drawn(turn: Count) -> tuple[Count, Count]:
+        return draws[turn].clip(max=count - 1), (draws[turn] - count).clip(0)
+
+    def read(turn: Count, now: _InnerState) -> tuple[_Reading, _Reading]:
+        s, e = drawn(turn)
+        node, degree, node_table, received = _one((node_rows, incident, now.nodes, now.received), s)
+        edge, multipliers, edge_table = _one((edge_rows, state.multipliers, now.edges), e)
+        node_weights, edge_weights = problem.tied(now.weights)
+        violation = consistency(edge, now.nodes, edge_table)
+        on_node = augmented_dual_gradient(node, node_weights, received, -degree * node_table, penalty_weight)
+        on_edge = augmented_dual_gradient(edge, edge_weights, multipliers, violation, penalty_weight)
+        return _Reading(node_table, on_node), _Reading(edge_table, on_edge)
+
+    def change(clique: Cliques, reading: _Reading, coupling: PerClique) -> Tables:
+        through_weights = clique.weight * (_features(clique).values ** 2).sum(0) / regularization
+        return solver.change(problem.entropy, *reading, clique.degrees, through_weights, coupling)
+
+    def moved(weights: Tensor, clique: Cliques, change: Tables) -> Tensor:
+        return _features(clique).add_outer(weights, change * (-clique.weight / regularization))
+
+    def step(turn: Count, carry: tuple) -> tuple:
+        now, (at_node, at_edge) = carry
+        s, e = drawn(turn)
+        node, degree = _one((node_rows, incident), s)
+        edge = _one(edge_rows, e)
+        node_change, edge_change = lax.cond(
+            draws[turn] < count,
+            lambda: (change(node, at_node, divide(degree, node.weight)), jnp.zeros_like(at_edge.table)),
+            lambda: (jnp.zeros_like(at_node.table), change(edge, at_edge, 2 * labels)),
+        )
+        received = now.received
+        shifts = edge_marginals(edge_change) * (edge.weight / solver.penalty)
+        # These are slices, since XLA hands a scatter into a big array to its thread pool.
+        for (end,), shift in zip(edge.ends, shifts, strict=True):
+            received = put(received, end, take(received, end) + shift[:, 0])
+        now = _InnerState(
+            nodes=put(now.nodes, s, (at_node.table + node_change)[..., 0]),
+            edges=put(now.edges, e, (at_edge.table + edge_change)[..., 0]),
+            received=received,
+            weights=tuple(map(moved, now.weights, (node, edge), (node_change, edge_change))),
+        )
+        # Reading a big array and writing it in one turn of a loop makes XLA copy it, so each turn reads for
+        # the next one, after its own writes.
+        return now, read(turn + 1, now)
+
+    marginals = edge_marginals(cliques_last(state.edges))
+    prices = multiplier_step(cliques_last(state.multipliers), marginals, penalty_weight)
+    received = send_to_nodes(edges, prices, jnp.zeros_like(state.nodes))
+    start = _InnerState(state.nodes, state.edges, received, state.weights)
+    return lax.fori_loop(0, len(draws) - 1, step, (start, read(0, start)))[0]
+
+
+def _one(rows: Block, index: Count) -> Block:
     """Take one clique's row of each array, as a block of one."""
     return jax.tree.map(lambda row: row[..., None], take(rows, index))
 
 
-def _read(data: _Data, draw: Count, iterate: _Iterate, penalty_weight: Scalar) -> _Visit:
-    """Look up the drawn table, and its gradient."""
-    _, s, e = _drawn(data, draw)
-    node, incident, node_table, received = _one(
-        (data.nodes, data.incident, iterate.nodes, iterate.received), s
-    )
-    edge, multipliers, edge_table = _one((data.edges, data.multipliers, iterate.edges), e)
-    violation = consistency(edge, iterate.nodes, edge_table)
-    weights = iterate.weights
-    return _Visit(
-        node_table,
-        augmented_dual_gradient(node, weights[0], received, -incident * node_table, penalty_weight),
-        edge_table,
-        augmented_dual_gradient(edge, tie(weights[1], edge.ties), multipliers, violation, penalty_weight),
-    )
-
-
-def _write(
-    solver: ScalarIDAL, problem: Problem, data: _Data, draw: Count, iterate: _Iterate, visit: _Visit
-) -> _Iterate:
-    """Step on the drawn clique, and update the running sums."""
-    is_node, s, e = _drawn(data, draw)
-    node, incident = _one((data.nodes, data.incident), s)
-    edge = _one(data.edges, e)
-
-    def change(clique: Cliques, table: Tables, gradient: Tables, coupling: PerClique) -> Tables:
-        through_weights = clique.weight * (_whole(clique).values ** 2).sum(0) / problem.regulariser.strength
-        return solver.change(problem.entropy, table, gradient, clique.degrees, through_weights, coupling)
-
-    node_change, edge_change = lax.cond(
-        is_node,
-        lambda: (change(node, *visit[:2], divide(incident, node.weight)), jnp.zeros_like(visit.edge_table)),
-        lambda: (jnp.zeros_like(visit.node_table), change(edge, *visit[2:], 2 * len(visit.node_table))),
-    )
-    received = iterate.received
-    # Slices, since XLA hands a scatter into a big array to its thread pool.
-    for end, shift in zip(
-        edge.ends, edge_marginals(edge_change) * (edge.weight / solver.penalty), strict=True
-    ):
-        received = put(received, end[0], take(received, end[0]) + shift[:, 0])
-    return _Iterate(
-        put(iterate.nodes, s, (visit.node_table + node_change)[..., 0]),
-        put(iterate.edges, e, (visit.edge_table + edge_change)[..., 0]),
-        received,
-        (
-            _whole(node).add_outer(
-                iterate.weights[0], node_change * (-node.weight / problem.regulariser.strength)
-            ),
-            _whole(edge).add_outer(
-                iterate.weights[1], edge_change * (-edge.weight / problem.regulariser.strength)
-            ),
-        ),
-    )
-
-
-def _whole(clique: Cliques) -> Features:
-    assert isinstance(clique.features, Features)
-    return clique.features
+def _features(clique: Cliques) -> Features:
+    return cast(Features, clique.features)

@@ -21,11 +21,20 @@ from dalcrf._data.shapes import (
     Tensor,
     Weights,
 )
-from dalcrf._idal import penalties
+from dalcrf._idal.adaptation import (
+    Drift,
+    Limits,
+    SharedWeights,
+    first_proximal,
+    limits_at,
+    line_search,
+    modulus,
+    next_penalty_weight,
+    next_proximal,
+    recentre,
+)
 from dalcrf._idal.base import CliqueSolver, choose_layout
 from dalcrf._idal.counts import CountMemory, count_memory, step_under_counts
-from dalcrf._idal.drift import Drift
-from dalcrf._idal.line_search import SharedWeights, line_search, recentre
 from dalcrf._idal.start import resize
 from dalcrf._kernels.ends import at_ends, edge_marginals, line_sums, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.sweeps import map_blocks, sweep, take
@@ -43,6 +52,7 @@ from dalcrf._planning.blocks import Layout
 from dalcrf._planning.task import Task
 from dalcrf._runtime.driver import CHUNK
 
+_PENALTY_WEIGHT = 0.8  # The least 1/ρ, in units of the entropy's curvature.
 _OPTIMISM = 0.35  # The share of its last coupling that an edge's step allows for; the line search guards it.
 
 
@@ -60,15 +70,17 @@ class _EdgeMemory(NamedTuple):
     coupling: PerClique
 
 
-class _Memory(NamedTuple):
+class _EpochMemory(NamedTuple):
     """What `IDAL` keeps between epochs. The first three have the nodes' value, then each group's.
 
     Attributes:
-        errors: Ψ(μ - y) and the forecast of its `drift`, as a running sum.
-        curvature: What a block's steps meet through the weights that they share.
+        errors: Ψ(μ - y) plus the forecast of its `drift`, as a running sum.
+        curvature: The curvature that a block's steps meet through the weights that they share.
         proximal: σ.
         age: The epochs since this solve began.
         least_penalty_weight: The lowest 1/ρ of each clique in each group.
+        groups: What the cliques of each group keep.
+        counts: What the hard constraints keep, if there are any.
     """
 
     errors: Weights
@@ -79,9 +91,6 @@ class _Memory(NamedTuple):
     groups: tuple[_EdgeMemory, ...]
     counts: CountMemory | None
     drift: Drift
-
-
-_EdgeBlock = tuple[EdgeTables, AtEnds, _EdgeMemory]
 
 
 @public()
@@ -107,116 +116,109 @@ class BlockIDAL(CliqueSolver):
     settings: IDAL
 
     def layout(self, task: Task, **options: bool) -> Layout:
-        return choose_layout(task, self.settings.blocks, self.active, **options)
-
-    def adopt(self, problem: Problem, state: State) -> State:
-        return resize(problem, self, state)
+        return choose_layout(task, self.settings.blocks, self.kept, **options)
 
     def init(self, problem: Problem, state: State) -> State:
-        """Give a starting state its memory."""
-        sides = problem.cliques
-        least = self._least(problem)
-        given = self.settings.proximal
-        given = given if problem.has_weights else jnp.ones((), least[0].dtype)
-        proximal = tuple(penalties.first_proximal(problem, c) if given is None else given for c in sides)
-        curvature = tuple(
-            (w.size > 0) / (sigma * c.blocks)
-            for w, sigma, c in zip(state.weights, proximal, sides, strict=True)
-        )
-        groups = tuple(
-            _EdgeMemory(own, lowest, jnp.full_like(lowest, 3))
-            for own, lowest in zip(_marginals(state), least, strict=True)
-        )
-        errors = jax.tree.map(jnp.zeros_like, state.weights)
-        age = jnp.zeros((), least[0].dtype)
-        counts = None if problem.counts is None else count_memory(problem, state.nodes)
-        drift = Drift(jax.tree.map(jnp.zeros_like, errors[1:]), jnp.zeros_like(age))
-        return state.replace(memory=_Memory(errors, curvature, proximal, age, least, groups, counts, drift))
+        def first_penalty_weight(group: Cliques) -> Tensor:
+            if self.settings.penalty is None:
+                return _PENALTY_WEIGHT * modulus(problem, group)
+            return jnp.full_like(group.weight, 1 / self.settings.penalty)
 
-    def resume(self, state: State) -> State:
-        pairs = zip(state.memory.groups, _marginals(state), strict=True)
-        groups = tuple(memory._replace(marginals=own) for memory, own in pairs)
-        return state.replace(memory=state.memory._replace(groups=groups))
+        given = self.settings.proximal
+        proximal = tuple(
+            first_proximal(problem, cliques) if given is None else given for cliques in problem.cliques
+        )
+        least = tuple(map(first_penalty_weight, problem.groups))
+        errors = tuple(map(jnp.zeros_like, state.weights))
+        zero = jnp.zeros((), state.nodes.dtype)
+        memory = _EpochMemory(
+            errors=errors,
+            curvature=tuple(
+                (weights.size > 0) / (sigma * cliques.blocks)
+                for weights, sigma, cliques in zip(state.weights, proximal, problem.cliques, strict=True)
+            ),
+            proximal=proximal,
+            age=zero,
+            least_penalty_weight=least,
+            groups=tuple(
+                _EdgeMemory(_marginals(state, tables), lowest, coupling=jnp.full_like(lowest, 3))
+                for (tables, _), lowest in zip(state.groups, least, strict=True)
+            ),
+            counts=count_memory(problem, state),
+            drift=Drift(errors[1:], zero),
+        )
+        return state.replace(memory=memory)
+
+    def adopt(self, problem: Problem, state: State) -> State:
+        return with_fresh_marginals(resize(problem, state, self.kept))
 
     def step(self, problem: Problem, state: State, seed: Seed) -> State:
-        """Take a multiplier step and one epoch of block steps."""
+        """Take a multiplier step, and an SDCA step on each block of each group and then of the nodes."""
         memory = state.memory
-        rows = node_rows(state.nodes)
-        shared = list(map(partial(recentre, problem.regulariser), state.weights, *memory[:3], problem.gram))
-        limits = penalties.Limits.at(problem, memory.age)
-        swept = []
+        limits = limits_at(problem, memory.age)
+        centred = partial(recentre, problem.regulariser)
+        shared = [
+            *map(centred, state.weights, memory.errors, memory.curvature, memory.proximal, problem.gram)
+        ]
 
         # Each node receives its groups' multipliers, and in a last column the sum of their 1/ρ.
+        rows = node_rows(state.nodes)
         received = jnp.zeros((len(rows), rows.shape[1] + 1), rows.dtype)
-        sides = zip(problem.groups, memory.least_penalty_weight, state.groups, memory.groups, strict=True)
-        for place, (group, least, variables, own) in enumerate(sides, 1):
-            edge_step = partial(_edge_step, problem, (group, least), rows, limits)
-            blocks, (shared[place], received) = sweep(
-                edge_step, (*variables, own), (shared[place], received), seed[0], group.used
+        blocks = [*zip(state.groups, memory.groups, strict=True)]
+        for index, group in enumerate(problem.groups):
+            edge_step = partial(
+                _edge_step, problem, (group, memory.least_penalty_weight[index]), rows, limits
             )
-            swept.append(blocks)
+            blocks[index], (shared[index + 1], received) = sweep(
+                edge_step, blocks[index], (shared[index + 1], received), seed[0], group.used
+            )
 
-        def node_steps(received: NodeRows) -> Tables:
+        def sweep_nodes(received: NodeRows) -> tuple[Tensor, SharedWeights]:
             node_step = partial(_node_step, problem, rows_by_block(received, len(state.nodes)))
-            nodes, shared[0] = sweep(node_step, state.nodes, shared[0], ~seed[1], problem.nodes.used)
-            return nodes
+            return sweep(node_step, state.nodes, shared[0], ~seed[1], problem.nodes.used)
 
         if problem.counts is None:
-            nodes = node_steps(received)
-            multipliers = None
-            counts = None
+            nodes, shared[0] = sweep_nodes(received)
         else:
-            nodes, multipliers, counts = step_under_counts(
-                problem, state, memory.counts, limits, received, node_steps
-            )
+            nodes, state = step_under_counts(problem, state, limits, received, sweep_nodes)
 
+        variables, groups = zip(*blocks, strict=True)
         _, errors, curvature, _ = zip(*shared, strict=True)
-        groups = tuple(own[2] for own in swept)
-        memory = memory._replace(
-            errors=errors, curvature=curvature, age=memory.age + 1, groups=groups, counts=counts
-        )
-        weights = tuple(own.shrunk(problem.regulariser) for own in shared)
-        return State(nodes, None, None, weights, memory, counts=multipliers).with_groups(
-            own[:2] for own in swept
-        )
-
-    def _least(self, problem: Problem) -> tuple[Tensor, ...]:
-        return tuple(
-            penalties.least_penalty_weight(problem, own, self.settings.penalty) for own in problem.groups
-        )
+        memory = state.memory._replace(errors=errors, curvature=curvature, age=memory.age + 1, groups=groups)
+        weights = tuple(each.shrunk(problem) for each in shared)
+        return state.replace(nodes=nodes, weights=weights, memory=memory).with_groups(variables)
 
     def review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
         memory = state.memory
-        due = (steps > 0) & (steps % CHUNK == 0)  # So that the path does not depend on the tolerance.
         if problem.has_weights:
-            lowered = penalties.next_proximal(
-                problem, audit, memory.drift.added(audit.errors), memory.proximal
+            lowered = next_proximal(problem, audit, memory.drift.added(audit.errors), memory.proximal)
+            due = (steps > 0) & (steps % CHUNK == 0)  # So that the path does not depend on the tolerance.
+            proximal, drift = jax.tree.map(
+                partial(jnp.where, due),
+                (lowered, memory.drift.updated(audit)),
+                (memory.proximal, memory.drift),
             )
-            drift = memory.drift.updated(audit, due)
-            proximal = jax.tree.map(partial(jnp.where, due), lowered, memory.proximal)
             memory = memory._replace(errors=drift.added(audit.errors), proximal=proximal, drift=drift)
-        memory = memory._replace(age=memory.age * (steps > 0), least_penalty_weight=self._least(problem))
         return state.replace(weights=audit.weights, memory=memory)
 
 
-def _marginals(state: State) -> list[Tensor]:
-    labels = state.nodes.shape[1] if state.kept is None else state.edges.shape[1]
-    return [map_blocks(partial(edge_marginals, labels=labels), tables) for tables, _ in state.groups]
+_EdgeBlock = tuple[tuple[EdgeTables, AtEnds], _EdgeMemory]
+_Carry = tuple[SharedWeights, NodeRows]
 
 
 def _edge_step(
     problem: Problem,
     group: tuple[Cliques, Tensor],
     rows: NodeRows,
-    limits: penalties.Limits,
+    limits: Limits,
     index: Count,
     block: _EdgeBlock,
-    carry: tuple[SharedWeights, NodeRows],
-) -> tuple[_EdgeBlock, tuple[SharedWeights, NodeRows]]:
+    carry: _Carry,
+) -> tuple[_EdgeBlock, _Carry]:
     """Step on one block of a group, given with its lowest 1/ρ, and send ξ + Aμ/ρ to their nodes."""
     edges, least = take(group, index)
     mirror = problem.entropy._mirror
-    tables, multipliers, (marginals, penalty_weight, coupling) = block
+    (tables, multipliers), (marginals, penalty_weight, coupling) = block
     shared, received = carry
 
     # The multiplier step that closes the last epoch happens here, where the nodes are looked up anyway.
@@ -224,31 +226,30 @@ def _edge_step(
     violation = mismatch(marginals, nodes, mirror)
     multipliers = multiplier_step(multipliers, violation, penalty_weight)
 
-    gradient = augmented_dual_gradient(
-        edges, shared.shrunk(problem.regulariser), multipliers, violation, penalty_weight
-    )
+    # The SDCA step proposes a move d.
+    gradient = augmented_dual_gradient(edges, shared.shrunk(problem), multipliers, violation, penalty_weight)
     curvature = _OPTIMISM * coupling * penalty_weight + shared.curvature
     move = sdca_step(problem.entropy, tables, gradient, curvature, edges.degrees)
 
+    # The line search shortens it. `shift` is ‖Ad‖², `lag` is ‖Aμ‖², and `distance` is ‖d‖².
     reached, distance = line_sums(tables + move.change, move.distance, labels=rows.shape[1])
     shift, lag = totals(
         (reached - marginals) * mismatch(reached, marginals, mirror), (marginals - nodes) * violation
     )
     distance = total(distance) / len(nodes)
     length, shared = line_search(problem, edges, move, distance, penalty_weight * shift, shared)
-    tables = tables + scaled(move.change, length)
-    marginals = marginals + scaled(reached - marginals, length)
+    tables += scaled(move.change, length)
+    marginals += scaled(reached - marginals, length)
 
+    # Each edge adapts its step size and its 1/ρ to what it has met.
     most = sum(tables[..., 0].size / size for size in tables.shape[:-1])
     coupling = jnp.clip((coupling + divide(shift, distance, coupling)) / 2, 1, most)
-    penalty_weight = penalties.next_penalty_weight(
-        penalty_weight, least, lag, length**2 * distance, coupling, limits
-    )
+    penalty_weight = next_penalty_weight(penalty_weight, least, lag, length**2 * distance, coupling, limits)
+
     stepped = multiplier_step(multipliers, mismatch(marginals, nodes, mirror), penalty_weight)
-    received = send_to_nodes(
-        edges, jnp.concatenate([stepped, jnp.stack([penalty_weight] * len(nodes))[:, None]], 1), received
-    )
-    return (tables, multipliers, _EdgeMemory(marginals, penalty_weight, coupling)), (shared, received)
+    message = jnp.hstack([stepped, jnp.stack([penalty_weight] * len(nodes))[:, None]])
+    memory = _EdgeMemory(marginals, penalty_weight, coupling)
+    return ((tables, multipliers), memory), (shared, send_to_nodes(edges, message, received))
 
 
 def _node_step(
@@ -257,9 +258,21 @@ def _node_step(
     """Step on one block of nodes. They have received ξ + Aμ/ρ, so their reparametrised scores are ∇D_ρ."""
     nodes, received = take((problem.nodes, received), index)
     received = node_tables(received)
-    gradient = reparametrised_scores(nodes, shared.shrunk(problem.regulariser), received[:-1])
+    gradient = reparametrised_scores(nodes, shared.shrunk(problem), received[:-1])
     penalty_weight = divide(received[-1], nodes.weight)
     move = sdca_step(problem.entropy, tables, gradient, penalty_weight + shared.curvature, nodes.degrees)
     distance = total(move.distance)
     length, shared = line_search(problem, nodes, move, distance, penalty_weight * distance, shared)
     return tables + scaled(move.change, length), shared
+
+
+def with_fresh_marginals(state: State) -> State:
+    """Bring the memory of a problem with no factors in line with edge tables that have changed."""
+    (edges,) = state.memory.groups
+    edges = edges._replace(marginals=_marginals(state, state.edges))
+    return state.replace(memory=state.memory._replace(groups=(edges,)))
+
+
+def _marginals(state: State, tables: Tensor) -> Tensor:
+    labels = state.nodes.shape[1] if state.kept is None else None
+    return map_blocks(partial(edge_marginals, labels=labels), tables)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import dalcrf
-from dalcrf._idal import stores
+from dalcrf._idal import slots
 from tests import oracle
 
 LABELS, SLOTS = 12, 49
@@ -40,9 +40,8 @@ def scores(seed):
 @pytest.fixture
 def slots_for_all(monkeypatch):
     """Make small problems choose slots, as large ones do."""
-    monkeypatch.setattr(stores, "_FEWEST_LABELS", 0)
-    monkeypatch.setattr(stores, "_LOOKUP_COST", 0)
-    monkeypatch.setattr(stores, "_FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(slots, "_FEWEST_LABELS", 0)
+    monkeypatch.setattr(slots, "_FEWEST_ENTRIES", 0)
 
 
 @pytest.mark.parametrize("pairwise", ["full", "potts"])
@@ -77,7 +76,7 @@ def test_the_default_slots_grow_when_they_fill(slots_for_all):
 
 
 def on_two_devices():
-    stores._FEWEST_LABELS = stores._LOOKUP_COST = stores._FEWEST_ENTRIES = 0
+    slots._FEWEST_LABELS = slots._FEWEST_ENTRIES = 0
     graphs, labels = zip(problem(0), problem(1), strict=True)
     graph, labels = dalcrf.batch(graphs), np.concatenate(labels)
     result = fit(graph, labels, regularization=300.0, slots=None, mesh=jax.make_mesh((2,), ("data",)))

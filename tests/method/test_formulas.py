@@ -9,7 +9,7 @@ import pytest
 
 import dalcrf
 from dalcrf import ops
-from dalcrf._idal.line_search import recentre
+from dalcrf._idal.adaptation import recentre
 from dalcrf._kernels.ends import edge_marginals
 from dalcrf._kernels.sweeps import take
 from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, multiplier_step, sdca_step
