@@ -67,18 +67,21 @@ class CliqueEngine(Engine, Learner):
         return platforms_to_plan_for(sum(map(len, task.cliques)))
 
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
+        solver = self.solver
         devices = placement.devices * placement.processes
-        if isinstance(self.solver, PlainSolver) and devices > 1:
+        if isinstance(solver, PlainSolver) and devices > 1:
             raise ValueError(
                 f"mesh has {devices} devices, and only IDAL shares its sums between them. "
                 "Use solver=dalcrf.IDAL(), or leave out mesh."
             )
-        advice = (
+        if self.may_use_slots and placement.backend is HOST and placement.processes == 1:
+            solver = best_store(solver, task, copies, warm)
+        task.require_memory(
+            numbers_held(task, copies, solver.kept),
             "Use fewer labels, slots or edges (superpixels, for images), or dalcrf.TreeReweighted(), which "
-            "keeps no tables." + mesh_advice()
+            "keeps no tables." + mesh_advice(),
         )
-        on_one_host = placement.backend is HOST and placement.processes == 1
-        return self._with_store(task, on_one_host, copies, warm, advice)
+        return self.replace(solver=solver)
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
         nodes = task.cliques[0]
@@ -107,22 +110,16 @@ class CliqueEngine(Engine, Learner):
         return optimal_value(task, solved, spare_epochs, bounds), optimum(task, solved, spare_epochs).weights
 
     def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Self:
-        advice = "Pass fewer examples at a time, or use fewer labels or slots, or smaller tables."
-        engine = self._with_store(task, backend is HOST, TABLE_COPIES, None, advice)
-        platforms = (runs_on_accelerator(),) if backend is HOST else self.platforms(task)
-        return engine.replace(
-            plans=backend.prepare(partial(_make_plans, platforms), constant(task), engine.solver)
-        )
-
-    def _with_store(
-        self, task: Task, on_one_host: bool, copies: int, warm: Snapshot | None, advice: str
-    ) -> Self:
-        """Choose between slots and whole tables if that is open, and refuse a solve that would not fit."""
         solver = self.solver
-        if self.may_use_slots and on_one_host:
-            solver = best_store(solver, task, copies, warm)
-        task.require_memory(numbers_held(task, copies, solver.kept), advice)
-        return self.replace(solver=solver)
+        if self.may_use_slots and backend is HOST:
+            solver = best_store(solver, task, TABLE_COPIES, warm=None)
+        task.require_memory(
+            numbers_held(task, TABLE_COPIES, solver.kept),
+            "Pass fewer examples at a time, or use fewer labels or slots, or smaller tables.",
+        )
+        platforms = (runs_on_accelerator(),) if backend is HOST else self.platforms(task)
+        plans = backend.prepare(partial(_make_plans, platforms), constant(task), solver)
+        return self.replace(solver=solver, plans=plans)
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         task = task.replace(components=self.plans[0].components)

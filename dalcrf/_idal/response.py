@@ -95,7 +95,7 @@ def respond(problem: Problem, best: AllTables, prices: Tensor | None, forces: Ve
     diagonal = _diagonal(problem, support)
     regularization = problem.regulariser.strength
     weight = tuple(cliques.weight for cliques in problem.cliques)
-    # These weigh the terms of the objective's curvature along a move, and those of the move's size.
+    # The `mass` weighs the terms of the curvature along a step, and the `modulus` those of a move's size.
     mass = Vector(weight, (regularization,) * len(weight))
     modulus = tuple(
         cliques.weight * problem.entropy.curvature(tables, cliques.degrees)[0]
@@ -230,6 +230,7 @@ def _largest(problem: Problem, vector: Vector) -> Tensor:
 def _reduce(
     problem: Problem, vector: Vector, over_tables: Callable, over_all: Callable, over_segments: Callable
 ) -> Tensor:
+    """Reduce each clique's table, and then each component. In a fit there is one, which has the weights."""
     values = [*map(over_tables, jax.tree.leaves(vector.cliques))]
     if problem.nodes.component is None:
         return over_all(jnp.stack([over_all(array, initial=0) for array in (*values, *vector.weights)]))[None]
