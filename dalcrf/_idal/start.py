@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Kept, NodeRows, Scalar, Tables, Tensor
@@ -58,13 +59,13 @@ def resize(problem: Problem, state: State, count: int | None) -> State:
     if state.kept is None and count is None:
         return state
     labels = state.nodes.shape[1]
-    everything = jnp.indices(state.nodes.shape)[1]
+    everything = lax.broadcasted_iota(np.int32, state.nodes.shape, 1)
     old = everything if state.kept is None else state.kept.clip(0, labels - 1)
     kept = _best_labels(problem, state.nodes, count)
 
     def node_block(tables: Tables, old: Kept, new: Kept) -> tuple[Tables, Kept]:
         """Return the masses of the new labels, and their old slots. A label that had none gets -1."""
-        numbers = widen(jnp.ones_like(old).cumsum(0), old, labels)
+        numbers = widen(lax.broadcasted_iota(np.int32, old.shape, 0) + 1, old, labels)
         return pick(tables, new), pick(numbers, new) - 1
 
     nodes, sources = map_blocks(node_block, state.nodes, old, everything if kept is None else kept)
@@ -143,10 +144,11 @@ def _best_labels(problem: Problem, merits: Tensor, count: int | None) -> Tensor 
     return map_blocks(of_block, problem.nodes, merits)
 
 
-def _allowed(cliques: Cliques, lowest: Scalar | float = FORBIDDEN) -> Tensor:
+def _allowed(cliques: Cliques, lowest: Scalar | float = FORBIDDEN) -> Tables:
     """Mark the entries whose offsets are above the `lowest`, in a mask that broadcasts to the tables."""
     offsets = cliques.fixed_scores()
-    return True if offsets is None else offsets > lowest
+    # A mask that is constant would make XLA work out its sums while compiling, which takes seconds.
+    return cliques.truth() >= 0 if offsets is None else offsets > lowest
 
 
 def _zeros(problem: Problem, multipliers: Multipliers | None = None) -> State:
