@@ -20,9 +20,8 @@ from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, 
 from dalcrf._idal.plain import UserSolver
 from dalcrf._idal.scalar import ScalarIDAL
 from dalcrf._idal.solver import IDAL
-from dalcrf._method.curvature import curvature_faults
 from dalcrf._method.entropies import QuadraticTRW, WholeGraphEntropy
-from dalcrf._method.entropy import Entropy
+from dalcrf._method.entropy import Entropy, curvature_faults
 from dalcrf._runtime.solver import RUNNING, Status
 
 

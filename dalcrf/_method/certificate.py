@@ -1,34 +1,91 @@
 """Bounds on the optimum that hold at any point, converged or not, whichever solver or start led to it.
 
-primal = Σ [f_c(z_c) - ⟨z_c, y_c⟩] + r(w)                           with z = θ(w) - Aᵀξ
-dual   = D(μ)                                                       with μ repaired
-gap    = Σ [f_c(z_c) + f*_c(μ_c) - ⟨z_c, μ_c⟩] + r(w) + r*(-Ψ(μ - y)) + ⟨w, Ψ(μ - y)⟩
+    primal = Σ [f_c(z_c) - ⟨z_c, y_c⟩] + r(w)                           with z = θ(w) - Aᵀξ
+    dual   = D(μ)                                                       with μ repaired
+    gap    = Σ [f_c(z_c) + f*_c(μ_c) - ⟨z_c, μ_c⟩] + r(w) + r*(-Ψ(μ - y)) + ⟨w, Ψ(μ - y)⟩
+
+`_clique_bounds` and `_bounds` are these three lines. `certify` applies them block by block, and each function
+after it is one step that they need: slots, the repair, hard constraints, components, devices or rounding.
 """
 
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Tables, Tensor, Weights
+from dalcrf._data.pytree import Pytree, public
+from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.ends import IN_BOUNDS, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import pick
-from dalcrf._kernels.sweeps import map_blocks, scan_blocks
+from dalcrf._kernels.sweeps import scan_blocks
 from dalcrf._kernels.tables import largest, scaled, total, totals
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, reparametrised_scores
 from dalcrf._method.linear_maps import moment_errors, send_to_nodes
 from dalcrf._method.problem import Cliques, Problem, State
+from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.repair import in_simplex, repair_block
-from dalcrf._method.restriction import covering_multipliers, end_labels, misplaced, on_all_labels, restrict
+from dalcrf._method.restriction import confine, covering_multipliers, end_labels, misplaced, on_all_labels
 from dalcrf._method.roundoff import accurate_sum, epsilon, exp_log_error, weight_noise, widened
 
 _VAST = 1e15  # A larger error comes only with mass on a forbidden label, whose own term in the gap dwarfs it.
+_SUMS = 7  # So many leading fields of `_Terms` are added up over the cliques. The others are maximised.
+
+
+class _Terms(NamedTuple):
+    """What each clique adds to the certificate per unit of its weight, or the totals over all cliques.
+
+    Attributes:
+        primal: Its term of the upper bound.
+        dual: Its term of the lower bound.
+        gap: Its term of the gap.
+        size: The size of the numbers that the two bounds were rounded from.
+        inexact: 1 unless its table is exactly at its true label, where nothing is rounded.
+        inner_gap: Its term of the inner gap.
+        violation: Its term of ‖Aμ‖².
+        residual: Its largest |Aμ|. The total of this and of each later field is a maximum.
+        unrepaired: Its `residual` if it could not be repaired.
+        heaviest: Its weight if it is `inexact`.
+        softness: One over the lower bound on its entropy's curvature.
+    """
+
+    primal: PerClique
+    dual: PerClique
+    gap: PerClique
+    size: PerClique = 0.0
+    inexact: PerClique = 0.0
+    inner_gap: PerClique = 0.0
+    violation: PerClique = 0.0
+    residual: PerClique = 0.0
+    unrepaired: PerClique = 0.0
+    heaviest: PerClique = 0.0
+    softness: PerClique = 0.0
+
+
+def _clique_bounds(
+    entropy: Entropy, cliques: Cliques, tables: Tables, scores: Tables, doubt: Tables
+) -> _Terms:
+    """Return each clique's terms at feasible μ and scores z. The gap is tried at z less its `doubt`."""
+    gap = total(entropy._fenchel_gap(tables, scores - doubt, cliques.degrees))
+    return _Terms(
+        primal=gap - clique_conjugate(entropy, cliques, tables) + total(scores * (tables - cliques.truth())),
+        dual=dual_terms(entropy, cliques, tables),
+        gap=gap,
+    )
+
+
+def _bounds(
+    regulariser: Regulariser, sums: _Terms, weights: Weights, errors: Weights, noise: Weights
+) -> _Terms:
+    """Add the terms in w to the cliques' sums. `errors` is Ψ(μ - y), and `noise` the doubt about it."""
+    return _Terms(
+        primal=sums.primal + regulariser.value(weights),
+        dual=dual(sums.dual, errors, regulariser),
+        gap=sums.gap + regulariser.gap(weights, errors, noise),
+    )
 
 
 @public("dalcrf.ops")
@@ -47,13 +104,13 @@ class Certificate(NamedTuple):
             `primal` still holds, but `dual` and `gap` are estimates.
     """
 
-    primal: Array
-    dual: Array
-    gap: Array
-    residual: Array
-    violation: Array
-    inner_gap: Array
-    unrepaired: Array
+    primal: Scalar
+    dual: Scalar
+    gap: Scalar
+    residual: Scalar = 0.0
+    violation: Scalar = 0.0
+    inner_gap: Scalar = 0.0
+    unrepaired: Scalar = 0.0
 
 
 class AllLabels(NamedTuple):
@@ -61,267 +118,272 @@ class AllLabels(NamedTuple):
 
     Attributes:
         multipliers: ξ, set afresh for the labels that have no mass.
-        scores: The nodes' z under those.
-        gaps: Each node's part of the gap.
+        scores: The nodes' z under those multipliers.
+        gaps: Each node's term of the gap.
     """
 
-    multipliers: Tensor
-    scores: Tensor
-    gaps: Tensor
+    multipliers: AtEnds
+    scores: Tables
+    gaps: PerClique
 
 
-class Audit(NamedTuple):
-    """A certificate, and what was found on the way to it.
+class Audit(Pytree):
+    """A certificate, and what a solver can use of the work that went into it.
+
+    Without `gaps`, the problem is judged as one component, whose figures are the certificate's.
 
     Attributes:
         certificate: The bounds.
-        weights: The weights that they are about: the state's, inside their ties and alike on all devices.
-            None if the problem has none.
+        weights: The weights that the bounds are about: the state's, inside their ties and alike on all
+            devices. None if the problem has none.
         errors: Ψ(μ - y) at the solver's own tables, computed afresh.
-        gaps: The gap of each connected component, or the one gap if they share weights.
-        primals: Likewise, the upper bounds.
-        unrepaired: Likewise, the certificate's `unrepaired`.
+        gaps: The gap of each connected component.
+        primals: The upper bound of each component.
+        unrepaired: The certificate's `unrepaired`, for each component.
         found: What else the solver's `review` needs. With slots, that is an `AllLabels`.
         repaired: Ψ(μ - y) after the repair, if there is one.
     """
 
     certificate: Certificate
-    weights: Any
-    errors: Any
-    gaps: Tensor
-    primals: Tensor
-    unrepaired: Tensor | float = 0.0
+    weights: Any = None
+    errors: Any = None
+    gaps: Tensor = None
+    primals: Tensor = None
+    unrepaired: Tensor = 0.0
     found: Any = None
     repaired: Any = None
 
-
-class _Terms(NamedTuple):
-    """What a clique adds to each sum, per unit of its weight.
-
-    Attributes:
-        gap: To the gap.
-        primal: To the upper bound.
-        dual: To the lower bound.
-        size: To the size of the numbers that those two were rounded from.
-        inexact: 1 unless its table is exactly at its true label, where nothing is rounded.
-        inner_gap: To the inner gap.
-        violation: To ‖Aμ‖².
-    """
-
-    gap: PerClique
-    primal: PerClique
-    dual: PerClique
-    size: PerClique
-    inexact: PerClique
-    inner_gap: PerClique
-    violation: PerClique
-
-
-class _Peaks(NamedTuple):
-    """Maxima over the cliques: of |Aμ|, of that where unrepaired, of inexact weights and of 1/curvature."""
-
-    residual: Tensor
-    unrepaired: Tensor
-    weight: Tensor
-    softness: Tensor
-
-
-_EdgeBlock = tuple[Cliques, Cliques | None, EdgeTables, AtEnds]
+    def __post_init__(self) -> None:
+        if self.gaps is None:
+            whole = self.certificate
+            vars(self).update(gaps=whole.gap, primals=whole.primal, unrepaired=whole.unrepaired)
 
 
 def certify(problem: Problem, state: State) -> Audit:
     """Bring the state to what the bounds assume, and compute them block by block, in little memory."""
     weights = problem.agreed(problem.tied(state.weights))
-    nodes = in_simplex(state.nodes)
-    slots = None
+    restricted, confined = confine(problem, state)
+    slots = None if state.kept is None else restricted.edges
+    nodes = in_simplex(confined.nodes)
     rows = node_rows(nodes)
-    zeros = jax.tree.map(jnp.zeros_like, weights)
-    received = jnp.zeros_like(rows)
-    if state.kept is not None:
-        held = in_simplex(map_blocks(pick, state.nodes, state.kept))
-        nodes = on_all_labels(held, state.kept, nodes.shape[1])
-        rows = node_rows(held)
-        slots = restrict(problem, state.kept).edges
+    nodes = on_all_labels(nodes, state.kept, state.nodes.shape[1])
 
-    def edge_block(weights: Tensor, carry: tuple[Tensor, ...], block: _EdgeBlock) -> tuple[tuple, tuple]:
-        received, parts, errors, repaired_errors = carry
-        edges, slots, tables, whole = block
-        tables = jnp.maximum(tables, 0)
-        multipliers = whole
-        if slots is not None:
-            whole = covering_multipliers(problem, edges, slots, weights, whole, rows)
-            edges = slots
-            multipliers = pick(whole, end_labels(slots))
-        repaired, terms, peaks = _edge_terms(problem, edges, tables, multipliers, rows, weights)
-        errors += moment_errors(edges, tables)
-        repaired_errors += moment_errors(edges, repaired)
-        parts = _by_component(parts, edges.component, edges.weight, terms, peaks)
-        carry = send_to_nodes(edges, whole, received), parts, errors, repaired_errors
-        return carry, (_summary(edges.weight, terms, peaks), slots and whole)
-
-    def node_block(carry: tuple[Tensor, ...], block: tuple[Cliques, Tables, NodeRows]) -> tuple[tuple, tuple]:
-        parts, errors = carry
-        cliques, tables, received = block
-        whole = node_tables(received)
-        peak = divide(largest(jnp.abs(whole if slots is None else whole * (tables > 0))), cliques.weight)
-        terms, peaks = _clique_terms(problem.entropy, cliques, tables, weights[0], whole, peak)
-        parts = _by_component(parts, cliques.component, cliques.weight, terms, None)
-        found = slots and (reparametrised_scores(cliques, weights[0], whole), terms.gap * cliques.weight)
-        return (parts, errors + moment_errors(cliques, tables)), (
-            _summary(cliques.weight, terms, peaks),
-            found,
-        )
-
-    hard = problem.edges.forbids or problem.counts is not None
-    none = jnp.zeros((len(rows), 2), rows.dtype), jnp.zeros(len(rows), rows.dtype) if hard else None
-    parts = None if problem.nodes.component is None else none
+    # The nodes come last, since their scores need the multipliers that all other cliques send them.
+    received = jnp.zeros_like(node_rows(nodes))
+    components = _no_components(problem, received[:, 0])
     summaries = []
     errors = []
-    for group, own, w, zero in zip(problem.groups, state.groups, weights[1:], zeros[1:], strict=True):
-        (received, parts, *sums), (summary, whole) = scan_blocks(
-            partial(edge_block, w), (received, parts, zero, zero), (group, slots, *own), group.used
+    for group, variables, group_weights in zip(problem.groups, state.groups, weights[1:], strict=True):
+        zero = jnp.zeros_like(group_weights)
+        (received, components, *group_errors), (summary, covering) = scan_blocks(
+            partial(_visit_edges, problem, rows, group_weights),
+            (received, components, zero, zero),
+            (group, slots, *variables),
+            group.used,
         )
         summaries.append(summary)
-        errors.append(sums)
+        errors.append(group_errors)
     if (counts := problem.counts) is not None:
         received -= counts.adjoint(state.counts, rows.shape)
-        terms, peaks = _count_terms(counts, state.counts, rows)
-        one = jnp.ones_like(counts.lower)
-        parts = _by_component(parts, problem.nodes.component.ravel()[counts.owners], one, terms, peaks)  # type: ignore[union-attr]
-        summaries.append(jax.tree.map(lambda part: part[None], _summary(one, terms, peaks)))
-    node_blocks = problem.nodes, nodes, rows_by_block(received, len(nodes))
-    (parts, node_errors), (on_nodes, on_labels) = scan_blocks(
-        node_block, (parts, zeros[0]), node_blocks, problem.nodes.used
+        terms = _count_terms(counts, state.counts, rows)
+        components = _by_component(components, problem.nodes.component.ravel()[counts.owners], 1, terms)
+        summaries.append(_summary(1, terms))
+    (components, node_errors), (summary, on_labels) = scan_blocks(
+        partial(_visit_nodes, problem.entropy, weights[0], slots is not None),
+        (components, jnp.zeros_like(weights[0])),
+        (problem.nodes, nodes, rows_by_block(received, len(nodes))),
+        problem.nodes.used,
     )
 
-    sums, peaks = jax.tree.map(lambda *own: jnp.concatenate(own), on_nodes, *summaries)
-    sums, node_errors, errors = problem.add_up(
-        (accurate_sum(sums.T)[0] if len(sums) > 2 else sums.sum(0), node_errors, errors)
+    node_errors, errors = problem.add_up((node_errors, errors))
+    unrepaired_errors, repaired_errors = zip((node_errors, node_errors), *errors, strict=True)
+    certificate = _rounded_outwards(
+        problem, _totals(problem, summary, *summaries), weights, unrepaired_errors, repaired_errors
     )
-    own, repaired = ((node_errors, *side) for side in zip(*errors, strict=True))
-    certificate = _bounds(
-        problem, _Terms(*sums), _Peaks(*problem.maximum(peaks.max(0))), weights, own, repaired
+    audit = Audit(
+        certificate=certificate,
+        weights=weights,
+        errors=unrepaired_errors,
+        found=None if slots is None else AllLabels(covering, *on_labels),
+        repaired=repaired_errors,
     )
-    gaps, primals = (certificate.gap, certificate.primal) if parts is None else parts[0].T
-    unrepaired = parts[1] if parts and hard else certificate.unrepaired
-    found = on_labels and AllLabels(whole, *on_labels)
-    return Audit(certificate, weights, own, gaps, primals, unrepaired, found, repaired)
+    if components is None:
+        return audit
+    bounds, unrepaired = components
+    gaps, primals = bounds.T
+    return audit.replace(
+        gaps=gaps, primals=primals, unrepaired=audit.unrepaired if unrepaired is None else unrepaired
+    )
 
 
-def _clique_terms(
-    entropy: Entropy, cliques: Cliques, tables: Tables, weights: Tensor, multipliers: Tables, peak: PerClique
-) -> tuple[_Terms, _Peaks]:
-    """Evaluate feasible tables. `peak` is the largest multiplier in any one of a clique's scores."""
-    scores = reparametrised_scores(cliques, weights, multipliers)
-    truth = cliques.truth()
-    unit = epsilon(tables)
-    low, high = entropy.curvature(tables, cliques.degrees)
-    # A one-hot table has no gap unless rounding could close its margin, so it is tried with that much less.
-    terms = entropy._fenchel_gap(tables, scores - scaled(tables, 2 * unit * peak), cliques.degrees)
-    gap = total(terms)  # One pass for all three sums would be too long for LLVM to vectorise.
-    excess, level = totals(scores * (tables - truth), jnp.abs(scores) * (tables + truth))
-    height = -clique_conjugate(entropy, cliques, tables)
+def _visit_edges(
+    problem: Problem, rows: NodeRows, weights: Array, carry: tuple, block: tuple
+) -> tuple[tuple, tuple]:
+    """Evaluate a block of edges or factors, and send their multipliers to the nodes.
 
-    mixed = (gap > 0) | (height != 0)
-    inexact = mixed | (excess != 0) | (cliques.labels < 0)
-    coarseness = 1 if entropy._polynomial else exp_log_error(height)
-    size = inexact * (level + 2 * peak + mixed * coarseness * (high + jnp.abs(height)))
-    zero = jnp.zeros_like(gap)
-    return _Terms(
-        gap=widened(gap, mixed * jnp.minimum(unit * size, _VAST) ** 2 / low),
-        primal=gap + height + excess,
-        dual=dual_terms(entropy, cliques, tables),
-        size=size,
-        inexact=inexact.astype(gap.dtype),
-        inner_gap=gap,
-        violation=zero,
-    ), _Peaks(zero, zero, inexact * cliques.weight, (cliques.weight > 0) / low)
+    With slots, the edges are evaluated on those alone, under multipliers that cover all other entries.
+    """
+    received, components, errors, repaired_errors = carry
+    edges, slots, tables, multipliers = block
+    tables = jnp.maximum(tables, 0)
+    covering = None
+    if slots is not None:
+        covering = covering_multipliers(problem, edges, slots, weights, multipliers, rows)
+        multipliers = pick(covering, end_labels(slots))
+        edges = slots
+    repaired, terms = _edge_terms(problem, edges, tables, multipliers, rows, weights)
+    errors += moment_errors(edges, tables)
+    repaired_errors += moment_errors(edges, repaired)
+    components = _by_component(components, edges.component, edges.weight, terms)
+    received = send_to_nodes(edges, multipliers if slots is None else covering, received)
+    return (received, components, errors, repaired_errors), (_summary(edges.weight, terms), covering)
+
+
+def _visit_nodes(
+    entropy: Entropy, weights: Array, has_slots: bool, carry: tuple, block: tuple
+) -> tuple[tuple, tuple]:
+    """Evaluate a block of nodes on all K labels, given the multipliers that they have received."""
+    components, errors = carry
+    nodes, tables, received = block
+    received = node_tables(received)
+    peak = divide(largest(abs(received * (tables > 0) if has_slots else received)), nodes.weight)
+    scores = reparametrised_scores(nodes, weights, received)
+    terms = _with_rounding(entropy, nodes, tables, scores, peak)
+    errors += moment_errors(nodes, tables)
+    components = _by_component(components, nodes.component, nodes.weight, terms)
+    on_labels = (scores, terms.gap * nodes.weight) if has_slots else None
+    return (components, errors), (_summary(nodes.weight, terms), on_labels)
 
 
 def _edge_terms(
-    problem: Problem, edges: Cliques, tables: EdgeTables, multipliers: AtEnds, rows: NodeRows, weights: Tensor
-) -> tuple[EdgeTables, _Terms, _Peaks]:
-    """Repair and evaluate a block. An edge that cannot be repaired pays ⟨ξ, Aμ⟩ in place of that."""
+    problem: Problem, edges: Cliques, tables: EdgeTables, multipliers: AtEnds, rows: NodeRows, weights: Array
+) -> tuple[EdgeTables, _Terms]:
+    """Repair a block of edges or factors, and return its new tables and their terms.
+
+    An edge that cannot be repaired pays ⟨ξ, Aμ⟩ in place of the repair.
+    """
     repaired, skipped, violation = repair_block(edges, tables, rows, problem.forbidden)
-    peak = len(multipliers) * largest(jnp.abs(multipliers))
-    terms, peaks = _clique_terms(problem.entropy, edges, repaired, weights, multipliers, peak)
+    scores = reparametrised_scores(edges, weights, multipliers)
+    terms = _with_rounding(
+        problem.entropy, edges, repaired, scores, len(multipliers) * largest(abs(multipliers))
+    )
     square, cost = totals(violation * violation, multipliers * violation)
-    residual = largest(jnp.abs(violation))
+    residual = largest(abs(violation))
     unpaid = skipped * cost
     unrepaired_value = dual_terms(problem.entropy, edges, tables) - cost
-    terms = terms._replace(
-        gap=terms.gap + jnp.abs(unpaid),
-        dual=terms.dual - unpaid - jnp.abs(unpaid),
+    return repaired, terms._replace(
+        dual=terms.dual - unpaid - abs(unpaid),
+        gap=terms.gap + abs(unpaid),
         inner_gap=terms.inner_gap + terms.dual - unpaid - unrepaired_value,
         violation=square,
+        residual=residual,
+        unrepaired=jnp.where(misplaced(problem, edges, repaired), jnp.inf, skipped * residual),
     )
-    unrepaired = jnp.where(misplaced(problem, edges, repaired), jnp.inf, skipped * residual)
-    return repaired, terms, peaks._replace(residual=residual, unrepaired=unrepaired)
 
 
-def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> tuple[_Terms, _Peaks]:
-    """No repair is known for hard constraints, so a broken one pays as an edge that has none does."""
-    sums = counts.sums(rows)
+def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> _Terms:
+    """Return the terms of hard constraints. They have no repair, so each pays as a skipped edge does."""
     support = counts.support(multipliers)
-    slack = support - multipliers * sums
+    slack = support - multipliers * counts.sums(rows)
     violation = counts.violation(rows)
-    gap = jnp.abs(slack)
-    zero = jnp.zeros_like(sums)
-    terms = _Terms(gap, support, slack - gap, 2 * jnp.abs(support), zero, zero, violation**2)
-    return terms, _Peaks(violation, violation, zero, zero)
+    return _Terms(
+        primal=support,
+        dual=slack - abs(slack),
+        gap=abs(slack),
+        size=2 * abs(support),
+        violation=violation**2,
+        residual=violation,
+        unrepaired=violation,
+    )
 
 
-def _summary(weight: PerClique, terms: _Terms, peaks: _Peaks) -> tuple[Tensor, Tensor]:
-    # XLA adds in a few long rows, where equal terms would err by more than the bounds allow for.
-    return accurate_sum(jnp.stack(terms) * weight)[0], jnp.stack(peaks).max(1)
-
-
-def _by_component(
-    parts: Any, component: Tensor, weight: PerClique, terms: _Terms, peaks: _Peaks | None
-) -> Any:
-    """Add each clique's gap and upper bound to its component's, and note there what is unrepaired."""
-    if parts is None:
+def _no_components(problem: Problem, zeros: Array) -> tuple | None:
+    """Start the tally of `_by_component`, with a place for each node. In learning there is none."""
+    if problem.nodes.component is None:
         return None
-    sums, unrepaired = parts
-    own = jnp.stack([terms.gap, terms.primal + epsilon(sums) * terms.size], 1) * weight[:, None]
-    if unrepaired is not None and peaks is not None:
-        unrepaired = unrepaired.at[component].max(peaks.unrepaired, **IN_BOUNDS)
-    return sums.at[component].add(own, **IN_BOUNDS), unrepaired
+    may_skip_repairs = problem.edges.forbids or problem.counts is not None
+    return jnp.stack([zeros, zeros], 1), zeros if may_skip_repairs else None
 
 
-def _bounds(
-    problem: Problem, sums: _Terms, peaks: _Peaks, weights: Weights, errors: Weights, repaired: Weights
+def _by_component(components: tuple | None, owners: Array, weight: PerClique, terms: _Terms) -> tuple | None:
+    """Add each clique's gap and upper bound to those of its component, and note there what is unrepaired."""
+    if components is None:
+        return None
+    bounds, unrepaired = components
+    added = jnp.stack([terms.gap * weight, (terms.primal + epsilon(bounds) * terms.size) * weight], 1)
+    if unrepaired is not None:
+        unrepaired = unrepaired.at[owners].max(terms.unrepaired, **IN_BOUNDS)
+    return bounds.at[owners].add(added, **IN_BOUNDS), unrepaired
+
+
+def _summary(weight: PerClique, terms: _Terms) -> tuple[Array, Array]:
+    """Reduce the terms of one block to their weighted sums and their maxima."""
+    fields = jnp.broadcast_arrays(*terms)
+    # XLA adds in a few long rows, where equal terms would err by more than the bounds allow for.
+    return accurate_sum(jnp.stack(fields[:_SUMS]) * weight)[0], jnp.stack(fields[_SUMS:]).max(1)
+
+
+def _totals(problem: Problem, *summaries: tuple[Array, Array]) -> _Terms:
+    """Combine the summaries of all blocks, on all devices."""
+    sums, peaks = map(jnp.vstack, zip(*summaries, strict=True))
+    sums = accurate_sum(sums.T)[0] if len(sums) > 2 else sums.sum(0)
+    return _Terms(*problem.add_up(sums), *problem.maximum(peaks.max(0)))
+
+
+def _with_rounding(
+    entropy: Entropy, cliques: Cliques, tables: Tables, scores: Tables, peak: PerClique
+) -> _Terms:
+    """Return the `_clique_bounds`, and what rounding may have cost them.
+
+    `peak` is the most that multipliers add to any one of a clique's scores.
+    """
+    unit = epsilon(tables)
+    # A one-hot table has no gap unless rounding could close its margin, so it is tried with that much less.
+    terms = _clique_bounds(entropy, cliques, tables, scores, scaled(tables, 2 * unit * peak))
+    low, high = entropy.curvature(tables, cliques.degrees)
+    height = abs(clique_conjugate(entropy, cliques, tables))
+    mixed = (terms.gap > 0) | (height != 0)
+    inexact = mixed | (terms.primal != 0) | (cliques.labels < 0)
+    score_size = total(abs(scores) * (tables + cliques.truth()))
+    coarseness = 1 if entropy._polynomial else exp_log_error(height)
+    size = inexact * (score_size + 2 * peak + mixed * coarseness * (high + height))
+    return terms._replace(
+        gap=widened(terms.gap, mixed * jnp.minimum(unit * size, _VAST) ** 2 / low),
+        size=size,
+        inexact=inexact,
+        inner_gap=terms.gap,
+        heaviest=inexact * cliques.weight,
+        softness=(cliques.weight > 0) / low,
+    )
+
+
+def _rounded_outwards(
+    problem: Problem, sums: _Terms, weights: Weights, errors: Weights, repaired: Weights
 ) -> Certificate:
-    """Add the terms in the weights, and allow for rounding. `repaired` is Ψ(μ - y) after the repair."""
+    """Return the `_bounds`, each moved by what rounding may have cost it.
+
+    `errors` is Ψ(μ - y) before the repair, and `repaired` is the same after it.
+    """
     regulariser = problem.regulariser
     unit = epsilon(sums.gap)
-    upper = sums.primal
-    lower = sums.dual
-    gap = sums.gap
-    inner_gap = sums.inner_gap
-    above = below = unit * sums.size
-    if problem.has_weights:
-        noise = weight_noise(problem.raw_gram, weights, peaks.weight)
-        penalty = regulariser.value(weights)
-        upper = upper + penalty
-        lower = dual(lower, repaired, regulariser)
-        gap = widened(gap, noise.all_scores * peaks.softness / 2)
-        gap += regulariser.gap(weights, repaired, noise.moments)
-        rounding = above + jnp.sqrt(sums.inexact) * jnp.sqrt(noise.worst_scores)
-        above = rounding + 2 * unit * penalty
-        below = rounding + regulariser.conjugate(repaired, noise.moments) - regulariser.conjugate(repaired)
-        groups = zip(weights[1:], errors[1:], repaired[1:], strict=True)
-        inner_gap += regulariser.gap(weights, errors) - sum((w * (own - new)).sum() for w, own, new in groups)
-    above = above + 2 * unit * jnp.abs(upper)
-    below = below + 2 * unit * (jnp.abs(lower) + jnp.abs(sums.dual))
+    noise = weight_noise(problem.raw_gram, weights, sums.heaviest)
+    sums = sums._replace(gap=widened(sums.gap, noise.all_scores * sums.softness / 2))
+    bounds = _bounds(regulariser, sums, weights, repaired, noise.moments)
+
+    rounding = unit * sums.size + jnp.sqrt(sums.inexact) * jnp.sqrt(noise.worst_scores)
+    above = rounding + 2 * unit * regulariser.value(weights) + 2 * unit * abs(bounds.primal)
+    below = rounding + regulariser.conjugate(repaired, noise.moments) - regulariser.conjugate(repaired)
+    below += 2 * unit * (abs(bounds.dual) + abs(sums.dual))
     # The gap and the bounds are found apart from each other. Where they disagree, the worse one stands.
-    gap = jnp.maximum(gap, upper - lower - above - below)
+    gap = jnp.maximum(bounds.gap, bounds.primal - bounds.dual - above - below)
+    groups = zip(weights[1:], errors[1:], repaired[1:], strict=True)
+    moved_by_repair = sum((w * (before - after)).sum() for w, before, after in groups)
     return Certificate(
-        primal=upper + above,
-        dual=jnp.minimum(lower - below, upper + above - gap),
+        primal=bounds.primal + above,
+        dual=jnp.minimum(bounds.dual - below, bounds.primal + above - gap),
         gap=gap,
-        residual=peaks.residual,
+        residual=sums.residual,
         violation=sums.violation,
-        inner_gap=inner_gap,
-        unrepaired=peaks.unrepaired,
+        inner_gap=sums.inner_gap + (regulariser.gap(weights, errors) - moved_by_repair),
+        unrepaired=sums.unrepaired,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -18,7 +19,6 @@ PerRow = Float[Tensor, " rows"]
 
 
 _VAST = 1e15  # A violation whose square is still finite.
-_PARTS = 4  # Each holds about 23 bits of a row's numbers, less the bits of their count.
 
 
 class GivenNumbers(NamedTuple):
@@ -35,16 +35,16 @@ class GivenNumbers(NamedTuple):
     def of(cls, group: Count) -> "GivenNumbers":
         """Split the numbers of a checked group. The arrays keep the shapes of its own."""
         xp = namespace(group)
-        weights = group._given("weights")
-        weights = xp.where(group.nodes[..., None] >= 0, weights, 0)
+        live = group.nodes[..., None] >= 0
+        weights = xp.where(live, group._given("weights"), 0)
         bounds = xp.stack([group._given("lower"), group._given("upper")], 1)
-        bounds = xp.where((group.nodes >= 0).any(1)[:, None, None], bounds, 0)  # Other rows are padding.
+        bounds = xp.where(live.any(1, keepdims=True), bounds, 0)  # Other rows are padding.
         # A bound that is out of reach says the same when it is nearer, and then it leaves the parts fine.
         reach = 2 * abs(weights[..., :1]).sum(1, keepdims=True)
         reach = xp.where(reach > 0, reach, 1)
         nearer = xp.sign(bounds[..., :1]) * reach * (np.arange(4) == 0)
         numbers = xp.concatenate([weights, xp.where(abs(bounds[..., :1]) > reach, nearer, bounds)], 1)
-        parts = xp.stack([*exact_parts(numbers[..., :-1], _PARTS), numbers[..., -1]])
+        parts = xp.stack([*exact_parts(numbers[..., :-1]), numbers[..., -1]])
         return cls(weights=parts[..., :-2], lower=parts[..., -2], upper=parts[..., -1])
 
     def breaches(self, add_up: Callable[[Tensor], Tensor]) -> tuple[Mask, Mask]:
@@ -62,9 +62,13 @@ class Counts(Pytree):
     """B, as a list of its entries. Each row is scaled so that its largest lies between 1 and 2.
 
     Attributes:
-        owners: A node of each row, whose component it belongs to.
-        lower: No lower than the least that the row can add up to, so that it is finite.
-        upper: Likewise.
+        rows: The row of each entry.
+        nodes: The node whose table each entry reads.
+        labels: The label that each entry reads.
+        weights: The value of each entry.
+        owners: One node of each row. The row belongs to that node's component.
+        lower: Each row's lower bound, raised to the least that the row can add up to, so that it is finite.
+        upper: Each row's upper bound, lowered in the same way.
         lightest: The size of each row's least weight that is not 0.
         given: The numbers before they were scaled and rounded. A relaxation does without them.
     """
@@ -81,13 +85,13 @@ class Counts(Pytree):
 
     def sums(self, tables: NodeRows) -> PerRow:
         """Apply B."""
-        own = namespace(self, tables).asarray(tables)[self.nodes, self.labels]
-        return sum_by(self.rows, self.weights * own, len(self.lower))
+        entries = namespace(self, tables).asarray(tables)[self.nodes, self.labels]
+        return sum_by(self.rows, self.weights * entries, len(self.lower))
 
     def adjoint(self, multipliers: PerRow, shape: tuple[int, ...]) -> NodeRows:
         """Apply Bᵀ, giving node rows of this shape."""
-        own = self.weights * at_nodes(multipliers, self.rows)
-        return sum_by(self.nodes * shape[1] + self.labels, own, shape[0] * shape[1]).reshape(shape)
+        entries = self.weights * at_nodes(multipliers, self.rows)
+        return sum_by(self.nodes * shape[1] + self.labels, entries, shape[0] * shape[1]).reshape(shape)
 
     def multiplier_step(self, multipliers: PerRow, sums: PerRow, penalty_weight: PerRow) -> PerRow:
         """Return (r - clip(r, lower, upper)) / ρ, with r = Bμ + ρξ."""
@@ -96,25 +100,28 @@ class Counts(Pytree):
 
     def support(self, multipliers: PerRow) -> PerRow:
         """Return max(ξ · lower, ξ · upper), which the upper bound gains."""
-        return multipliers * namespace(self, multipliers).where(multipliers > 0, self.upper, self.lower)
+        return multipliers * jnp.where(multipliers > 0, self.upper, self.lower)
 
     def violation(self, tables: NodeRows) -> PerRow:
         """Return how far each sum may lie outside its bounds, as a share of the bound that it passes.
 
         Where that bound is 0, the row's lightest weight takes its place.
         """
-        xp = namespace(self, tables)
         sums = self.sums(tables)
         cancelled = self.replace(weights=abs(self.weights)).sums(tables) - abs(sums)
-        rounding = epsilon(sums) * xp.minimum(cancelled, 1)  # Heavy terms that cancel can hide light ones.
-        shortfall = (self.lower - sums + rounding) / xp.where(self.lower == 0, self.lightest, abs(self.lower))
-        excess = (sums - self.upper + rounding) / xp.where(self.upper == 0, self.lightest, abs(self.upper))
-        return xp.maximum(shortfall, excess).clip(0, _VAST)
+        rounding = epsilon(sums) * cancelled.clip(max=1)  # Heavy terms that cancel can hide light ones.
+
+        def share(excess: PerRow, bound: PerRow) -> PerRow:
+            return (excess + rounding) / jnp.where(bound == 0, self.lightest, abs(bound))
+
+        return jnp.maximum(share(self.lower - sums, self.lower), share(sums - self.upper, self.upper)).clip(
+            0, _VAST
+        )
 
     def part(self, kept: np.ndarray, place: np.ndarray) -> "Counts | None":
         """Keep the rows of some components, whose nodes get a new `place`. None if there are no such rows."""
         rows = kept[self.owners]
-        entries = kept[self.owners][self.rows] & (self.weights != 0)
+        entries = rows[self.rows] & (self.weights != 0)
         if not entries.any():
             return None
         assert self.given is not None
@@ -138,5 +145,7 @@ class Counts(Pytree):
         """Mark the rows that a labelling breaks."""
         assert self.given is not None
         counted = at_nodes(labels, self.nodes) == self.labels
-        below, above = self.given.breaches(lambda part: sum_by(self.rows, part * counted, len(self.lower)))
+        below, above = self.given.breaches(
+            lambda weights: sum_by(self.rows, weights * counted, len(self.lower))
+        )
         return below | above

@@ -86,11 +86,11 @@ class QuadraticTRW(Entropy):
         return scale * (chance.sum(0) - self.epsilon * chance.max(0)), scale * chance.sum(0)
 
     def gradient(self, tables: Array, degrees: Array) -> Array:
-        own = -self.curvature(tables, degrees)[1] * tables
+        diagonal = -self.curvature(tables, degrees)[1] * tables
         if tables.ndim == 2:
-            return own
+            return diagonal
         given = spread(edge_marginals(tables) / (degrees[::-1, None] + 1))
-        return own + 2 * self.strength * self.epsilon * len(tables) * given
+        return diagonal + 2 * self.strength * self.epsilon * len(tables) * given
 
 
 @public()
@@ -113,7 +113,7 @@ class Shannon(Entropy):
 
     def curvature(self, tables: Array, degrees: Array) -> tuple[PerClique, PerClique]:
         # Steps are entropic, so this is relative to the Kullback-Leibler divergence.
-        return self._temperature(degrees), self._temperature(degrees)
+        return (self._temperature(degrees),) * 2
 
     def gradient(self, tables: Array, degrees: Array) -> Array:
         return -self._temperature(degrees) * _log(tables)
@@ -131,7 +131,7 @@ class Shannon(Entropy):
         logs = _log(tables)
         proposed, proposed_logs = softmax_and_logs(scaled(scores + scaled(logs, curvature), 1 / whole))
         change = proposed - tables
-        return Move(change, unfused(jnp.abs(change * (proposed_logs - logs))), whole)
+        return Move(change, unfused(abs(change * (proposed_logs - logs))), whole)
 
     def _mirror(self, marginals: Array) -> Array:
         # In logarithms, rare labels come to agree as fast as common ones. Below rounding they need not.
@@ -177,8 +177,9 @@ class Shearer(Shannon):
     _penalty_growth = 8.0  # Its edges are softer beside its nodes, and overshoot sooner.
 
     def _share(self, degrees: Array) -> PerClique:
-        xp = namespace(degrees)
-        return 1 / (1 + (degrees if degrees.ndim == 1 else functools.reduce(xp.maximum, degrees)))
+        if degrees.ndim > 1:
+            degrees = functools.reduce(namespace(degrees).maximum, degrees)
+        return 1 / (1 + degrees)
 
     def _node_degrees(self, degrees: PerClique, taken: Callable[[], PerClique]) -> PerClique:
         # The degree at which a node of a regular graph would keep the share that is left to this one.

@@ -1,21 +1,33 @@
-"""What the solvers, the certificate and the derivatives ask of an entropy."""
+"""What the solvers, the certificate and the derivatives ask of an entropy, and a check of a user's own.
+
+The certificate rests on the curvature that an entropy declares. For any two tables a and b, that means
+
+    low/2 ‖b - a‖² ≤ h(a) + ⟨∇h(a), b - a⟩ - h(b) ≤ high/2 ‖b - a‖²
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jax import Array, lax
+from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import as_floats, refuse
+from dalcrf._data.arrays import as_array, as_floats, constant, refuse
 from dalcrf._data.entry import usual_settings
 from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.scores import FORBIDDEN, cliques_first, cliques_last
-from dalcrf._data.shapes import PerClique, Scalar
+from dalcrf._data.shapes import Degrees, Mask, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.simplex import above_threshold, project
 from dalcrf._kernels.tables import largest, positive, total, totals
-from dalcrf._method.curvature import curvature_faults
+from dalcrf._method.roundoff import epsilon, exp_log_error
+
+_TRIALS = 48  # The curvature is tried on so many pairs of tables,
+_ENTRIES = 2**22  # or on fewer if they would hold more entries than this.
+_SLACK = 1e-3  # The share by which a bound may be passed, beyond rounding.
 
 
 class Move(NamedTuple):
@@ -24,7 +36,8 @@ class Move(NamedTuple):
     Attributes:
         change: The proposed tables less the current ones.
         distance: Entries that sum to the change's squared length in the entropy's geometry.
-        curvature: Per clique. The objective's slope along the change is at least this times that length.
+        curvature: One number for each clique. The objective's
+            slope along the change is at least this times that length.
     """
 
     change: Array
@@ -70,20 +83,19 @@ class Entropy(Pytree):
         `degrees`, [nodes] or [edges, 2], matters to `QuadraticTRW` and `Shearer`. The default is a lone
         clique's.
         """
-        inner, degrees = _inward(tables, degrees)
-        return self.height(inner, degrees).reshape(jnp.shape(as_floats(tables, "tables"))[:-1][:1])
+        tables, degrees, shape = _inward(tables, degrees)
+        return self.height(tables, degrees).reshape(shape[:-1][:1])
 
     @usual_settings()
     def conjugate(self, scores: Any, *, degrees: Any = None) -> tuple[Array, Array]:
         """Return f(z) = max ⟨z, μ⟩ + h(μ) over the simplex, and the maximiser. Shapes are as in `value`."""
-        shape = as_floats(scores, "scores").shape
-        inner, degrees = _inward(scores, degrees)
-        inner = jnp.maximum(inner, FORBIDDEN)
-        best = self._maximiser(inner, degrees)
-        for failed, message in curvature_faults(self, len(inner), inner.dtype, (inner.ndim - 1,)):
+        scores, degrees, shape = _inward(as_floats(scores, "scores"), degrees)
+        scores = jnp.maximum(scores, FORBIDDEN)
+        best = self._maximiser(scores, degrees)
+        for failed, message in curvature_faults(self, len(scores), scores.dtype, (scores.ndim - 1,)):
             refuse(failed, message)
             best *= jnp.where(failed.any(), jnp.nan, 1)
-        value = total(jnp.where(best > 0, inner, 0) * best) + self.height(best, degrees)
+        value = total(jnp.where(best > 0, scores, 0) * best) + self.height(best, degrees)
         return value.reshape(shape[:-1][:1]), cliques_first(best).reshape(shape)
 
     def gradient(self, tables: Array, degrees: Array) -> Array:
@@ -168,6 +180,7 @@ def centre(change: Array, support: Array) -> Array:
 
 @jax.custom_jvp
 def _ascend(entropy: Entropy, scores: Array, degrees: Array) -> Array:
+    """Find the maximiser of an entropy that has no closed form for it, by projected gradient steps."""
     low, high = entropy.curvature(scores, degrees)
 
     def ascend(_: Array, tables: Array) -> Array:
@@ -178,9 +191,7 @@ def _ascend(entropy: Entropy, scores: Array, degrees: Array) -> Array:
 
 @_ascend.defjvp
 @usual_settings()
-def _ascend_jvp(
-    primals: tuple[Entropy, Array, Array], tangents: tuple[Entropy, Array, Array]
-) -> tuple[Array, Array]:
+def _ascend_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     entropy, _, degrees = primals
     best = _ascend(*primals)
     _, change = jax.jvp(
@@ -195,14 +206,73 @@ def _rounds(low: PerClique, high: PerClique, like: Array) -> Array:
     return jnp.ceil(jnp.log(jnp.finfo(like.dtype).eps) / jnp.log(rate)).clip(1, 10_000).astype(int)
 
 
-def _inward(tables: Any, degrees: Any) -> tuple[Array, Array]:
+def _inward(tables: Any, degrees: Any) -> tuple[Array, Array, tuple[int, ...]]:
+    """Put the clique axis of a user's tables and degrees last, and also return the shape of the tables."""
     tables = jnp.asarray(as_floats(tables, "tables"))
-    if not 1 <= tables.ndim <= 3 or (tables.ndim == 3 and tables.shape[1] != tables.shape[2]):
+    shape = tables.shape
+    if not 1 <= tables.ndim <= 3 or (tables.ndim == 3 and shape[1] != shape[2]):
         raise ValueError(
-            f"Tables must be [K], [nodes, K] or [edges, K, K], not {list(tables.shape)}. For a batch of "
+            f"Tables must be [K], [nodes, K] or [edges, K, K], not {list(shape)}. For a batch of "
             "nodes, reshape it to [nodes, K] or use jax.vmap."
         )
     tables = jnp.atleast_2d(tables)
     if degrees is None:
         degrees = jnp.ones((len(tables), 2)) if tables.ndim == 3 else jnp.zeros(len(tables))
-    return cliques_last(tables), cliques_last(jnp.atleast_1d(jnp.asarray(degrees, tables.dtype)))
+    return cliques_last(tables), jnp.array(degrees, tables.dtype, ndmin=1).T, shape
+
+
+def curvature_faults(
+    entropy: Entropy, labels: int, dtype: DTypeLike, orders: tuple[int, ...] = (1, 2)
+) -> Iterator[tuple[Mask, Callable[[int], str]]]:
+    """Try a user's entropy on seeded random tables over so many nodes each. Ours are not tried.
+
+    Yields:
+        For each order, the trials that fail, and a function that words the message for one of them.
+    """
+    if type(entropy).__module__ == "dalcrf" or not entropy._by_clique:
+        return
+
+    def message(trial: int) -> str:
+        complaint = "they must be finite, with 0 < lower ≤ upper"
+        if usable[trial]:
+            shown = (least[trial] + most[trial]) / 2
+            complaint = f"between two tables its height and gradient show one of {shown:.4g}"
+        return (
+            f"{type(entropy).__name__}.curvature gives the bounds {low[trial]:.4g} and {high[trial]:.4g}, "
+            f"but {complaint}."
+        )
+
+    for order in orders:
+        with jax.ensure_compile_time_eval():
+            low, high, least, most = as_array(_measure(constant(entropy), *_trials((labels,) * order, dtype)))
+        usable = (low > 0) & (low <= high) & (high < np.inf)
+        true = (most >= low * (1 - _SLACK)) & ((least <= high * (1 + _SLACK)) | entropy._entropic)
+        yield ~(usable & true), message
+
+
+def _trials(table: tuple[int, ...], dtype: DTypeLike) -> tuple[Tables, Tables, Degrees]:
+    """Draw pairs of tables, from nearly uniform to nearly one-hot, both near each other and far apart."""
+    rng = np.random.default_rng(0)
+    entries = math.prod(table)
+    count = min(max(_ENTRIES // entries, 4), _TRIALS)
+    scores = rng.normal(size=(2, entries, count)) * np.geomspace(0.3, 30, count)
+    first, other = scipy.special.softmax(scores, 1).reshape(2, *table, count)
+    second = first + np.resize([1, 0.1], count) * (other - first)
+    degrees = rng.integers(1, 3, (count,) if len(table) == 1 else (len(table), count))
+    return first.astype(dtype), second.astype(dtype), degrees.astype(dtype)
+
+
+@jax.jit
+def _measure(entropy: Entropy, first: Tables, second: Tables, degrees: Degrees) -> Tensor:
+    """Stack the declared bounds, and the ends of the range in which rounding leaves the curvature met."""
+    low, high = entropy.curvature(first, degrees)
+    before = entropy.height(first, degrees)
+    after = entropy.height(second, degrees)
+    slopes = entropy.gradient(first, degrees)
+    move = second - first
+    drop = before + total(slopes * move) - after
+    half_square = total(move * move) / 2 + 1e-30
+    size = abs(before) + abs(after) + total(abs(slopes) * (first + second)) + low
+    noise = 8 * epsilon(drop) * (exp_log_error(drop) + first[..., 0].size ** 0.5) * size
+    ends = (drop - noise) / half_square, (drop + noise) / half_square
+    return jnp.stack(jnp.broadcast_arrays(low, high, *ends))

@@ -4,14 +4,14 @@
     D_ρ(μ, ξ) = D(μ) - ⟨ξ, Aμ⟩ - ‖Aμ‖² / 2ρ
 
 A clique's weight multiplies all its terms. `penalty_weight` is 1/ρ, and r* the `Regulariser`'s conjugate,
-which without λ₁ is ‖·‖² / 2λ.
+which without λ₁ is ‖·‖² / 2λ. Solvers need only the gradient of D_ρ. Its value is `Objective.augmented_dual`.
 """
 
 from jax import Array
 
 from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.shapes import AtEnds, Degrees, EdgeTables, PerClique, Scalar, Tables, Tensor, Weights
+from dalcrf._data.shapes import Degrees, PerClique, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import total
 from dalcrf._method.entropy import Entropy, Move
@@ -39,33 +39,14 @@ def clique_conjugate(entropy: Entropy, cliques: Cliques, tables: Tables) -> PerC
 
 def dual_terms(entropy: Entropy, cliques: Cliques, tables: Tables) -> PerClique:
     """Return each clique's own part of D: -f*_c(μ_c) + ⟨offsets, μ_c - y_c⟩."""
-    own = -clique_conjugate(entropy, cliques, tables)
+    height = -clique_conjugate(entropy, cliques, tables)
     offsets = cliques.fixed_scores()
-    return own if offsets is None else own + total(offsets * (tables - cliques.truth()))
+    return height if offsets is None else height + total(offsets * (tables - cliques.truth()))
 
 
 def dual(terms: Scalar, errors: Weights, regulariser: Regulariser) -> Scalar:
     """Return D(μ), from the weighted sum of its `dual_terms` and from Ψ(μ - y)."""
     return terms - regulariser.conjugate(errors)
-
-
-def augmented_dual(
-    problem: Problem,
-    block: tuple[Cliques, ...],
-    tables: tuple[Tables, EdgeTables],
-    multipliers: AtEnds,
-    penalty_weight: Scalar,
-) -> Scalar:
-    """Return D_ρ(μ, ξ), for a problem that is one block."""
-    nodes, edges = block
-    node_tables, edge_tables = tables
-    terms = sum(
-        (c.weight * dual_terms(problem.entropy, c, t)).sum() for c, t in zip(block, tables, strict=True)
-    )
-    errors = moment_errors(nodes, node_tables), moment_errors(edges, edge_tables)
-    violation = consistency(edges, node_tables.T, edge_tables)
-    cost = total(violation * (multipliers + penalty_weight / 2 * violation))
-    return dual(terms, errors, problem.regulariser) - (edges.weight * cost).sum()
 
 
 def multiplier_step(multipliers: Tables, violation: Tables, penalty_weight: PerClique) -> Tables:
@@ -116,8 +97,15 @@ class Objective(Pytree):
 
     def augmented_dual(self, nodes: Array, edges: Array, multipliers: Array, penalty: float | Array) -> Array:
         """Return D_ρ(μ, ξ), in which each edge's constraint terms carry the edge's weight."""
+        problem = self._problem
+        block = self._block()
         tables = cliques_last(nodes), cliques_last(edges)
-        return augmented_dual(self._problem, self._block(), tables, cliques_last(multipliers), 1 / penalty)
+        terms = sum(
+            (c.weight * dual_terms(problem.entropy, c, t)).sum() for c, t in zip(block, tables, strict=True)
+        )
+        violation = consistency(block[1], nodes, tables[1])
+        cost = block[1].weight * total(violation * (cliques_last(multipliers) + violation / (2 * penalty)))
+        return dual(terms, tuple(map(moment_errors, block, tables)), problem.regulariser) - cost.sum()
 
     def _block(self) -> tuple[Cliques, ...]:
         return take(self._problem.cliques, 0)

@@ -1,4 +1,4 @@
-"""A learned model."""
+"""The `Model` that learning returns and prediction takes."""
 
 from typing import Any
 
@@ -52,11 +52,11 @@ class Model(Pytree):
             )
         if not isinstance(entropy, Entropy):
             raise TypeError(f"entropy must be an instance such as dalcrf.Gini(1.0), not {entropy!r}.")
-        factors = tuple(as_floats(own, "factor_weights") for own in factor_weights)
-        if any(set(own.shape[1:]) != {nodes.shape[2]} for own in factors):
+        factors = tuple(as_floats(group, "factor_weights") for group in factor_weights)
+        if any(set(group.shape[1:]) != {nodes.shape[2]} for group in factors):
             raise ValueError(
                 f"factor_weights must list one [f, K, …, K] for each group, with K = {nodes.shape[2]}, but "
-                f"has shapes {[list(own.shape) for own in factors]}."
+                f"has shapes {[list(group.shape) for group in factors]}."
             )
         vars(self).update(
             node_weights=nodes,
@@ -68,12 +68,12 @@ class Model(Pytree):
 
     def _weights(self) -> Weights:
         """Return all weights as solvers hold them, where factors too have an axis of types."""
-        factors = (as_array(own)[None] for own in self.factor_weights)
+        factors = (as_array(group)[None] for group in self.factor_weights)
         return as_array(self.node_weights), as_array(self.edge_weights), *factors
 
     @property
     def num_labels(self) -> int:
-        """K."""
+        """The number of labels, K."""
         return self.node_weights.shape[-1]
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """Pair scores with structure, which keep a few numbers for each edge in the place of a table."""
 
 from collections.abc import Callable
-from operator import itemgetter
+from operator import itemgetter, mul
 from typing import Self
 
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 
 from dalcrf._data.arrays import constant, is_traced, namespace
 from dalcrf._data.pytree import static
-from dalcrf._data.scores import FORBIDDEN, finite, scale, top_two_margins, worst
+from dalcrf._data.scores import FORBIDDEN, finite, max_normalise, scale, top_two_margins
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
 from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.products import (
@@ -21,29 +21,44 @@ from dalcrf._kernels.products import (
     unless_forbidden,
 )
 from dalcrf._kernels.sweeps import CACHED_ENTRIES, in_pieces
-from dalcrf._method.pair_scores import PairScores, Tabled
+from dalcrf._method.pair_scores import PairScores
 
 
-class Agreement(PairScores):
+class _Symmetric(PairScores):
+    """Scores that follow from the two labels by a rule, `_between`, in which their order does not matter."""
+
+    def _between(self, first: Tensor, second: Tensor) -> Tensor:
+        """Score labels that broadcast against the edge axis."""
+        raise NotImplementedError
+
+    def tables(self) -> EdgeTables:
+        return self._between(self._labels()[:, None], self._labels())
+
+    def at(self, labels: Ends) -> PerClique:
+        return self._between(labels[0], labels[1])
+
+    def given(self, labels: Ends) -> AtEnds:
+        return self._between(labels[::-1, None], self._labels())
+
+    def with_axis_last(self, axis: int) -> Self:
+        return self
+
+    def _labels(self) -> np.ndarray:
+        """Return all labels as a column."""
+        return np.arange(self.table[0], dtype=np.int32)[:, None]
+
+
+class Agreement(_Symmetric):
     """One score for equal labels and one for all other pairs. A message costs K.
 
     Attributes:
-        attractive: Whether `equal` is known to be nowhere the lower. False is always right.
+        attractive: Whether `equal` is known to be at least `unequal` on every edge. False is always safe.
     """
 
     equal: PerClique
     unequal: PerClique
     labels: int = static()
     attractive: bool = static(default=False)
-
-    def tables(self) -> EdgeTables:
-        return self._where(np.eye(self.labels, dtype=bool)[..., None])
-
-    def at(self, labels: Ends) -> PerClique:
-        return self._where(labels[0] == labels[1])
-
-    def given(self, labels: Ends) -> AtEnds:
-        return self._where(labels[::-1, None] == _column(self.labels))
 
     def message(self, sent: Tables, backward: bool | Mask, *, soft: bool = False) -> Tables:
         return potts_product(sent, self.equal, self.unequal, soft=soft)
@@ -52,9 +67,6 @@ class Agreement(PairScores):
         return potts_product(
             sent, materialised(self.equal / temperature), materialised(self.unequal / temperature), soft=True
         )
-
-    def with_axis_last(self, axis: int) -> Self:
-        return self
 
     def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
         if not self.attractive:
@@ -67,32 +79,25 @@ class Agreement(PairScores):
         return self.replace(equal=scale(self.equal, factor), unequal=scale(self.unequal, factor))
 
     def max_normalised(self) -> tuple[Self, PerClique]:
-        values, best = self._as_rows().max_normalised()
-        return self.replace(equal=values.tables()[0, 0], unequal=values.tables()[0, 1]), best
-
-    def worst(self) -> PerClique:
-        return self._as_rows().worst()
-
-    def top_two_margins(self) -> PerClique:
-        return self._as_rows().top_two_margins()
+        (equal, unequal), best = self._of_tables(max_normalise)
+        return self.replace(equal=equal, unequal=unequal), best
 
     def invalid(self) -> Mask:
         return ~(self.equal < np.inf)
 
-    def _where(self, same: Mask) -> Tensor:
-        return namespace(self, same).where(same, self.equal, self.unequal)
+    def _between(self, first: Tensor, second: Tensor) -> Tensor:
+        return namespace(self, first, second).where(first == second, self.equal, self.unequal)
 
-    def _as_rows(self) -> PairScores:
-        """Return tables [1, 2, edges] of the two scores."""
+    def _of_tables(self, function: Callable[[Tables], Tensor]) -> Tensor:
         xp = namespace(self)
-        return Tabled(xp.stack(xp.broadcast_arrays(self.equal, self.unequal))[None])
+        return function(xp.stack(xp.broadcast_arrays(self.equal, self.unequal)))
 
 
-class Distance(PairScores):
+class Distance(_Symmetric):
     """base - weight · min(|k - l|, limit), with a limit from 0 to K - 1. A best message costs K log K.
 
     Attributes:
-        reach: If no weight is negative, a distance that `limit` does not exceed. None is always right.
+        reach: If no weight is negative, a distance that `limit` does not exceed. None is always safe.
     """
 
     weight: PerClique
@@ -101,24 +106,12 @@ class Distance(PairScores):
     labels: int = static()
     reach: int | None = static()
 
-    def tables(self) -> EdgeTables:
-        return self._between(_column(self.labels)[:, None], _column(self.labels))
-
-    def at(self, labels: Ends) -> PerClique:
-        return self._between(labels[0], labels[1])
-
-    def given(self, labels: Ends) -> AtEnds:
-        return self._between(labels[::-1, None], _column(self.labels))
-
     def message(self, sent: Tables, backward: bool | Mask, *, soft: bool = False) -> Tables:
         if soft:
             return super().message(sent, False, soft=True)
         if self.reach is None:
             return finite(self.base + best_at_a_distance(sent, self.weight, self.limit))
         return finite(self.base + best_nearby(sent, self.weight, self.limit, self.reach)[0])
-
-    def with_axis_last(self, axis: int) -> Self:
-        return self
 
     def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
         if self.reach is None:
@@ -189,10 +182,9 @@ class Combination(PairScores):
 
     def cooled(self, temperature: PerClique | float) -> EdgeTables:
         # This shares its loop with what uses it, which a matrix product would not.
-        weights, base = (materialised(own / temperature) for own in (self.weights, self.base))
-        return sum(
-            (weight * term for weight, term in zip(weights, self.terms, strict=True)), self.barred + base
-        )
+        weights = materialised(self.weights / temperature)
+        base = materialised(self.base / temperature)
+        return sum(map(mul, weights, self.terms), self.barred + base)
 
     def with_axis_last(self, axis: int) -> Self:
         return self.replace(
@@ -215,9 +207,6 @@ class Combination(PairScores):
         base = (taken - constant(taken)) - xp.where(best > FORBIDDEN, best, 0)
         return centred.replace(barred=barred, base=base), best + constant(taken)
 
-    def worst(self) -> PerClique:
-        return self._of_tables(worst)
-
     def top_two_margins(self) -> PerClique:
         return self._of_tables(lambda tables: top_two_margins(tables - tables.max((0, 1))))
 
@@ -226,8 +215,8 @@ class Combination(PairScores):
 
     def _combined(self, pick: Callable[[Tensor], Tensor]) -> Tensor:
         """Add up what `pick` takes from each [K, K] table."""
-        parts = (self.weights[f] * pick(self.terms[f, ..., 0]) for f in range(len(self.terms)))
-        return sum(parts, pick(self.barred[..., 0])) + self.base
+        products = map(mul, self.weights, map(pick, self.terms[..., 0]))
+        return sum(products, pick(self.barred[..., 0])) + self.base
 
     def _of_tables(self, function: Callable[[EdgeTables], PerClique]) -> PerClique:
         if is_traced(self):
@@ -235,7 +224,3 @@ class Combination(PairScores):
         size = max(CACHED_ENTRIES // self.barred.size, 16)
         pieces = (slice(first, first + size) for first in range(0, max(self.weights.shape[1], 1), size))
         return np.concatenate([function(self.map_edges(itemgetter((..., cut))).tables()) for cut in pieces])
-
-
-def _column(labels: int) -> Tensor:
-    return np.arange(labels, dtype=np.int32)[:, None]

@@ -41,13 +41,13 @@ class PairScores(Pytree):
     def at(self, labels: Ends) -> PerClique:
         """Return each edge's score for the labels of its two ends."""
         tables = self.tables()
-        return namespace(tables, labels).asarray(tables)[*labels, _own(tables, labels)]
+        return namespace(tables, labels).asarray(tables)[*labels, _positions(tables, labels)]
 
     def given(self, labels: Ends) -> AtEnds:
         """Score the labels of each end against the label that the other end has."""
         tables = self.tables()
         xp = namespace(tables, labels)
-        edge = _own(tables, labels)
+        edge = _positions(tables, labels)
         tables = xp.asarray(tables)
         return xp.stack([tables[:, labels[1], edge], tables[labels[0], :, edge].T])
 
@@ -98,11 +98,11 @@ class PairScores(Pytree):
 
     def worst(self) -> PerClique:
         """Return each max-normalised table's lowest score that is not forbidden."""
-        return worst(self.tables())
+        return self._of_tables(worst)
 
     def top_two_margins(self) -> PerClique:
         """Return how far each table's best score, which is 0, lies above its next, or inf if none does."""
-        return top_two_margins(self.tables())
+        return self._of_tables(top_two_margins)
 
     def invalid(self) -> Mask:
         """Mark the edges whose scores hold NaN or +inf."""
@@ -119,6 +119,10 @@ class PairScores(Pytree):
         """Put `FORBIDDEN` in the place of -inf."""
         return jax.tree.map(finite, self)
 
+    def _of_tables(self, function: Callable[[EdgeTables], PerClique]) -> PerClique:
+        """Reduce each table to a number, which depends only on which scores occur in it."""
+        return function(self.tables())
+
 
 class Tabled(PairScores):
     """A table for each edge, or one for all. Nodes and factors keep their scores in one too."""
@@ -133,6 +137,6 @@ class Tabled(PairScores):
         return self.values.shape[:-1]
 
 
-def _own(tables: EdgeTables, labels: Ends) -> Tensor:
+def _positions(tables: EdgeTables, labels: Ends) -> Tensor:
     """Give each edge the position of its table."""
     return namespace(tables, labels).arange(labels.shape[-1], dtype=np.int32) * (tables.shape[-1] > 1)

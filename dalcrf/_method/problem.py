@@ -4,9 +4,9 @@ Every array here starts with the block axis and ends with the clique axis. Infer
 features and no labels: the offsets are then the whole scores.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY
 from typing import Any, TypeVar
 
 import jax
@@ -28,26 +28,28 @@ Sums = TypeVar("Sums")
 
 
 class Cliques(Pytree):
-    """The nodes of a problem, or one of its groups. The methods work on one block, which `sweeps.take` gives.
+    """Cliques whose tables have one shape, cut into blocks: the nodes, the edges, or a group of factors.
+
+    `fixed_scores` and `truth` work on one block, which `sweeps.take` gives.
 
     Attributes:
-        weight: Each clique's factor in the objective. 0 is a mask.
+        weight: The factor by which each clique's terms enter the objective. A weight of 0 masks the clique.
         degrees: The number of live edges and factors at each node, or at each end, as the entropy takes them.
-        features: x.
-        labels: The index of the true entry in each flattened table, or -1.
-        component: In inference, the number of each clique's connected component.
-        ends: The places of each edge's or factor's nodes among the `node_rows`. The nodes have None.
+        features: The features x of each clique.
+        labels: The index of the true entry in each clique's flattened table, or -1 if it is unknown.
+        component: In inference, the number of each clique's connected component. In learning it is None.
+        ends: The places of each edge's or factor's nodes among the `node_rows`. For the nodes it is None.
+        used: The number of blocks that hold cliques, or None if no spare blocks follow them.
+        ties: How the weights are tied: one of `TIES` for all features, or one for each.
+        forbids: Whether the offsets of some edge or factor may forbid an entry.
         offsets: The fixed scores, if there are any.
-        forbids: Whether those of an edge or factor may forbid an entry.
-        ties: One of `TIES` for all features, or one for each.
-        used: The number of blocks that hold cliques, if spare ones may follow.
     """
 
     weight: Float[Array, "blocks cliques"]
     degrees: Float[Array, "blocks *ends cliques"]
     features: Features | SlotFeatures
     labels: Int[Array, "blocks cliques"]
-    component: Int[Array, "blocks cliques"] | None
+    component: Int[Tensor, "blocks cliques"]
     ends: Ends
     used: Used
     ties: tuple[str, ...] = static()
@@ -91,18 +93,20 @@ class Shared:
 
 
 class Problem(Pytree, Shared):
-    """Everything that defines the objective.
+    """Everything that defines the objective, cut into blocks.
 
     Attributes:
         nodes: The node cliques.
         groups: The edges, and then each group of factors.
-        entropy: h.
-        regulariser: r.
-        gram: The diagonal of M = Σ a x xᵀ per type, shaped to broadcast against the weights.
-        raw_gram: Likewise, for the size of the user's own features that went into each rotated one.
-        forbidden: An entry that scores below this, where its table's best is 0, counts as -inf in the repair.
+        entropy: The entropy h of each clique's table.
+        regulariser: The regulariser r of the weights.
+        gram: The diagonal of M = Σ a x xᵀ for each type, shaped to broadcast against the weights.
+        raw_gram: Like `gram`, but it measures the user's own features that went into each rotated one.
+            Rounding errors scale with it.
+        forbidden: The repair treats an entry as -inf if it scores below this, where its table's best is 0.
         axis: The mesh axis along which examples are sharded, if any.
-        counts: Hard constraints, whose nodes are places among `node_rows`. They are not cut into blocks.
+        counts: The hard constraints, if any. Their nodes are places among the `node_rows`, and they are not
+            cut into blocks.
     """
 
     nodes: Cliques
@@ -117,7 +121,7 @@ class Problem(Pytree, Shared):
 
     @property
     def has_weights(self) -> bool:
-        """Whether there is anything to learn, as in inference there is not."""
+        """Whether there is anything to learn. In inference there is not."""
         return any(gram.size for gram in self.gram)
 
     def tied(self, weights: Weights) -> Weights:
@@ -142,17 +146,18 @@ class Problem(Pytree, Shared):
 
 @public("dalcrf.ops")
 class State(Pytree):
-    """Where a solver stands.
+    """The variables of a solver: the tables μ, the multipliers ξ and the weights w.
 
     Attributes:
-        nodes: μ on the nodes.
-        edges: μ on the edges.
-        multipliers: ξ, per unit of edge weight.
-        weights: w.
+        nodes: The table μ of each node.
+        edges: The table μ of each edge.
+        multipliers: The multipliers ξ at both ends of each edge, per unit of the edge's weight.
+        weights: The weights w of the nodes, of the edges and of each group of factors.
         memory: Any pytree that the solver wants to keep between steps.
-        kept: With slots, each node's labels, its true one first. Edge tables then hold only those.
-        factors: μ and ξ of each group of factors.
-        counts: ξ of the hard constraints.
+        kept: With slots, the labels that each node keeps, its true one first. Edge tables then have entries
+            for those labels only.
+        factors: The tables and the multipliers of each group of factors.
+        counts: The multipliers of the hard constraints.
     """
 
     nodes: Tensor
@@ -160,13 +165,14 @@ class State(Pytree):
     multipliers: Tensor
     weights: Tensor
     memory: PyTree = None
-    kept: Tensor | None = dataclasses.field(default=None, kw_only=True)
-    factors: tuple[tuple[Tensor, Tensor], ...] = dataclasses.field(default=(), kw_only=True)
-    counts: Tensor | None = dataclasses.field(default=None, kw_only=True)
+    _: KW_ONLY
+    kept: Tensor | None = None
+    factors: tuple[tuple[Tensor, Tensor], ...] = ()
+    counts: Tensor | None = None
 
     @property
     def groups(self) -> tuple[tuple[Tensor, Tensor], ...]:
-        """μ and ξ of the edges, and then of the factors."""
+        """The tables and multipliers of the edges, and then of each group of factors."""
         return (self.edges, self.multipliers), *self.factors
 
     def with_groups(self, groups: Iterable[tuple[Tensor, Tensor]]) -> "State":

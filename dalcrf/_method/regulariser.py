@@ -12,7 +12,7 @@ import numpy as np
 from dalcrf._data.arrays import namespace
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import Scalar, Tensor, Weights
-from dalcrf._method.roundoff import per_feature, widened
+from dalcrf._method.roundoff import per_feature, table_axes, widened
 
 TIES = ("full", "symmetric", "antisymmetric", "potts")
 
@@ -21,16 +21,15 @@ Tree = TypeVar("Tree")
 
 def tie(weights: Tensor, ties: tuple[str, ...]) -> Tensor:
     """Project edge weights onto the subspace that their ties allow."""
-    xp = namespace(weights)
     tied = weights
     for name in sorted(set(ties) - {"full"}):
         if name == "potts":
             labels = weights.shape[-1]
-            mean = xp.trace(weights, axis1=2, axis2=3)[..., None, None] / labels
-            projected = mean * xp.eye(labels, dtype=weights.dtype)
+            mean = weights.trace(axis1=2, axis2=3)[..., None, None] / labels
+            projected = mean * np.eye(labels, dtype=weights.dtype)
         else:
             projected = (weights + (1 if name == "symmetric" else -1) * weights.swapaxes(2, 3)) / 2
-        tied = xp.where((np.array(ties) == name)[:, None, None], projected, tied)
+        tied = namespace(weights).where((np.array(ties) == name)[:, None, None], projected, tied)
     return tied
 
 
@@ -40,8 +39,8 @@ def movable(change: Tensor, ties: tuple[str, ...] = ("full",)) -> Tensor:
     Only λ resists a constant. In a derivative's solve one would dwarf the rest, and drown it in rounding.
     """
     tied = tie(change, ties)
-    table = tuple(range(2, change.ndim))
-    holds_constants = np.array([name != "potts" for name in ties]).reshape(-1, *[1] * len(table))
+    table = table_axes(change)
+    holds_constants = (np.array(ties) != "potts").reshape(-1, *[1] * len(table))
     return tied - holds_constants * tied.mean(table, keepdims=True)
 
 
@@ -69,41 +68,38 @@ class Regulariser(Pytree):
     def value(self, weights: Tree) -> Scalar:
         """Return r(w)."""
         value = self.strength / 2 * _squared_norm(weights)
-        return value if self.l1 is None else value + self.l1 * _sum(jax.tree.map(abs, weights))
+        return (
+            value
+            if self.l1 is None
+            else value + self.l1 * sum(abs(w).sum() for w in jax.tree.leaves(weights))
+        )
 
     def conjugate(self, errors: Weights, noise: Weights | None = None) -> Scalar:
         """Return r*(-errors), the most that -⟨w, errors⟩ - r(w) can be. `noise` is as in `gap`."""
-        shrunk = self.shrink(errors)
-        return (_squared_norm(shrunk) if noise is None else _widest_square(shrunk, noise)) / (
-            2 * self.strength
-        )
+        return _squared_norm(self.shrink(errors), noise) / (2 * self.strength)
 
     def maximiser(self, errors: Tree) -> Tree:
         """Return w(μ), the weights that attain the conjugate."""
-        return jax.tree.map(lambda part: part * (-1 / self.strength), self.shrink(errors))
+        return jax.tree.map(lambda e: e * (-1 / self.strength), self.shrink(errors))
 
     def imbalance(self, weights: Tree, errors: Tree) -> Tree:
         """Return λ (w - w(μ)), which is 0 at the optimum."""
         return jax.tree.map(lambda w, e: self.strength * w + e, weights, self.shrink(errors))
-
-    def slack(self, weights: Tree, errors: Tree) -> Scalar | float:
-        """Return what λ₁ adds to the `gap`: λ₁ ‖w‖₁ + ⟨w, errors clipped to ±λ₁⟩."""
-        if (l1 := self.l1) is None:
-            return 0.0
-        return _sum(jax.tree.map(lambda w, e: abs(l1 * abs(w) + w * _clip(e, l1)), weights, errors))
 
     def gap(self, weights: Weights, errors: Weights, noise: Weights | None = None) -> Scalar:
         """Return r(w) + r*(-errors) + ⟨w, errors⟩, from terms that are not negative.
 
         With `noise`, the size of the error in each feature's table of `errors`, it is the most that can be.
         """
-        imbalance = self.imbalance(weights, errors)
-        square = _squared_norm(imbalance) if noise is None else _widest_square(imbalance, noise)
-        return square / (2 * self.strength) + self.slack(weights, errors)
+        gap = _squared_norm(self.imbalance(weights, errors), noise) / (2 * self.strength)
+        if (l1 := self.l1) is None:
+            return gap
+        slack = jax.tree.map(lambda w, e: abs(l1 * abs(w) + w * e.clip(-l1, l1)).sum(), weights, errors)
+        return gap + sum(jax.tree.leaves(slack))
 
     def metric(self, proximal: Scalar, gram: Tree) -> Tree:
         """Return H = 1 / (λ + σM), the most that w moves per unit of errors. M is diagonal."""
-        return jax.tree.map(lambda part: 1 / (self.strength + proximal * part), gram)
+        return jax.tree.map(lambda m: 1 / (self.strength + proximal * m), gram)
 
     def smooth_prox(self, centre: Tree, errors: Tree, metric: Tree) -> Tree:
         """Minimise r(w) + ⟨w, errors⟩ + σ/2 ‖w - centre‖² in the norm of M, but for a last `shrink`.
@@ -123,24 +119,14 @@ class Regulariser(Pytree):
         """Soft-threshold by λ₁, or by λ₁H: what lies within that of 0 becomes exactly 0."""
         if (l1 := self.l1) is None:
             return values
-
-        def soft(part: Tensor, scale: Tensor = 1) -> Tensor:
-            return part - _clip(part, l1 * scale)
-
-        return jax.tree.map(soft, values, *([] if metric is None else [metric]))
+        if metric is None:
+            return jax.tree.map(lambda v: v - v.clip(-l1, l1), values)
+        return jax.tree.map(lambda v, h: v - v.clip(-l1 * h, l1 * h), values, metric)
 
 
-def _clip(values: Tensor, limit: Tensor) -> Tensor:
-    return namespace(values, limit).clip(values, -limit, limit)
-
-
-def _sum(tree: Tree) -> Scalar:
-    return sum(part.sum() for part in jax.tree.leaves(tree))
-
-
-def _squared_norm(tree: Tree) -> Scalar:
-    return sum((part * part).sum() for part in jax.tree.leaves(tree))
-
-
-def _widest_square(parts: Weights, noise: Weights) -> Scalar:
-    return sum(widened(per_feature(p * p), n * n).sum() for p, n in zip(parts, noise, strict=True))
+def _squared_norm(tree: Tree, noise: Weights | None = None) -> Scalar:
+    """Return ‖·‖², or the most that it can be with an error of size `noise` in each feature's table."""
+    squares = [leaf * leaf for leaf in jax.tree.leaves(tree)]
+    if noise is not None:
+        squares = [widened(per_feature(square), n * n) for square, n in zip(squares, noise, strict=True)]
+    return sum(square.sum() for square in squares)

@@ -1,6 +1,4 @@
-"""From any tables to a point of the local polytope."""
-
-from typing import NamedTuple
+"""The repair, which turns any tables into a point of the local polytope, where the dual is a lower bound."""
 
 import jax.numpy as jnp
 
@@ -9,25 +7,10 @@ from dalcrf._data.shapes import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tens
 from dalcrf._kernels.ends import at_ends, axis_sums, edge_marginals, node_rows, outer, scale_axis
 from dalcrf._kernels.sweeps import map_blocks
 from dalcrf._kernels.tables import scaled, total
-from dalcrf._method.linear_maps import mismatch
 from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.restriction import confine, on_all_labels
 
 _MOST_GROWTH = 1e3
-
-
-class Repair(NamedTuple):
-    """One block of edges, repaired.
-
-    Attributes:
-        tables: The new tables.
-        skipped: The edges whose repair would use a forbidden pair. Their tables are only normalised.
-        violation: Aμ before the repair, which is 0 on masked edges.
-    """
-
-    tables: EdgeTables
-    skipped: Mask
-    violation: AtEnds
 
 
 def in_simplex(nodes: Tensor) -> Tensor:
@@ -50,18 +33,25 @@ def repair(tables: EdgeTables, marginals: AtEnds, nodes: AtEnds) -> EdgeTables:
     labels that hold too much, and then add the outer product of what the axes still lack. The first axis
     is scaled up too, which leaves less for that product to put on entries that had no mass.
     """
-    wanted = [own[:length] for own, length in zip(nodes, tables.shape, strict=False)]
-    held = marginals[0]
-    for axis, own in enumerate(wanted):
-        held = axis_sums((tables,), axis)[0] if axis else held[: len(own)]
-        tables = scale_axis(tables, jnp.minimum(divide(own, held), 1 if axis else _MOST_GROWTH), axis)
-    helds = [*(axis_sums((tables,), axis)[0] for axis in range(len(wanted) - 1)), held]
-    first, *others = (jnp.maximum(own - held, 0) for own, held in zip(wanted, helds, strict=True))
+    wanted = [node[:length] for node, length in zip(nodes, tables.shape, strict=False)]
+    for axis, target in enumerate(wanted):
+        mass = axis_sums((tables,), axis)[0] if axis else marginals[0][: len(target)]
+        tables = scale_axis(tables, jnp.minimum(divide(target, mass), 1 if axis else _MOST_GROWTH), axis)
+    # The last axis lacks what it did before it was scaled down.
+    masses = [*(axis_sums((tables,), axis)[0] for axis in range(len(wanted) - 1)), mass]
+    first, *others = (jnp.maximum(target - mass, 0) for target, mass in zip(wanted, masses, strict=True))
     return tables + outer(first, *(divide(lack, total(lack)) for lack in others))
 
 
-def repair_block(edges: Cliques, tables: EdgeTables, rows: NodeRows, forbidden: Scalar) -> Repair:
-    """Repair tables that are not negative. An entry that scores below `forbidden` must not gain any mass."""
+def repair_block(
+    edges: Cliques, tables: EdgeTables, rows: NodeRows, forbidden: Scalar
+) -> tuple[EdgeTables, Mask, AtEnds]:
+    """Repair tables that are not negative. An entry that scores below `forbidden` must not gain any mass.
+
+    Returns:
+        The new tables. The edges that were skipped, and only normalised, because their repair would use a
+        forbidden pair. Aμ before the repair, which is 0 on masked edges.
+    """
     marginals = edge_marginals(tables, rows.shape[1])
     nodes = at_ends(rows, edges.ends)
     repaired = repair(tables, marginals, nodes)
@@ -69,21 +59,20 @@ def repair_block(edges: Cliques, tables: EdgeTables, rows: NodeRows, forbidden: 
     if edges.forbids:
         skipped = total(jnp.where(edges.fixed_scores() < forbidden, repaired, 0)) > 0
         repaired = jnp.where(skipped, scaled(tables, 1 / total(marginals[0])), repaired)
-    return Repair(repaired, skipped, mismatch(marginals, nodes) * (edges.weight > 0))
+    return repaired, skipped, (marginals - nodes) * (edges.weight > 0)
 
 
 def feasible_point(problem: Problem, state: State) -> State:
     """Return the state with the tables at which the certificate takes the dual."""
-    confined, own = confine(problem, state)
-    nodes = in_simplex(own.nodes)
+    restricted, confined = confine(problem, state)
+    nodes = in_simplex(confined.nodes)
     rows = node_rows(nodes)
 
-    def block(edges: Cliques, tables: EdgeTables) -> EdgeTables:
-        return repair_block(edges, jnp.maximum(tables, 0), rows, problem.forbidden).tables
+    def repaired(edges: Cliques, tables: EdgeTables) -> EdgeTables:
+        return repair_block(edges, jnp.maximum(tables, 0), rows, problem.forbidden)[0]
 
-    return state.replace(
-        nodes=on_all_labels(nodes, state.kept, state.nodes.shape[1]), memory=None
-    ).with_groups(
-        (map_blocks(block, group, tables), multipliers)
-        for group, (tables, multipliers) in zip(confined.groups, state.groups, strict=True)
+    state = state.with_groups(
+        (map_blocks(repaired, group, tables), multipliers)
+        for group, (tables, multipliers) in zip(restricted.groups, state.groups, strict=True)
     )
+    return state.replace(nodes=on_all_labels(nodes, state.kept, state.nodes.shape[1]), memory=None)

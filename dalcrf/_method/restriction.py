@@ -10,7 +10,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.shapes import AtEnds, EdgeTables, Kept, Mask, NodeRows, PerClique, Scalar, Tables, Tensor
@@ -21,7 +20,6 @@ from dalcrf._kernels.products import top
 from dalcrf._kernels.slots import SlotFeatures, pick, potts_weight, slot_labels, widen
 from dalcrf._kernels.sweeps import map_blocks
 from dalcrf._kernels.tables import largest
-from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.pair_kinds import Agreement
 from dalcrf._method.pair_scores import PairScores, Tabled
@@ -80,11 +78,11 @@ def end_labels(slots: Cliques) -> Kept:
 
 
 def lowest_offset(problem: Problem) -> Scalar:
-    """Return what stands for lower pair scores in slots, which may hold no other pair for a while."""
+    """Return the floor of the pair scores in slots. For a while, an edge's slots may all be forbidden."""
     return 2 * problem.forbidden
 
 
-def pair_scores(edges: Cliques, weights: Array) -> PairScores:
+def pair_scores(edges: Cliques, weights: Tensor) -> PairScores:
     """Return θ on all K² entries. It is learned or fixed, and never both. Potts weights form no table."""
     assert isinstance(edges.features, Features)
     if edges.offsets is not None:
@@ -96,25 +94,13 @@ def pair_scores(edges: Cliques, weights: Array) -> PairScores:
     return Tabled(edges.features.times(weights))
 
 
-def level(entropy: Entropy, scores: Tables, degrees: Tensor) -> PerClique:
-    """Return the score below which an entry gets no mass under `Gini`."""
-    best = entropy._maximiser(scores, degrees)
-    return largest(scores) - 2 * entropy.strength * largest(best)
-
-
-def edge_level(
-    entropy: Entropy, slots: Cliques, weights: Tensor, multipliers: AtEnds, active: Mask
-) -> PerClique:
-    """Return the `level` of the entries whose two labels are `active`, which means that they have mass."""
-    scores: EdgeTables = reparametrised_scores(slots, weights, multipliers)
-    return level(entropy, jnp.where(active[0][:, None] & active[1], scores, FORBIDDEN), slots.degrees)
-
-
-def least_multiplier(scores: PairScores, whole: Tables, end: int, level: PerClique, lowest: Scalar) -> Tables:
+def least_multiplier(
+    scores: PairScores, others: Tables, end: int, level: PerClique, lowest: Scalar
+) -> Tables:
     """Return the multipliers at one `end` whose entries just reach `level`, given the other end's."""
-    whole = materialised(whole)
-    peak = top(-whole)
-    best = scores.message(jnp.maximum(-whole - peak, FORBIDDEN), end == 0) + peak
+    sent = -materialised(others)
+    peak = top(sent)
+    best = scores.message(jnp.maximum(sent - peak, FORBIDDEN), end == 0) + peak
     return jnp.maximum(best - level, lowest)
 
 
@@ -123,19 +109,25 @@ def covering_multipliers(
 ) -> AtEnds:
     """Keep the multipliers of labels with mass, and raise the others until no entry of theirs gets any.
 
-    `slots` is the block of `edges`, restricted, and `nodes` holds the tables on the kept labels.
+    `whole` is ξ on all K labels. `slots` is the block of `edges`, restricted, and
+    `nodes` holds the tables on the kept labels.
     """
     kept = end_labels(slots)
     scores = pair_scores(edges, weights)
     active = at_ends(nodes, edges.ends) > 0
     multipliers = pick(whole, kept)
-    level = edge_level(problem.entropy, slots, weights, multipliers, active)
-    size = jnp.abs(level) + largest(jnp.where(active, jnp.abs(multipliers), 0))
+    # Under `Gini`, an entry that scores below its table's level gets no mass.
+    active_scores = jnp.where(
+        active[0][:, None] & active[1], reparametrised_scores(slots, weights, multipliers), FORBIDDEN
+    )
+    best = problem.entropy._maximiser(active_scores, slots.degrees)
+    level = largest(active_scores) - 2 * problem.entropy.strength * largest(best)
+    size = abs(level) + largest(jnp.where(active, abs(multipliers), 0))
     fixed = widen(active.astype(whole.dtype), kept, whole.shape[1]) > 0
 
     def covering(end: int, others: Tables) -> Tables:
         least = least_multiplier(scores, others, end, level, lowest_offset(problem) - size)
-        return jnp.where(fixed[end], whole[end], least + 4 * epsilon(least) * (size + jnp.abs(least)))
+        return jnp.where(fixed[end], whole[end], least + 4 * epsilon(least) * (size + abs(least)))
 
     second = covering(1, whole[0])
     return jnp.stack([covering(0, second), second])

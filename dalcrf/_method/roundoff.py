@@ -17,6 +17,7 @@ HUB_DEGREE = 256
 """A plain sum of more terms than this may be off by a hundred times its spacing."""
 
 _LEAST_TOTAL = 1e-25  # Its spacing is still a normal float32.
+_EXACT_PARTS = 3  # Each holds about 23 bits of a row's numbers, less the bits of their count.
 
 # The worst errors of exp and log, in units of ε. That of TPUs is what JAX documents for log, up to v5e.
 _EXP_LOG_ERRORS = {"cpu": 1, "tpu": 4030, "default": 2}
@@ -59,50 +60,48 @@ def forbidden_below(strength: Scalar | float) -> Scalar:
 
 
 def accurate_sum(values: Tensor) -> tuple[Scalar, Scalar]:
-    """Add up the last axis with one rounding error in all, in whatever order the device adds. Bound it too.
-
-    The parts that are whole multiples of the total's spacing add up exactly, and the rest is tiny.
-    """
-    xp = namespace(values)
-    fixed = constant(values)
-    size = 2 * abs(fixed).sum(-1)
-    unit = xp.spacing(xp.maximum(size, _LEAST_TOTAL))[..., None]
-    whole = xp.round(fixed / unit) * unit
-    return whole.sum(-1) + (values - whole).sum(-1), epsilon(values) * size
+    """Add up the last axis with one rounding error in all, in any order of adding, and bound that error."""
+    size = 2 * abs(constant(values)).sum(-1)
+    coarse = _coarse(values, size[..., None])
+    return coarse.sum(-1) + (values - coarse).sum(-1), epsilon(values) * size
 
 
 def accurate_sums_by(add_up: Callable[[Tensor], Tensor], owners: Tensor, terms: Tensor) -> Tensor:
     """Return `add_up(terms)` as accurately as `accurate_sum`. It sums the last axis for each of `owners`."""
-    fixed = constant(terms)
-    unit = jnp.spacing(jnp.maximum(2 * add_up(abs(fixed)), _LEAST_TOTAL))[..., owners]
-    whole = jnp.round(fixed / unit) * unit
-    return add_up(whole) + add_up(terms - whole)
+    coarse = _coarse(terms, 2 * add_up(abs(constant(terms)))[..., owners])
+    return add_up(coarse) + add_up(terms - coarse)
 
 
-def exact_parts(terms: Tensor, count: int) -> list[Tensor]:
+def exact_parts(terms: Tensor) -> list[Tensor]:
     """Split numbers, each the sum of its terms [rows, numbers, terms], into parts from coarse to fine.
 
-    A part holds whole multiples of the spacing at its row's total, so any sum over a row of it is exact.
-    The last part takes what is left.
+    Any sum over a row of one part is exact, except for the last part, which takes what is left.
     """
-    xp = namespace(terms)
     parts = []
-    for _ in range(count - 1):
-        unit = xp.spacing(xp.maximum(2 * abs(terms).sum((1, 2), keepdims=True), _LEAST_TOTAL))
-        whole = xp.round(terms / unit) * unit
-        parts.append(whole.sum(2))
-        terms = terms - whole
+    for _ in range(_EXACT_PARTS):
+        coarse = _coarse(terms, 2 * abs(terms).sum((1, 2), keepdims=True))
+        parts.append(coarse.sum(2))
+        terms = terms - coarse
     return [*parts, terms.sum(2)]
+
+
+def _coarse(terms: Tensor, size: Tensor) -> Tensor:
+    """Round to whole multiples of the spacing at `size`. Those add up exactly, and what is left is tiny."""
+    xp = namespace(terms)
+    unit = xp.spacing(xp.maximum(size, _LEAST_TOTAL))
+    return xp.round(constant(terms) / unit) * unit
 
 
 def weight_noise(raw_gram: Weights, weights: Weights, heaviest: Scalar) -> WeightNoise:
     """Estimate the errors, given the largest weight of a clique that is not exactly at its true label."""
-    variances = [(2 * epsilon(gram)) ** 2 * per_feature(gram) for gram in raw_gram]
-    worst = sum(
-        (v * (w * w).max(_table(w), initial=0)).sum() for v, w in zip(variances, weights, strict=True)
-    )
-    every = sum((v * per_feature(w * w)).sum() for v, w in zip(variances, weights, strict=True))
-    return WeightNoise(worst, every, tuple((heaviest * own) ** 0.5 for own in variances))
+    worst_scores = all_scores = 0
+    moments = []
+    for gram, w in zip(raw_gram, weights, strict=True):
+        variance = (2 * epsilon(gram)) ** 2 * per_feature(gram)
+        worst_scores += (variance * (w * w).max(table_axes(w), initial=0)).sum()
+        all_scores += (variance * per_feature(w * w)).sum()
+        moments.append((heaviest * variance) ** 0.5)
+    return WeightNoise(worst_scores, all_scores, tuple(moments))
 
 
 def widened(square: PerClique, error: PerClique) -> PerClique:
@@ -112,8 +111,9 @@ def widened(square: PerClique, error: PerClique) -> PerClique:
 
 def per_feature(array: Tensor) -> Tensor:
     """Sum an array in the shape of the weights over each feature's table."""
-    return array.sum(_table(array))
+    return array.sum(table_axes(array))
 
 
-def _table(array: Tensor) -> tuple[int, ...]:
-    return tuple(range(2, array.ndim))
+def table_axes(weights: Tensor) -> tuple[int, ...]:
+    """Return the axes of an array in the shape of the weights that run over labels."""
+    return tuple(range(2, weights.ndim))

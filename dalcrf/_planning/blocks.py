@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -39,29 +40,32 @@ class Blocks(NamedTuple):
     @classmethod
     def of(cls, cliques: int, number: int = 1) -> "Blocks":
         """Cut `cliques` cliques into at most `number` blocks. There is always at least one slot."""
-        size = max(-(-cliques // number), 1)
-        # Many blocks mean that the nodes have outgrown the cache, and then runs are as long as they can be.
-        longest = 64 if number >= 64 and size >= 512 else 32 if size >= 1024 else 16 if size >= 512 else 8
-        run = 1 if number == 1 or size < 128 else longest
-        if run > 1:
-            size = (-(-size // run) | 1) * run  # An odd multiple, so that rows do not collide in the cache.
-        return cls(cliques, max(-(-cliques // size), 1), size, run)
+        size = max(math.ceil(cliques / number), 1)
+        run = 1
+        if number > 1 and size >= 128:
+            run = min(max(1 << size.bit_length() - 6, 8), 32)  # It is 16 from 512 slots on, and 32 from 1024.
+            if (
+                number >= 64 and size >= 512
+            ):  # The nodes have outgrown the cache, so runs are as long as can be.
+                run = 64
+            size = (
+                math.ceil(size / run) | 1
+            ) * run  # An odd multiple, so that rows do not collide in the cache.
+        return cls(cliques, max(math.ceil(cliques / size), 1), size, run)
 
     def partition(self, array: Tensor, fill: float = 0) -> Tensor:
         """Turn [cliques, ...] into [blocks, ..., slots], with `fill` in the spare slots."""
         xp = namespace(array)
         blocks = self.number + (self.spare or 0)
-        if self.cliques == 0:
-            return xp.full((blocks, *array.shape[1:], self.size), fill, array.dtype)
         if self.number == 1:
-            return xp.moveaxis(
-                pad_rows(array, blocks * self.size, fill).reshape(blocks, self.size, *array.shape[1:]), 1, -1
-            )
-        rounds = xp.arange(self.size // self.run, dtype=np.int32)
-        turns = (xp.arange(self.number, dtype=np.int32)[:, None] - self._first_block(rounds)) % self.number
-        source = (rounds * self.number + turns)[..., None] * self.run + xp.arange(self.run, dtype=np.int32)
-        source = pad_rows(source.reshape(self.number, self.size), blocks, self.cliques)
-        return xp.moveaxis(take_rows(array, source, fill), 1, -1)
+            rows = pad_rows(array, blocks * self.size, fill).reshape(blocks, self.size, *array.shape[1:])
+        else:
+            indices = partial(xp.arange, dtype=np.int32)
+            rounds = indices(self.size // self.run)
+            turns = (indices(self.number)[:, None] - self._first_block(rounds)) % self.number
+            source = (rounds * self.number + turns)[..., None] * self.run + indices(self.run)
+            rows = take_rows(array, pad_rows(source.reshape(-1, self.size), blocks, self.cliques), fill)
+        return xp.moveaxis(rows, 1, -1)
 
     def collect(self, array: Tensor) -> Tensor:
         """Undo `partition`."""
@@ -76,9 +80,9 @@ class Blocks(NamedTuple):
     def position(self, clique: Tensor) -> Tensor:
         """Return block · size + slot for each clique index."""
         piece = clique // self.run
-        within = clique % self.run
         rounds = piece // self.number
-        return (piece + self._first_block(rounds)) % self.number * self.size + rounds * self.run + within
+        block = (piece + self._first_block(rounds)) % self.number
+        return block * self.size + rounds * self.run + clique % self.run
 
     def _first_block(self, rounds: Tensor) -> Tensor:
         return (scramble(rounds) >> 8).astype(np.int32) % self.number
@@ -169,6 +173,8 @@ def skeleton(task: Task, layout: Layout) -> Problem:
     nodes, *groups = map(cut, task.cliques, task.degrees(), layout.cliques)
     gram = tuple(map(Group.gram, task.cliques))
     counts = task.counts
+    if counts is not None:
+        counts = counts.replace(nodes=position(counts.nodes), owners=position(counts.owners), given=None)
     return Problem(
         nodes=nodes,
         groups=tuple(groups),
@@ -177,8 +183,7 @@ def skeleton(task: Task, layout: Layout) -> Problem:
         gram=gram,
         raw_gram=tuple(map(Group.raw_gram, task.cliques, gram)),
         forbidden=forbidden_below(task.entropy.strength),
-        counts=counts
-        and counts.replace(nodes=position(counts.nodes), owners=position(counts.owners), given=None),
+        counts=counts,
     )
 
 
@@ -210,7 +215,7 @@ def features_in_blocks(group: Group, partition: Callable[[Tensor], Tensor]) -> F
     xp = namespace(first, overflow)
     slots = count.shape[1]
     most = len(overflow.owners) if is_traced(count) else bucket(int(count.sum(1).max()))
-    # Number the pieces in the order of the slots. Each block takes the next `most`, if they are its own.
+    # Number the pieces in the order of the slots. Each block takes the next `most`, if it holds that many.
     ends = xp.cumsum(count.ravel())
     starts = ends - count.ravel()
     number = starts[::slots, None] + np.arange(most)

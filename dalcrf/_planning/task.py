@@ -31,17 +31,18 @@ _FEW_ENTRIES = 1 << 19  # Tables this small in all are padded coarsely, so that 
 
 
 class Group(Pytree):
-    """Cliques whose tables have one shape: the nodes, the edges, or some factors.
+    """Cliques whose tables have one shape: the nodes, the edges, or a group of factors.
 
     Attributes:
-        nodes: [cliques, ends]. A row of -1 is padding.
-        weight: Each clique's factor in the objective. 0 is a mask, and its clique holds finite values.
-        features: x. In inference it has no columns.
-        types: Cliques of one type share their weights.
-        shape: That of the weights, [types, features, *table].
-        ties: One of `TIES` for all features, or one for each.
+        nodes: The nodes of each clique, as [cliques, ends]. A row of -1 is padding.
+        weight: The factor by which each clique's terms enter the objective. A weight of 0 masks the clique,
+            whose features and scores must still be finite.
+        features: The features x of each clique. In inference they have no columns.
+        types: The type of each clique. Cliques of one type share their weights.
+        shape: The shape of the weights, [types, features, *table].
+        ties: How the weights are tied: one of `TIES` for all features, or one for each.
         scores: The fixed scores, if there are any.
-        basis: The rotation that the features have been through, if any.
+        basis: The rotation that `whiten` has applied to the features, if any.
     """
 
     nodes: Scopes
@@ -102,9 +103,9 @@ class Group(Pytree):
         """Return the diagonal of M = Σ a x xᵀ for each type, shaped to broadcast against the weights."""
         types, width = self.shape[:2]
 
-        def squares(part: SparseRows | Overflow, rows: Tensor) -> Tensor:
-            places = at_nodes(self.types, rows)[:, None] * width + part.columns
-            return sum_by(places, at_nodes(self.weight, rows)[:, None] * part.values**2, types * width)
+        def squares(stored: SparseRows | Overflow, rows: Tensor) -> Tensor:
+            places = at_nodes(self.types, rows)[:, None] * width + stored.columns
+            return sum_by(places, at_nodes(self.weight, rows)[:, None] * stored.values**2, types * width)
 
         if isinstance(self.features, SparseRows):
             diagonal = squares(self.features, np.arange(len(self)))
@@ -115,10 +116,10 @@ class Group(Pytree):
         return diagonal.reshape(types, width, *[1] * len(self.table))
 
     def raw_gram(self, gram: Tensor) -> Tensor:
-        """Find the `gram` before the rotation, and give each rotated feature its share of that."""
+        """Add to each rotated feature's `gram` its share of the features' `gram` before the rotation."""
         if self.basis is None:
             return gram
-        return gram + multiply_stacks(self.basis.swapaxes(1, 2) ** 2, multiply_stacks(self.basis**2, gram))
+        return gram + multiply_stacks(self.basis.mT**2, multiply_stacks(self.basis**2, gram))
 
 
 class Task(Pytree):
@@ -127,8 +128,8 @@ class Task(Pytree):
     Attributes:
         cliques: The nodes, then the edges, and then each group of factors.
         labels: Each node's label, or -1.
-        entropy: h.
-        regulariser: r.
+        entropy: The entropy h of each clique's table.
+        regulariser: The regulariser r of the weights.
         counts: In inference, any hard constraints.
         forbids: Whether the scores of an edge or factor may forbid an entry. If not, no program checks that.
         components: Each node's connected component, where no weights join them. Each is then judged alone.
@@ -177,7 +178,7 @@ class Task(Pytree):
 
     @property
     def num_labels(self) -> int:
-        """K."""
+        """The number of labels, K."""
         return self.cliques[0].table[0]
 
     @property
@@ -278,7 +279,9 @@ class Task(Pytree):
         xp = namespace(self, labels)
         terms = xp.concatenate(self.terms(labels))
         weight = xp.concatenate([group.weight for group in self.cliques])
-        forbidden = (terms == -np.inf).any() | (self.counts is not None and self.counts.broken(labels).any())
+        forbidden = (terms == -np.inf).any()
+        if self.counts is not None:
+            forbidden |= self.counts.broken(labels).any()
         # A score of -inf must not meet a weight's derivative.
         total = (weight * xp.where(terms > -np.inf, terms, 0)).sum()
         return total + xp.where(forbidden, -np.inf, 0).astype(self.dtype)
@@ -304,7 +307,9 @@ class Task(Pytree):
                 weight=padded(group.weight),
                 features=jax.tree.map(padded, group.features),
                 types=padded(group.types),
-                scores=group.scores and group.scores.map_edges(lambda array: padded(array.T).T),
+                scores=None
+                if group.scores is None
+                else group.scores.map_edges(lambda array: padded(array.T).T),
             )
 
         rows = self.rows_within(kept)
@@ -312,7 +317,7 @@ class Task(Pytree):
         return self.replace(
             cliques=tuple(map(cut, self.cliques, rows, sizes)),
             labels=pad_rows(self.labels[kept], sizes[0], -1),
-            counts=self.counts and self.counts.part(kept, place),
+            counts=None if self.counts is None else self.counts.part(kept, place),
             components=None,
         )
 

@@ -36,8 +36,8 @@ def whiten(task: Task, add_up: Callable[[Tensor], Tensor] = lambda partial: part
 def rotate_weights(task: Task, weights: Weights, *, back: bool = False) -> Weights:
     """Express weights in the basis of a whitened task, or bring them back from it."""
     return tuple(
-        part if group.basis is None else multiply_stacks(group.basis if back else group.basis.mT, part)
-        for part, group in zip(map(as_array, weights), task.cliques, strict=True)
+        w if group.basis is None else multiply_stacks(group.basis if back else group.basis.mT, w)
+        for w, group in zip(map(as_array, weights), task.cliques, strict=True)
     )
 
 
@@ -49,7 +49,7 @@ def _eigenbasis(matrices: Tensor, ties: tuple[str, ...]) -> Tensor:
     basis = 0
     for name in sorted(set(ties)):
         members = np.array(ties) == name
-        own = xp.linalg.eigh(matrices[:, members][:, :, members])[1]
+        vectors = xp.linalg.eigh(matrices[:, members][:, :, members])[1]
         place = np.cumsum(members) - 1
-        basis += own[:, place][:, :, place] * np.outer(members, members)
+        basis += vectors[:, place][:, :, place] * np.outer(members, members)
     return basis

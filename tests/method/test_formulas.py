@@ -12,7 +12,7 @@ from dalcrf import ops
 from dalcrf._idal.line_search import recentre
 from dalcrf._kernels.ends import edge_marginals
 from dalcrf._kernels.sweeps import take
-from dalcrf._method.lagrangian import augmented_dual, augmented_dual_gradient, multiplier_step, sdca_step
+from dalcrf._method.lagrangian import augmented_dual_gradient, multiplier_step, sdca_step
 from dalcrf._method.linear_maps import consistency, moment_errors, send_to_nodes
 from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.repair import repair
@@ -39,7 +39,11 @@ def test_the_gradient_of_the_augmented_dual_is_its_derivative():
             c.weight * (augmented_dual_gradient(c, w, *own, 0.7) + problem.entropy.gradient(t, c.degrees))
             for c, w, own, t in zip(block, weights, (received, prices), tables, strict=True)
         )
-        return named, jax.grad(augmented_dual, 2)(problem, block, tables, multipliers, 0.7)
+        node_rows, edge_rows, multiplier_rows = (jnp.moveaxis(x, -1, 0) for x in (*tables, multipliers))
+        derived = jax.grad(ops.Objective(problem).augmented_dual, (0, 1))(
+            node_rows, edge_rows, multiplier_rows, 1 / 0.7
+        )
+        return named, [jnp.moveaxis(x, 0, -1) for x in derived]
 
     named, derived = both_ways(problem, (state.nodes[0], state.edges[0]), state.multipliers[0])
     live = np.asarray(labels) >= 0
