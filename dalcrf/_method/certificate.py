@@ -39,17 +39,17 @@ class _Terms(NamedTuple):
     """What each clique adds to the certificate per unit of its weight, or the totals over all cliques.
 
     Attributes:
-        primal: Its term of the upper bound.
-        dual: Its term of the lower bound.
-        gap: Its term of the gap.
+        primal: The clique's term of the upper bound.
+        dual: The clique's term of the lower bound.
+        gap: The clique's term of the gap.
         size: The size of the numbers that the two bounds were rounded from.
-        inexact: 1 unless its table is exactly at its true label, where nothing is rounded.
-        inner_gap: Its term of the inner gap.
-        violation: Its term of ‖Aμ‖².
-        residual: Its largest |Aμ|. The total of this and of each later field is a maximum.
-        unrepaired: Its `residual` if it could not be repaired.
-        heaviest: Its weight if it is `inexact`.
-        softness: One over the lower bound on its entropy's curvature.
+        inexact: 1 unless the table is exactly at its true label, where nothing is rounded.
+        inner_gap: The clique's term of the inner gap.
+        violation: The clique's term of ‖Aμ‖².
+        residual: The clique's largest |Aμ|. The total of this field, and of each later one, is a maximum.
+        unrepaired: The `residual` of a clique that could not be repaired, and otherwise 0.
+        heaviest: The weight of a clique that is `inexact`, and otherwise 0.
+        softness: One over the lower bound on the curvature of the clique's entropy.
     """
 
     primal: PerClique
@@ -68,7 +68,11 @@ class _Terms(NamedTuple):
 def _clique_bounds(
     entropy: Entropy, cliques: Cliques, tables: Tables, scores: Tables, doubt: Tables
 ) -> _Terms:
-    """Return each clique's terms at feasible μ and scores z. The gap is tried at z less its `doubt`."""
+    """Return each clique's terms at feasible tables μ and scores z.
+
+    The gap is f(z) + f*(μ) - ⟨z, μ⟩, at z less the `doubt` that rounding leaves about it. The primal
+    f(z) - ⟨z, y⟩ is formed from the gap, so that f needs no closed form.
+    """
     gap = total(entropy._fenchel_gap(tables, scores - doubt, cliques.degrees))
     return _Terms(
         primal=gap - clique_conjugate(entropy, cliques, tables) + total(scores * (tables - cliques.truth())),
@@ -196,6 +200,7 @@ def certify(problem: Problem, state: State) -> Audit:
     )
 
     node_errors, errors = problem.add_up((node_errors, errors))
+    # The repair leaves the nodes as they are.
     unrepaired_errors, repaired_errors = zip((node_errors, node_errors), *errors, strict=True)
     certificate = _rounded_outwards(
         problem, _totals(problem, summary, *summaries), weights, unrepaired_errors, repaired_errors

@@ -87,7 +87,7 @@ def exact_parts(terms: Tensor) -> list[Tensor]:
 
 def _coarse(terms: Tensor, size: Tensor) -> Tensor:
     """Round to whole multiples of the spacing at `size`. Those add up exactly, and what is left is tiny."""
-    xp = namespace(terms)
+    xp = namespace(terms, size)
     unit = xp.spacing(xp.maximum(size, _LEAST_TOTAL))
     return xp.round(constant(terms) / unit) * unit
 

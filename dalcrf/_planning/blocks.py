@@ -43,10 +43,10 @@ class Blocks(NamedTuple):
         size = max(math.ceil(cliques / number), 1)
         run = 1
         if number > 1 and size >= 128:
-            run = min(max(1 << size.bit_length() - 6, 8), 32)  # It is 16 from 512 slots on, and 32 from 1024.
-            if (
-                number >= 64 and size >= 512
-            ):  # The nodes have outgrown the cache, so runs are as long as can be.
+            run = 8 if size < 512 else 16
+            if size >= 1024:
+                run = 32
+            if number >= 64 and size >= 512:  # The nodes have outgrown the cache, so long runs pay most.
                 run = 64
             size = (
                 math.ceil(size / run) | 1
