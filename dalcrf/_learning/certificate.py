@@ -170,10 +170,11 @@ def certify_examples(problem: ExampleProblem, blocks: Any, weights: Weights) -> 
     start = _Sums(held, asked, xp.zeros(5, weights[0].dtype), xp.zeros(2, weights[0].dtype))
     sums = visit_blocks(problem, visit, blocks, start)[0]
     sums = _Sums(*problem.add_up(sums[:3]), problem.maximum(sums.peaks))
-    certificate = jax.tree.map(
-        lambda bound: xp.asarray(bound, weights[0].dtype), _bounds(problem, weights, sums)
+    return Audit(
+        jax.tree.map(lambda bound: xp.asarray(bound, weights[0].dtype), _bounds(problem, weights, sums)),
+        weights,
+        sums.held,
     )
-    return Audit(certificate, weights, sums.held, certificate.gap, certificate.primal)
 
 
 def _bounds(problem: ExampleProblem, weights: Weights, sums: _Sums) -> Certificate:
@@ -214,5 +215,4 @@ def _bounds(problem: ExampleProblem, weights: Weights, sums: _Sums) -> Certifica
         residual=residual,
         violation=residual**2,
         inner_gap=held_gap,
-        unrepaired=0 * gap,
     )

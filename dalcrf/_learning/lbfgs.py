@@ -77,7 +77,9 @@ class LBFGS(Solver[Likelihood, LBFGSState]):
         accuracy = min(accuracy, -_ACCURACY * float(gradient @ direction))
         if not accuracy > 0 or (new := _search(problem, point, gradient, direction, accuracy)) is None:
             accuracy = state.accuracy / 10
-            return LBFGSState(problem.at(point.weights, accuracy), (), accuracy, failures + 1, planes)
+            return state._replace(
+                point=problem.at(point.weights, accuracy), pairs=(), accuracy=accuracy, failures=failures + 1
+            )
         move = new.weights - point.weights
         change = daxpy(move, new.errors - point.errors, a=problem.regulariser.strength)
         if problem.regulariser.l1 is not None:  # Learn the Hessian of the weights that are free to move.
@@ -86,7 +88,7 @@ class LBFGS(Solver[Likelihood, LBFGSState]):
             pairs = (*pairs, (move, change, product))[-pairs_to_keep(len(move)) :]
         if len(move) <= _FEW_WEIGHTS and point.gap < np.inf:
             planes = (*planes, _plane(problem, point, _held_plane(problem, point)))[-_PLANES:]
-        return LBFGSState(new, pairs, accuracy, 0, planes)
+        return LBFGSState(point=new, pairs=pairs, accuracy=accuracy, planes=planes)
 
     def certify(self, problem: Likelihood, state: LBFGSState) -> Audit:
         """The lower bound is the dual at μ_free, which is P less the regulariser's gap, or at a mixture."""
@@ -101,8 +103,8 @@ class LBFGS(Solver[Likelihood, LBFGSState]):
         primal, dual = np.array([model.value + rounding, model.value - gap - rounding], problem.dtype)
         primal = np.nextafter(primal, np.inf)
         dual = np.maximum(np.nextafter(dual, -np.inf), 0)
-        gap, zero = np.array([gap, 0], problem.dtype)
-        return Audit(Certificate(primal, dual, gap, zero, zero, gap, zero), None, None, gap, primal)
+        gap = problem.dtype.type(gap)
+        return Audit(Certificate(primal=primal, dual=dual, gap=gap, inner_gap=gap))
 
 
 def model_weights(problem: Likelihood, state: LBFGSState) -> np.ndarray:
@@ -200,11 +202,11 @@ def _search(
             if later >= _CURVATURE * slope or shortened:
                 return new
             best = new
-            length = 4 * length
+            length *= 4
         elif best is not None:
             break
         else:  # Go to the lowest point of a parabola, within limits.
             shrink = -slope / (2 * (rise - slope)) if slope < 0 < rise - slope else 0.1
             shortened = True
-            length = length * min(max(shrink, 0.05), 0.5)
+            length *= min(max(shrink, 0.05), 0.5)
     return best
