@@ -16,16 +16,15 @@ with _collector_paused():
     from dalcrf._api.outcome import ConvergenceWarning
     from dalcrf._api.predict import marginals, predict, scores
     from dalcrf._api.results import FitResult, Interrupted
-    from dalcrf._data.adjacency import edges_from_adjacency
-    from dalcrf._data.chains import chain, chain_edges
-    from dalcrf._data.graph import Graph, batch, pad
+    from dalcrf._data.edges import chain_edges, edges_from_adjacency
+    from dalcrf._data.graph import Graph, batch, chain, pad
     from dalcrf._idal.scalar import ScalarIDAL
     from dalcrf._idal.solver import IDAL
     from dalcrf._images.grids import grid, grid_edges, volume, volume_edges
     from dalcrf._method.entropies import Bethe, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
     from dalcrf._method.entropy import Entropy
     from dalcrf._method.model import Model
-    from dalcrf._runtime.solver import Status
+    from dalcrf._runtime.driver import Status
     from dalcrf._storage import pickles as _pickles
     from dalcrf._storage.files import load, save
 

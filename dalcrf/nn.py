@@ -16,8 +16,8 @@ from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.infer import Inference, infer, infer_nodes, loss, loss_with_info
 from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs
-from dalcrf._data.arrays import as_array, constant, is_traced
-from dalcrf._data.entry import entry_point, usual_settings
+from dalcrf._data.environment import entry_point, usual_settings
+from dalcrf._data.shapes import as_array, constant, is_traced
 from dalcrf._layer import examples
 from dalcrf._layer.chains import Closing, weighted_losses, with_boundaries
 from dalcrf._layer.kernel import tied, with_learned_scores
@@ -25,7 +25,7 @@ from dalcrf._layer.padded import Batch, Structure, as_batch, flat, per_edge, sta
 from dalcrf._method.entropies import Gini, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.regulariser import as_ties
-from dalcrf._runtime.backends import TRACE, backend_for
+from dalcrf._runtime.engine import TRACE, backend_for
 
 __all__ = ["CRF"]
 

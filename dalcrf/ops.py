@@ -15,12 +15,10 @@ from dalcrf._api.checked_graph import training_set
 from dalcrf._api.checks import Checks
 from dalcrf._api.learning_task import learning_task
 from dalcrf._api.linear_maps import consistency, consistency_adjoint, moments, moments_adjoint
-from dalcrf._data.arrays import as_floats
-from dalcrf._data.entry import usual_settings
+from dalcrf._data.environment import usual_settings
 from dalcrf._data.graph import Graph
-from dalcrf._data.scores import cliques_first
-from dalcrf._data.shapes import Flag
-from dalcrf._kernels.simplex import project
+from dalcrf._data.shapes import Flag, as_floats, cliques_first
+from dalcrf._kernels.maxima import project
 from dalcrf._method.certificate import Certificate, certify
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy

@@ -12,7 +12,7 @@ import scipy.sparse
 
 import dalcrf
 from dalcrf import chain_edges, grid_edges
-from dalcrf._data import memory
+from dalcrf._data import environment
 from dalcrf.factors import AllDifferent, Learned, Table
 
 # What XLA takes while it compiles, whatever the problem. Its newer code generator takes twice as much.
@@ -64,7 +64,8 @@ CALLS = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The peak is read from /proc.")
 @pytest.mark.parametrize("name", CALLS)
-def test_the_peak_is_within_the_estimate(name, optimised):
+def test_the_peak_is_within_the_estimate(name, optimised, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # The peak is that of the host's memory.
     command = [sys.executable, "-W", "ignore", "-m", "tests.test_peak_memory", name]
     peak, estimate = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
     assert estimate / 8 < peak <= estimate + _COMPILER
@@ -75,7 +76,7 @@ def held(name):
 
 
 if __name__ == "__main__":
-    call, honest, estimates = CALLS[sys.argv[1]](), memory.require_memory, []
+    call, honest, estimates = CALLS[sys.argv[1]](), environment.require_memory, []
     for module in list(sys.modules.values()):
         if module.__name__.startswith("dalcrf") and vars(module).get("require_memory") is honest:
             module.require_memory = lambda size, *_, **__: estimates.append(float(size))

@@ -11,17 +11,14 @@ from dalcrf._api.decode import allowed_labelling
 from dalcrf._api.infer import solve
 from dalcrf._api.inference_task import Posed, RawScores, as_scores, hold, pose, unless_failed
 from dalcrf._api.widths import scopes_of, too_wide
-from dalcrf._data.arrays import as_array, constant, namespace, possibly
-from dalcrf._data.entry import entry_point
-from dalcrf._data.pytree import public
+from dalcrf._data.environment import entry_point
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Labels, Mask, Scalar
+from dalcrf._data.shapes import Labels, Mask, Scalar, as_array, constant, namespace, possibly, public
 from dalcrf._messages.conditionals import mean_field_bound
 from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
-from dalcrf._runtime.backends import Backend, backend_for
-from dalcrf._runtime.engine import Request, Wanted
+from dalcrf._runtime.engine import Backend, Request, Wanted, backend_for
 
 _TOLERANCE, _MOST_EPOCHS = 1e-4, 300  # The upper bound holds at any iterate.
 

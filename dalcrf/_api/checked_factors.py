@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from dalcrf._api.checks import Checks, zero_unless
-from dalcrf._data.arrays import as_array, namespace
+from dalcrf._data.edges import bad_scopes
 from dalcrf._data.factors import AllDifferent, Count, Fixed, Learned, Table, as_groups
-from dalcrf._data.graph import at_nodes, bad_scopes, edge_weight
-from dalcrf._data.shapes import PerClique
+from dalcrf._data.segments import at_nodes, edge_weight
+from dalcrf._data.shapes import PerClique, as_array, namespace
 
 
 def as_fixed(factors: Any) -> tuple[Fixed, ...]:

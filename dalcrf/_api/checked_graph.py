@@ -8,10 +8,21 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dalcrf._api.checks import Checks, as_count, zero_unless
-from dalcrf._data.arrays import as_array, as_concrete, float_type, namespace, possibly, surely
-from dalcrf._data.graph import Graph, at_nodes, check_rows, edge_weight
+from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.missing import SIGNS, are_signs, as_codes
-from dalcrf._data.shapes import Labels, Mask, PerClique, Tensor
+from dalcrf._data.segments import at_nodes, edge_weight
+from dalcrf._data.shapes import (
+    Labels,
+    Mask,
+    PerClique,
+    Tensor,
+    as_array,
+    as_concrete,
+    float_type,
+    namespace,
+    possibly,
+    surely,
+)
 from dalcrf._data.sparse import Rows, SparseRows
 
 # So many unused labels below the largest one suggest that it is a void marker or an id.

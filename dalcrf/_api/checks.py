@@ -13,17 +13,35 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import as_array, as_concrete, as_floats, namespace, refuse, surely
-from dalcrf._data.graph import at_nodes, bad_edges, bad_scopes, check_rows
+from dalcrf._data.edges import bad_edges, bad_scopes
+from dalcrf._data.graph import check_rows
 from dalcrf._data.missing import as_codes
-from dalcrf._data.shapes import Count, EdgeList, Flag, Labels, Mask, PerClique, Scalar, Scopes, Seed, Tensor
+from dalcrf._data.segments import at_nodes
+from dalcrf._data.shapes import (
+    Count,
+    EdgeList,
+    Flag,
+    Labels,
+    Mask,
+    PerClique,
+    Scalar,
+    Scopes,
+    Seed,
+    Tensor,
+    as_array,
+    as_concrete,
+    as_floats,
+    namespace,
+    refuse,
+    surely,
+)
 from dalcrf._idal.plain import UserSolver
 from dalcrf._idal.scalar import ScalarIDAL
 from dalcrf._idal.solver import IDAL
 from dalcrf._method.curvature import curvature_faults
 from dalcrf._method.entropies import QuadraticTRW, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
-from dalcrf._runtime.solver import RUNNING, Status
+from dalcrf._runtime.driver import RUNNING, Status
 
 
 class Checks:

@@ -9,20 +9,15 @@ from jax import Array
 from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._data.arrays import as_array, constant, namespace, surely
-from dalcrf._data.entry import entry_point
-from dalcrf._data.memory import require_memory
-from dalcrf._data.notices import for_caller
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import Labels, NodeRows, Scalar, Seed
+from dalcrf._data.environment import entry_point, for_caller, require_memory
+from dalcrf._data.shapes import Labels, NodeRows, Scalar, Seed, as_array, constant, namespace, public, surely
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
 from dalcrf._decoding.progress import decoding_bar
 from dalcrf._decoding.sequential import Watch
 from dalcrf._method.entropies import Gini
 from dalcrf._method.pair_scores import PairScores
-from dalcrf._runtime.backends import HOST, Backend, backend_for
-from dalcrf._runtime.engine import Request
-from dalcrf._runtime.solver import RUNNING, Status
+from dalcrf._runtime.driver import RUNNING, Status
+from dalcrf._runtime.engine import HOST, Backend, Request, backend_for
 
 _BRIEF_EPOCHS, _BRIEF_SECONDS = 50, 1.0
 

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from dalcrf._api.checks import as_count
-from dalcrf._data.arrays import as_array, is_traced, possibly
-from dalcrf._data.graph import Graph, links
-from dalcrf._data.segments import components
-from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar
+from dalcrf._data.graph import Graph
+from dalcrf._data.segments import components, links
+from dalcrf._data.shapes import EdgeList, Mask, PerClique, Scalar, as_array, is_traced, possibly
 from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.engine import ExactEngine, is_small, live_edges
 from dalcrf._elimination.width import wide_nodes
@@ -26,9 +25,8 @@ from dalcrf._messages.engine import KINDS, MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Gini, Shannon, Shearer, TreeReweighted, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
 from dalcrf._planning.task import Task, are_alike
-from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Learner
-from dalcrf._runtime.placement import Placement
+from dalcrf._runtime.engine import HOST, Backend, Engine
+from dalcrf._runtime.placement import Learner, Placement
 
 _FEW_EXAMPLES, _LONG, _FEW_WEIGHTS = 32, 200, 1e6
 _LARGE = 30.0  # The root mean square of a feature.

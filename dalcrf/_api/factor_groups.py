@@ -11,13 +11,21 @@ from functools import partial
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import as_concrete, is_traced, namespace
+from dalcrf._data.environment import require_memory
 from dalcrf._data.factors import AllDifferent, Count, Fixed, Table, require_table_size
-from dalcrf._data.graph import at_nodes, edge_weight
-from dalcrf._data.memory import require_memory
-from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import EdgeList, Mask, NodeRows, PerClique, Tensor
+from dalcrf._data.segments import at_nodes, edge_weight, sum_by
+from dalcrf._data.shapes import (
+    EdgeList,
+    Mask,
+    NodeRows,
+    PerClique,
+    Tensor,
+    as_concrete,
+    cliques_first,
+    cliques_last,
+    is_traced,
+    namespace,
+)
 from dalcrf._method.counts import Counts, GivenNumbers
 from dalcrf._method.pair_scores import PairScores, Tabled
 from dalcrf._planning.task import TABLE_COPIES, require_tables

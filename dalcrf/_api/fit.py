@@ -15,12 +15,9 @@ from dalcrf._api.learning import Job, Learnt, learn_in_trace, learn_on_host
 from dalcrf._api.learning_task import learning_task, refuse_lost_edges
 from dalcrf._api.outcome import warn_unless_converged
 from dalcrf._api.results import FitResult, Interrupted
-from dalcrf._data.arrays import as_array, namespace, refuse
-from dalcrf._data.entry import entry_point
+from dalcrf._data.environment import entry_point, for_caller
 from dalcrf._data.graph import Graph
-from dalcrf._data.notices import for_caller
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import Flag, Mask
+from dalcrf._data.shapes import Flag, Mask, as_array, namespace, public, refuse
 from dalcrf._idal.solver import IDAL
 from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
@@ -28,11 +25,10 @@ from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 from dalcrf._planning.blocks import Snapshot
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import TRACE, backend_for
-from dalcrf._runtime.checkpoint import Checkpoint
-from dalcrf._runtime.driver import Goal
+from dalcrf._runtime.archive import Checkpoint
+from dalcrf._runtime.driver import Goal, Status
+from dalcrf._runtime.engine import TRACE, backend_for
 from dalcrf._runtime.placement import Placement
-from dalcrf._runtime.solver import Status
 
 Result = TypeVar("Result", bound=FitResult)
 

@@ -12,20 +12,31 @@ from dalcrf._api.engines import choose_engine
 from dalcrf._api.factor_groups import factor_marginals
 from dalcrf._api.inference_task import Posed, RawScores, as_scores, pose, restrict, unless_failed
 from dalcrf._api.outcome import Outcome, warn_unless_converged
-from dalcrf._data.arrays import as_array, constant, is_traced, namespace, nan_unless
-from dalcrf._data.entry import entry_point
+from dalcrf._data.environment import entry_point
 from dalcrf._data.missing import SIGNS, are_signs
-from dalcrf._data.pytree import public
-from dalcrf._data.scores import FORBIDDEN, max_normalise
-from dalcrf._data.shapes import Labels, Mask, NodeRows, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Labels,
+    Mask,
+    NodeRows,
+    PerClique,
+    Scalar,
+    Tensor,
+    as_array,
+    constant,
+    is_traced,
+    max_normalise,
+    namespace,
+    nan_unless,
+    public,
+)
 from dalcrf._idal.stores import slots_advice
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.entropies import Bethe, Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import Backend, backend_for
-from dalcrf._runtime.engine import Engine, Multipliers, Request, Solution, Wanted
-from dalcrf._runtime.solver import RUNNING, Status
+from dalcrf._runtime.driver import RUNNING, Status
+from dalcrf._runtime.engine import Backend, Engine, Multipliers, Request, Solution, Wanted, backend_for
 
 _UNSETTLED = dict.fromkeys(
     (Status.OUT_OF_EPOCHS, Status.STALLED),

@@ -10,29 +10,39 @@ from dalcrf._api.checked_factors import as_fixed, checked_group
 from dalcrf._api.checks import Checks
 from dalcrf._api.factor_groups import as_counts, as_tables, is_edges, onto_edges, onto_nodes
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.arrays import (
+from dalcrf._data.edges import as_edges
+from dalcrf._data.environment import require_memory
+from dalcrf._data.factors import Fixed, Table
+from dalcrf._data.graph import checked_mask
+from dalcrf._data.segments import edge_weight, sum_by
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Count,
+    EdgeList,
+    Labels,
+    Mask,
+    NodeRows,
+    PerClique,
+    Scalar,
+    Tensor,
     as_array,
     as_signed,
+    cliques_last,
     constant,
     float_type,
     is_traced,
+    max_normalise,
     namespace,
     nan_unless,
     refuse,
     surely,
 )
-from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.graph import as_edges, checked_mask, edge_weight
-from dalcrf._data.memory import require_memory
-from dalcrf._data.scores import FORBIDDEN, cliques_last, max_normalise
-from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, NodeRows, PerClique, Scalar, Tensor
 from dalcrf._method.entropies import Bethe, Exact
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.pair_scores import PairScores, Tabled
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._planning.task import Task, inference_task
-from dalcrf._runtime.solver import RUNNING, Status
+from dalcrf._runtime.driver import RUNNING, Status
 
 
 class RawScores(NamedTuple):

@@ -11,12 +11,22 @@ from dalcrf._api.checks import Checks, as_count, as_seed
 from dalcrf._api.decode import allowed_labelling
 from dalcrf._api.engines import needs_elimination
 from dalcrf._api.inference_task import Posed, as_scores, pose
-from dalcrf._data.arrays import as_array, constant, is_traced, namespace, pad_rows
-from dalcrf._data.entry import entry_point
-from dalcrf._data.memory import require_memory
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.scores import FORBIDDEN, finite
-from dalcrf._data.shapes import Count, Labels, Seed, Tensor
+from dalcrf._data.environment import entry_point, require_memory
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Count,
+    Labels,
+    Pytree,
+    Seed,
+    Tensor,
+    as_array,
+    constant,
+    finite,
+    is_traced,
+    namespace,
+    pad_rows,
+    public,
+)
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import ExactEngine, scores_of
 from dalcrf._elimination.plan import EliminationPlan
@@ -27,9 +37,8 @@ from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Gini
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, bucket
-from dalcrf._runtime.backends import Backend, backend_for
-from dalcrf._runtime.engine import Wanted
-from dalcrf._runtime.solver import RUNNING, Status
+from dalcrf._runtime.driver import RUNNING, Status
+from dalcrf._runtime.engine import Backend, Wanted, backend_for
 
 
 @public()

@@ -13,13 +13,11 @@ from dalcrf._api.fit import Options, fit, learn, reported
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.learning_task import learning_task
 from dalcrf._api.results import FitResult
-from dalcrf._data.arrays import as_array
-from dalcrf._data.entry import entry_point
+from dalcrf._data.environment import entry_point
 from dalcrf._data.graph import Graph
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import Mask
+from dalcrf._data.shapes import Mask, as_array, public
 from dalcrf._method.entropy import Entropy
-from dalcrf._runtime.backends import TRACE, backend_for
+from dalcrf._runtime.engine import TRACE, backend_for
 
 
 @public()

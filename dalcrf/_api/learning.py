@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._api.results import FitResult
-from dalcrf._data.arrays import constant, namespace
-from dalcrf._data.shapes import Count
+from dalcrf._data.shapes import Count, constant, namespace
 from dalcrf._kernels.platforms import on_its_platform
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
@@ -17,13 +16,12 @@ from dalcrf._planning.blocks import Layout, Snapshot
 from dalcrf._planning.task import Task
 from dalcrf._planning.whitening import rotate_weights, whiten
 from dalcrf._runtime import driver
-from dalcrf._runtime.backends import Trace
-from dalcrf._runtime.checkpoint import Checkpoint
+from dalcrf._runtime.archive import Checkpoint
 from dalcrf._runtime.derivatives import refused
-from dalcrf._runtime.engine import Learner
+from dalcrf._runtime.driver import RUNNING, Status
+from dalcrf._runtime.engine import Trace
 from dalcrf._runtime.host import deferred_interrupt, one_blas_thread, progress_bar
-from dalcrf._runtime.placement import Placement, outside_any_mesh
-from dalcrf._runtime.solver import RUNNING, Status
+from dalcrf._runtime.placement import Learner, Placement, outside_any_mesh
 
 
 class Job(NamedTuple):

@@ -7,10 +7,9 @@ from numpy.typing import DTypeLike
 
 from dalcrf._api.checked_graph import TrainingSet
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import as_floats, namespace, surely
-from dalcrf._data.graph import Graph, edge_weight
-from dalcrf._data.scores import max_normalised_rows
-from dalcrf._data.shapes import Labels
+from dalcrf._data.graph import Graph
+from dalcrf._data.segments import edge_weight
+from dalcrf._data.shapes import Labels, as_floats, max_normalised_rows, namespace, surely
 from dalcrf._method.regulariser import Regulariser, as_ties
 from dalcrf._planning.task import Task, cliques_of
 

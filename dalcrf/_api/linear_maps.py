@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dalcrf._data.entry import usual_settings
+from dalcrf._data.environment import usual_settings
 from dalcrf._data.graph import Graph
-from dalcrf._data.pytree import public
-from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.shapes import Weights
+from dalcrf._data.shapes import Weights, cliques_first, cliques_last, public
 from dalcrf._method import linear_maps
 from dalcrf._method.problem import Cliques
 from dalcrf._method.regulariser import as_ties, tie

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dalcrf._data.arrays import namespace, surely
 from dalcrf._data.graph import Graph
-from dalcrf._data.shapes import PerClique, Tensor
+from dalcrf._data.shapes import PerClique, Tensor, namespace, surely
 from dalcrf._data.sparse import SparseRows
 from dalcrf._method.pair_kinds import Agreement, Combination
 from dalcrf._method.pair_scores import PairScores

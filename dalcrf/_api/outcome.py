@@ -2,11 +2,9 @@
 
 from jax import Array
 
-from dalcrf._data.arrays import as_array, constant, surely
-from dalcrf._data.notices import for_caller, warn
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.shapes import Count, Flag
-from dalcrf._runtime.solver import Status
+from dalcrf._data.environment import for_caller, warn
+from dalcrf._data.shapes import Count, Flag, Pytree, as_array, constant, public, surely
+from dalcrf._runtime.driver import Status
 
 
 @public()

@@ -7,10 +7,18 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import as_floats, as_signed, float_type, namespace, surely
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.scores import cliques_last
-from dalcrf._data.shapes import PerClique, Tensor
+from dalcrf._data.shapes import (
+    PerClique,
+    Pytree,
+    Tensor,
+    as_floats,
+    as_signed,
+    cliques_last,
+    float_type,
+    namespace,
+    public,
+    surely,
+)
 from dalcrf._method.pair_kinds import Agreement, Combination, Distance
 from dalcrf._method.pair_scores import PairScores, Tabled
 

@@ -19,16 +19,28 @@ from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.linear_maps import moments_adjoint
 from dalcrf._api.model_pairs import structured_pairs
 from dalcrf._api.widths import scopes_of, too_wide
-from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly, surely
-from dalcrf._data.entry import entry_point
+from dalcrf._data.environment import called_by, entry_point, require_memory, warn
 from dalcrf._data.factors import Fixed, Learned, Table
-from dalcrf._data.graph import Graph, edge_weight, in_column_order
-from dalcrf._data.memory import require_memory
-from dalcrf._data.notices import called_by, warn
-from dalcrf._data.pytree import public
-from dalcrf._data.scores import max_normalised_rows
-from dalcrf._data.segments import multiply_by
-from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
+from dalcrf._data.graph import Graph, in_column_order
+from dalcrf._data.segments import edge_weight, multiply_by
+from dalcrf._data.shapes import (
+    EdgeList,
+    Flag,
+    Labels,
+    Mask,
+    NodeRows,
+    Scalar,
+    Tensor,
+    as_array,
+    float_type,
+    is_traced,
+    max_normalised_rows,
+    namespace,
+    nan_unless,
+    possibly,
+    public,
+    surely,
+)
 from dalcrf._data.sparse import Rows, SparseRows
 from dalcrf._elimination.width import spread_over_components, with_loops
 from dalcrf._forests.host_chains import best_on_chains, sum_over_chains
@@ -36,8 +48,8 @@ from dalcrf._method.entropies import Exact, Shannon, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 from dalcrf._planning.task import TABLE_COPIES, are_alike, cliques_of, require_tables
-from dalcrf._runtime.backends import TRACE
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import TRACE
 
 
 class ModelScores(NamedTuple):

@@ -5,12 +5,12 @@ from typing import Any
 from jax import Array
 
 from dalcrf._api.outcome import Outcome
-from dalcrf._data.notices import for_caller
-from dalcrf._data.pytree import public, static
+from dalcrf._data.environment import for_caller
+from dalcrf._data.shapes import public, static
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._planning.blocks import Layout, Snapshot
-from dalcrf._runtime.checkpoint import in_graph_order, stored_position
+from dalcrf._runtime.archive import in_graph_order, stored_position
 
 
 @public()

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dalcrf._data.arrays import as_array, is_traced, namespace, possibly
 from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.shapes import EdgeList, Mask, Scopes, Tensor
+from dalcrf._data.shapes import EdgeList, Mask, Scopes, Tensor, as_array, is_traced, namespace, possibly
 from dalcrf._elimination.engine import live_edges
 from dalcrf._elimination.width import wide_nodes
 

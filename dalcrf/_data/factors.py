@@ -2,14 +2,25 @@
 
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from dalcrf._data.arrays import as_array, as_floats, as_integers, as_reals, as_signed, namespace, rounding_of
 from dalcrf._data.columns import Names, column_names
-from dalcrf._data.entry import usual_settings
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.environment import usual_settings
+from dalcrf._data.shapes import (
+    Pytree,
+    Tensor,
+    as_array,
+    as_floats,
+    as_integers,
+    as_reals,
+    as_signed,
+    float_type,
+    namespace,
+    public,
+    static,
+)
 
 _MOST_AXES = 56  # NumPy allows 64, and the solvers add some.
 
@@ -33,7 +44,7 @@ class Table(Pytree):
     scores: Float[Tensor, "..."]
 
     def __init__(self, nodes: Any, scores: Any) -> None:
-        nodes = as_scopes(nodes, "Table")
+        nodes = _as_scopes(nodes, "Table")
         scores = as_signed(scores, "A Table's scores")
         count, n = nodes.shape
         require_table_size(n, "A Table")
@@ -75,12 +86,12 @@ class Count(Pytree):
     lower: Float[Tensor, " factors"]
     upper: Float[Tensor, " factors"]
     weights: Float[Tensor, "factors n"]
-    # JAX rounds what passes through `jit` to float32, so each of the last three has its `rounding_of` here.
+    # JAX rounds what passes through `jit` to float32, so each of the last three has its `_rounding_of` here.
     _rounding: dict[str, Tensor] | None = None
 
     @usual_settings()
     def __init__(self, nodes: Any, label: Any, lower: Any = 0, upper: Any = 1, weights: Any = None) -> None:
-        nodes = as_scopes(nodes, "Count")
+        nodes = _as_scopes(nodes, "Count")
         weights = np.ones(nodes.shape, np.float32) if weights is None else weights
         if (shape := as_signed(weights, "A Count's weights").shape) != nodes.shape:
             raise ValueError(f"A Count's weights must have the shape {list(nodes.shape)}, not {list(shape)}.")
@@ -93,7 +104,7 @@ class Count(Pytree):
             {name: as_floats(given, name) for name, given in numbers.items()},
             nodes=nodes,
             label=_spread(as_integers(label, "A Count's label"), nodes.shape, "label"),
-            _rounding={name: rounding_of(given) for name, given in numbers.items()},
+            _rounding={name: _rounding_of(given) for name, given in numbers.items()},
         )
 
     def replace(self, **changes: Any) -> Self:
@@ -102,9 +113,10 @@ class Count(Pytree):
         return super().replace(**{"_rounding": unchanged} | changes)
 
     def _given(self, name: str) -> Float[Tensor, "... 4"]:
-        """Return `lower`, `upper` or `weights` as floats, each followed by its `rounding_of`."""
+        """Return `lower`, `upper` or `weights` as floats, each followed by its `_rounding_of`."""
         numbers = as_array(getattr(self, name))
-        rounding = self._rounding[name] if name in (self._rounding or {}) else rounding_of(numbers)  # type: ignore[index]
+        rounding = (self._rounding or {}).get(name)
+        rounding = _rounding_of(numbers) if rounding is None else rounding
         return namespace(numbers, rounding).concatenate([as_floats(numbers, name)[..., None], rounding], -1)
 
 
@@ -124,7 +136,7 @@ class AllDifferent(Pytree):
     nodes: Int[Tensor, "factors n"]
 
     def __init__(self, nodes: Any) -> None:
-        vars(self).update(nodes=as_scopes(nodes, "AllDifferent"))
+        vars(self).update(nodes=_as_scopes(nodes, "AllDifferent"))
 
 
 @public("dalcrf.factors")
@@ -145,7 +157,7 @@ class Learned(Pytree):
     columns: Names = static(default=None)
 
     def __init__(self, nodes: Any, features: Any = None) -> None:
-        nodes = as_scopes(nodes, "Learned")
+        nodes = _as_scopes(nodes, "Learned")
         columns = column_names(features)
         require_table_size(nodes.shape[1], "A Learned factor")
         features = np.ones((len(nodes), 1), np.float32) if features is None else features
@@ -160,7 +172,7 @@ class Learned(Pytree):
 Fixed = Table | Count | AllDifferent
 
 
-def as_scopes(nodes: Any, kind: str) -> Tensor:
+def _as_scopes(nodes: Any, kind: str) -> Tensor:
     """Convert the nodes of a group to int32 [factors, n]."""
     nodes = as_integers(nodes, f"The nodes of {kind}")
     if nodes.ndim != 2 or nodes.shape[1] == 0:
@@ -179,7 +191,9 @@ def require_table_size(nodes: int, name: str) -> None:
 
 def as_groups(factors: Any) -> tuple[Any, ...]:
     """Take a sequence of groups, one group, or None."""
-    return () if factors is None else tuple(factors) if isinstance(factors, list | tuple) else (factors,)
+    if isinstance(factors, list | tuple):
+        return tuple(factors)
+    return () if factors is None else (factors,)
 
 
 def _spread(values: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
@@ -187,6 +201,26 @@ def _spread(values: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
     if values.shape != shape[: values.ndim]:
         shapes = " or ".join(str(list(shape[:axes])) for axes in range(1, len(shape) + 1))
         raise ValueError(f"A Count's {name} must be a number or of shape {shapes}, not {list(values.shape)}.")
-    return namespace(values).broadcast_to(
-        values.reshape(values.shape + (1,) * (len(shape) - values.ndim)), shape
-    )
+    return namespace(values).broadcast_to(values.T, shape[::-1]).T
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _rounding_of(numbers: Tensor) -> Tensor:
+    """Describe along a new last axis how floats fall short of some numbers.
+
+    The first two entries add up to what `as_floats` takes from a number. The third is the doubt about the
+    number itself: none if it is whole, and otherwise half of its last bit.
+    """
+    xp = namespace(numbers)
+    dtype = float_type(numbers)
+    rounded = numbers.astype(dtype)
+    doubt = remainder = xp.zeros_like(rounded)
+    if jnp.issubdtype(numbers.dtype, jnp.floating):
+        doubt = xp.where(numbers == xp.round(numbers), 0, abs(xp.spacing(numbers)) / 2)
+    if xp is np:
+        remainder = numbers.astype(np.float64) - rounded
+    elif jnp.issubdtype(numbers.dtype, jnp.integer) and numbers.dtype.itemsize >= dtype.itemsize:
+        last_bits = numbers % 2048  # Without them, the integer is a float.
+        remainder = ((numbers - last_bits).astype(dtype) - rounded) + last_bits.astype(dtype)
+    leading = remainder.astype(dtype)
+    return xp.stack([leading, (remainder - leading).astype(dtype), doubt.astype(dtype)], -1)

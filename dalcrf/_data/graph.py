@@ -1,8 +1,8 @@
 """The graph: features, edges and types, for one example or many."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from itertools import repeat, zip_longest
 from typing import Any
 
@@ -10,7 +10,16 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int
 
-from dalcrf._data.arrays import (
+from dalcrf._data.columns import Names, column_names, reordered
+from dalcrf._data.edges import as_edges, bad_scopes, chain_edges
+from dalcrf._data.environment import usual_settings
+from dalcrf._data.factors import Learned, as_groups
+from dalcrf._data.shapes import (
+    Flag,
+    Mask,
+    Pytree,
+    Scopes,
+    Tensor,
     as_array,
     as_concrete,
     as_floats,
@@ -18,19 +27,15 @@ from dalcrf._data.arrays import (
     as_signed,
     namespace,
     pad_rows,
+    public,
     refuse,
+    static,
     surely,
 )
-from dalcrf._data.columns import Names, column_names, reordered
-from dalcrf._data.entry import usual_settings
-from dalcrf._data.factors import Learned, as_groups
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import EdgeList, Flag, Mask, Scopes, Tensor
 from dalcrf._data.sparse import Rows, SparseRows, from_scipy, stack_rows
 
-_ADJACENCY = " For an adjacency matrix, use dalcrf.edges_from_adjacency."
-
-_FEATURES = ("node_features", "edge_features")
+_PER_NODE = "node_features", "node_types", "node_mask"
+_PER_EDGE = "edge_features", "edge_types"
 
 
 @public()
@@ -86,11 +91,7 @@ class Graph(Pytree):
         node_mask: Any = None,
         factors: Any = None,
     ) -> None:
-        groups = as_groups(factors)
-        columns = (
-            *map(column_names, (node_features, edge_features)),
-            *(getattr(g, "columns", None) for g in groups),
-        )
+        columns = [column_names(node_features), column_names(edge_features)]
         node_features = _as_features(node_features, "node_features")
         nodes = len(node_features)
         edges = as_edges(edges, nodes)
@@ -106,6 +107,15 @@ class Graph(Pytree):
         node_mask, valid = checked_mask(node_mask, nodes)
         if not surely(valid):  # Every call refuses a type of -1.
             node_types = namespace(valid).where(valid, node_types, -1)
+        factors = as_groups(factors)
+        for place, group in enumerate(factors):
+            if not isinstance(group, Learned):
+                raise TypeError(
+                    f"A Graph's factors are dalcrf.factors.Learned, but factors[{place}] is a "
+                    f"{type(group).__name__}. Pass fixed tables and constraints to predict or marginals."
+                )
+            bad_scopes(group.nodes, nodes, f"factors[{place}]")
+            columns.append(group.columns)
         vars(self).update(
             node_features=node_features,
             edges=edges,
@@ -117,8 +127,8 @@ class Graph(Pytree):
             graph_ids=np.zeros(nodes, np.int32),
             num_node_types=num_node_types,
             num_edge_types=num_edge_types,
-            factors=_as_learned(groups, nodes),
-            columns=columns if any(columns) else (),
+            factors=factors,
+            columns=tuple(columns) if any(columns) else (),
         )
 
     @property
@@ -139,7 +149,9 @@ class Graph(Pytree):
     def __repr__(self) -> str:
         if not hasattr(self.edges, "shape"):  # JAX also builds graphs of placeholders.
             return "Graph(...)"
-        factors = "".join(", {} factors of {} nodes".format(*own.nodes.shape[-2:]) for own in self.factors)
+        factors = "".join(
+            ", {} factors of {} nodes".format(*group.nodes.shape[-2:]) for group in self.factors
+        )
         return (
             f"Graph({self.num_nodes} nodes × {self.node_features.shape[-1]} features, "
             f"{self.num_edges} edges × {self.edge_features.shape[-1]} features{factors})"
@@ -167,23 +179,21 @@ def batch(graphs: Iterable[Graph]) -> Graph:
             raise TypeError(f"batch takes Graphs, but item {position} is a {type(graph).__name__}.")
     columns = _common_columns(graphs)
     graphs = [in_column_order(graph, columns, "an earlier graph") for graph in graphs]
-    xp = namespace(graphs)
     sizes = [graph.num_nodes for graph in graphs]
     starts = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
     offsets = None
-    if widths := [graph.node_offsets.shape[1] for graph in graphs if graph.node_offsets is not None]:
-        zeros = [np.zeros((size, widths[0]), np.float32) for size in sizes]
-        given = [graph.node_offsets for graph in graphs]
-        offsets = _stack([z if g is None else g for z, g in zip(zeros, given, strict=True)], "node_offsets")
+    widths = [graph.node_offsets.shape[1] for graph in graphs if graph.node_offsets is not None]
+    if widths:
+        zeros = np.zeros((max(sizes), widths[0]), np.float32)
+        given = [
+            zeros[: graph.num_nodes] if graph.node_offsets is None else graph.node_offsets for graph in graphs
+        ]
+        offsets = _stack(given, "node_offsets")
 
     return Graph._assemble(
-        node_features=_stack([graph.node_features for graph in graphs], "node_features"),
+        **{name: _stack([getattr(graph, name) for graph in graphs], name) for name in _PER_NODE + _PER_EDGE},
         edges=_joined([graph.edges for graph in graphs], starts),
-        edge_features=_stack([graph.edge_features for graph in graphs], "edge_features"),
-        node_types=xp.concatenate([graph.node_types for graph in graphs]),
-        edge_types=xp.concatenate([graph.edge_types for graph in graphs]),
         node_offsets=offsets,
-        node_mask=xp.concatenate([graph.node_mask for graph in graphs]),
         graph_ids=np.repeat(np.arange(len(graphs), dtype=np.int32), sizes),
         num_node_types=max(graph.num_node_types for graph in graphs),
         num_edge_types=max(graph.num_edge_types for graph in graphs),
@@ -196,22 +206,11 @@ def in_column_order(graph: Graph, wanted: tuple[Names, ...], source: str) -> Gra
     """Put features that came from data frames in the order of the `wanted` columns, which are `source`'s."""
     if not graph.columns:
         return graph
-    subjects = [*_FEATURES, *(f"factors[{place}]" for place in range(len(graph.factors)))]
-    targets = [*wanted, *[None] * len(subjects)]
-    nodes, edges, *groups = (
-        reordered(table, names, target, subject, source)
-        for table, names, target, subject in zip(
-            _tables(graph), graph.columns, targets, subjects, strict=False
-        )
-    )
-    return graph.replace(
-        node_features=nodes,
-        edge_features=edges,
-        factors=tuple(
-            Learned(group.nodes, table) for group, table in zip(graph.factors, groups, strict=True)
-        ),
-        columns=(),
-    )
+    subjects = "node_features", "edge_features", *(f"factors[{place}]" for place in range(len(graph.factors)))
+    targets = itertools.chain(wanted, repeat(None))
+    nodes, edges, *groups = map(reordered, _tables(graph), graph.columns, targets, subjects, repeat(source))
+    factors = tuple(map(Learned, graph.scopes[1:], groups))
+    return graph.replace(node_features=nodes, edge_features=edges, factors=factors, columns=())
 
 
 def _tables(graph: Graph) -> list[Rows]:
@@ -231,28 +230,28 @@ def _common_columns(graphs: list[Graph]) -> tuple[Names, ...]:
     return common
 
 
-def _joined(parts: list[Scopes], starts: np.ndarray) -> Scopes:
-    xp = namespace(parts)
-    nodes = xp.concatenate(parts)
-    return xp.where(nodes < 0, nodes, nodes + np.repeat(starts, [len(part) for part in parts])[:, None])
+def _joined(scopes: list[Scopes], starts: np.ndarray) -> Scopes:
+    """Stack the edges or factors of several graphs, whose nodes are numbered from `starts`."""
+    nodes = namespace(scopes).concatenate(scopes)
+    return nodes + (nodes >= 0) * np.repeat(starts, [*map(len, scopes)])[:, None]
 
 
 def _joined_factors(graphs: list[Graph], starts: np.ndarray) -> tuple[Learned, ...]:
     """Join the groups that have the same place. A graph may also have none at all."""
-    having = [position for position, graph in enumerate(graphs) if graph.factors]
-    forms = [[(own.nodes.shape[1], own.features.shape[1]) for own in graphs[at].factors] for at in having]
-    for position, form in zip(having, forms, strict=True):
-        if form != forms[0]:
-            raise ValueError(
-                f"The groups of factors have (nodes, features) {forms[0]} in graph {having[0]}, but {form} "
-                f"in graph {position}."
-            )
+    factors = {position: graph.factors for position, graph in enumerate(graphs) if graph.factors}
+    _require_alike(
+        {
+            position: [(g.nodes.shape[1], g.features.shape[1]) for g in groups]
+            for position, groups in factors.items()
+        },
+        "The groups of factors have (nodes, features) {} in graph {}, but {} in graph {}.",
+    )
     return tuple(
         Learned(
-            _joined([own.nodes for own in parts], starts[having]),
-            namespace(parts).concatenate([own.features for own in parts]),
+            _joined([group.nodes for group in groups], starts[[*factors]]),
+            stack_rows([group.features for group in groups], "factors"),
         )
-        for parts in zip(*(graphs[at].factors for at in having), strict=True)
+        for groups in zip(*factors.values(), strict=True)
     )
 
 
@@ -285,11 +284,8 @@ def pad(
         return None if rows is None else pad_rows(rows, count)
 
     return graph.replace(
-        **{
-            name: padded(getattr(graph, name), nodes)
-            for name in ("node_features", "node_types", "node_offsets", "node_mask")
-        },
-        **{name: padded(getattr(graph, name), edges) for name in ("edge_features", "edge_types")},
+        **{name: padded(getattr(graph, name), nodes) for name in (*_PER_NODE, "node_offsets")},
+        **{name: padded(getattr(graph, name), edges) for name in _PER_EDGE},
         edges=pad_rows(graph.edges, edges, -1),
         graph_ids=pad_rows(graph.graph_ids, nodes, -1),
         factors=tuple(
@@ -297,72 +293,6 @@ def pad(
             for group, size in zip(graph.factors, factors, strict=True)
         ),
     )
-
-
-def as_edges(edges: Any, nodes: int) -> EdgeList:
-    """Convert an edge list to int32 [edges, 2], and check its values unless they are traced."""
-    if scipy.sparse.issparse(edges):
-        raise ValueError(f"edges must have shape [edges, 2], but is a sparse matrix.{_ADJACENCY}")
-    edges = as_array(list(edges) if isinstance(edges, Iterator | set | frozenset) else edges)
-    if edges.size == 0:
-        return np.zeros((0, 2), np.int32)
-    if edges.ndim != 2 or edges.shape[1] != 2:
-        hint = " Transpose it." if edges.ndim == 2 and edges.shape[0] == 2 else ""
-        hint = _ADJACENCY if edges.shape == (nodes, nodes) else hint
-        raise ValueError(f"edges must have shape [edges, 2], but has shape {list(edges.shape)}.{hint}")
-    edges = as_integers(edges, "edges")
-
-    def describe(edge: int) -> str:
-        first, second = edges[edge]
-        cause = (
-            "joins a node to itself"
-            if 0 <= first == second < nodes
-            else f"names a node outside 0 to {nodes - 1}; only (-1, -1) is padding"
-        )
-        return f"Edge {edge}, ({first}, {second}), {cause}."
-
-    refuse(bad_edges(edges, nodes), describe)
-    return edges
-
-
-def bad_edges(edges: EdgeList, nodes: int) -> Mask:
-    """Mark the edges that are neither padding nor a pair of different nodes."""
-    first = edges[:, 0]
-    second = edges[:, 1]
-    wrong = (first < 0) | (second < 0) | (first >= nodes) | (second >= nodes) | (first == second)
-    return wrong & ((first != -1) | (second != -1))
-
-
-def bad_scopes(scopes: Scopes, nodes: int, name: str, *, ragged: bool = False) -> Mask:
-    """Mark the rows that are neither padding nor different nodes. Concrete ones raise.
-
-    Args:
-        ragged: Whether -1 may also pad a part of a row.
-    """
-    padding = scopes == -1
-    ordered = namespace(scopes).sort(scopes, axis=1)
-    outside = ((scopes < -1) | (scopes >= nodes)).any(1) | ((not ragged) & padding.any(1) & ~padding.all(1))
-    refuse(
-        outside,
-        lambda row: (
-            f"Row {row} of {name}, {scopes[row].tolist()}, names a node outside 0 to {nodes - 1}."
-            + " Only a whole row of -1 is padding." * (not ragged)
-        ),
-    )
-    repeats = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).any(1)
-    refuse(repeats, lambda row: f"Row {row} of {name}, {scopes[row].tolist()}, names a node twice.")
-    return outside | repeats
-
-
-def _as_learned(groups: tuple[Any, ...], nodes: int) -> tuple[Learned, ...]:
-    for place, group in enumerate(groups):
-        if not isinstance(group, Learned):
-            raise TypeError(
-                f"A Graph's factors are dalcrf.factors.Learned, but factors[{place}] is a "
-                f"{type(group).__name__}. Pass fixed tables and constraints to predict or marginals."
-            )
-        bad_scopes(group.nodes, nodes, f"factors[{place}]")
-    return groups
 
 
 def checked_mask(mask: Any, nodes: int) -> tuple[Mask, Flag]:
@@ -392,9 +322,10 @@ def _as_features(features: Any, name: str) -> Rows:
     if isinstance(features, SparseRows):
         return features
     sparse = scipy.sparse.issparse(features)
-    features = features if sparse else as_floats(features, name)
-    if not sparse and features.shape == (0,):
-        return features.reshape(0, 1)
+    if not sparse:
+        features = as_floats(features, name)
+        if features.shape == (0,):
+            return features[:, None]
     if features.ndim != 2:
         raise ValueError(f"{name} must have shape [rows, features], but has shape {list(features.shape)}.")
     return from_scipy(features, name) if sparse else features
@@ -420,39 +351,34 @@ def _as_types(types: Any, count: int | None, rows: int, kind: str) -> tuple[Tens
     return types, int(count)
 
 
-def _stack(parts: list[Rows], name: str) -> Rows:
-    """Stack rows of one width. An empty part has no say in the width."""
-    filled = {position: part for position, part in enumerate(parts) if len(part)}
-    if not filled:
-        return parts[0]
-    first = min(filled)
-    for position, part in filled.items():
-        if part.shape[1] != parts[first].shape[1]:
-            raise ValueError(
-                f"{name} has {parts[first].shape[1]} columns in graph {first}, "
-                f"but {part.shape[1]} in graph {position}."
-            )
-    return stack_rows(list(filled.values()), name)
+def _stack(arrays: list[Rows], name: str) -> Rows:
+    """Stack rows of one width. An empty array has no say in the width."""
+    widths = {
+        position: rows.shape[-1] for position, rows in enumerate(arrays) if len(rows) and rows.shape[1:]
+    }
+    _require_alike(widths, name + " has {} columns in graph {}, but {} in graph {}.")
+    return stack_rows([*filter(len, arrays)] or arrays[:1], name)
 
 
-def edge_weight(edges: Scopes, node_weight: Tensor) -> Tensor:
-    """Give each edge or factor the mean weight of its nodes, or 0 if it is padding or any is masked."""
-    xp = namespace(edges, node_weight)
-    if xp is np and len(node_weight) and node_weight.min() == node_weight.max():
-        return (edges[:, 0] >= 0) * node_weight[0]
-    ends = list(at_nodes(node_weight, xp.maximum(edges, 0)).T)
-    live = (edges[:, 0] >= 0) & (functools.reduce(xp.minimum, ends) > 0)
-    return xp.where(live, functools.reduce(xp.add, ends) / len(ends), 0)
+def _require_alike(forms: dict[int, object], message: str) -> None:
+    """Raise unless the graphs at these positions have one form. `message` takes two forms and positions."""
+    first = min(forms, default=0)
+    for position, form in forms.items():
+        if form != forms[first]:
+            raise ValueError(message.format(forms[first], first, form, position))
 
 
-def links(*groups: Scopes) -> EdgeList:
-    """Return edges that join each factor's nodes to its first."""
-    pairs = [nodes[:, np.array([0, end])] for nodes in groups for end in range(1, nodes.shape[1])]
-    return pairs[0] if len(pairs) == 1 else namespace(pairs).concatenate(pairs)
+@public()
+def chain(features: Any, **options: Any) -> Graph:
+    """Build the graph of a sequence.
 
+    Args:
+        features: [length, d], dense or `scipy.sparse`.
+        **options: Those of `Graph`, such as `edge_features`, `node_offsets` and `node_mask`.
 
-def at_nodes(values: Tensor, ends: Tensor) -> Tensor:
-    """Look up a value per node at the ends of edges. A graph with no nodes may still have padding."""
-    xp = namespace(values, ends)
-    values = pad_rows(values, max(len(values), 1))
-    return np.take(values, ends, axis=0) if xp is np else xp.asarray(values)[ends]
+    Example:
+        >>> chain([[0.5], [1.0], [2.0]])
+        Graph(3 nodes × 1 features, 2 edges × 1 features)
+    """
+    features = features if hasattr(features, "shape") else as_array(features)
+    return Graph(features, chain_edges(features.shape[0] if features.shape else 0), **options)

@@ -1,18 +1,19 @@
-"""Operations on groups of rows, such as the cliques of one type or of one connected component.
+"""Operations on groups of rows: the cliques of one type, a connected component, or the nodes of a clique.
 
-NumPy and `jax.numpy` share no spelling of these, so each has one for the host and one for a trace.
+NumPy and `jax.numpy` share no spelling of these, so most have one for the host and one for a trace.
 """
 
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jax import lax
+from jax import Array, lax
 
-from dalcrf._data.arrays import is_traced, namespace
-from dalcrf._data.shapes import EdgeList, Labels, Mask, Tensor
+from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, Scopes, Tensor, is_traced, namespace, pad_rows
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -27,9 +28,8 @@ def sum_by(index: Tensor, values: Tensor, length: int) -> Tensor:
 def median_by(groups: Tensor, values: Tensor, count: int) -> Tensor:
     """Return the median of each group's finite values, which are not negative, or inf if it has none."""
     xp = namespace(groups, values)
-    sizes, usable = (
-        sum_by(groups, flags.astype(np.int32), count) for flags in (groups >= 0, values < np.inf)
-    )
+    sizes = sum_by(groups, xp.ones_like(groups), count)
+    usable = sum_by(groups, (values < np.inf).astype(np.int32), count)
     ordered = xp.append(values[xp.lexsort((values, groups))], np.array(np.inf, values.dtype))
     return ordered[xp.where(usable > 0, xp.cumsum(sizes) - sizes + usable // 2, len(values))]
 
@@ -67,10 +67,9 @@ def multiply_by(groups: Tensor, rows: Tensor, matrices: Tensor) -> Tensor:
 
 def multiply_stacks(matrices: Tensor, stacks: Tensor) -> Tensor:
     """Multiply [groups, i, j] by [groups, j, ...], and keep the second's type."""
-    if is_traced(matrices, stacks):
-        return jnp.einsum("tij,tj...->ti...", matrices.astype(stacks.dtype), stacks, precision="highest")
-    flat = stacks.reshape(*stacks.shape[:2], -1)
-    return (matrices @ flat).reshape(stacks.shape).astype(stacks.dtype)
+    with jax.default_matmul_precision("highest"):
+        products = matrices @ stacks.reshape(*stacks.shape[:2], math.prod(stacks.shape[2:]))
+    return products.reshape(stacks.shape).astype(stacks.dtype)
 
 
 def components(edges: EdgeList, live: Mask, nodes: int) -> Labels:
@@ -82,16 +81,22 @@ def components(edges: EdgeList, live: Mask, nodes: int) -> Labels:
         return scipy.sparse.csgraph.connected_components(adjacency, directed=False)[1]
     ends = jnp.where(live[:, None], edges, 0)
 
-    def merge(roots: Labels) -> Labels:
+    def merge(roots: Array) -> Array:
         """Hang each tree under its lowest neighbour, and flatten the result."""
         pairs = roots[ends]
-        parents = roots.at[pairs.max(1)].min(pairs.min(1))
-        return lax.while_loop(lambda up: (up != up[up]).any(), lambda up: up[up], parents)
+        return until_unchanged(lambda parents: parents[parents], roots.at[pairs.max(1)].min(pairs.min(1)))
 
-    def split(roots: Labels) -> Mask:
-        return (roots[ends[:, 0]] != roots[ends[:, 1]]).any()
+    return until_unchanged(merge, jnp.arange(nodes, dtype=np.int32))
 
-    return lax.while_loop(split, merge, jnp.arange(nodes, dtype=np.int32))
+
+def until_unchanged(update: Callable[[Array], Array], start: Array) -> Array:
+    """Update traced integers until they no longer change."""
+
+    def turn(carry: tuple[Array, Flag]) -> tuple[Array, Flag]:
+        updated = update(carry[0])
+        return updated, (updated != carry[0]).any()
+
+    return lax.while_loop(lambda carry: carry[1], turn, (start, True))[0]
 
 
 def _members(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -100,3 +105,26 @@ def _members(groups: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     for group, rows in enumerate(np.split(order, np.cumsum(np.bincount(groups))[:-1])):
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             yield group, rows[first : first + _ROWS_AT_ONCE]
+
+
+def edge_weight(edges: Scopes, node_weight: Tensor) -> Tensor:
+    """Give each edge or factor the mean weight of its nodes, or 0 if it is padding or any is masked."""
+    xp = namespace(edges, node_weight)
+    if xp is np and len(node_weight) and node_weight.min() == node_weight.max():
+        return (edges[:, 0] >= 0) * node_weight[0]
+    ends = list(at_nodes(node_weight, xp.maximum(edges, 0)).T)
+    live = (edges[:, 0] >= 0) & (functools.reduce(xp.minimum, ends) > 0)
+    return xp.where(live, functools.reduce(xp.add, ends) / len(ends), 0)
+
+
+def links(*groups: Scopes) -> EdgeList:
+    """Return edges that join each factor's nodes to its first."""
+    pairs = [nodes[:, np.array([0, end])] for nodes in groups for end in range(1, nodes.shape[1])]
+    return pairs[0] if len(pairs) == 1 else namespace(pairs).concatenate(pairs)
+
+
+def at_nodes(values: Tensor, ends: Tensor) -> Tensor:
+    """Look up a value per node at the ends of edges. A graph with no nodes may still have padding."""
+    xp = namespace(values, ends)
+    values = pad_rows(values, max(len(values), 1))
+    return np.take(values, ends, axis=0) if xp is np else xp.asarray(values)[ends]

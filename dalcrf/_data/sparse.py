@@ -5,16 +5,15 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 import scipy.sparse
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
-from dalcrf._data.arrays import as_floats, is_traced, namespace, take_rows
-from dalcrf._data.memory import require_memory
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.environment import require_memory
+from dalcrf._data.shapes import Pytree, Tensor, as_floats, namespace, pad_lanes, public, static, take_rows
 
 # Rows are all padded to the longest unless that takes this many entries, and this many for each non-zero.
-_MANY, _WASTE = 1 << 20, 2
-_PIECE_COST = 4  # Of a piece of a long row, in rows.
+_MANY = 1 << 20
+_WASTE = 2
+_PIECE_COST = 4  # A piece of a long row costs as much as so many rows.
 
 
 @public()
@@ -26,9 +25,9 @@ class Overflow(Pytree):
         most: The largest number of pieces that a row has.
     """
 
-    columns: Int[Array, "pieces entries"]
-    values: Float[Array, "pieces entries"]
-    owners: Int[Array, " pieces"]
+    columns: Int[Tensor, "pieces entries"]
+    values: Float[Tensor, "pieces entries"]
+    owners: Int[Tensor, " pieces"]
     most: int = static()
 
     def spans(self, rows: int) -> tuple[Tensor, Tensor]:
@@ -45,8 +44,8 @@ class SparseRows(Pytree):
     Where a few rows are far longer than the others, they go on in the `overflow`.
     """
 
-    columns: Int[Array, "rows entries"]
-    values: Float[Array, "rows entries"]
+    columns: Int[Tensor, "rows entries"]
+    values: Float[Tensor, "rows entries"]
     width: int = static()
     overflow: Overflow | None = None
 
@@ -63,20 +62,17 @@ class SparseRows(Pytree):
 
     def widened(self, entries: int) -> "SparseRows":
         """Pad the rows to `entries` stored values."""
-        if entries == self.values.shape[1]:
-            return self
-        xp = namespace(self)
-        widths = [(0, 0), (0, entries - self.values.shape[1])]
-        return self.replace(columns=xp.pad(self.columns, widths), values=xp.pad(self.values, widths))
+        return self.replace(columns=pad_lanes(self.columns, entries), values=pad_lanes(self.values, entries))
 
     def tocsr(self) -> scipy.sparse.csr_array:
         """Return the matrix in SciPy's form."""
 
-        def matrix(part: SparseRows | Overflow) -> scipy.sparse.csr_array:
-            rows, entries = part.values.shape
+        def matrix(padded: SparseRows | Overflow) -> scipy.sparse.csr_array:
+            rows, entries = padded.values.shape
             starts = np.arange(rows + 1) * entries
             stored = scipy.sparse.csr_array(
-                (np.array(part.values).ravel(), np.array(part.columns).ravel(), starts), (rows, self.width)
+                (np.array(padded.values).ravel(), np.array(padded.columns).ravel(), starts),
+                (rows, self.width),
             )
             stored.eliminate_zeros()
             return stored
@@ -110,28 +106,28 @@ def from_scipy(matrix: Any, name: str) -> SparseRows:
     padded = np.zeros(filled.shape, values.dtype)
     columns[filled] = matrix.indices
     padded[filled] = values
+    sparse = SparseRows(columns=columns, values=padded, width=matrix.shape[1])
     if len(owners) == rows:
-        return SparseRows(columns, padded, matrix.shape[1])  # type: ignore[arg-type]
+        return sparse
     later = before > 0
-    overflow = Overflow(columns[later], padded[later], owners[later], int(pieces.max()) - 1)  # type: ignore[arg-type]
-    return SparseRows(columns[first], padded[first], matrix.shape[1], overflow)  # type: ignore[arg-type]
+    most = int(pieces.max()) - 1
+    overflow = Overflow(columns=columns[later], values=padded[later], owners=owners[later], most=most)
+    return sparse.replace(columns=columns[first], values=padded[first], overflow=overflow)
 
 
-def stack_rows(parts: list[Rows], name: str) -> Rows:
-    """Stack feature matrices of one width. The result is sparse if any part is."""
-    xp = namespace(parts)
-    if not any(isinstance(part, SparseRows) for part in parts):
-        return xp.concatenate(parts)
-    parts = [part if isinstance(part, SparseRows) else from_scipy(part, name) for part in parts]
-    starts = np.cumsum([0, *map(len, parts)])
-    longest = max(part.values.shape[1] for part in parts)
-    wasteful = starts[-1] * longest > max(_MANY, _WASTE * sum(part.values.size for part in parts))
-    if not is_traced(parts) and (wasteful or any(map(overflow_of, parts))):
-        return from_scipy(scipy.sparse.vstack([part.tocsr() for part in parts]), name)
-    parts = [without_overflow(part) for part in parts]
-    longest = max(part.values.shape[1] for part in parts)
-    _require_room(int(starts[-1]), longest, name)
-    return jax.tree.map(lambda *arrays: xp.concatenate(arrays), *(part.widened(longest) for part in parts))
+def stack_rows(matrices: list[Rows], name: str) -> Rows:
+    """Stack feature matrices of one width. The result is sparse if any of them is."""
+    xp = namespace(matrices)
+    if not any(isinstance(rows, SparseRows) for rows in matrices):
+        return xp.concatenate(matrices)
+    matrices = [rows if isinstance(rows, SparseRows) else from_scipy(rows, name) for rows in matrices]
+    lengths = np.repeat([rows.values.shape[1] for rows in matrices], [*map(len, matrices)])
+    if xp is np and (_is_wasteful(lengths) or any(map(overflow_of, matrices))):
+        return from_scipy(scipy.sparse.vstack([rows.tocsr() for rows in matrices]), name)
+    matrices = [*map(without_overflow, matrices)]
+    longest = max(rows.values.shape[1] for rows in matrices)
+    _require_room(len(lengths), longest, name)
+    return jax.tree.map(lambda *arrays: xp.concatenate(arrays), *(rows.widened(longest) for rows in matrices))
 
 
 def stored_values(features: Rows) -> Tensor:
@@ -146,7 +142,8 @@ def overflow_of(features: Rows) -> Overflow | None:
 
 def without_overflow(features: Rows) -> Rows:
     """Pad all rows to the longest, for code that takes them one at a time."""
-    if (overflow := overflow_of(features)) is None:
+    overflow = overflow_of(features)
+    if overflow is None:
         return features
     _require_room(
         len(features), features.values.shape[1] + overflow.most * overflow.values.shape[1], "features"
@@ -156,19 +153,22 @@ def without_overflow(features: Rows) -> Rows:
     rank = np.arange(overflow.most)
     pieces = xp.where(rank < count[:, None], first[:, None] + rank, len(overflow.owners))
 
-    def joined(own: Tensor, more: Tensor) -> Tensor:
-        return xp.concatenate([own, take_rows(more, pieces, 0).reshape(len(own), -1)], 1)
+    def joined(start: Tensor, rest: Tensor) -> Tensor:
+        return xp.hstack([start, take_rows(rest, pieces, 0).reshape(len(start), -1)])
 
     columns = joined(features.columns, overflow.columns)
-    values = joined(features.values, overflow.values)
-    return SparseRows(columns, values, features.width)
+    return SparseRows(columns=columns, values=joined(features.values, overflow.values), width=features.width)
+
+
+def _is_wasteful(lengths: np.ndarray) -> bool:
+    """Say whether padding rows of these lengths to the longest would take too many entries."""
+    return len(lengths) * int(lengths.max(initial=1)) > max(_MANY, _WASTE * lengths.sum())
 
 
 def _row_length(lengths: np.ndarray) -> int:
     """Choose the number of entries in a row."""
-    longest = int(lengths.max(initial=1))
-    if len(lengths) * longest <= max(_MANY, _WASTE * int(lengths.sum())):
-        return longest
+    if not _is_wasteful(lengths):
+        return int(lengths.max(initial=1))
     distinct, counts = np.unique(lengths, return_counts=True)
     choices = np.unique(np.append(np.quantile(lengths, np.linspace(0, 1, 33), method="higher"), [4]).clip(1))
     pieces = np.maximum(-(-distinct // choices[:, None]) - 1, 0) @ counts

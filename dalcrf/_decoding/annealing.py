@@ -4,14 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import as_array, pad_rows, surely
 from dalcrf._data.segments import median_by
-from dalcrf._data.shapes import Count, Labels, Mask, Seed
+from dalcrf._data.shapes import Count, Labels, Mask, Seed, as_array, pad_rows, surely
 from dalcrf._decoding.moves import move_nodes, spliced
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import buckets
-from dalcrf._runtime.backends import Backend
+from dalcrf._runtime.engine import Backend
 
 _WORK, _ROUNDS = 4e7, 20_000  # Annealing reads at most this many scores, in this many rounds.
 _FEWEST, _MOST, _LENGTH = 8, 64, 250  # It spreads them over so many attempts, of this length if it can.

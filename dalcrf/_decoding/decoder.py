@@ -11,11 +11,19 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import as_array, namespace, pad_rows, surely
-from dalcrf._data.graph import at_nodes
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar
+from dalcrf._data.segments import at_nodes, components, sum_by
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Count,
+    Flag,
+    Labels,
+    Mask,
+    Scalar,
+    as_array,
+    namespace,
+    pad_rows,
+    surely,
+)
 from dalcrf._decoding.annealing import anneal
 from dalcrf._decoding.incumbent import SMALL, StoppingRule, Verdict
 from dalcrf._decoding.search import Solutions, eliminate, search
@@ -28,9 +36,8 @@ from dalcrf._forests.schedule import Schedule, ordered_scores, schedule
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Request, Wanted
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import HOST, Backend, Request, Wanted
 
 _CONVERGED, _STALLED = np.int32(Status.CONVERGED), np.int32(Status.STALLED)
 _BRIEF, _PER_ENTRY = 0.03, 5e-7  # The seconds that messages may take: at least, and for each pair's score.

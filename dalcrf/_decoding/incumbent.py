@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.scores import FORBIDDEN, top_two_margins
 from dalcrf._data.segments import median_by, sum_by
-from dalcrf._data.shapes import Count, Labels, Mask, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import FORBIDDEN, Count, Labels, Mask, PerClique, Scalar, Tensor, top_two_margins
 from dalcrf._decoding.moves import spliced
 from dalcrf._method.roundoff import epsilon
 from dalcrf._planning.scores import Scores
-from dalcrf._runtime.backends import Backend
+from dalcrf._runtime.engine import Backend
 
 SMALL = 2500
 """Up to this many cliques, it costs little to go far beyond the tolerance."""

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.memory import memory_limit
-from dalcrf._data.scores import FORBIDDEN, cliques_first
-from dalcrf._data.shapes import Labels
+from dalcrf._data.environment import memory_limit
+from dalcrf._data.shapes import FORBIDDEN, Labels, cliques_first
 from dalcrf._decoding.highs import Program
 from dalcrf._method.counts import Counts
 from dalcrf._method.roundoff import epsilon

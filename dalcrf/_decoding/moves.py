@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import namespace
-from dalcrf._data.scores import finite
 from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import Count, Flag, Labels, Tensor
+from dalcrf._data.shapes import Count, Flag, Labels, Tensor, finite, namespace
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._planning.scores import Scores
 

@@ -5,13 +5,12 @@ import time
 import numpy as np
 import scipy.sparse
 
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.shapes import Labels
+from dalcrf._data.shapes import FORBIDDEN, Labels
 from dalcrf._elimination.engine import scores_of, structure
 from dalcrf._elimination.passes import best_labelling
 from dalcrf._elimination.plan import links_of, make_plan
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import HOST
+from dalcrf._runtime.engine import HOST
 
 _STEP = 0.03  # The budget of one solve, in seconds as a plan estimates them.
 _GROWTH = 1.15

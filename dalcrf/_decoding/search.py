@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.memory import memory_limit
-from dalcrf._data.scores import FORBIDDEN
+from dalcrf._data.environment import memory_limit
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Labels, Mask, PerClique, Scalar, Seed
+from dalcrf._data.shapes import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._decoding.integer_program import Result, branch_and_cut
 from dalcrf._decoding.neighbourhoods import improve
 from dalcrf._elimination.engine import scores_of, structure
 from dalcrf._elimination.passes import best_labelling
 from dalcrf._elimination.plan import make_plan, whole_plan
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import HOST
+from dalcrf._runtime.engine import HOST
 
 _MOST_ENTRIES = 4e6  # Of a component's tables, beyond which setting up a search would use up its time.
 _BYTES_PER_ENTRY = 400

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.arrays import as_array
-from dalcrf._data.shapes import Count, Mask, Tensor
+from dalcrf._data.shapes import Count, Mask, Tensor, as_array
 from dalcrf._decoding.incumbent import SMALL, Incumbents, StoppingRule
 from dalcrf._decoding.trws import Chunked, MessageHistory, Passes, advance
 from dalcrf._decoding.wavefront import Diagonals, Wavefront

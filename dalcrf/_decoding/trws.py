@@ -14,13 +14,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import FORBIDDEN, finite
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Count, Labels, Mask, NodeRows, PerClique, Tables, Tensor
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Count,
+    Labels,
+    Mask,
+    NodeRows,
+    PerClique,
+    Pytree,
+    Tables,
+    Tensor,
+    finite,
+)
 from dalcrf._forests.passes import Records, Sent, backtrack, labels_of, propagate
 from dalcrf._forests.schedule import Schedule
-from dalcrf._kernels.products import top
+from dalcrf._kernels.maxima import top
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._method.roundoff import epsilon
 from dalcrf._planning.scores import Scores

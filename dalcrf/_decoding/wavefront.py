@@ -16,13 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.scores import finite
-from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, PerClique, Tables, Tensor
+from dalcrf._data.shapes import (
+    Count,
+    EdgeList,
+    Labels,
+    Mask,
+    PerClique,
+    Pytree,
+    Tables,
+    Tensor,
+    finite,
+    static,
+)
 from dalcrf._decoding.trws import BeliefWeights, MessageHistory, Passes, moved_on, outgoing
-from dalcrf._kernels.fusion import in_big_loop, materialised, out_of_place
-from dalcrf._kernels.products import top
-from dalcrf._kernels.tables import first_largest
+from dalcrf._kernels.maxima import top
+from dalcrf._kernels.sweeps import in_big_loop
+from dalcrf._kernels.tables import first_largest, materialised, out_of_place
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import bucket

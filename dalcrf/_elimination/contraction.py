@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.arrays import constant
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.shapes import Namespace, Tensor
+from dalcrf._data.shapes import FORBIDDEN, Namespace, Tensor, constant
 from dalcrf._elimination.tree import Step
 
 _PIECE = 1 << 16  # NumPy adds the operands in pieces of so many entries, which stay in the cache.

@@ -6,20 +6,26 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import as_array, possibly
-from dalcrf._data.graph import edge_weight, links
-from dalcrf._data.pytree import static
-from dalcrf._data.scores import FORBIDDEN, cliques_first, scale
-from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import Labels, Mask, Scopes, Tensor
+from dalcrf._data.segments import components, edge_weight, links, sum_by
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Labels,
+    Mask,
+    Scopes,
+    Tensor,
+    as_array,
+    cliques_first,
+    possibly,
+    scale,
+    static,
+)
 from dalcrf._elimination import passes
 from dalcrf._elimination.plan import MARGINALS, EliminationPlan, Factors, make_plan
 from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._planning.task import TABLE_COPIES, Task
-from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Request, Solution, Wanted
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Solution, Wanted
 
 _WORTH_A_DEVICE = 1 << 20  # The mean entries in a step, from which an accelerator repays compiling it.
 

@@ -12,10 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from dalcrf._data.arrays import constant, namespace
-from dalcrf._data.scores import FORBIDDEN
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Labels, Namespace, PerClique, Tensor
+from dalcrf._data.shapes import FORBIDDEN, Labels, Namespace, PerClique, Tensor, constant, namespace
 from dalcrf._elimination.contraction import eliminate, marginalise
 from dalcrf._elimination.plan import Batch, EliminationPlan
 from dalcrf._elimination.tree import MEMBERS, Tree

@@ -15,10 +15,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from dalcrf._data.memory import memory_limit
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.environment import memory_limit
 from dalcrf._data.segments import components
-from dalcrf._data.shapes import Mask, Tensor
+from dalcrf._data.shapes import Mask, Pytree, Tensor, static
 from dalcrf._elimination.order import HOPELESS, EliminationOrder, find_order
 from dalcrf._elimination.tree import Scope, Tree, contraction_tree
 

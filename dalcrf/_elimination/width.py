@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse
 
-from dalcrf._data.graph import links
-from dalcrf._data.segments import components
+from dalcrf._data.segments import components, links
 from dalcrf._data.shapes import Mask, Scopes
 from dalcrf._elimination.order import HOPELESS, fixed_orders
 from dalcrf._elimination.plan import Factors, adjacency_of, pieces

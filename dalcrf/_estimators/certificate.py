@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from dalcrf._api.results import FitResult
-from dalcrf._data.pytree import public
-from dalcrf._runtime.solver import Status
+from dalcrf._data.shapes import public
+from dalcrf._runtime.driver import Status
 
 
 @public()

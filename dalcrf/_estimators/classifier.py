@@ -9,9 +9,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from dalcrf._api.checks import as_count
 from dalcrf._api.predict import checked_method
+from dalcrf._data.environment import called_by
 from dalcrf._data.graph import Graph, batch
-from dalcrf._data.notices import called_by
-from dalcrf._data.pytree import public
+from dalcrf._data.shapes import public
 from dalcrf._estimators.class_weights import class_weights
 from dalcrf._estimators.classes import as_classes, find_classes, refuse_unnamed_outside, require_classes
 from dalcrf._estimators.constraints import Constraints, refuse_breaches

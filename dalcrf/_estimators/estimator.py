@@ -14,9 +14,8 @@ from dalcrf._api.checks import as_count
 from dalcrf._api.engines import choose_entropy
 from dalcrf._api.latent import fit_latent
 from dalcrf._api.predict import checked_method
+from dalcrf._data.environment import called_by, memory_limit
 from dalcrf._data.graph import Graph
-from dalcrf._data.memory import memory_limit
-from dalcrf._data.notices import called_by
 from dalcrf._data.shapes import Seed
 from dalcrf._data.sparse import SparseRows
 from dalcrf._estimators.certificate import FitCertificate

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from dalcrf._data.graph import Graph, as_edges
+from dalcrf._data.edges import as_edges
+from dalcrf._data.graph import Graph
 from dalcrf._data.sparse import overflow_of, stored_values
 from dalcrf._estimators.features import Sentence, is_token
 from dalcrf._images.graphs import GridGraph, RegionGraph

@@ -6,8 +6,8 @@ import numpy as np
 import scipy.sparse.csgraph
 import scipy.special
 
-from dalcrf._data.graph import as_edges
-from dalcrf._data.memory import require_memory
+from dalcrf._data.edges import as_edges
+from dalcrf._data.environment import require_memory
 
 
 def label_edges(structure: Any, labels: np.ndarray, weight: np.ndarray) -> np.ndarray:

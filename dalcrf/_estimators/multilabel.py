@@ -10,12 +10,10 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dalcrf._api.predict import ModelScores, checked_method, model_scores, most_likely
-from dalcrf._data.arrays import as_floats, as_integers
 from dalcrf._data.columns import column_names, reordered
+from dalcrf._data.environment import called_by, require_memory
 from dalcrf._data.graph import Graph, check_rows
-from dalcrf._data.memory import require_memory
-from dalcrf._data.notices import called_by
-from dalcrf._data.pytree import public
+from dalcrf._data.shapes import as_floats, as_integers, public
 from dalcrf._estimators.class_weights import class_weights, tilted
 from dalcrf._estimators.estimator import LENIENCY, Estimator, chunks, with_intercept
 from dalcrf._estimators.label_graphs import label_edges

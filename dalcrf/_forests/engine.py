@@ -3,15 +3,22 @@
 import jax
 from jax import Array
 
-from dalcrf._data.arrays import as_array, constant, pad_rows
-from dalcrf._data.scores import FORBIDDEN, cliques_first, scale
-from dalcrf._data.shapes import Mask, PerClique, Scalar
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Mask,
+    PerClique,
+    Scalar,
+    as_array,
+    cliques_first,
+    constant,
+    pad_rows,
+    scale,
+)
 from dalcrf._forests.schedule import Schedule, ordered_scores
 from dalcrf._forests.sum_product import Forest, forest_value, marginals, sum_product
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, require_tables
-from dalcrf._runtime.backends import Backend
-from dalcrf._runtime.engine import Engine, Request, Solution, Wanted
+from dalcrf._runtime.engine import Backend, Engine, Request, Solution, Wanted
 
 
 class ForestEngine(Engine):

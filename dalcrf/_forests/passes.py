@@ -11,13 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.shapes import Count, Labels, Mask, NodeRows, PerClique, Tables, Tensor
+from dalcrf._data.shapes import FORBIDDEN, Count, Labels, Mask, NodeRows, PerClique, Tables, Tensor
 from dalcrf._forests.schedule import Schedule
-from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.products import top
+from dalcrf._kernels.maxima import top
 from dalcrf._kernels.sweeps import window
-from dalcrf._kernels.tables import first_largest
+from dalcrf._kernels.tables import first_largest, materialised
 from dalcrf._method.pair_scores import PairScores
 
 Records: TypeAlias = tuple[Array, ...]

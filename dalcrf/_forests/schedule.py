@@ -2,16 +2,25 @@
 
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_rows, surely
-from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tensor
+from dalcrf._data.shapes import (
+    Count,
+    EdgeList,
+    Labels,
+    Mask,
+    Pytree,
+    Tensor,
+    namespace,
+    pad_rows,
+    static,
+    surely,
+)
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._method.roundoff import HUB_DEGREE
 from dalcrf._planning.orders import breadth_first
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, bucket
-from dalcrf._runtime.backends import Backend
+from dalcrf._runtime.engine import Backend
 
 _WIDTHS, _SHARED_WIDTHS = (2, 4, 8, 16, 32, 64, 128), (8, 128)
 _TRACED_WIDTH, HUB_WIDTH = 16, 32

@@ -11,12 +11,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import constant
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Scalar, Tables
+from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Pytree, Scalar, Tables, constant
 from dalcrf._forests.passes import sweep
 from dalcrf._forests.schedule import Schedule
-from dalcrf._kernels.products import log_sum_exp, top
+from dalcrf._kernels.maxima import log_sum_exp, top
 from dalcrf._method.pair_scores import PairScores, Tabled
 from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._runtime.derivatives import first_order_only, self_adjoint, with_derivative

@@ -7,7 +7,7 @@ from dalcrf._method.certificate import Audit, certify
 from dalcrf._method.problem import Problem, State
 from dalcrf._planning.blocks import Blocks, Layout
 from dalcrf._planning.task import Group, Task, bucket, buckets
-from dalcrf._runtime.solver import Solver
+from dalcrf._runtime.driver import Solver
 
 _FEW_LABELS, _FEW_ENTRIES = 8, 2**20
 

@@ -12,11 +12,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import divide
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import NodeRows, Tables, Tensor
+from dalcrf._data.shapes import NodeRows, Tables, Tensor, divide
 from dalcrf._idal.penalties import Limits, next_penalty_weight
-from dalcrf._kernels.ends import node_rows
+from dalcrf._kernels.tables import node_rows
 from dalcrf._method.counts import Counts, PerRow
 from dalcrf._method.problem import Problem, State
 

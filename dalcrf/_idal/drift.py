@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.shapes import Flag, Scalar, Weights
+from dalcrf._data.shapes import Flag, Scalar, Weights, divide
 from dalcrf._method.certificate import Audit
 
 _FIRST, _MOST = 0.15, 0.9  # The share of δ that is expected to last: with no trend to go by, and at most.

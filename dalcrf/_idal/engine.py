@@ -8,9 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from dalcrf._data.arrays import as_array, constant, pad_rows
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import Count, Labels, Tensor, Weights
+from dalcrf._data.shapes import Count, Labels, Pytree, Tensor, Weights, as_array, constant, pad_rows, static
 from dalcrf._data.sparse import SparseRows, without_overflow
 from dalcrf._idal.base import CliqueSolver
 from dalcrf._idal.derivative import optimal_value, optimum
@@ -24,10 +22,9 @@ from dalcrf._method.problem import Problem, State
 from dalcrf._method.repair import feasible_point
 from dalcrf._planning.blocks import Blocks, Layout, Snapshot, in_blocks, skeleton, with_offsets
 from dalcrf._planning.task import TABLE_COPIES, Task, bucket
-from dalcrf._runtime.backends import HOST, Backend
 from dalcrf._runtime.driver import Run
-from dalcrf._runtime.engine import Engine, Learner, Multipliers, Request, Solution, Start, Wanted
-from dalcrf._runtime.placement import Placement, mesh_advice
+from dalcrf._runtime.engine import HOST, Backend, Engine, Multipliers, Request, Solution, Wanted
+from dalcrf._runtime.placement import Learner, Placement, Start, mesh_advice
 
 
 class CliquePlan(Pytree):

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.shapes import PerClique, Scalar, Tensor
+from dalcrf._data.shapes import PerClique, Scalar, Tensor, divide
 from dalcrf._kernels.tables import sums
 from dalcrf._method.entropy import Move
 from dalcrf._method.linear_maps import moments

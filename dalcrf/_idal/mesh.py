@@ -6,8 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import pad_rows
-from dalcrf._data.shapes import Mask
+from dalcrf._data.shapes import Mask, pad_rows
 from dalcrf._idal.base import CliqueSolver
 from dalcrf._method.problem import Problem, State
 from dalcrf._planning.blocks import Layout, Snapshot, in_blocks, uniform

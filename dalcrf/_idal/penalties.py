@@ -10,8 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights
+from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights, divide
 from dalcrf._kernels.tables import rough_power
 from dalcrf._method.certificate import Audit
 from dalcrf._method.problem import Cliques, Problem

@@ -5,8 +5,7 @@ from typing import Protocol
 import jax
 from jax import Array
 
-from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.shapes import Seed
+from dalcrf._data.shapes import Seed, cliques_first, cliques_last
 from dalcrf._idal.base import CliqueSolver
 from dalcrf._method.lagrangian import Objective
 from dalcrf._method.problem import Problem, State

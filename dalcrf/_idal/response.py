@@ -12,12 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Tables, Tensor
-from dalcrf._kernels.ends import at_ends, edge_marginals
+from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Pytree, Tables, Tensor, divide
 from dalcrf._kernels.sweeps import take
-from dalcrf._kernels.tables import largest, scaled, total
+from dalcrf._kernels.tables import at_ends, edge_marginals, largest, scaled, total
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.linear_maps import consistency, moments, send_to_nodes
 from dalcrf._method.problem import Cliques, Problem

@@ -7,13 +7,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.shapes import Count, EdgeRows, EndRows, Flag, NodeRows, PerClique, Scalar, Tables, Weights
-from dalcrf._kernels.ends import edge_marginals
+from dalcrf._data.shapes import (
+    Count,
+    EdgeRows,
+    EndRows,
+    Flag,
+    NodeRows,
+    PerClique,
+    Pytree,
+    Scalar,
+    Tables,
+    Weights,
+    cliques_first,
+    cliques_last,
+    divide,
+    public,
+    static,
+)
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.sweeps import put, take
+from dalcrf._kernels.tables import edge_marginals
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import Objective, augmented_dual_gradient, multiplier_step, sdca_step
 from dalcrf._method.linear_maps import consistency, send_to_nodes

@@ -10,14 +10,22 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import static
-from dalcrf._data.shapes import AtEnds, Count, EdgeTables, Flag, Kept, NodeRows, PerClique, Tables
+from dalcrf._data.shapes import (
+    AtEnds,
+    Count,
+    EdgeTables,
+    Flag,
+    Kept,
+    NodeRows,
+    PerClique,
+    Tables,
+    divide,
+    static,
+)
 from dalcrf._idal.solver import BlockIDAL
-from dalcrf._kernels.ends import at_ends, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.slots import leading_labels, pick, place, widen
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks, scramble
-from dalcrf._kernels.tables import largest, total
+from dalcrf._kernels.tables import at_ends, largest, node_rows, node_tables, rows_by_block, total
 from dalcrf._method.certificate import Audit
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import reparametrised_scores

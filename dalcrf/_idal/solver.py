@@ -7,19 +7,21 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import (
     AtEnds,
     Count,
     EdgeTables,
     NodeRows,
     PerClique,
+    Pytree,
     Scalar,
     Seed,
     Tables,
     Tensor,
     Weights,
+    divide,
+    public,
+    static,
 )
 from dalcrf._idal import penalties
 from dalcrf._idal.base import CliqueSolver, choose_layout
@@ -27,9 +29,18 @@ from dalcrf._idal.counts import CountMemory, count_memory, step_under_counts
 from dalcrf._idal.drift import Drift
 from dalcrf._idal.line_search import SharedWeights, line_search, recentre
 from dalcrf._idal.start import resize
-from dalcrf._kernels.ends import at_ends, edge_marginals, line_sums, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.sweeps import map_blocks, sweep, take
-from dalcrf._kernels.tables import scaled, total, totals
+from dalcrf._kernels.tables import (
+    at_ends,
+    edge_marginals,
+    line_sums,
+    node_rows,
+    node_tables,
+    rows_by_block,
+    scaled,
+    total,
+    totals,
+)
 from dalcrf._method.certificate import Audit
 from dalcrf._method.lagrangian import (
     augmented_dual_gradient,

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from dalcrf._data.memory import memory_limit
+from dalcrf._data.environment import memory_limit
 from dalcrf._data.shapes import NodeRows
 from dalcrf._idal.base import CliqueSolver
 from dalcrf._idal.plain import PlainSolver

@@ -3,8 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from dalcrf._data.arrays import constant, namespace, surely
-from dalcrf._data.shapes import EdgeList, Mask, PerClique, Tensor
+from dalcrf._data.shapes import EdgeList, Mask, PerClique, Tensor, constant, namespace, surely
 
 Pixels = Float[Tensor, "nodes bands"]
 

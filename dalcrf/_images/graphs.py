@@ -7,9 +7,8 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Int
 
-from dalcrf._data.arrays import as_array, pad_rows
 from dalcrf._data.graph import Graph
-from dalcrf._data.pytree import public, static
+from dalcrf._data.shapes import as_array, pad_rows, public, static
 from dalcrf._images.pixels import as_label_image
 
 

@@ -8,13 +8,10 @@ import numpy as np
 from jaxtyping import Int
 
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import as_array, as_floats, namespace
-from dalcrf._data.chains import as_size, paired
-from dalcrf._data.entry import usual_settings
+from dalcrf._data.edges import as_size, paired
+from dalcrf._data.environment import require_memory, usual_settings
 from dalcrf._data.graph import Graph
-from dalcrf._data.memory import require_memory
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import EdgeList, Tensor
+from dalcrf._data.shapes import EdgeList, Tensor, as_array, as_floats, namespace, public
 from dalcrf._images.contrast import contrast_features
 from dalcrf._images.graphs import GridGraph
 from dalcrf._images.pixels import Shape, as_pixels, check_finite, check_plane, without_alpha

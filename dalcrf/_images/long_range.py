@@ -14,16 +14,25 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from dalcrf._data.arrays import as_array, constant, namespace, pad_rows
-from dalcrf._data.memory import require_memory
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import Mask, NodeRows, Scalar, Tables, Tensor
+from dalcrf._data.environment import require_memory
+from dalcrf._data.shapes import (
+    Mask,
+    NodeRows,
+    Pytree,
+    Scalar,
+    Tables,
+    Tensor,
+    as_array,
+    constant,
+    namespace,
+    pad_rows,
+    static,
+)
 from dalcrf._images.contrast import GOLDEN, Pixels, standardised
 from dalcrf._images.pixels import Bands, three_if_grey
-from dalcrf._kernels.fusion import out_of_place, unfused
-from dalcrf._kernels.tables import largest, scaled, total
+from dalcrf._kernels.tables import largest, out_of_place, scaled, total, unfused
 from dalcrf._planning.task import bucket
-from dalcrf._runtime.backends import backend_for
+from dalcrf._runtime.engine import backend_for
 
 Points = Float[Tensor, "points coordinates"]
 Beliefs = Float[Tensor, "landmarks labels"]

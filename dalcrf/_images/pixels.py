@@ -6,9 +6,8 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import as_array, as_floats, namespace
 from dalcrf._data.missing import as_codes
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.shapes import Tensor, as_array, as_floats, namespace
 
 Shape = tuple[int, ...]
 Bands = Float[Tensor, "*image bands"]

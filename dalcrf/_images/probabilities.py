@@ -7,8 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import as_floats, namespace
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.shapes import Tensor, as_floats, namespace
 from dalcrf._images.pixels import Bands, as_bands, check_finite, check_plane, place
 
 

@@ -1,1 +1,1 @@
-"""How is it made fast? Stores, pair scores, sums, the projection, and every hint to XLA."""
+"""How is it made fast? Sums, maxima, features, slots, loops over blocks, and every hint to XLA."""

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.tables import sums
+from dalcrf._data.shapes import Pytree, static
+from dalcrf._kernels.tables import contract, materialised, sums
 
 _FUSED_COLUMNS = 4  # Up to this many columns, multiply-adds that fuse into their consumer beat a matmul.
 _MATMUL_TYPES = 24  # Up to this many types, a matmul over all of them beats looking up each clique's own.
@@ -58,42 +57,44 @@ class Features(Pytree):
             )
             return sum((row * x for row, x in pairs), jnp.zeros((*table, cliques), weights.dtype))
         elif width <= size:
-            flat = _contract("fs,fc->sc", matrix, self._by_type(self.values))
+            flat = contract("fs,fc->sc", matrix, self._by_type(self.values))
         else:
-            every_type = _contract("tfs,fc->tsc", matrix.reshape(types, width, size), self.values)
+            every_type = contract("tfs,fc->tsc", matrix.reshape(types, width, size), self.values)
             flat = every_type[0] if types == 1 else sums((every_type * self._one_hot()[:, None],), 0)[0]
         return flat.reshape(*table, cliques)
 
     def outer_sum(self, tables: Array, factors: Array) -> Array:
         """Sum factor · features ⊗ table per type. The factors go on the smaller of the two."""
-        if self.pieces is not None or len(self.values) > math.prod(self.shape[2:]):
+        if self.pieces is not None or len(self.values) > math.prod(self.table):
             return self.moments(tables * factors)
         return self.replace(values=self.values * factors).moments(tables)
 
     def moments(self, tables: Array) -> Array:
         """Sum features ⊗ table per type."""
-        types, width, *table = self.shape
-        flat = tables.reshape(math.prod(table), len(self.types))
         if self._looks_up():
             return self.add_outer(jnp.zeros(self.shape, tables.dtype), tables)
+        types, width, *_ = self.shape
+        flat = self._flat(tables)
         if 0 < types * width <= _FUSED_COLUMNS:
-            summed = jnp.stack([_contract("sc,c->s", flat, x) for x in self._by_type(self.values)])
+            summed = jnp.stack([contract("sc,c->s", flat, x) for x in self._by_type(self.values)])
         elif width <= len(flat):
-            summed = _contract("sc,fc->sf", flat, self._by_type(self.values)).T
+            summed = contract("sc,fc->sf", flat, self._by_type(self.values)).T
         else:
-            summed = _contract("sc,fc->sf", self._by_type(flat), self.values)
+            summed = contract("sc,fc->sf", self._by_type(flat), self.values)
             summed = summed.reshape(types, len(flat), width).swapaxes(1, 2)
         return summed.reshape(self.shape)
 
     def add_outer(self, weights: Array, tables: Array) -> Array:
         """Add features ⊗ tables, touching only the weights that these cliques use."""
-        types, width, *table = self.shape
-        flat = tables.reshape(math.prod(table), len(self.types))
-        matrix = weights.reshape(types * width, len(flat))
         if self.pieces is not None:
-            matrix = self.pieces.add_outer(weights, tables[..., self.owners]).reshape(matrix.shape)
+            weights = self.pieces.add_outer(weights, tables[..., self.owners])
+        flat = self._flat(tables)
+        matrix = weights.reshape(math.prod(self.shape[:2]), len(flat))
         products = self.values[..., None] * flat.T
         return matrix.at[self.rows()].add(products, mode="promise_in_bounds").reshape(self.shape)
+
+    def _flat(self, tables: Array) -> Array:
+        return tables.reshape(math.prod(self.table), len(self.types))
 
     def _looked_up(self, matrix: Array) -> Array:
         return (matrix.at[self.rows()].get(mode="promise_in_bounds") * self.values[..., None]).sum(0)
@@ -110,12 +111,8 @@ class Features(Pytree):
         return jax.nn.one_hot(self.types, self.shape[0], dtype=self.values.dtype, axis=0)
 
     def _by_type(self, rows: Array) -> Array:
-        """Repeat the rows once per type, zero but for each clique's own type."""
+        """Repeat the rows once per type, zero but for each clique's type."""
         types = self.shape[0]
         if types == 1:
             return rows
         return (self._one_hot()[:, None] * rows).reshape(types * len(rows), len(self.types))
-
-
-def _contract(subscripts: str, *operands: Array) -> Array:
-    return jnp.einsum(subscripts, *operands, precision="highest")

@@ -12,9 +12,9 @@ from typing import TypeVar
 import jax
 from jax import lax
 
-from dalcrf._data.memory import current_device
+from dalcrf._data.environment import current_device
+from dalcrf._data.shapes import Tree
 
-Tree = TypeVar("Tree")
 Plan = TypeVar("Plan")
 
 _CPU = "cpu"  # Tests name another, and so run an accelerator's code.
@@ -57,7 +57,9 @@ def platforms_to_plan_for(traced_cliques: int) -> tuple[bool, ...]:
 
 def on_its_platform(function: Callable[[Plan], Tree], plans: Sequence[Plan]) -> Tree:
     """Apply a function to the right one of the plans that were made for `platforms_to_plan_for`."""
-    return function(plans[0]) if len(plans) == 1 else by_platform(*(partial(function, own) for own in plans))
+    return (
+        function(plans[0]) if len(plans) == 1 else by_platform(*(partial(function, plan) for plan in plans))
+    )
 
 
 def compiled(

@@ -12,13 +12,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from dalcrf._data.memory import require_memory
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Kept, Tables, Tensor
-from dalcrf._kernels.ends import IN_BOUNDS
+from dalcrf._data.environment import require_memory
+from dalcrf._data.shapes import Kept, Pytree, Tables, public, static
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.fusion import unfused
-from dalcrf._kernels.tables import largest, total
+from dalcrf._kernels.tables import IN_BOUNDS, contract, largest, total, unfused
 
 
 def pick(values: Tables, kept: Kept) -> Tables:
@@ -65,11 +62,11 @@ def slot_labels(kept: Kept) -> Int[Array, "2 kept kept edges"]:
 class SlotTables(Pytree):
     """Edge tables in slots, with the edge axis first: `values` [edges, R, R], and `kept` [edges, 2, R]."""
 
-    values: Tensor
-    kept: Tensor
+    values: Array
+    kept: Array
     labels: int = static()
 
-    def whole(self) -> Tensor:
+    def whole(self) -> Array:
         """Return [edges, K, K], with any axes of a batch in front."""
         edges = math.prod(self.values.shape[:-2])
         require_memory(
@@ -78,7 +75,7 @@ class SlotTables(Pytree):
             "Read the nodes' marginals alone, or pass fewer examples at a time.",
         )
         rows, columns = jnp.moveaxis(jax.nn.one_hot(self.kept, self.labels, dtype=self.values.dtype), -3, 0)
-        return jnp.einsum("...ak,...ab,...bl->...kl", rows, self.values, columns, precision="highest")
+        return contract("...ak,...ab,...bl->...kl", rows, self.values, columns)
 
 
 class SlotFeatures(Pytree):
@@ -108,13 +105,11 @@ class SlotFeatures(Pytree):
         if self.potts:
             return jnp.where(self._equal(), potts_weight(self.whole, weights), 0)
         looked_up = unfused(weights.ravel().at[self._entries()].get(**IN_BOUNDS))
-        parts = (table * x for table, x in zip(looked_up, self.whole.values, strict=True))
-        own = sum(parts, jnp.zeros(looked_up.shape[1:], weights.dtype))
-        return (
-            own
-            if self.whole.pieces is None
-            else own.at[..., self.whole.owners].add(self._pieces().times(weights))
-        )
+        terms = (table * x for table, x in zip(looked_up, self.whole.values, strict=True))
+        scores = sum(terms, jnp.zeros(looked_up.shape[1:], weights.dtype))
+        if self.whole.pieces is None:
+            return scores
+        return scores.at[..., self.whole.owners].add(self._pieces().times(weights))
 
     def outer_sum(self, tables: Tables, factors: Array) -> Array:
         labels = self.shape[-1]
@@ -124,10 +119,11 @@ class SlotFeatures(Pytree):
             trace = _scalar(self.whole).outer_sum(total(jnp.where(self._equal(), tables, 0))[None], factors)
             return trace[..., None] / labels * jnp.eye(labels, dtype=tables.dtype)
         products = unfused((self.whole.values * factors)[:, None, None] * tables)
-        sums = jnp.zeros(self.shape, tables.dtype).ravel().at[self._entries()].add(products, **IN_BOUNDS)
+        flat = jnp.zeros(math.prod(self.shape), tables.dtype).at[self._entries()].add(products, **IN_BOUNDS)
+        moments = flat.reshape(self.shape)
         if (owners := self.whole.owners) is not None:
-            sums += self._pieces().outer_sum(tables[..., owners], factors[owners]).ravel()
-        return sums.reshape(self.shape)
+            moments += self._pieces().outer_sum(tables[..., owners], factors[owners])
+        return moments
 
     def _pieces(self) -> "SlotFeatures":
         assert self.whole.pieces is not None
@@ -144,9 +140,9 @@ class SlotFeatures(Pytree):
 
 
 def _scalar(features: Features) -> Features:
-    return features.replace(
-        shape=(*features.shape[:2], 1), pieces=features.pieces and _scalar(features.pieces)
-    )
+    """Return the same features for weights with tables of one entry."""
+    pieces = None if features.pieces is None else _scalar(features.pieces)
+    return features.replace(shape=(*features.shape[:2], 1), pieces=pieces)
 
 
 def potts_weight(features: Features, weights: Array) -> Array:

@@ -10,8 +10,7 @@ from jax import Array, lax
 from jaxtyping import Int
 
 from dalcrf._data.shapes import Count, Tensor
-from dalcrf._kernels.fusion import in_big_loop
-from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
+from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, by_platform, runs_on_accelerator
 
 Block = TypeVar("Block")
 Carry = TypeVar("Carry")
@@ -27,7 +26,7 @@ CACHED_ENTRIES = 1 << 16
 def take(blocks: Block, index: Count) -> Block:
     """Take one block of each array, or its only one."""
 
-    def one(array: Tensor) -> Tensor:
+    def one(array: Array) -> Array:
         if len(array) == 1:
             return array[0]
         return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
@@ -38,7 +37,7 @@ def take(blocks: Block, index: Count) -> Block:
 def put(blocks: Block, index: Count, block: Block) -> Block:
     """Replace one block of each array."""
 
-    def one(array: Tensor, new: Tensor) -> Tensor:
+    def one(array: Array, new: Array) -> Array:
         return lax.dynamic_update_index_in_dim(array, new, index, 0, allow_negative_indices=False)
 
     return jax.tree.map(one, blocks, block)
@@ -71,7 +70,7 @@ def scan_blocks(
 
     once = jax.jit(visit)  # So that its shapes cost no second trace.
     shapes = once.eval_shape(carry, take(blocks, np.int32(0)))[1]
-    outputs = jax.tree.map(lambda own: jnp.zeros((count, *own.shape), own.dtype), shapes)
+    outputs = jax.tree.map(lambda like: jnp.zeros((count, *like.shape), like.dtype), shapes)
     return lax.fori_loop(np.int32(0), used[0], turn, (carry, outputs))
 
 
@@ -130,7 +129,16 @@ def sweep(
 
 
 def scramble(integers: Tensor) -> Tensor:
-    """Map integers to pseudo-random uint32 values, one to one."""
+    """Map integers to pseudo-random uint32 values, one to one. Files of formats 1 and 2 depend on which."""
     hashed = integers.astype(np.uint32) * np.uint32(2654435769)
     hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)
     return hashed ^ (hashed >> 13)
+
+
+def in_big_loop(index: Array) -> Array:
+    """Return a loop's block index, in a way that keeps XLA from taking the loop for a small one.
+
+    On CPU, JAX 0.12 would compile the whole loop as one serial kernel, which runs 4 times slower. It never
+    does that to a loop with a sort.
+    """
+    return by_platform(lambda: lax.sort(jnp.stack([index, index + 1]))[0], lambda: index)

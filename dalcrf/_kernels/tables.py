@@ -1,18 +1,69 @@
-"""Sums over tables. Node tables are [K, cliques], edge tables [K, K, cliques], and so on.
+"""Sums and products over tables, and the hints that steer how XLA cuts them into kernels on CPU.
 
-With the clique axis last, vector lanes run across cliques.
+Node tables are [K, cliques], edge tables [K, K, cliques], and so on. With the clique axis last, vector lanes
+run across cliques. Whatever lives at the ends of cliques is [ends, K, cliques], with zeros for the labels
+past the end of an axis. Cliques look their nodes up in an array with a row for each.
+
+The hints come first. They are identity functions, and change no value.
 """
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.shapes import PerClique, Tables
-from dalcrf._kernels.fusion import materialised
+from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, NodeRows, PerClique, Tables, pad_rows
+from dalcrf._kernels.platforms import by_platform
+
+WORTH_A_FENCE = 1000  # In `unfused`, smaller arrays would gain less than the fence costs.
+
+
+@jax.custom_jvp
+def materialised(array: Array) -> Array:
+    """Make XLA compute a small array once, before it is broadcast over tables.
+
+    Otherwise its whole recipe, lookups included, is fused into the loop over the tables, which then fails to
+    vectorise and runs up to 10 times slower. JAX 0.10 drops barriers before it fuses, but never repeats a
+    division, so this divides by a 1 that it cannot see through.
+    """
+    return lax.optimization_barrier(array / jnp.where(array == array, 1, array))
+
+
+@jax.custom_jvp
+def fenced(array: Array) -> Array:
+    """Keep XLA from fusing what makes this array with what uses it, as even `materialised` may.
+
+    On CPU nothing fuses across a `while_loop`, and this one never runs.
+    """
+
+    def fence() -> Array:
+        return lax.while_loop(lambda array: array.ravel()[0].astype(float) > jnp.inf, jnp.negative, array)
+
+    return by_platform(fence, lambda: array)
+
+
+materialised.defjvps(lambda tangent, *_: tangent)
+fenced.defjvps(lambda tangent, *_: tangent)
+
+
+def unfused(array: Array) -> Array:
+    """Fence an array unless it is small. Arithmetic in a loop with a transposition is not vectorised."""
+    return array if array.size < WORTH_A_FENCE else fenced(array)
+
+
+def out_of_place(array: Array) -> Array:
+    """Keep XLA from writing a result over this array, since a loop that works in place is not vectorised."""
+    return jnp.where(array[:1] == array[:1], array, jnp.nan)
+
+
+def apart(array: Array) -> Array:
+    """Give what makes this array a kernel of its own, and let the kernel that uses it be vectorised."""
+    return out_of_place(fenced(array))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -109,3 +160,106 @@ def rough_power(array: Array, exponent: float) -> Array:
     bits = lax.bitcast_convert_type(array.astype(jnp.float32), jnp.int32) - one
     power = (bits.astype(jnp.float32) * exponent).astype(jnp.int32) + one
     return lax.bitcast_convert_type(power, jnp.float32).astype(array.dtype)
+
+
+def contract(subscripts: str, *operands: Array) -> Array:
+    """Take an `einsum` in full precision, which GPUs and TPUs do not by default."""
+    return jnp.einsum(subscripts, *operands, precision="highest")
+
+
+def axis_sums(values: tuple[Tables, ...], axis: int) -> tuple[Array, ...]:
+    """Sum each array over all axes of its tables but one."""
+    *table, cliques = values[0].shape
+    if len(table) == 2:
+        return sums(values, 1 - axis)
+    shape = math.prod(table[:axis]), table[axis], math.prod(table[axis + 1 :]), cliques
+    return sums(sums(tuple(tables.reshape(shape) for tables in values), 2), 0)
+
+
+def line_sums(*values: Tables, labels: int | None = None) -> tuple[AtEnds, ...]:
+    """Take each array's `axis_sums` along every axis. K is `labels`, or else the length of the first."""
+    axes = [axis_sums(values, axis) for axis in range(values[0].ndim - 1)]
+    return tuple(
+        jnp.stack([pad_rows(line, labels or len(values[0])) for line in lines])
+        for lines in zip(*axes, strict=True)
+    )
+
+
+def padded_line(line: Array, labels: int) -> Array:
+    """Add zeros to [k, cliques] until it has so many labels."""
+    return pad_rows(line, labels)
+
+
+def spread(values: AtEnds, table: Sequence[int] | None = None) -> Tables:
+    """Give each entry the sum of its labels' values. The default shape of a table is K along each axis."""
+    table = table or [values.shape[1]] * len(values)
+    return _outer(
+        operator.add, [line[:length] for line, length in zip(materialised(values), table, strict=True)]
+    )
+
+
+def scale_axis(tables: Tables, factors: Array, axis: int) -> Tables:
+    """Multiply each entry by the factor of its label along one axis."""
+    return tables * _along(materialised(factors), axis, tables.ndim - 1)
+
+
+def outer(*lines: Array) -> Tables:
+    """Give each entry the product of its labels' values, one from each line."""
+    return _outer(operator.mul, [*map(materialised, lines)])
+
+
+def outer_sum(*lines: Array) -> Tables:
+    """Give each entry the sum of its labels' values, one from each line."""
+    return _outer(operator.add, [*map(materialised, lines)])
+
+
+def _outer(combine: Callable[[Array, Array], Array], lines: list[Array]) -> Tables:
+    return functools.reduce(combine, (_along(line, axis, len(lines)) for axis, line in enumerate(lines)))
+
+
+def _along(line: Array, axis: int, axes: int) -> Tables:
+    return jnp.expand_dims(line, [other for other in range(axes) if other != axis])
+
+
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def lanes(array: Array, index: Array) -> Array:
+    """Look up cliques along the last axis."""
+    return jnp.asarray(array).at[..., index].get(**IN_BOUNDS)
+
+
+def add_in_lanes(array: Array, index: Array, values: Array) -> Array:
+    """Add to cliques along the last axis."""
+    # XLA transposes the values. It does so several times faster in a kernel that also computes something.
+    return array.at[..., index].add(out_of_place(values.T).T, **IN_BOUNDS)
+
+
+def at_ends(rows: NodeRows, ends: Ends) -> AtEnds:
+    """Look up the nodes at the ends of each edge or factor."""
+    return unfused(rows.at[ends].get(**IN_BOUNDS).swapaxes(1, 2))
+
+
+def add_at_ends(rows: NodeRows, ends: Ends, values: AtEnds) -> NodeRows:
+    """Add each end's values to its node."""
+    return rows.at[ends].add(unfused(values).swapaxes(1, 2), **IN_BOUNDS)
+
+
+def node_rows(blocks: Array) -> NodeRows:
+    """Turn node tables [blocks, K, nodes] into a row per node."""
+    return blocks.swapaxes(1, 2).reshape(-1, blocks.shape[1])
+
+
+def rows_by_block(rows: NodeRows, blocks: int) -> Array:
+    """Cut rows into [blocks, nodes, K]. `node_tables` finishes undoing `node_rows`, a block at a time."""
+    return rows.reshape(blocks, -1, rows.shape[1])
+
+
+def node_tables(rows: NodeRows) -> Tables:
+    """Put the clique axis of one block's rows last."""
+    return unfused(rows.T)
+
+
+def edge_marginals(tables: EdgeTables, labels: int | None = None) -> AtEnds:
+    """Take the row sums and the column sums: the edges' half of A."""
+    return line_sums(tables, labels=labels)[0]

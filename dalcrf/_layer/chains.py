@@ -10,11 +10,9 @@ from jaxtyping import Bool, Float, Int
 
 from dalcrf._api.checks import Checks
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.arrays import as_array, constant, namespace, nan_unless
-from dalcrf._data.scores import finite
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.shapes import Tensor, as_array, constant, finite, namespace, nan_unless
 from dalcrf._layer.padded import Batch, flat
-from dalcrf._runtime.backends import backend_for
+from dalcrf._runtime.engine import backend_for
 
 Live = Bool[Tensor, "batch length"]
 Rows = Float[Tensor, "batch length labels"]

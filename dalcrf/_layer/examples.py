@@ -8,12 +8,11 @@ import numpy as np
 from jax import lax
 
 from dalcrf._api.infer import Inference
-from dalcrf._data.arrays import as_array, is_traced, namespace
 from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.shapes import Tensor, as_array, is_traced, namespace
 from dalcrf._layer.padded import Batch, flat
-from dalcrf._runtime.backends import HOST, backend_for
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import HOST, backend_for
 
 LARGE = 1 << 20
 """With this many node scores, an example gains nothing from being solved beside others."""

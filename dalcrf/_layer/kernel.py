@@ -6,9 +6,8 @@ from jaxtyping import Float
 
 from dalcrf._api.pair_arguments import Potts
 from dalcrf._api.predict import model_scores
-from dalcrf._data.arrays import as_array, as_floats, namespace, surely
 from dalcrf._data.graph import Graph
-from dalcrf._data.shapes import EdgeRows, Mask, Tensor
+from dalcrf._data.shapes import EdgeRows, Mask, Tensor, as_array, as_floats, namespace, surely
 from dalcrf._layer.padded import Batch, flat
 from dalcrf._method.model import Model
 from dalcrf._method.regulariser import tie

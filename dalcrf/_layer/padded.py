@@ -9,11 +9,20 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from dalcrf._api.pair_arguments import Pairs
-from dalcrf._data.arrays import as_array, as_floats, as_signed, is_traced, namespace, nan_unless, refuse
-from dalcrf._data.chains import chain_edges
-from dalcrf._data.graph import as_edges, bad_edges, checked_mask
+from dalcrf._data.edges import as_edges, bad_edges, chain_edges
+from dalcrf._data.graph import checked_mask
 from dalcrf._data.missing import SIGNS, are_signs, as_codes
-from dalcrf._data.shapes import EdgeList, Tensor
+from dalcrf._data.shapes import (
+    EdgeList,
+    Tensor,
+    as_array,
+    as_floats,
+    as_signed,
+    is_traced,
+    namespace,
+    nan_unless,
+    refuse,
+)
 from dalcrf._images.contrast import contrast_features
 from dalcrf._images.grids import lattice
 from dalcrf._images.pixels import Shape, as_pixels, without_alpha

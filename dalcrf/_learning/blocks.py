@@ -9,11 +9,22 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_rows, take_rows
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.scores import finite
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Labels, PerClique, Scalar, Seed, Tables, Tensor, Weights
+from dalcrf._data.shapes import (
+    Labels,
+    PerClique,
+    Pytree,
+    Scalar,
+    Seed,
+    Tables,
+    Tensor,
+    Weights,
+    finite,
+    namespace,
+    pad_rows,
+    static,
+    take_rows,
+)
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.sweeps import CACHED_ENTRIES, scan_blocks, sweep, take
 from dalcrf._learning.host_features import HostFeatures, design_matrix

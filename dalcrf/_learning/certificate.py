@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import divide, namespace
-from dalcrf._data.scores import max_normalise, scale
-from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights
+from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights, divide, max_normalise, namespace, scale
 from dalcrf._learning.blocks import ExampleProblem, Examples, by_features, visit_blocks
 from dalcrf._learning.host_features import HostFeatures
 from dalcrf._method.certificate import Audit, Certificate

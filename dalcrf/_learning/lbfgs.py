@@ -13,7 +13,7 @@ from scipy.optimize import lsq_linear
 from dalcrf._data.shapes import Seed
 from dalcrf._learning.likelihood import Likelihood, Point
 from dalcrf._method.certificate import Audit, Certificate
-from dalcrf._runtime.solver import Solver
+from dalcrf._runtime.driver import Solver
 
 _MEMORY, _STORED = (8, 100), 1e6  # Between so many pairs are kept, to make about so many numbers.
 _DECREASE, _CURVATURE, _TRIALS = 1e-4, 0.9, 20  # Wolfe's two constants, and the longest line search.

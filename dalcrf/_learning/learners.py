@@ -9,9 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from dalcrf._data.arrays import as_array, constant
-from dalcrf._data.pytree import static
-from dalcrf._data.shapes import Count, Mask, Scalar, Weights
+from dalcrf._data.shapes import Count, Mask, Scalar, Weights, as_array, constant, static
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._learning.blocks import ExampleProblem, host_blocks, stacked_blocks
 from dalcrf._learning.derivative import at_optimum
@@ -23,10 +21,9 @@ from dalcrf._learning.sdca import ExampleSDCA, SDCAState, start_sdca
 from dalcrf._planning.blocks import Snapshot
 from dalcrf._planning.task import TABLE_COPIES, Task
 from dalcrf._runtime import driver
-from dalcrf._runtime.backends import TRACE
-from dalcrf._runtime.engine import Engine, Learner, Start
+from dalcrf._runtime.engine import TRACE, Engine
 from dalcrf._runtime.host import one_blas_thread
-from dalcrf._runtime.placement import Placement, mesh_advice
+from dalcrf._runtime.placement import Learner, Placement, Start, mesh_advice
 
 _THREADED_PRODUCT = 30_000_000  # On fewer multiplications than this, BLAS's threads only spin.
 _WEIGHT_COPIES, _TABLE_COPIES, _FEATURE_COPIES = 16, 14, 6  # That L-BFGS holds beside its pairs.

@@ -15,9 +15,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.scores import scale
-from dalcrf._data.shapes import Weights
+from dalcrf._data.shapes import Weights, divide, scale
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._forests.engine import ForestEngine
 from dalcrf._learning.blocks import Labelled, host_blocks
@@ -28,8 +26,7 @@ from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.regulariser import tie
 from dalcrf._planning.task import Task, are_alike
 from dalcrf._planning.whitening import rotate_weights, whiten
-from dalcrf._runtime.backends import HOST
-from dalcrf._runtime.engine import Engine
+from dalcrf._runtime.engine import HOST, Engine
 from dalcrf._runtime.host import side_by_side
 
 _ROUNDING = 16 * np.finfo(np.float64).eps

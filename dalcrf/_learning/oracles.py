@@ -13,10 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import as_array, constant
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import cliques_last, max_normalise
-from dalcrf._data.shapes import Ends, PerClique, Scalar, Tables
+from dalcrf._data.shapes import (
+    Ends,
+    PerClique,
+    Pytree,
+    Scalar,
+    Tables,
+    as_array,
+    cliques_last,
+    constant,
+    max_normalise,
+)
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._forests.engine import ForestEngine
 from dalcrf._forests.host_chains import FORGOTTEN, forward_backward
@@ -41,8 +48,7 @@ from dalcrf._method.entropies import Exact
 from dalcrf._method.pair_scores import Tabled
 from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._planning.task import Task, inference_task
-from dalcrf._runtime.backends import HOST, Backend, backend_for
-from dalcrf._runtime.engine import Engine, Request, Wanted
+from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Wanted, backend_for
 
 EVALUATIONS = 50
 """About how often a fit needs the marginals."""

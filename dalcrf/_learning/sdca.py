@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from dalcrf._data.arrays import divide, namespace
-from dalcrf._data.shapes import Count, Scalar, Seed, Weights
+from dalcrf._data.shapes import Count, Scalar, Seed, Weights, divide, namespace
 from dalcrf._learning.blocks import ExampleProblem, Examples, by_features, update_blocks, visit_blocks
 from dalcrf._learning.certificate import DualBlock, certify_examples, inner, look, plus
 from dalcrf._method.certificate import Audit
-from dalcrf._runtime.solver import Solver
+from dalcrf._runtime.driver import Solver
 
 # These change the speed, and never the optimum.
 _PROXIMAL = 1.0  # The first σ, times γ and the number of blocks.

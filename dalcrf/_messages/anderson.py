@@ -13,11 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import divide, namespace
-from dalcrf._data.shapes import PerClique, Tables, Tensor
-from dalcrf._kernels.ends import lanes
-from dalcrf._kernels.fusion import materialised, unfused
-from dalcrf._kernels.tables import total, totals
+from dalcrf._data.shapes import PerClique, Tables, Tensor, divide, namespace
+from dalcrf._kernels.tables import lanes, materialised, total, totals, unfused
 from dalcrf._messages.potentials import DEAD, Marginals
 from dalcrf._messages.sweep import Sweeper
 

@@ -12,13 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import constant
-from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scalar, Tables
-from dalcrf._kernels.ends import add_in_lanes, lanes, outer, padded_line
-from dalcrf._kernels.exponentials import softmax_and_logs
+from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scalar, Tables, constant
+from dalcrf._kernels.maxima import softmax_and_logs
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 from dalcrf._kernels.sweeps import in_pieces, window
-from dalcrf._kernels.tables import first_largest, largest, sums, total
+from dalcrf._kernels.tables import (
+    add_in_lanes,
+    first_largest,
+    lanes,
+    largest,
+    outer,
+    padded_line,
+    sums,
+    total,
+)
 from dalcrf._messages.potentials import DEAD, Network, Potentials, TemperedCliques, entropy
 from dalcrf._messages.sweep import Sweeper
 from dalcrf._messages.timetable import Route, Timetable, each_chunk, each_turn

@@ -15,11 +15,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import constant, divide
-from dalcrf._data.shapes import PerClique, Scalar, Tables
-from dalcrf._kernels.ends import axis_sums, lanes, padded_line
+from dalcrf._data.shapes import PerClique, Scalar, Tables, constant, divide
 from dalcrf._kernels.sweeps import in_pieces
-from dalcrf._kernels.tables import total
+from dalcrf._kernels.tables import axis_sums, lanes, padded_line, total
 from dalcrf._messages.certificate import Surroundings, cavities_of, repaired, surroundings, table
 from dalcrf._messages.potentials import DEAD, Marginals, Network, Potentials, TemperedCliques, entropy
 from dalcrf._messages.sweep import Sweeper

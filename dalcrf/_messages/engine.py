@@ -8,13 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dalcrf._data.arrays import as_array, constant, is_traced, namespace, pad_lanes, pad_rows
-from dalcrf._data.graph import at_nodes
-from dalcrf._data.pytree import static
-from dalcrf._data.scores import cliques_first, scale
-from dalcrf._data.shapes import PerClique, Tables, Tensor
-from dalcrf._kernels.ends import lanes
-from dalcrf._kernels.fusion import unfused
+from dalcrf._data.segments import at_nodes
+from dalcrf._data.shapes import (
+    PerClique,
+    Tables,
+    Tensor,
+    as_array,
+    cliques_first,
+    constant,
+    is_traced,
+    namespace,
+    pad_lanes,
+    pad_rows,
+    scale,
+    static,
+)
+from dalcrf._kernels.tables import lanes, unfused
 from dalcrf._messages.anderson import Kind
 from dalcrf._messages.bundles import Bundles, bundled, choose_bundles, rows_by_group
 from dalcrf._messages.derivative import clique_tables, fixed_point, fixed_point_value
@@ -26,9 +35,8 @@ from dalcrf._method.entropy import Entropy
 from dalcrf._method.pair_scores import Tabled
 from dalcrf._method.roundoff import accurate_sum, forbidden_below
 from dalcrf._planning.task import TABLE_COPIES, Group, Task
-from dalcrf._runtime.backends import Backend
 from dalcrf._runtime.driver import Run
-from dalcrf._runtime.engine import Engine, Multipliers, Request, Solution, Wanted
+from dalcrf._runtime.engine import Backend, Engine, Multipliers, Request, Solution, Wanted
 
 KINDS: dict[type[Entropy], Kind] = {
     Shannon: Kind.DESCENT,

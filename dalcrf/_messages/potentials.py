@@ -10,13 +10,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import FORBIDDEN, scale
-from dalcrf._data.shapes import Ends, PerClique, Scalar, Tables
-from dalcrf._kernels.ends import lanes
-from dalcrf._kernels.exponentials import log_alone, softmax_and_logs
-from dalcrf._kernels.tables import largest, total
+from dalcrf._data.shapes import FORBIDDEN, Ends, PerClique, Pytree, Scalar, Tables, divide, scale
+from dalcrf._kernels.maxima import log_alone, softmax_and_logs
+from dalcrf._kernels.tables import lanes, largest, total
 from dalcrf._messages.timetable import Timetable
 from dalcrf._method.pair_scores import PairScores
 

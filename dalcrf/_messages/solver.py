@@ -6,17 +6,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import namespace
-from dalcrf._data.pytree import static
-from dalcrf._data.shapes import Count, PerClique, Scalar, Seed, Tables
-from dalcrf._kernels.ends import IN_BOUNDS
+from dalcrf._data.shapes import Count, PerClique, Scalar, Seed, Tables, namespace, static
+from dalcrf._kernels.tables import IN_BOUNDS
 from dalcrf._messages.anderson import Kind, Search, accelerated_sweep, full_relaxation
 from dalcrf._messages.certificate import Findings, examine
 from dalcrf._messages.potentials import Marginals, Network, Potentials
 from dalcrf._messages.sweep import Sweeper
 from dalcrf._messages.timetable import Timetable
 from dalcrf._method.certificate import Audit, Certificate
-from dalcrf._runtime.solver import Solver
+from dalcrf._runtime.driver import Solver
 
 _FEW_ENTRIES = 1 << 18
 

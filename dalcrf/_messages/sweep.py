@@ -15,13 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.shapes import Count, Ends, PerClique, Tables
-from dalcrf._kernels.ends import add_in_lanes, lanes, outer_sum, padded_line
-from dalcrf._kernels.fusion import apart, fenced, materialised, unfused
-from dalcrf._kernels.products import top, unless_forbidden
+from dalcrf._data.shapes import FORBIDDEN, Count, Ends, PerClique, Pytree, Tables
+from dalcrf._kernels.maxima import top, unless_forbidden
 from dalcrf._kernels.sweeps import window
+from dalcrf._kernels.tables import (
+    add_in_lanes,
+    apart,
+    fenced,
+    lanes,
+    materialised,
+    outer_sum,
+    padded_line,
+    unfused,
+)
 from dalcrf._messages.potentials import DEAD, Network, cavity
 from dalcrf._messages.timetable import Route, each_chunk, each_turn
 from dalcrf._method.pair_scores import PairScores, Tabled

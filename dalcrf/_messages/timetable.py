@@ -13,14 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import is_traced, namespace
-from dalcrf._data.graph import at_nodes
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scopes, Tensor
-from dalcrf._kernels.ends import add_in_lanes, lanes
-from dalcrf._kernels.fusion import in_big_loop
+from dalcrf._data.segments import at_nodes, sum_by
+from dalcrf._data.shapes import (
+    Count,
+    Ends,
+    Labels,
+    Mask,
+    PerClique,
+    Pytree,
+    Scopes,
+    Tensor,
+    is_traced,
+    namespace,
+    static,
+)
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, by_platform, runs_on_accelerator
+from dalcrf._kernels.sweeps import in_big_loop
+from dalcrf._kernels.tables import add_in_lanes, lanes
 from dalcrf._method.roundoff import HUB_DEGREE, accurate_sums_by
 from dalcrf._planning.orders import Order, breadth_first, colouring
 from dalcrf._planning.task import bucket

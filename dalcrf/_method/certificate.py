@@ -12,13 +12,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Tables, Tensor, Weights
-from dalcrf._kernels.ends import IN_BOUNDS, node_rows, node_tables, rows_by_block
+from dalcrf._data.shapes import (
+    AtEnds,
+    EdgeTables,
+    NodeRows,
+    PerClique,
+    Tables,
+    Tensor,
+    Weights,
+    divide,
+    public,
+)
 from dalcrf._kernels.slots import pick
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
-from dalcrf._kernels.tables import largest, scaled, total, totals
+from dalcrf._kernels.tables import (
+    IN_BOUNDS,
+    largest,
+    node_rows,
+    node_tables,
+    rows_by_block,
+    scaled,
+    total,
+    totals,
+)
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, reparametrised_scores

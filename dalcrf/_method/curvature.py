@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import as_array, constant
-from dalcrf._data.shapes import Degrees, Mask, Tables, Tensor
+from dalcrf._data.shapes import Degrees, Mask, Tables, Tensor, as_array, constant
 from dalcrf._kernels.tables import total
 from dalcrf._method.roundoff import epsilon, exp_log_error
 

@@ -7,14 +7,9 @@ from typing import NoReturn
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.arrays import namespace
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import PerClique, Scalar
-from dalcrf._kernels.ends import edge_marginals, spread
-from dalcrf._kernels.exponentials import exp_less_tangent, log_alone, softmax_and_logs
-from dalcrf._kernels.fusion import unfused
-from dalcrf._kernels.simplex import project
-from dalcrf._kernels.tables import largest, scaled, total, totals
+from dalcrf._data.shapes import PerClique, Scalar, namespace, public
+from dalcrf._kernels.maxima import exp_less_tangent, log_alone, project, softmax_and_logs
+from dalcrf._kernels.tables import edge_marginals, largest, scaled, spread, total, totals, unfused
 from dalcrf._method.entropy import Entropy, Move, centre
 
 _TINY = 1e-30

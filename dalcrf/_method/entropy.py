@@ -8,12 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.arrays import as_floats, refuse
-from dalcrf._data.entry import usual_settings
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.scores import FORBIDDEN, cliques_first, cliques_last
-from dalcrf._data.shapes import PerClique, Scalar
-from dalcrf._kernels.simplex import above_threshold, project
+from dalcrf._data.environment import usual_settings
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    PerClique,
+    Pytree,
+    Scalar,
+    as_floats,
+    cliques_first,
+    cliques_last,
+    public,
+    refuse,
+)
+from dalcrf._kernels.maxima import above_threshold, project
 from dalcrf._kernels.tables import largest, positive, total, totals
 from dalcrf._method.curvature import curvature_faults
 

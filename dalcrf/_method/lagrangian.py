@@ -9,9 +9,20 @@ which without λ₁ is ‖·‖² / 2λ.
 
 from jax import Array
 
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.shapes import AtEnds, Degrees, EdgeTables, PerClique, Scalar, Tables, Tensor, Weights
+from dalcrf._data.shapes import (
+    AtEnds,
+    Degrees,
+    EdgeTables,
+    PerClique,
+    Pytree,
+    Scalar,
+    Tables,
+    Tensor,
+    Weights,
+    cliques_first,
+    cliques_last,
+    public,
+)
 from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import total
 from dalcrf._method.entropy import Entropy, Move

@@ -7,12 +7,26 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import constant, is_traced, namespace
-from dalcrf._data.pytree import static
-from dalcrf._data.scores import FORBIDDEN, finite, scale, top_two_margins, worst
-from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
-from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.products import (
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    AtEnds,
+    EdgeTables,
+    Ends,
+    Mask,
+    PerClique,
+    Scalar,
+    Tables,
+    Tensor,
+    constant,
+    finite,
+    is_traced,
+    namespace,
+    scale,
+    static,
+    top_two_margins,
+    worst,
+)
+from dalcrf._kernels.maxima import (
     best_at_a_distance,
     best_nearby,
     potts_max_message,
@@ -21,6 +35,7 @@ from dalcrf._kernels.products import (
     unless_forbidden,
 )
 from dalcrf._kernels.sweeps import CACHED_ENTRIES, in_pieces
+from dalcrf._kernels.tables import materialised
 from dalcrf._method.pair_scores import PairScores, Tabled
 
 

@@ -10,12 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import namespace, surely
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import finite, max_normalise, scale, top_two_margins, worst
-from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
-from dalcrf._kernels.exponentials import log_sum_rows
-from dalcrf._kernels.products import log_sum_product, max_product, top, unless_forbidden
+from dalcrf._data.shapes import (
+    AtEnds,
+    EdgeTables,
+    Ends,
+    Mask,
+    PerClique,
+    Pytree,
+    Scalar,
+    Tables,
+    Tensor,
+    finite,
+    max_normalise,
+    namespace,
+    scale,
+    surely,
+    top_two_margins,
+    worst,
+)
+from dalcrf._kernels.maxima import log_sum_product, log_sum_rows, max_product, top, unless_forbidden
 from dalcrf._kernels.tables import scaled
 
 

@@ -9,9 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import namespace
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import Scalar, Tensor, Weights
+from dalcrf._data.shapes import Pytree, Scalar, Tensor, Weights, namespace
 from dalcrf._method.roundoff import per_feature, widened
 
 TIES = ("full", "symmetric", "antisymmetric", "potts")

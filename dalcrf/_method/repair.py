@@ -4,11 +4,18 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.shapes import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tensor
-from dalcrf._kernels.ends import at_ends, axis_sums, edge_marginals, node_rows, outer, scale_axis
+from dalcrf._data.shapes import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tensor, divide
 from dalcrf._kernels.sweeps import map_blocks
-from dalcrf._kernels.tables import scaled, total
+from dalcrf._kernels.tables import (
+    at_ends,
+    axis_sums,
+    edge_marginals,
+    node_rows,
+    outer,
+    scale_axis,
+    scaled,
+    total,
+)
 from dalcrf._method.linear_maps import mismatch
 from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.restriction import confine, on_all_labels

@@ -12,15 +12,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.shapes import AtEnds, EdgeTables, Kept, Mask, NodeRows, PerClique, Scalar, Tables, Tensor
-from dalcrf._kernels.ends import at_ends, node_rows
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    AtEnds,
+    EdgeTables,
+    Kept,
+    Mask,
+    NodeRows,
+    PerClique,
+    Scalar,
+    Tables,
+    Tensor,
+)
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.products import top
+from dalcrf._kernels.maxima import top
 from dalcrf._kernels.slots import SlotFeatures, pick, potts_weight, slot_labels, widen
 from dalcrf._kernels.sweeps import map_blocks
-from dalcrf._kernels.tables import largest
+from dalcrf._kernels.tables import at_ends, largest, materialised, node_rows
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.pair_kinds import Agreement

@@ -7,10 +7,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import is_traced, namespace, pad_rows, take_rows
-from dalcrf._data.pytree import public
-from dalcrf._data.scores import cliques_first, finite
-from dalcrf._data.shapes import Tensor, Weights
+from dalcrf._data.shapes import (
+    Tensor,
+    Weights,
+    cliques_first,
+    finite,
+    is_traced,
+    namespace,
+    pad_rows,
+    public,
+    take_rows,
+)
 from dalcrf._data.sparse import SparseRows, overflow_of, stored_values
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.sweeps import scramble

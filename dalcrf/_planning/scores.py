@@ -4,11 +4,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dalcrf._data.arrays import namespace, pad_lanes, pad_rows
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import FORBIDDEN, cliques_first, finite
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, PerClique, Tensor
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    EdgeList,
+    Labels,
+    Mask,
+    NodeRows,
+    PerClique,
+    Pytree,
+    Tensor,
+    cliques_first,
+    finite,
+    namespace,
+    pad_lanes,
+    pad_rows,
+)
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.task import Task

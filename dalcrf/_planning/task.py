@@ -10,13 +10,33 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import namespace, pad_rows, possibly, surely
 from dalcrf._data.columns import Names
-from dalcrf._data.graph import Graph, at_nodes, edge_weight, links
-from dalcrf._data.memory import require_memory
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.segments import components, multiply_stacks, sum_by, sum_rows_by
-from dalcrf._data.shapes import EdgeList, Labels, NodeRows, PerClique, Scalar, Scopes, Tensor
+from dalcrf._data.environment import require_memory
+from dalcrf._data.graph import Graph
+from dalcrf._data.segments import (
+    at_nodes,
+    components,
+    edge_weight,
+    links,
+    multiply_stacks,
+    sum_by,
+    sum_rows_by,
+)
+from dalcrf._data.shapes import (
+    EdgeList,
+    Labels,
+    NodeRows,
+    PerClique,
+    Pytree,
+    Scalar,
+    Scopes,
+    Tensor,
+    namespace,
+    pad_rows,
+    possibly,
+    static,
+    surely,
+)
 from dalcrf._data.sparse import Overflow, Rows, SparseRows, overflow_of, stored_values
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy

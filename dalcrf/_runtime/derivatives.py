@@ -5,7 +5,8 @@ Derivatives that do not exist, or are not implemented, must never pass for zero.
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,30 +14,29 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.interpreters import ad, batching, mlir
 
-from dalcrf._data.arrays import is_traced
-from dalcrf._data.entry import usual_settings
+from dalcrf._data.environment import usual_settings
+from dalcrf._data.shapes import Tree, is_traced
+from dalcrf._kernels.tables import contract
 
-Tree = TypeVar("Tree")
 
-
-def with_derivative(value: Tree, rule: Callable[..., Tree], inputs: object, *held: object) -> Tree:
+def with_derivative(value: Tree, rule: Callable[..., Tree], inputs: object, *constants: object) -> Tree:
     """Return a `value` that was found with no derivative, as a function of the `inputs`.
 
-    Its tangent is `rule(inputs, tangent of the inputs, *held)`. A second derivative is that of the rule.
+    Its tangent is `rule(inputs, tangent of the inputs, *constants)`. A second derivative is that of the rule.
     """
-    return _with_derivative(rule, value, inputs, held) if is_traced(inputs) else value
+    return _with_derivative(rule, value, inputs, constants) if is_traced(inputs) else value
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivative(rule: Callable[..., Tree], value: Tree, inputs: object, held: tuple) -> Tree:
+def _with_derivative(rule: Callable[..., Tree], value: Tree, inputs: object, constants: tuple) -> Tree:
     return value
 
 
 @_with_derivative.defjvp
 @usual_settings()
 def _apply_rule(rule: Callable[..., Tree], primals: tuple, tangents: tuple) -> tuple[Tree, Tree]:
-    _, inputs, held = primals
-    return _with_derivative(rule, *primals), rule(inputs, tangents[1], *held)
+    _, inputs, constants = primals
+    return _with_derivative(rule, *primals), rule(inputs, tangents[1], *constants)
 
 
 def self_adjoint(apply: Callable[[Tree], Tree], tangent: Tree, inputs: object = None) -> Tree:
@@ -51,10 +51,18 @@ def self_adjoint(apply: Callable[[Tree], Tree], tangent: Tree, inputs: object = 
     def on_vector(_: object, vector: Array) -> Array:
         return ravel_pytree(apply(unravel(vector)))[0]
 
-    def identity(vector: Array) -> Array:
-        return first_order_only(vector, inputs)
-
+    identity = partial(first_order_only, inputs=inputs)
     return unravel(lax.custom_linear_solve(identity, vector, on_vector, symmetric=True))
+
+
+class _Residuals(NamedTuple):
+    """The state of `conjugate_residuals`. `images` are those of the latest `directions`, and orthonormal."""
+
+    solution: Array
+    residual: Array
+    directions: Array
+    images: Array
+    steps: Array
 
 
 def conjugate_residuals(
@@ -69,31 +77,37 @@ def conjugate_residuals(
         limit: Above this relative residual, the result is NaN.
     """
 
-    def extend(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        solution, residual, directions, images, count = carry
-        direction = residual
-        image = apply(residual)
+    def extend(search: _Residuals) -> _Residuals:
+        direction = search.residual
+        image = apply(direction)
         for _ in range(min(memory, 2)):
-            overlaps = jnp.tensordot(images, image, image.ndim, precision="highest")
-            direction -= jnp.tensordot(overlaps, directions, 1, precision="highest")
-            image -= jnp.tensordot(overlaps, images, 1, precision="highest")
+            overlaps = jnp.tensordot(search.images, image, image.ndim, precision="highest")
+            direction -= contract("m,m...->...", overlaps, search.directions)
+            image -= contract("m,m...->...", overlaps, search.images)
         scale = lax.rsqrt((image * image).sum() + 1e-36)
-        direction = scale * direction
-        image = scale * image
-        length = (image * residual).sum()
-        history = directions.at[count % memory].set(direction), images.at[count % memory].set(image)
-        return solution + length * direction, residual - length * image, *history, count + 1
+        direction *= scale
+        image *= scale
+        length = (image * search.residual).sum()
+        oldest = search.steps % memory
+        return _Residuals(
+            solution=search.solution + length * direction,
+            residual=search.residual - length * image,
+            directions=search.directions.at[oldest].set(direction),
+            images=search.images.at[oldest].set(image),
+            steps=search.steps + 1,
+        )
 
-    def going(carry: tuple[Array, ...]) -> Array:
-        return (jnp.linalg.norm(carry[1]) > aim * norm) & (carry[-1] < steps)
+    def going(search: _Residuals) -> Array:
+        return (jnp.linalg.norm(search.residual) > aim * norm) & (search.steps < steps)
 
     # At unit size, squares neither underflow nor overflow.
-    size = jnp.abs(target).max(initial=jnp.finfo(target.dtype).tiny)
-    target, empty = target / size, jnp.zeros((memory, *target.shape), target.dtype)
+    size = abs(target).max(initial=jnp.finfo(target.dtype).tiny)
+    target = target / size
     norm = jnp.linalg.norm(target)
-    start: tuple[Array, ...] = jnp.zeros_like(target), target, empty, empty, jnp.int32(0)
-    found = lax.while_loop(going, extend, start)[0]
-    return jnp.where(jnp.linalg.norm(apply(found) - target) <= limit * norm, size * found, jnp.nan)
+    empty = jnp.zeros((memory, *target.shape), target.dtype)
+    start = _Residuals(solution=empty[0], residual=target, directions=empty, images=empty, steps=jnp.int32(0))
+    solution = lax.while_loop(going, extend, start).solution
+    return jnp.where(jnp.linalg.norm(apply(solution) - target) <= limit * norm, size * solution, jnp.nan)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

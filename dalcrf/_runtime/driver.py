@@ -1,21 +1,36 @@
-"""The one loop that runs every solver: a chunk of steps, a certificate, a verdict."""
+"""The one loop that runs every solver: a chunk of steps, a certificate, a verdict. Also what a solver is."""
 
+import enum
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import divide, namespace
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Seed, Tensor
+from dalcrf._data.shapes import (
+    Count,
+    Flag,
+    Labels,
+    Mask,
+    Pytree,
+    Scalar,
+    Seed,
+    Tensor,
+    divide,
+    namespace,
+    public,
+)
 from dalcrf._kernels.platforms import compiled
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.certificate import Audit, Certificate
-from dalcrf._runtime.loops import freeze, repeat, unless_batched
-from dalcrf._runtime.solver import RUNNING, AnySolver, Status
+from dalcrf._runtime.tracing import freeze, repeat, unless_batched
+
+RUNNING = -1
+
+Problem = TypeVar("Problem")
+State = TypeVar("State")
 
 CHUNK = 10
 """The most multiplier steps between two certificates. Each multiple of it gets one, and a row of history."""
@@ -28,7 +43,96 @@ _SLOW = 30  # The steps after which a goal's `leniency` applies.
 _IDLE = 100  # A solver that may be enlarged is, if its gap has not halved for so many steps.
 
 _CAUTION = 1.3  # Gaps fall ever more slowly, so the steps that a trend predicts are stretched by this.
-HISTORY = ("primal", "dual", "gap", "residual", "violation", "inner_gap")
+_HISTORY = "primal", "dual", "gap", "residual", "violation", "inner_gap"
+
+
+@public()
+class Status(enum.IntEnum):
+    """Why a solve stopped. It equals its integer code, which is what a traced result holds, and its text.
+
+    A status hashes as its integer, so to look one up in a set or dict of texts, use `str(status)`.
+
+    Example:
+        >>> str(Status.OUT_OF_EPOCHS), Status.CONVERGED == "converged"
+        ('out of epochs', True)
+        >>> str(Status.CONVERGED) in {"converged", "stalled"}
+        True
+    """
+
+    CONVERGED = 0
+    OUT_OF_EPOCHS = 1
+    STALLED = 2
+    NON_FINITE = 3
+    INFEASIBLE = 4
+    INVALID = 5
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("non_", "non-").replace("_", " ")
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == other if isinstance(other, str) else int(self).__eq__(other)
+
+    __ne__ = object.__ne__  # This negates `__eq__`, which that of `int` does not.
+
+    __hash__ = int.__hash__
+
+
+class Solver(Pytree, Generic[Problem, State]):
+    """Steps on a problem and a state of its own kinds. It must define `step` and `certify`."""
+
+    first_rate = 0.5  # The guess, before any is measured, at how much a step lowers the logarithm of the gap.
+    certificate_cost = 3  # An extra certificate must promise to save this many steps.
+
+    @property
+    def passes(self) -> float:
+        """The epochs that one `step` takes."""
+        return 1
+
+    def opening(self) -> Count:
+        """Return the number of steps to take before the first certificate."""
+        return np.int32(0)
+
+    def step(self, problem: Problem, state: State, seed: Seed) -> State:
+        """Take one outer step."""
+        raise NotImplementedError
+
+    def certify(self, problem: Problem, state: State) -> Audit:
+        """Bound the optimum, trusting nothing about the state."""
+        raise NotImplementedError
+
+    def review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
+        """Adopt the weights that the certificate is about, and learn from it, after `steps` steps in all."""
+        return state
+
+    def chunk(self, problem: Problem, state: State, steps: Callable[[Problem, State], State]) -> State:
+        """Take the `steps` between two certificates."""
+        return steps(problem, state)
+
+    def pause(self, steps: Count, ahead: Count) -> Count:
+        """Say how many of the steps `ahead` to take before the next certificate."""
+        return ahead
+
+    def saturated(self, problem: Problem, state: State, audit: Audit, steps: Count) -> Flag:
+        """Say whether the gap cannot fall much more in the room that the state has."""
+        return False
+
+    def enlarged(self, problem: Problem) -> "Solver[Problem, State] | None":
+        """Return the solver that takes over from a saturated one, if any may."""
+        return None
+
+    def adopt(self, problem: Problem, state: State) -> State:
+        """Take over the state of the solver that this one was `enlarged` from."""
+        return state
+
+    def brief(self, problem: Problem) -> bool:
+        """Say whether a solve takes a small part of the time that compiling it does."""
+        return False
+
+
+AnySolver = Solver[Any, Any]
 
 
 class Goal(NamedTuple):
@@ -54,13 +158,25 @@ class Goal(NamedTuple):
     seed: Seed
     leniency: Scalar | float = 1.0
 
+    def allowed_gaps(self, certificate: Certificate, steps: Count) -> Tensor:
+        """Return the largest gap, or gap of each component, that meets the goal after so many steps."""
+        xp = namespace(certificate, steps)
+        absolute = xp.where(steps < _SLOW, self.absolute, self.leniency * self.absolute)
+        allowed = self.relative * (certificate.dual + certificate.gap) + absolute
+        # Where the precision leaves room for it, the bounds meet the tolerance after their own rounding too.
+        rounding = certificate.primal - certificate.dual - certificate.gap
+        return allowed * (1 - xp.minimum(divide(rounding, allowed.sum()), 0.5))
+
 
 class Run(NamedTuple):
     """A solve in progress. The certificate is always that of the state.
 
-    `best_gap` and `best_step` note the last time that the gap fell by each of `_FALLS`. `ahead` is how
-    many steps to take before the next certificate, and `saturated` whether the solver needs more slots.
-    `infeasible` marks the components whose bound has fallen below their floor. The others are still solved.
+    Attributes:
+        best_gap: The gap when it last fell by a hundredth, and when it last halved.
+        best_step: The steps at which it did.
+        ahead: How many steps to take before the next certificate.
+        infeasible: Marks the components whose bound is below their floor. The others are still solved.
+        saturated: Whether the solver needs more slots.
     """
 
     state: Any
@@ -85,7 +201,7 @@ class Run(NamedTuple):
 History = dict[str, Tensor]
 
 
-def begin(solver: AnySolver, state: Any, goal: Goal) -> Run:
+def _begin(solver: AnySolver, state: Any, goal: Goal) -> Run:
     """Wrap a state that has no certificate yet. The first `advance` gives it one."""
     unknown: Scalar = np.array(np.inf, goal.relative.dtype)
     return Run(
@@ -103,17 +219,17 @@ def begin(solver: AnySolver, state: Any, goal: Goal) -> Run:
 def advance(problem: Any, solver: AnySolver, goal: Goal, run: Run, first: Count, count: Count) -> Run:
     """Take steps `first` to `first + count`, at most `CHUNK` of them, then certify and judge the result."""
 
-    def step(problem: Any, state: Any, index: Array) -> tuple[Any, None]:
-        # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
-        turns = (index < first + count).astype(np.int32)
-        seed = goal.seed ^ scramble(index)
-        return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, seed), state), None
-
     def steps(problem: Any, state: Any) -> Any:
-        return lax.scan(partial(step, problem), state, first + jnp.arange(CHUNK, dtype=np.int32))[0]
+        def step(state: Any, index: Array) -> tuple[Any, None]:
+            # A scan cannot stop early, and `lax.cond` would copy the tables. A loop of 0 or 1 turns does not.
+            turns = (index < first + count).astype(np.int32)
+            seed = goal.seed ^ scramble(index)
+            return lax.fori_loop(0, turns, lambda _, state: solver.step(problem, state, seed), state), None
+
+        return lax.scan(step, state, first + jnp.arange(CHUNK, dtype=np.int32))[0]
 
     state = solver.chunk(problem, run.state, steps)
-    return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
+    return _judge(problem, solver, goal, run._replace(state=state, steps=first + count), count)
 
 
 @np.errstate(all="ignore")
@@ -124,54 +240,56 @@ def advance_in_numpy(
     state = run.state
     for index in range(first, first + count):
         state = solver.step(problem, state, goal.seed ^ scramble(np.array([index])))
-    return _conclude(problem, solver, goal, run._replace(state=state, steps=first + count), count)
+    return _judge(problem, solver, goal, run._replace(state=state, steps=first + count), count)
 
 
-def _conclude(problem: Any, solver: AnySolver, goal: Goal, run: Run, count: Count) -> Run:
-    audit = solver.certify(problem, run.state)
-    state = solver.review(problem, run.state, audit, run.steps)
-    saturated = namespace(run.steps).asarray(solver.saturated(problem, run.state, audit, run.steps))
-    run = _judge(solver, goal, run._replace(state=state), audit, count)
-    return run._replace(ahead=solver.pause(run.steps, run.ahead), saturated=saturated)
-
-
-def _judge(solver: AnySolver, goal: Goal, run: Run, audit: Audit, count: Count) -> Run:
+def _judge(problem: Any, solver: AnySolver, goal: Goal, run: Run, count: Count) -> Run:
     """Give a run its new certificate, `count` steps after its last, and decide whether it goes on."""
-    xp = namespace(audit, run.steps)
-    certificate = audit.certificate
     steps = run.steps
-    absolute = xp.where(steps < _SLOW, goal.absolute, goal.leniency * goal.absolute)
+    audit = solver.certify(problem, run.state)
+    certificate = audit.certificate
     gap = certificate.gap
-    allowed = goal.relative * (certificate.dual + certificate.gap) + absolute
-    # Where the precision leaves room for it, the bounds meet the tolerance after their own rounding too.
-    rounding = certificate.primal - certificate.dual - gap
-    allowed = allowed * (1 - xp.minimum(divide(rounding, allowed.sum()), 0.5))
+    xp = namespace(audit, steps)
+
+    # The goal concerns the components that may be feasible.
     infeasible = run.infeasible | (audit.primals < goal.floor) if goal.floor.ndim else run.infeasible
-    gaps, unrepaired = (xp.where(infeasible, 0, own) for own in (audit.gaps, audit.unrepaired))
-    met = (gaps <= allowed).all() & (unrepaired.max() <= goal.residual)
+    gaps = xp.where(infeasible, 0, audit.gaps)
+    unrepaired = xp.where(infeasible, 0, audit.unrepaired).max()
+    allowed = goal.allowed_gaps(certificate, steps)
+    met = (gaps <= allowed).all() & (unrepaired <= goal.residual)
 
     # Components that have met their goal must not hide one that is still on its way.
     unmet = xp.where(gaps > allowed, gaps, 0).sum()
-    unmet = xp.where(unmet > 0, unmet, xp.where(infeasible.any(), 0, gap) + unrepaired.max())
+    unmet = xp.where(unmet > 0, unmet, xp.where(infeasible.any(), 0, gap) + unrepaired)
     improved = unmet < _FALLS.astype(gap.dtype) * run.best_gap
-    best_gap = xp.where(improved, unmet, run.best_gap)
     best_step = xp.where(improved, steps, run.best_step)
-    stuck = steps - best_step > xp.maximum(_PATIENCE, best_step)
+    not_falling, not_halving = steps - best_step > xp.maximum(_PATIENCE, best_step)
     spent = steps >= goal.max_steps
-    verdicts = [
+
+    verdicts = [  # The first that holds is the status.
         (goal.verdict != RUNNING, goal.verdict),
         (~xp.isfinite(gap + certificate.primal), Status.NON_FINITE),
-        (infeasible.any() & (met | stuck[0] | spent), Status.INFEASIBLE),
+        (infeasible.any() & (met | not_falling | spent), Status.INFEASIBLE),
         (met & (gap <= allowed.sum()), Status.CONVERGED),
-        (stuck[0] | (stuck[1] & spent), Status.STALLED),
+        (not_falling | (not_halving & spent), Status.STALLED),
         (spent, Status.OUT_OF_EPOCHS),
     ]
     status = xp.int32(RUNNING)
     for holds, verdict in reversed(verdicts):
         status = xp.where(holds, xp.int32(verdict), status)
+
     excess = xp.where(gaps > 0, gaps / allowed, 0).max()
-    ahead = steps_ahead(solver, steps, count, run.certificate.gap / gap, excess)
-    return Run(run.state, certificate, steps, status, best_gap, best_step, ahead, infeasible)
+    return Run(
+        state=solver.review(problem, run.state, audit, steps),
+        certificate=certificate,
+        steps=steps,
+        status=status,
+        best_gap=xp.where(improved, unmet, run.best_gap),
+        best_step=best_step,
+        ahead=solver.pause(steps, steps_ahead(solver, steps, count, run.certificate.gap / gap, excess)),
+        infeasible=infeasible,
+        saturated=xp.asarray(solver.saturated(problem, run.state, audit, steps)),
+    )
 
 
 def steps_ahead(solver: AnySolver, steps: Count, count: Count, fall: Scalar, excess: Scalar) -> Array:
@@ -194,13 +312,8 @@ def steps_ahead(solver: AnySolver, steps: Count, count: Count, fall: Scalar, exc
 
 def compiled_advance(problem: Any, solver: AnySolver, *arguments: object) -> Run:
     """Run `advance` from the host. It overwrites the run's state."""
-    return compiled(advance, blockwise=True, brief=solver.brief(problem), donate=(3,))(
-        problem, solver, *arguments
-    )
-
-
-def _compiled_call(function: Callable[..., Any], *arguments: object) -> Any:
-    return compiled(function)(*arguments)
+    program = compiled(advance, blockwise=True, brief=solver.brief(problem), donate=(3,))
+    return program(problem, solver, *arguments)
 
 
 def _adopt(problem: Any, solver: AnySolver, state: Any) -> Any:
@@ -215,25 +328,32 @@ def solve_on_host(
     *,
     watch: Callable[[Run], bool] = lambda run: False,
     advance: Callable[..., Run] = compiled_advance,
-    call: Callable[..., Any] = _compiled_call,
+    call: Callable[..., Any],
 ) -> tuple[Run, History]:
-    """Solve chunk by chunk, using up `state`. `watch` sees each run, and returns True to stop."""
-    run = begin(solver, state, goal)
+    """Solve chunk by chunk, using up `state`.
+
+    Args:
+        watch: Sees each run, and returns True to stop.
+        advance: Takes the steps of one chunk.
+        call: Runs a function of the problem, a solver and a state where they lie.
+    """
+    run = _begin(solver, state, goal)
     rows = {}
     while True:
         count = np.int32(min(run.ahead, goal.max_steps - run.steps))
         run = advance(problem, solver, goal, run, run.steps, count)
         # As NumPy values these compile nothing when used, and match those that `advance` was compiled for.
-        run = Run(run.state, *jax.tree.map(np.array, run[1:]))
+        run = jax.tree.map(np.array, run._replace(state=None))._replace(state=run.state)
         rows[int(_row_number(run.steps))] = _row(run)
         if watch(run) or run.status != RUNNING:
             return run, jax.tree.map(lambda *column: np.stack(column), *rows.values())
         idle = run.steps - run.best_step[1] >= _IDLE
-        if (run.saturated or idle) and (larger := solver.enlarged(problem)):
-            state = call(_adopt, problem, larger, run.state)
-            since = np.full(2, run.steps)
+        larger = solver.enlarged(problem) if run.saturated or idle else None
+        if larger is not None:
             solver = larger
-            run = run._replace(state=state, best_step=since)
+            run = run._replace(
+                state=call(_adopt, problem, solver, run.state), best_step=np.full(2, run.steps)
+            )
 
 
 def solve_in_trace(
@@ -254,7 +374,7 @@ def solve_in_trace(
             written = jax.tree.map(lambda column, x: column.at[index].set(x, mode="drop"), history, _row(new))
         return *freeze(run.status != RUNNING, (run, history), (new, written)), first + count
 
-    run = begin(solver, state, goal)
+    run = _begin(solver, state, goal)
     opening = solver.opening()
     start = run, jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), _row(run)), np.int32(-1)
     return repeat(lambda carry: carry[0].status == RUNNING, chunk, start)[:2]
@@ -265,6 +385,4 @@ def _row_number(steps: Count) -> Count:
 
 
 def _row(run: Run) -> History:
-    return {"epoch": run.steps, "valid": np.True_} | {
-        name: getattr(run.certificate, name) for name in HISTORY
-    }
+    return dict({name: getattr(run.certificate, name) for name in _HISTORY}, epoch=run.steps, valid=np.True_)

@@ -1,36 +1,145 @@
-"""What `fit` and `infer` ask of an engine and of a learner. `_api.engines` picks them."""
+"""What `infer` asks of an engine, and the backend on which the engine runs: the host or a trace.
+
+A call chooses its backend once, with `backend_for`. `_api.engines` picks the engine.
+"""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import Count, Labels, Mask, PerClique, Scalar, Seed, Tensor, Weights
-from dalcrf._kernels.platforms import runs_on_accelerator
-from dalcrf._planning.blocks import Snapshot
+from dalcrf._data.shapes import (
+    Count,
+    Flag,
+    Labels,
+    Mask,
+    Namespace,
+    PerClique,
+    Pytree,
+    Scalar,
+    Seed,
+    Tensor,
+    Tree,
+    is_traced,
+    static,
+)
+from dalcrf._kernels.platforms import compiled
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import Backend
-from dalcrf._runtime.driver import Goal, Run
-from dalcrf._runtime.placement import Placement
-from dalcrf._runtime.solver import RUNNING, AnySolver, Status
+from dalcrf._runtime.derivatives import diagnostic
+from dalcrf._runtime.driver import RUNNING, Goal, Run, Status, solve_in_trace, solve_on_host
+from dalcrf._runtime.tracing import as_on_one_device, call_back, freeze, repeat
+
+_FOLDED = 10_000  # XLA may fold the constants of a problem whose arrays have at most so many entries.
 
 
-class Start(NamedTuple):
-    """A fit that is ready for the driver.
+class Host:
+    """Prepares with NumPy, and calls compiled programs one after another. Nothing has a derivative.
 
     Attributes:
-        snapshot: Gives what a result or a checkpoint keeps of one of the solver's states.
-        advance: Runs `driver.advance` from the host, or the same steps in NumPy.
+        xp: `numpy` or `jax.numpy`, for the work between compiled calls.
+        bucketed: Whether sizes are padded to one of a few, so that problems share compiled programs.
     """
 
-    solver: AnySolver
-    problem: Any
-    state: Any
-    snapshot: Callable[[Any], Snapshot]
-    advance: Callable[..., Run]
+    xp: Namespace = np
+    bucketed = True
+
+    def enter(self, function: Callable[..., Tree], *arguments: object, **static: object) -> Tree:
+        """Return `function(self, *arguments, **static)`, with its arrays on the device."""
+        return self.put(function(self, *arguments, **static))
+
+    def prepare(self, function: Callable[..., Tree], *arguments: object) -> Tree:
+        """Return `function(self, *arguments)`. Even in a trace, the arguments that are concrete stay so."""
+        return function(self, *arguments)
+
+    def put(self, tree: Tree) -> Tree:
+        """Move arrays to the device."""
+        return jax.device_put(tree)
+
+    def call(self, function: Callable[..., Tree], *arguments: object) -> Tree:
+        """Run a pure function, compiled."""
+        return compiled(function)(*arguments)
+
+    def update(self, function: Callable[..., Tree], state: object, *arguments: object) -> Tree:
+        """Run a loop of small steps, compiled. It uses up `state`, whose memory its results take."""
+        return compiled(function, blockwise=True, donate=(0,))(state, *arguments)
+
+    def in_numpy(self, function: Callable[..., Tree], state: Tree, *arguments: object) -> Tree:
+        """Run a function that only NumPy can, and that returns a new `state`. A trace calls back for it."""
+        return function(state, *arguments)
+
+    def solve(self, *arguments: Any) -> Run:
+        """Run the driver on a problem, a solver, a goal and a state, which it uses up."""
+        return solve_on_host(*arguments, call=self.call)[0]
+
+    def repeat(self, going: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree) -> Tree:
+        """Apply `body` while `going`. Under `vmap`, it must `freeze` what a finished member should keep."""
+        while going(carry):
+            carry = body(carry)
+        return carry
+
+    def freeze(self, done: Flag, old: Tree, new: Tree) -> Tree:
+        """Return `old` for the members of a batch that are done, and otherwise `new`."""
+        return new
+
+    def positions(self, wanted: Mask) -> Tensor:
+        """Return increasing indices that include the wanted ones, and where shapes are free, no others."""
+        return np.flatnonzero(wanted)
+
+    def diagnostic(self, outputs: Tree, inputs: object) -> Tree:
+        """Return outputs that have no derivative in these inputs."""
+        return outputs
+
+
+class Trace:
+    """Stages everything into the caller's program, and attaches derivatives. The methods are `Host`'s."""
+
+    xp: Namespace = jnp
+    bucketed = False
+    repeat = staticmethod(repeat)
+    freeze = staticmethod(freeze)
+    diagnostic = staticmethod(diagnostic)
+    in_numpy = staticmethod(call_back)
+
+    def enter(self, function: Callable[..., Tree], *arguments: object, **static: object) -> Tree:
+        return as_on_one_device(_staged(function, *static.items()), *arguments)
+
+    def prepare(self, function: Callable[..., Tree], *arguments: object) -> Tree:
+        return as_on_one_device(functools.partial(function, self), *arguments)
+
+    def put(self, tree: Tree) -> Tree:
+        # XLA would otherwise work out what follows from constant arrays, which can take minutes.
+        large = any(np.size(array) > _FOLDED for array in jax.tree.leaves(tree))
+        return jax.lax.optimization_barrier(tree) if large else tree
+
+    def call(self, function: Callable[..., Tree], *arguments: object) -> Tree:
+        return jax.jit(function)(*arguments)
+
+    update = call
+
+    def solve(self, *arguments: Any) -> Run:
+        return solve_in_trace(*arguments)[0]
+
+    def positions(self, wanted: Mask) -> Tensor:
+        return np.arange(len(wanted))
+
+
+Backend = Host | Trace
+HOST = Host()
+TRACE = Trace()
+
+
+def backend_for(*arguments: object) -> Backend:
+    """Choose `TRACE` if an operation on these arguments would give tracers, as any does under `jit`."""
+    return TRACE if is_traced(arguments) or is_traced(jax.device_put(0)) else HOST
+
+
+@functools.cache
+def _staged(function: Callable[..., Tree], *static: tuple[str, object]) -> Callable[..., Tree]:
+    return jax.jit(functools.partial(function, TRACE, **dict(static)))
 
 
 class Multipliers(NamedTuple):
@@ -116,37 +225,4 @@ class Engine(Pytree):
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         """Maximise ⟨θ, μ⟩ + h(μ)."""
-        raise NotImplementedError
-
-
-class Learner(Pytree):
-    """Starts a fit, and differentiates its optimum."""
-
-    whitens = True  # Whether dense features are rotated before it starts.
-
-    @property
-    def passes(self) -> float:
-        """The epochs in one step."""
-        return 1
-
-    def platforms(self, task: Task) -> tuple[bool, ...]:
-        """Say of each form that a traced solve takes whether it is for an accelerator."""
-        return (runs_on_accelerator(),)
-
-    def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
-        """Prepare a fit that holds so many `copies` of its state, as `Engine.plan_inference` does."""
-        raise NotImplementedError
-
-    def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
-        """Put a whitened task and its first state on the devices."""
-        raise NotImplementedError
-
-    def optimum(
-        self, task: Task, state: Any, snapshot: Snapshot, bounds: Array, spare_epochs: Count
-    ) -> tuple[Array, Weights]:
-        """Give a traced fit's bounds, and its snapshot's weights, the derivatives of the exact optimum.
-
-        With several `platforms`, whose states differ in shape, `state` is None. The derivatives may take
-        the `spare_epochs` to come closer to the optimum.
-        """
         raise NotImplementedError

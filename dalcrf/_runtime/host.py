@@ -7,16 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import jax
 from threadpoolctl import ThreadpoolController
 
-from dalcrf._data.entry import usual_settings
-from dalcrf._data.memory import current_device
+from dalcrf._data.environment import current_device, usual_settings
+from dalcrf._data.shapes import Tree
 from dalcrf._runtime.driver import Run
-
-Result = TypeVar("Result")
 
 _pools = functools.cache(ThreadpoolController)
 _limiting = threading.Lock()
@@ -44,7 +41,7 @@ def progress_bar(wanted: bool | None, max_epochs: int, passes: float) -> Iterato
 
 
 def is_shown(wanted: bool | None) -> bool:
-    """Say whether to show a bar. The default is to on a terminal or in a notebook."""
+    """Say whether to show a bar. By default there is one on a terminal or in a notebook."""
     if wanted is None:
         return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return wanted
@@ -86,11 +83,11 @@ def one_blas_thread() -> Iterator[None]:
         _limiting.release()
 
 
-def side_by_side(first: Callable[[], Result], second: Callable[[], Result]) -> tuple[Result, Result]:
+def side_by_side(first: Callable[[], Tree], second: Callable[[], Tree]) -> tuple[Tree, Tree]:
     """Run two solves at once. Each of them keeps to one core, and lets go of Python's lock."""
     device = current_device()
 
-    def in_other_thread() -> Result:
+    def in_other_thread() -> Tree:
         with jax.default_device(device), usual_settings():
             return second()
 

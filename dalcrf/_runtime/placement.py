@@ -1,27 +1,27 @@
-"""Where a fit runs: on one device, or with whole examples on each device of a mesh."""
+"""Where a fit runs, on one device or with whole examples on each of a mesh, and what it asks of a learner."""
 
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dalcrf._data.notices import for_caller
-from dalcrf._data.shapes import Count, Tensor, Weights
+from dalcrf._data.environment import for_caller
+from dalcrf._data.shapes import Count, Pytree, Tensor, Tree, Weights
 from dalcrf._data.sparse import Rows, SparseRows, without_overflow
 from dalcrf._kernels.platforms import compiled, runs_on_accelerator
 from dalcrf._planning.blocks import Snapshot
 from dalcrf._planning.task import Task
-from dalcrf._runtime import driver
-from dalcrf._runtime.backends import Backend
-from dalcrf._runtime.solver import AnySolver
+from dalcrf._runtime.driver import AnySolver, Run, advance, compiled_advance
+from dalcrf._runtime.engine import Backend
 
-Tree = TypeVar("Tree")
 _AXIS = "examples"
-_SPLIT, _SHARED = PartitionSpec(_AXIS), PartitionSpec()
+_SPLIT = PartitionSpec(_AXIS)
+_SHARED = PartitionSpec()
 
 
 class Placement:
@@ -37,15 +37,16 @@ class Placement:
         processes: How many take part.
     """
 
+    mesh: Mesh | None = None
+    axis: str | None = None
+    devices = 1
+    processes = 1
+
     def __init__(
         self, backend: Backend, mesh: Mesh | None = None, *, accelerator: bool | None = None
     ) -> None:
         self.accelerator = runs_on_accelerator() if accelerator is None else accelerator
         self.backend = backend
-        self.mesh = mesh
-        self.axis = None
-        self.devices = 1
-        self.processes = 1
         if mesh is None:
             return
         if not isinstance(mesh, Mesh):
@@ -68,11 +69,11 @@ class Placement:
         stacked = multihost_utils.process_allgather(np.frombuffer(value.tobytes(), np.uint8))
         return np.array(stacked).view(value.dtype).reshape(self.processes, *value.shape)
 
-    def add_up(self, partial: Tree) -> Tree:
+    def add_up(self, summands: Tree) -> Tree:
         """Sum over the processes."""
         if self.processes == 1:
-            return partial
-        return jax.tree.map(lambda part: self.gather(np.array(part)).sum(0), partial)
+            return summands
+        return jax.tree.map(lambda summand: self.gather(np.array(summand)).sum(0), summands)
 
     def largest(self, numbers: Tensor) -> Any:
         """Take the largest of each integer over the processes, which must all run one program."""
@@ -82,8 +83,9 @@ class Placement:
         """On a mesh, pad sparse rows to the longest in any process."""
 
         def widened(features: Rows) -> Rows:
-            if not isinstance(features := without_overflow(features), SparseRows):
+            if not isinstance(features, SparseRows):
                 return features
+            features = without_overflow(features)
             return features.widened(self.largest(features.values.shape[1]))
 
         if self.mesh is None:
@@ -102,9 +104,9 @@ class Placement:
         if (mesh := self.mesh) is None:
             return self.backend.put(shares[0])
 
-        def assemble(*parts: Tensor) -> jax.Array:
-            placed = jax.device_put([np.asarray(part)[None] for part in parts], list(mesh.local_devices))
-            shape = mesh.size, *np.shape(parts[0])
+        def assemble(*arrays: Tensor) -> jax.Array:
+            placed = jax.device_put([np.asarray(array)[None] for array in arrays], list(mesh.local_devices))
+            shape = mesh.size, *np.shape(arrays[0])
             return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _SPLIT), placed)
 
         return jax.tree.map(assemble, *shares)
@@ -115,20 +117,24 @@ class Placement:
             return tree
         device = self.mesh.local_devices[index]
 
-        def held(array: jax.Array) -> np.ndarray:
+        def on_device(array: jax.Array) -> np.ndarray:
             return next(np.asarray(s.data)[0] for s in array.addressable_shards if s.device == device)
 
-        return jax.tree.map(held, tree)
+        return jax.tree.map(on_device, tree)
 
     def call(self, function: Callable[..., Tree], problem: Any, solver: AnySolver, state: Any) -> Tree:
         """Make a solver's state on each device."""
         if self.mesh is None:
             return self.backend.call(function, problem, solver, state)
-        return _state_program(self.mesh, function)(problem, solver, state)
+        return _on_mesh(self.mesh, function, (_SPLIT, _SHARED, _SPLIT), _SPLIT)(problem, solver, state)
 
-    def advance(self, *arguments: Any) -> driver.Run:
+    def advance(self, *arguments: Any) -> Run:
         """Run `driver.advance` from the host."""
-        return (driver.compiled_advance if self.mesh is None else _advance_program(self.mesh))(*arguments)
+        if self.mesh is None:
+            return compiled_advance(*arguments)
+        run = Run._make([_SHARED] * len(Run._fields))._replace(state=_SPLIT)
+        inputs = _SPLIT, _SHARED, _SHARED, run, _SHARED, _SHARED
+        return _on_mesh(self.mesh, advance, inputs, run, blockwise=True, donate=(3,))(*arguments)
 
 
 def mesh_advice() -> str:
@@ -142,31 +148,69 @@ def outside_any_mesh() -> AbstractContextManager[object]:
 
 
 @functools.cache
-def _state_program(mesh: Mesh, function: Callable[..., Tree]) -> Callable[..., Tree]:
-    def start(problem: Any, solver: AnySolver, state: Any) -> Tree:
-        return _stacked(function(_own(problem), solver, _own(state)))
+def _on_mesh(
+    mesh: Mesh, function: Callable[..., Tree], inputs: tuple, outputs: Any, **options: Any
+) -> Callable[..., Tree]:
+    """Compile a function for each device. It sees the arrays that are `_SPLIT` without their first axis."""
 
-    specs = _SPLIT, _SHARED, _SPLIT
-    return compiled(jax.shard_map(start, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False))
+    def indexed(specs: Any, trees: Any, index: int | None) -> Any:
+        def one(spec: PartitionSpec, tree: Any) -> Any:
+            return jax.tree.map(lambda array: array[index], tree) if spec == _SPLIT else tree
 
+        return jax.tree.map(one, specs, trees)
 
-@functools.cache
-def _advance_program(mesh: Mesh) -> Callable[..., driver.Run]:
-    def advance(
-        problem: Any, solver: AnySolver, goal: driver.Goal, run: driver.Run, *steps: Count
-    ) -> driver.Run:
-        run = driver.advance(_own(problem), solver, goal, run._replace(state=_own(run.state)), *steps)
-        return run._replace(state=_stacked(run.state))
+    @functools.wraps(function)
+    def on_device(*arguments: object) -> Tree:
+        return indexed(outputs, function(*indexed(inputs, arguments, 0)), None)
 
-    runs = driver.Run._make([_SPLIT] + [_SHARED] * (len(driver.Run._fields) - 1))
-    specs = _SPLIT, _SHARED, _SHARED, runs, _SHARED, _SHARED
-    on_mesh = jax.shard_map(advance, mesh=mesh, in_specs=specs, out_specs=runs, check_vma=False)
-    return compiled(on_mesh, blockwise=True, donate=(3,))
+    return compiled(
+        jax.shard_map(on_device, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False), **options
+    )
 
 
-def _own(tree: Tree) -> Tree:
-    return jax.tree.map(lambda array: array[0], tree)
+class Start(NamedTuple):
+    """A fit that is ready for the driver.
+
+    Attributes:
+        snapshot: Gives what a result or a checkpoint keeps of one of the solver's states.
+        advance: Runs `driver.advance` from the host, or the same steps in NumPy.
+    """
+
+    solver: AnySolver
+    problem: Any
+    state: Any
+    snapshot: Callable[[Any], Snapshot]
+    advance: Callable[..., Run]
 
 
-def _stacked(tree: Tree) -> Tree:
-    return jax.tree.map(lambda array: array[None], tree)
+class Learner(Pytree):
+    """Starts a fit, and differentiates its optimum."""
+
+    whitens = True  # Whether dense features are rotated before it starts.
+
+    @property
+    def passes(self) -> float:
+        """The epochs in one step."""
+        return 1
+
+    def platforms(self, task: Task) -> tuple[bool, ...]:
+        """Say of each form that a traced solve takes whether it is for an accelerator."""
+        return (runs_on_accelerator(),)
+
+    def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
+        """Prepare a fit that holds so many `copies` of its state, as `Engine.plan_inference` does."""
+        raise NotImplementedError
+
+    def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
+        """Put a whitened task and its first state on the devices."""
+        raise NotImplementedError
+
+    def optimum(
+        self, task: Task, state: Any, snapshot: Snapshot, bounds: Array, spare_epochs: Count
+    ) -> tuple[Array, Weights]:
+        """Give a traced fit's bounds, and its snapshot's weights, the derivatives of the exact optimum.
+
+        With several `platforms`, whose states differ in shape, `state` is None. The derivatives may take
+        the `spare_epochs` to come closer to the optimum.
+        """
+        raise NotImplementedError

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from dalcrf._data.pytree import public
+from dalcrf._data.shapes import public
 from dalcrf._storage.text import read_lines
 
 Row = tuple[str, ...]

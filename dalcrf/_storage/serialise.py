@@ -15,7 +15,7 @@ from dalcrf._estimators.certificate import FitCertificate
 from dalcrf._method.entropies import Bethe, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
 
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 _ENTROPIES = (Bethe, Entropy, Exact, Gini, QuadraticTRW, Shannon, Shearer, TreeReweighted)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from jaxtyping import Float, Int
 
+from dalcrf._data.environment import require_memory
 from dalcrf._data.factors import Table, require_table_size
-from dalcrf._data.memory import require_memory
-from dalcrf._data.pytree import public
+from dalcrf._data.shapes import public
 from dalcrf._storage.table_orders import ORDERS, WrittenTable, rearranged
 from dalcrf._storage.text import format_suffix, read_lines
 

@@ -18,17 +18,16 @@ from dalcrf._api.checked_graph import training_set
 from dalcrf._api.checks import Checks
 from dalcrf._api.learning_task import learning_task
 from dalcrf._idal.base import choose_layout
-from dalcrf._kernels.ends import at_ends, edge_marginals, node_rows, node_tables, rows_by_block
 from dalcrf._kernels.platforms import compiled
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks
+from dalcrf._kernels.tables import at_ends, edge_marginals, node_rows, node_tables, rows_by_block
 from dalcrf._method.certificate import Certificate, certify
 from dalcrf._method.lagrangian import dual_terms, reparametrised_scores
 from dalcrf._method.linear_maps import moment_errors, send_to_nodes
 from dalcrf._method.problem import Problem, State
 from dalcrf._planning.blocks import in_blocks
 from dalcrf._planning.whitening import whiten
-from dalcrf._runtime.driver import CHUNK, steps_ahead
-from dalcrf._runtime.solver import Solver
+from dalcrf._runtime.driver import CHUNK, Solver, steps_ahead
 from experiments.common.workloads import Workload
 
 _OPTIMIZER = optax.lbfgs()

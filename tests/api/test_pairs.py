@@ -9,7 +9,7 @@ import pytest
 
 import dalcrf
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.scores import FORBIDDEN
+from dalcrf._data.shapes import FORBIDDEN
 from dalcrf._kernels.sweeps import in_pieces
 from dalcrf.pairs import Linear, Potts, Scaled
 

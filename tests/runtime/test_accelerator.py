@@ -10,7 +10,7 @@ from flax import nnx
 
 import dalcrf
 from dalcrf._kernels import platforms
-from dalcrf._planning.orders import breadth_first
+from dalcrf._planning.orders import breadth_first, colouring
 from experiments.soak import __main__ as soak
 
 
@@ -31,13 +31,14 @@ def test_the_projection_by_sorting(accelerator):
     assert "stablehlo.sort" in jax.jit(dalcrf.ops.project_simplex).lower(points).as_text()
 
 
-def test_traced_edges_get_the_order_of_concrete_ones(accelerator):
-    rng, traced = np.random.default_rng(0), jax.jit(breadth_first, static_argnums=2)
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize("order", [breadth_first, colouring])
+def test_traced_edges_get_the_order_of_concrete_ones(accelerator, monkeypatch, platform, order):
+    monkeypatch.setattr(platforms, "_CPU", platform)
+    rng, traced = np.random.default_rng(0), jax.jit(order, static_argnums=2)
     for _ in range(30):
         edges, live = rng.random((25, 16)).argsort(1)[:, :2].astype(np.int32), rng.random(25) < rng.random()
-        np.testing.assert_equal(
-            *map(jax.device_get, (traced(edges, live, 16), breadth_first(edges, live, 16)))
-        )
+        np.testing.assert_equal(*map(jax.device_get, (traced(edges, live, 16), order(edges, live, 16))))
 
 
 @pytest.mark.parametrize(

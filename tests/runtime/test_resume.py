@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import dalcrf
-from dalcrf._runtime import driver
 from tests.api.test_fit import TRIANGLE, TRIANGLE_LABELS
 
 
@@ -22,16 +21,14 @@ def terminal():
 
 
 def test_ctrl_c_hands_over_a_result_that_resumes(terminal, monkeypatch):
-    row = driver._row
-
-    def press_at_epoch_20(run):
-        if run.steps == 20:
+    def press_at_epoch_20(bar, epochs):
+        bar.n += epochs
+        if bar.n == 20:
             signal.raise_signal(signal.SIGINT)
-        return row(run)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="20 epochs") as caught:
-        patch.setattr(driver, "_row", press_at_epoch_20)
-        dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, tolerance=0)
+        patch.setattr("tqdm.tqdm.update", press_at_epoch_20)
+        dalcrf.fit(TRIANGLE, TRIANGLE_LABELS, tolerance=0, progress=True)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
     stopped = caught.value.result

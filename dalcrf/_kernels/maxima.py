@@ -1,4 +1,9 @@
-"""Products of vectors [K, edges] with tables [K, K, edges] of scores, with max or log-sum-exp."""
+"""Hard, soft and sparse maxima over tables: max, log-sum-exp, and the projection onto the simplex.
+
+Products take vectors [K, edges] and tables [K, K, edges] of scores. Exponentials and logarithms get kernels
+of their own: on CPU, XLA does not vectorise a loop in which they are fused with a sum or a broadcast, and
+the loop then runs up to ten times slower.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,15 +13,61 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import constant
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.shapes import EdgeTables, PerClique, Tables, Tensor
-from dalcrf._kernels.fusion import WORTH_A_FENCE, materialised, out_of_place, unfused
+from dalcrf._data.shapes import FORBIDDEN, EdgeTables, PerClique, Tables, constant
 from dalcrf._kernels.platforms import by_platform
-from dalcrf._kernels.tables import largest_along, sums
+from dalcrf._kernels.tables import (
+    WORTH_A_FENCE,
+    apart,
+    largest,
+    largest_along,
+    materialised,
+    out_of_place,
+    positive,
+    scaled,
+    sums,
+    total,
+    totals,
+    unfused,
+)
+
+_UNROLLED = 32  # A sum of at most so many rows is written out, which XLA vectorises best.
 
 _NEGLIGIBLE = -800.0  # Its exponential is 0 in any precision.
 _SAFE = 1e-25  # What underflows is lost in the rounding of a sum this large.
+
+
+def log_alone(array: Array) -> Array:
+    """Return the logarithm."""
+    return unfused(jnp.log(array))
+
+
+def _exp_alone(array: Array) -> Array:
+    """Return the exponential."""
+    return unfused(jnp.exp(array))
+
+
+def softmax_and_logs(scores: Array) -> tuple[Array, Array]:
+    """Return each table's softmax, and its logarithm."""
+    scores = unfused(scores)
+    shifted = scores - materialised(largest(scores))
+    powers = _exp_alone(shifted)
+    mass = total(powers)
+    return scaled(powers, 1 / mass), shifted - materialised(jnp.log(mass))
+
+
+def log_sum_rows(scores: Array) -> Array:
+    """Return log Σ exp along the first axis."""
+    if len(scores) > _UNROLLED:
+        peaks = largest(scores.reshape(len(scores), -1)).reshape(scores.shape[1:])
+        return peaks + jnp.log(sums((_exp_alone(scores - peaks),), 0)[0])
+    scores = unfused(scores)
+    peaks = apart(constant(functools.reduce(lambda a, b: jnp.where(a > b, a, b), list(scores))))
+    return peaks + jnp.log(apart(functools.reduce(jnp.add, (jnp.exp(row - peaks) for row in scores))))
+
+
+def exp_less_tangent(array: Array) -> Array:
+    """Return exp(x) - 1 - x, which is not negative and does not cancel near 0."""
+    return unfused(positive(jnp.expm1(array) - array))
 
 
 def top(scores: Array) -> Array:
@@ -72,7 +123,7 @@ def log_sum_product(vectors: Tables, tables: EdgeTables) -> Tables:
 def potts_product(vectors: Tables, equal: PerClique, unequal: PerClique, *, soft: bool) -> Tables:
     """Return `max_product` or `log_sum_product` for tables with one score on the diagonal and one off it."""
     vectors = materialised(vectors)
-    first, second = top_two(vectors)
+    first, second = _top_two(vectors)
     alone = vectors > second  # The one label, if any, that is higher than all others.
     stay = vectors + equal
     move = jnp.where(alone, second, first) + unequal
@@ -90,7 +141,7 @@ def potts_product(vectors: Tables, equal: PerClique, unequal: PerClique, *, soft
 
 def potts_max_message(vectors: Tables, equal: PerClique, unequal: PerClique) -> tuple[Tables, PerClique]:
     """Return the best `potts_product` of the vectors less their peaks, and the peaks, from one search."""
-    first, second = top_two(vectors)
+    first, second = _top_two(vectors)
     vectors = out_of_place(vectors)
     # XLA may form the vectors twice, and round them differently, so no entry is compared with itself.
     moves = jnp.where(vectors > (first + second) / 2, second, first) + unequal
@@ -132,7 +183,7 @@ def best_at_a_distance(vectors: Tables, weight: PerClique, limit: PerClique) -> 
     return jnp.maximum(best[:, 0], best[::-1, 1])
 
 
-def _shifts(vectors: Tensor, most: int) -> Callable[[int], Tensor]:
+def _shifts(vectors: Array, most: int) -> Callable[[int], Array]:
     """Give a function that moves each entry up by so many labels, and forbids those left empty."""
     widths = [(most, most)] + [(0, 0)] * (vectors.ndim - 1)
     wider = jnp.pad(vectors, widths, constant_values=FORBIDDEN)
@@ -140,11 +191,11 @@ def _shifts(vectors: Tensor, most: int) -> Callable[[int], Tensor]:
     return lambda step: wider[most - step : most - step + len(vectors)]
 
 
-def _exp(scores: Tensor) -> Tensor:
+def _exp(scores: Array) -> Array:
     return jnp.exp(jnp.maximum(scores, _NEGLIGIBLE))
 
 
-def top_two(vectors: Tables) -> tuple[PerClique, PerClique]:
+def _top_two(vectors: Tables) -> tuple[PerClique, PerClique]:
     """Return the `top` entry and the next, which may be equal, from one pass."""
 
     def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -154,3 +205,52 @@ def top_two(vectors: Tables) -> tuple[PerClique, PerClique]:
     return lax.reduce(
         (lax.stop_gradient(vectors), jnp.full_like(vectors, lowest)), (lowest, lowest), merge, (0,)
     )
+
+
+@jax.jit
+def _threshold(points: Array, guess: Array) -> Array:
+    """Find for each table the τ at which max(points - τ, 0) sums to 1.
+
+    Args:
+        points: Tables with the clique axis last.
+        guess: The entries expected to stay positive, at least one per table. A right guess takes two passes.
+    """
+    return by_platform(lambda: _michelot(points, guess), lambda: _by_sorting(points))
+
+
+def _by_sorting(points: Array) -> Array:
+    """The k highest entries give a τ that is too low or exact, for each k."""
+    highest = -jnp.sort(-points.reshape(-1, points.shape[-1]).T, stable=False)
+    return ((highest.cumsum(1) - 1) / jnp.arange(1, highest.shape[1] + 1, dtype=points.dtype)).max(1)
+
+
+def _michelot(points: Array, guess: Array) -> Array:
+    """Any non-empty set of entries gives a τ that is too low or exact, and those above it a better one."""
+
+    def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        level, _ = state
+        # τ never falls, so rounding cannot make the support cycle. A settled support gives the same τ again.
+        better = jnp.fmax(level, _level(points, points > level))
+        return better, sums(((better > level).astype(points.dtype),), 0)[0]
+
+    return lax.while_loop(
+        lambda state: state[1] > 0, improve, (_level(points, guess), jnp.ones((), points.dtype))
+    )[0]
+
+
+def above_threshold(points: Array, guess: Array) -> Array:
+    """Subtract each table's `_threshold`. The positive part of the result is the projection."""
+    return out_of_place(points) - _threshold(points, guess)
+
+
+def project(points: Array) -> Array:
+    """Project each table onto the simplex. This is differentiable, and entries may be -inf."""
+    points = points - largest(points)
+    frozen = lax.stop_gradient(points)
+    support = frozen > _threshold(frozen, frozen > -1)
+    return jnp.where(support, points - _level(points, support), 0).clip(0)
+
+
+def _level(points: Array, support: Array) -> Array:
+    mass, count = totals(jnp.where(support, points, 0), support.astype(points.dtype))
+    return (mass - 1) / count
