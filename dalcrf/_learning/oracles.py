@@ -23,6 +23,7 @@ from dalcrf._data.shapes import (
     cliques_last,
     constant,
     max_normalise,
+    namespace,
 )
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._forests.engine import ForestEngine
@@ -212,7 +213,9 @@ class EngineOracle(Oracle):
     def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
         dtype = self.task.dtype
         request = memory or self.first_memory(0)
-        lowered, peaks = zip(*map(max_normalise, scores), strict=True)
+        # A traced mask leaves its nodes in their planned components, to whose values they must add nothing.
+        nodes = namespace(scores, weights).where(weights[0] > 0, scores[0], 0)
+        lowered, peaks = zip(*map(max_normalise, (nodes, *scores[1:])), strict=True)
         task = self.task.with_cliques(scores=(Tabled(tables.astype(dtype, copy=False)) for tables in lowered))
         task = task.with_cliques(weight=(weight.astype(dtype) for weight in weights))
         backend = backend_for(task)

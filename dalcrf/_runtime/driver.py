@@ -69,15 +69,13 @@ class Status(enum.IntEnum):
     def __str__(self) -> str:
         return self.name.lower().replace("non_", "non-").replace("_", " ")
 
-    def __format__(self, spec: str) -> str:
-        return format(str(self), spec)
-
     def __eq__(self, other: object) -> bool:
         return str(self) == other if isinstance(other, str) else int(self).__eq__(other)
 
     __ne__ = object.__ne__  # This negates `__eq__`, which that of `int` does not.
 
     __hash__ = int.__hash__
+    __format__ = enum.Enum.__format__  # This formats the text, and that of `int` the code.
 
 
 class Solver(Pytree, Generic[Problem, State]):
