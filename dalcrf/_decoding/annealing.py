@@ -7,7 +7,7 @@ from jax import lax
 from dalcrf._data.segments import median_by
 from dalcrf._data.shapes import Count, Labels, Mask, Seed, as_array, pad_rows, surely
 from dalcrf._decoding.moves import move_nodes, spliced
-from dalcrf._kernels.sweeps import scramble
+from dalcrf._kernels.platforms import scramble
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import buckets
 from dalcrf._runtime.engine import Backend

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from dalcrf._data.segments import components, sum_by
 from dalcrf._data.shapes import Count, Flag, Labels, Tensor, finite, namespace
-from dalcrf._kernels.sweeps import scramble
+from dalcrf._kernels.platforms import scramble
 from dalcrf._planning.scores import Scores
 
 _MAX_POLISH = 200

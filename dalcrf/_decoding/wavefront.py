@@ -30,7 +30,7 @@ from dalcrf._data.shapes import (
 )
 from dalcrf._decoding.trws import BeliefWeights, MessageHistory, Passes, moved_on, outgoing
 from dalcrf._kernels.maxima import top
-from dalcrf._kernels.sweeps import in_big_loop
+from dalcrf._kernels.platforms import in_big_loop
 from dalcrf._kernels.tables import first_largest, materialised, out_of_place
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.scores import Scores

@@ -22,7 +22,7 @@ from jax import Array, lax
 from dalcrf._data.shapes import Count, Flag, Scalar, Tensor, Weights, constant
 from dalcrf._idal.response import Change, Linearisation, Point, one_block, reparametrised_tables, respond
 from dalcrf._idal.solver import IDAL, BlockIDAL
-from dalcrf._kernels.sweeps import scramble, take
+from dalcrf._kernels.platforms import scramble, take
 from dalcrf._kernels.tables import node_rows
 from dalcrf._method.lagrangian import dual_terms
 from dalcrf._method.linear_maps import consistency, moment_errors

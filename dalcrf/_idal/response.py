@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dalcrf._data.shapes import AtEnds, Count, Mask, PerClique, Pytree, Tables, Tensor, divide
-from dalcrf._kernels.sweeps import take
+from dalcrf._kernels.platforms import take
 from dalcrf._kernels.tables import at_ends, edge_marginals, largest, scaled, total
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.linear_maps import consistency, moments, send_to_nodes

@@ -25,7 +25,7 @@ from dalcrf._data.shapes import (
     static,
 )
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.sweeps import put, take
+from dalcrf._kernels.platforms import put, take
 from dalcrf._kernels.tables import edge_marginals
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import Objective, augmented_dual_gradient, multiplier_step, sdca_step

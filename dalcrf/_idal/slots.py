@@ -23,8 +23,8 @@ from dalcrf._data.shapes import (
     static,
 )
 from dalcrf._idal.solver import BlockIDAL
+from dalcrf._kernels.platforms import map_blocks, scan_blocks, scramble
 from dalcrf._kernels.slots import leading_labels, pick, place, widen
-from dalcrf._kernels.sweeps import map_blocks, scan_blocks, scramble
 from dalcrf._kernels.tables import at_ends, largest, node_rows, node_tables, rows_by_block, total
 from dalcrf._method.certificate import Audit
 from dalcrf._method.entropy import Entropy

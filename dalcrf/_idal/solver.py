@@ -29,7 +29,7 @@ from dalcrf._idal.counts import CountMemory, count_memory, step_under_counts
 from dalcrf._idal.drift import Drift
 from dalcrf._idal.line_search import SharedWeights, line_search, recentre
 from dalcrf._idal.start import resize
-from dalcrf._kernels.sweeps import map_blocks, sweep, take
+from dalcrf._kernels.platforms import map_blocks, sweep, take
 from dalcrf._kernels.tables import (
     at_ends,
     edge_marginals,

@@ -27,7 +27,7 @@ from dalcrf._data.shapes import (
     take_rows,
 )
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.sweeps import CACHED_ENTRIES, scan_blocks, sweep, take
+from dalcrf._kernels.platforms import CACHED_ENTRIES, scan_blocks, sweep, take
 from dalcrf._learning.host_features import HostFeatures, design_matrix
 from dalcrf._learning.oracles import Oracle
 from dalcrf._learning.packing import Packing

@@ -14,8 +14,7 @@ from jax import Array, lax
 
 from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scalar, Tables, constant
 from dalcrf._kernels.maxima import softmax_and_logs
-from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
-from dalcrf._kernels.sweeps import in_pieces, window
+from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, in_pieces, runs_on_accelerator, window
 from dalcrf._kernels.tables import (
     add_in_lanes,
     first_largest,

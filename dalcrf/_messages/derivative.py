@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from dalcrf._data.shapes import PerClique, Scalar, Tables, constant, divide
-from dalcrf._kernels.sweeps import in_pieces
+from dalcrf._kernels.platforms import in_pieces
 from dalcrf._kernels.tables import axis_sums, lanes, padded_line, total
 from dalcrf._messages.certificate import Surroundings, cavities_of, repaired, surroundings, table
 from dalcrf._messages.potentials import DEAD, Marginals, Network, Potentials, TemperedCliques, entropy

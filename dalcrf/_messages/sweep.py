@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from dalcrf._data.shapes import FORBIDDEN, Count, Ends, PerClique, Pytree, Tables
 from dalcrf._kernels.maxima import top, unless_forbidden
-from dalcrf._kernels.sweeps import window
+from dalcrf._kernels.platforms import window
 from dalcrf._kernels.tables import (
     add_in_lanes,
     apart,

@@ -27,8 +27,7 @@ from dalcrf._data.shapes import (
     namespace,
     static,
 )
-from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, by_platform, runs_on_accelerator
-from dalcrf._kernels.sweeps import in_big_loop
+from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, by_platform, in_big_loop, runs_on_accelerator
 from dalcrf._kernels.tables import add_in_lanes, lanes
 from dalcrf._method.roundoff import HUB_DEGREE, accurate_sums_by
 from dalcrf._planning.orders import Order, breadth_first, colouring

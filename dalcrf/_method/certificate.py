@@ -23,8 +23,8 @@ from dalcrf._data.shapes import (
     divide,
     public,
 )
+from dalcrf._kernels.platforms import map_blocks, scan_blocks
 from dalcrf._kernels.slots import pick
-from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import (
     IN_BOUNDS,
     largest,

@@ -23,7 +23,7 @@ from dalcrf._data.shapes import (
     cliques_last,
     public,
 )
-from dalcrf._kernels.sweeps import take
+from dalcrf._kernels.platforms import take
 from dalcrf._kernels.tables import total
 from dalcrf._method.entropy import Entropy, Move
 from dalcrf._method.linear_maps import consistency, consistency_adjoint, moment_errors, moments_adjoint

@@ -34,7 +34,7 @@ from dalcrf._kernels.maxima import (
     top,
     unless_forbidden,
 )
-from dalcrf._kernels.sweeps import CACHED_ENTRIES, in_pieces
+from dalcrf._kernels.platforms import CACHED_ENTRIES, in_pieces
 from dalcrf._kernels.tables import materialised
 from dalcrf._method.pair_scores import PairScores, Tabled
 

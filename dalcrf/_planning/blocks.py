@@ -20,7 +20,7 @@ from dalcrf._data.shapes import (
 )
 from dalcrf._data.sparse import SparseRows, overflow_of, stored_values
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.sweeps import scramble
+from dalcrf._kernels.platforms import scramble
 from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.roundoff import forbidden_below
 from dalcrf._planning.task import Group, Task, bucket

@@ -20,7 +20,7 @@ from dalcrf._data.shapes import (
     pad_lanes,
     pad_rows,
 )
-from dalcrf._kernels.sweeps import scramble
+from dalcrf._kernels.platforms import scramble
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.task import Task
 

@@ -22,8 +22,7 @@ from dalcrf._data.shapes import (
     namespace,
     public,
 )
-from dalcrf._kernels.platforms import compiled
-from dalcrf._kernels.sweeps import scramble
+from dalcrf._kernels.platforms import compiled, scramble
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._runtime.tracing import freeze, repeat, unless_batched
 

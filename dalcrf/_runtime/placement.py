@@ -115,12 +115,7 @@ class Placement:
         """Undo `spread` for one of this process's devices."""
         if self.mesh is None:
             return tree
-        device = self.mesh.local_devices[index]
-
-        def on_device(array: jax.Array) -> np.ndarray:
-            return next(np.asarray(s.data)[0] for s in array.addressable_shards if s.device == device)
-
-        return jax.tree.map(on_device, tree)
+        return jax.tree.map(lambda array: np.asarray(array.addressable_data(index))[0], tree)
 
     def call(self, function: Callable[..., Tree], problem: Any, solver: AnySolver, state: Any) -> Tree:
         """Make a solver's state on each device."""
