@@ -1,4 +1,4 @@
-"""Whether each hint to XLA in `dalcrf/_kernels/fusion.py` still pays. A new XLA may see through one."""
+"""Whether each hint to XLA in `dalcrf/_kernels` still pays. A new XLA may see through one."""
 
 import argparse
 import sys
