@@ -12,8 +12,7 @@ from dalcrf._api.outcome import Outcome, warn_unless_converged
 from dalcrf._data.environment import entry_point, for_caller, require_memory
 from dalcrf._data.shapes import Labels, NodeRows, Scalar, Seed, as_array, constant, namespace, public, surely
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
-from dalcrf._decoding.progress import decoding_bar
-from dalcrf._decoding.sequential import Watch
+from dalcrf._decoding.rounds import Watch, decoding_bar
 from dalcrf._method.entropies import Gini
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._runtime.driver import RUNNING, Status

@@ -18,8 +18,8 @@ from dalcrf._api.results import FitResult, Interrupted
 from dalcrf._data.environment import entry_point, for_caller
 from dalcrf._data.graph import Graph
 from dalcrf._data.shapes import Flag, Mask, as_array, namespace, public, refuse
+from dalcrf._idal.slots import slots_advice
 from dalcrf._idal.solver import IDAL
-from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model

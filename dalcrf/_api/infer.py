@@ -30,7 +30,7 @@ from dalcrf._data.shapes import (
     nan_unless,
     public,
 )
-from dalcrf._idal.stores import slots_advice
+from dalcrf._idal.slots import slots_advice
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.entropies import Bethe, Gini
 from dalcrf._method.entropy import Entropy
