@@ -4,12 +4,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import as_array, pad_rows
-from dalcrf._data.scores import FORBIDDEN, cliques_first
 from dalcrf._data.segments import median_by
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, Seed, Tensor
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Count,
+    Flag,
+    Labels,
+    Mask,
+    Seed,
+    Tensor,
+    as_array,
+    cliques_first,
+    pad_rows,
+)
 from dalcrf._decoding.rounds import StoppingRule
-from dalcrf._kernels.sweeps import scramble
+from dalcrf._kernels.platforms import scramble
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import buckets
 

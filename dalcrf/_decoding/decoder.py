@@ -12,11 +12,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import as_array, is_traced, namespace, pad_rows, possibly
-from dalcrf._data.graph import at_nodes
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Tensor
+from dalcrf._data.segments import at_nodes, sum_by
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Count,
+    Flag,
+    Labels,
+    Mask,
+    Scalar,
+    Tensor,
+    as_array,
+    is_traced,
+    namespace,
+    pad_rows,
+    possibly,
+)
 from dalcrf._decoding.annealing import anneal
 from dalcrf._decoding.rounds import SMALL, StoppingRule, Watch, pass_in_order
 from dalcrf._decoding.search import Incumbent, eliminate, search
@@ -30,9 +40,8 @@ from dalcrf._forests.schedule import Schedule, ordered_scores, schedule
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Request
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import HOST, Backend, Request
 
 
 class Plan(NamedTuple):

@@ -14,16 +14,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.arrays import as_array
-from dalcrf._data.scores import finite, top_two_margins
 from dalcrf._data.segments import median_by, sum_by
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, PerClique, Scalar, Tensor
+from dalcrf._data.shapes import (
+    Count,
+    Flag,
+    Labels,
+    Mask,
+    PerClique,
+    Scalar,
+    Tensor,
+    as_array,
+    finite,
+    top_two_margins,
+)
 from dalcrf._decoding.trws import Chunked, MessageHistory, lay_out_chunks
 from dalcrf._decoding.wavefront import Diagonals, Wavefront, lay_out_wavefront
 from dalcrf._forests.schedule import Schedule
 from dalcrf._method.roundoff import epsilon
 from dalcrf._planning.scores import Scores
-from dalcrf._runtime.backends import Backend
+from dalcrf._runtime.engine import Backend
 from dalcrf._runtime.host import is_shown
 
 SMALL = 2500

@@ -10,16 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from dalcrf._data.memory import memory_limit
-from dalcrf._data.scores import FORBIDDEN
-from dalcrf._data.shapes import Labels, Mask, PerClique, Scalar, Seed
+from dalcrf._data.environment import memory_limit
+from dalcrf._data.shapes import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._decoding.integer_program import branch_and_cut
 from dalcrf._elimination.engine import scores_of
 from dalcrf._elimination.passes import draw
 from dalcrf._elimination.pieces import all_pairs
 from dalcrf._elimination.plan import plan_elimination
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import HOST
+from dalcrf._runtime.engine import HOST
 
 _ENTRIES_PER_SECOND = 2.5e8  # This turns the user's time limit into a budget for elimination.
 _QUICK, _QUICK_PER_SCORE = 7.5e6, 125  # The work that messages take: at least, and for each pair's score.

@@ -5,19 +5,15 @@ from typing import Self
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import as_array, possibly
-from dalcrf._data.pytree import static
-from dalcrf._data.scores import FORBIDDEN, cliques_first, scale
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Labels, Tensor
+from dalcrf._data.shapes import FORBIDDEN, Labels, Tensor, as_array, cliques_first, possibly, scale, static
 from dalcrf._elimination.passes import log_partition, marginals
 from dalcrf._elimination.plan import EliminationPlan, plan_elimination
 from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._planning.task import TABLE_COPIES, Task
-from dalcrf._runtime.backends import HOST, Backend
-from dalcrf._runtime.engine import Engine, Request, Solution, Wanted
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Solution, Wanted
 
 _MARGINALS = 4  # Finding all marginals takes as long as so many passes for the best labelling.
 _WORTH_A_DEVICE = 1 << 20  # The mean entries in a step, from which an accelerator repays compiling it.

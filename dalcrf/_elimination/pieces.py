@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.graph import edge_weight, links
-from dalcrf._data.segments import components, sum_by
+from dalcrf._data.segments import components, edge_weight, links, sum_by
 from dalcrf._data.shapes import Labels, Mask, Scopes
 from dalcrf._elimination.order import HOPELESS, adjacency_of, fixed_orders
 

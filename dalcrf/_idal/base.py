@@ -11,17 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.pytree import static
-from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.shapes import Count, NodeRows, Seed, Tables, Tensor
+from dalcrf._data.shapes import Count, NodeRows, Seed, Tables, Tensor, cliques_first, cliques_last, static
 from dalcrf._method.certificate import Audit, certify
 from dalcrf._method.lagrangian import Objective
 from dalcrf._method.linear_maps import send_to_nodes
 from dalcrf._method.problem import Problem, State
 from dalcrf._planning.blocks import Blocks, Layout
 from dalcrf._planning.task import Group, Task, bucket, buckets
+from dalcrf._runtime.driver import Solver
 from dalcrf._runtime.engine import Multipliers
-from dalcrf._runtime.solver import Solver
 
 # With at most so many labels, and entries in all edge tables, a solve is brief beside its compiling.
 _FEW_LABELS = 8

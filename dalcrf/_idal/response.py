@@ -20,11 +20,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.shapes import AtEnds, Count, Mask, Tables, Tensor, Weights
+from dalcrf._data.shapes import AtEnds, Count, Mask, Tables, Tensor, Weights, divide
 from dalcrf._idal.base import AllTables, received_by_nodes
-from dalcrf._kernels.ends import at_ends, edge_marginals
-from dalcrf._kernels.tables import largest, scaled, total
+from dalcrf._kernels.tables import at_ends, edge_marginals, largest, scaled, total
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.linear_maps import consistency, moments
 from dalcrf._method.problem import Cliques, Problem

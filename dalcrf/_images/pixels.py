@@ -7,9 +7,18 @@ import numpy as np
 from jaxtyping import Float
 
 from dalcrf._api.checks import Checks
-from dalcrf._data.arrays import as_array, as_floats, constant, namespace, surely
 from dalcrf._data.missing import as_codes
-from dalcrf._data.shapes import EdgeList, Mask, PerClique, Tensor
+from dalcrf._data.shapes import (
+    EdgeList,
+    Mask,
+    PerClique,
+    Tensor,
+    as_array,
+    as_floats,
+    constant,
+    namespace,
+    surely,
+)
 
 Shape = tuple[int, ...]
 Bands = Float[Tensor, "*image bands"]

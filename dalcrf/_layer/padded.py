@@ -10,7 +10,14 @@ import numpy as np
 
 from dalcrf._api.pair_arguments import Pairs, Potts
 from dalcrf._api.predict import model_scores
-from dalcrf._data.arrays import (
+from dalcrf._data.edges import as_edges, chain_edges
+from dalcrf._data.graph import Graph, checked_mask
+from dalcrf._data.missing import SIGNS, are_signs, as_codes
+from dalcrf._data.shapes import (
+    EdgeList,
+    EdgeRows,
+    Scopes,
+    Tensor,
     as_array,
     as_floats,
     as_signed,
@@ -20,10 +27,6 @@ from dalcrf._data.arrays import (
     refuse,
     surely,
 )
-from dalcrf._data.chains import chain_edges
-from dalcrf._data.graph import Graph, as_edges, checked_mask
-from dalcrf._data.missing import SIGNS, are_signs, as_codes
-from dalcrf._data.shapes import EdgeList, EdgeRows, Scopes, Tensor
 from dalcrf._images.graphs import contrast_features, lattice
 from dalcrf._images.pixels import Shape, as_pixels, as_rows
 from dalcrf._method.model import Model

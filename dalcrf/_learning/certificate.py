@@ -13,9 +13,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import divide, is_traced, namespace
-from dalcrf._data.scores import max_normalise, scale
-from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights
+from dalcrf._data.shapes import (
+    Scalar,
+    Tables,
+    Tensor,
+    Weights,
+    divide,
+    is_traced,
+    max_normalise,
+    namespace,
+    scale,
+)
 from dalcrf._learning.blocks import ExampleProblem, Examples, by_features, visit_blocks
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._method.regulariser import tie

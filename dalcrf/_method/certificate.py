@@ -14,13 +14,31 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.arrays import divide
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Scalar, Tables, Tensor, Weights
-from dalcrf._kernels.ends import IN_BOUNDS, node_rows, node_tables, rows_by_block
+from dalcrf._data.shapes import (
+    AtEnds,
+    EdgeTables,
+    NodeRows,
+    PerClique,
+    Pytree,
+    Scalar,
+    Tables,
+    Tensor,
+    Weights,
+    divide,
+    public,
+)
+from dalcrf._kernels.platforms import scan_blocks
 from dalcrf._kernels.slots import pick
-from dalcrf._kernels.sweeps import scan_blocks
-from dalcrf._kernels.tables import largest, scaled, total, totals
+from dalcrf._kernels.tables import (
+    IN_BOUNDS,
+    largest,
+    node_rows,
+    node_tables,
+    rows_by_block,
+    scaled,
+    total,
+    totals,
+)
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import clique_conjugate, dual, dual_terms, reparametrised_scores

@@ -16,12 +16,25 @@ import scipy
 from jax import Array, lax
 from numpy.typing import DTypeLike
 
-from dalcrf._data.arrays import as_array, as_floats, constant, refuse
-from dalcrf._data.entry import usual_settings
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.scores import FORBIDDEN, cliques_first, cliques_last
-from dalcrf._data.shapes import Degrees, Mask, PerClique, Scalar, Tables, Tensor
-from dalcrf._kernels.simplex import above_threshold, project
+from dalcrf._data.environment import usual_settings
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Degrees,
+    Mask,
+    PerClique,
+    Pytree,
+    Scalar,
+    Tables,
+    Tensor,
+    as_array,
+    as_floats,
+    cliques_first,
+    cliques_last,
+    constant,
+    public,
+    refuse,
+)
+from dalcrf._kernels.maxima import above_threshold, project
 from dalcrf._kernels.tables import largest, positive, total, totals
 from dalcrf._method.roundoff import epsilon, exp_log_error
 

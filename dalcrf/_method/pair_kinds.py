@@ -7,12 +7,26 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import constant, is_traced, namespace
-from dalcrf._data.pytree import static
-from dalcrf._data.scores import FORBIDDEN, finite, max_normalise, scale, top_two_margins
-from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, Mask, PerClique, Scalar, Tables, Tensor
-from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.products import (
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    AtEnds,
+    EdgeTables,
+    Ends,
+    Mask,
+    PerClique,
+    Scalar,
+    Tables,
+    Tensor,
+    constant,
+    finite,
+    is_traced,
+    max_normalise,
+    namespace,
+    scale,
+    static,
+    top_two_margins,
+)
+from dalcrf._kernels.maxima import (
     best_at_a_distance,
     best_nearby,
     potts_max_message,
@@ -20,7 +34,8 @@ from dalcrf._kernels.products import (
     top,
     unless_forbidden,
 )
-from dalcrf._kernels.sweeps import CACHED_ENTRIES, in_pieces
+from dalcrf._kernels.platforms import CACHED_ENTRIES, in_pieces
+from dalcrf._kernels.tables import materialised
 from dalcrf._method.pair_scores import PairScores
 
 

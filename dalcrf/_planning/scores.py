@@ -4,11 +4,20 @@ import operator
 
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_lanes, pad_rows
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import finite
 from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, PerClique, Tensor
+from dalcrf._data.shapes import (
+    EdgeList,
+    Labels,
+    Mask,
+    NodeRows,
+    PerClique,
+    Pytree,
+    Tensor,
+    finite,
+    namespace,
+    pad_lanes,
+    pad_rows,
+)
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.task import Task
 
