@@ -12,12 +12,23 @@ from dalcrf._api.decode import allowed_labelling
 from dalcrf._api.engines import plan_sampling, scopes_of, too_wide
 from dalcrf._api.infer import solve
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, unless_failed
-from dalcrf._data.arrays import as_array, constant, namespace, pad_rows, possibly
-from dalcrf._data.entry import entry_point
-from dalcrf._data.memory import require_memory
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.scores import FORBIDDEN, finite
-from dalcrf._data.shapes import Count, Labels, Scalar, Seed, Tensor
+from dalcrf._data.environment import entry_point, require_memory
+from dalcrf._data.shapes import (
+    FORBIDDEN,
+    Count,
+    Labels,
+    Pytree,
+    Scalar,
+    Seed,
+    Tensor,
+    as_array,
+    constant,
+    finite,
+    namespace,
+    pad_rows,
+    possibly,
+    public,
+)
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import scores_of
 from dalcrf._elimination.plan import EliminationPlan
@@ -28,9 +39,8 @@ from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Gini, Shearer, TreeReweighted
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, bucket
-from dalcrf._runtime.backends import Backend, backend_for
-from dalcrf._runtime.engine import Request, Wanted
-from dalcrf._runtime.solver import RUNNING, Status
+from dalcrf._runtime.driver import RUNNING, Status
+from dalcrf._runtime.engine import Backend, Request, Wanted, backend_for
 
 # The upper bound on log Z holds at any iterate, so its solve may be short.
 _TOLERANCE = 1e-4

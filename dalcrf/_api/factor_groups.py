@@ -13,13 +13,23 @@ import jax
 import numpy as np
 
 from dalcrf._api.checks import Checks, marked
-from dalcrf._data.arrays import as_array, as_concrete, is_traced, namespace
+from dalcrf._data.edges import bad_scopes
+from dalcrf._data.environment import require_memory
 from dalcrf._data.factors import AllDifferent, Count, Fixed, Learned, Table, as_groups, require_table_size
-from dalcrf._data.graph import at_nodes, bad_scopes, edge_weight
-from dalcrf._data.memory import require_memory
-from dalcrf._data.scores import cliques_first, cliques_last
-from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import EdgeList, Mask, NodeRows, PerClique, Tensor
+from dalcrf._data.segments import at_nodes, edge_weight, sum_by
+from dalcrf._data.shapes import (
+    EdgeList,
+    Mask,
+    NodeRows,
+    PerClique,
+    Tensor,
+    as_array,
+    as_concrete,
+    cliques_first,
+    cliques_last,
+    is_traced,
+    namespace,
+)
 from dalcrf._method.counts import Counts, GivenNumbers
 from dalcrf._method.pair_scores import PairScores, Tabled
 from dalcrf._planning.task import TABLE_COPIES, require_tables

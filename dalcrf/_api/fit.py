@@ -14,20 +14,18 @@ from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.learning import learn
 from dalcrf._api.learning_task import learning_task, training_set
 from dalcrf._api.results import FitResult, Interrupted, LatentResult, warn_unless_converged
-from dalcrf._data.arrays import as_array, surely
-from dalcrf._data.entry import entry_point
-from dalcrf._data.graph import Graph, edge_weight
-from dalcrf._data.notices import for_caller
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import Mask
+from dalcrf._data.environment import entry_point, for_caller
+from dalcrf._data.graph import Graph
+from dalcrf._data.segments import edge_weight
+from dalcrf._data.shapes import Mask, as_array, public, surely
+from dalcrf._idal.slots import slots_advice
 from dalcrf._idal.solver import IDAL
-from dalcrf._idal.stores import slots_advice
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 from dalcrf._planning.task import Task
-from dalcrf._runtime.backends import TRACE, backend_for
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import TRACE, backend_for
 
 
 @public()

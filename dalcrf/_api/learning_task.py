@@ -10,11 +10,23 @@ import jax
 import numpy as np
 
 from dalcrf._api.checks import Checks, Options, as_count, zero_unless
-from dalcrf._data.arrays import as_array, as_concrete, as_floats, float_type, namespace, possibly, surely
-from dalcrf._data.graph import Graph, at_nodes
+from dalcrf._data.graph import Graph
 from dalcrf._data.missing import SIGNS, are_signs
-from dalcrf._data.scores import max_normalised_rows
-from dalcrf._data.shapes import Labels, Mask, PerClique, Tensor
+from dalcrf._data.segments import at_nodes
+from dalcrf._data.shapes import (
+    Labels,
+    Mask,
+    PerClique,
+    Tensor,
+    as_array,
+    as_concrete,
+    as_floats,
+    float_type,
+    max_normalised_rows,
+    namespace,
+    possibly,
+    surely,
+)
 from dalcrf._data.sparse import SparseRows
 from dalcrf._method.regulariser import Regulariser, as_ties
 from dalcrf._planning.task import Group, Task, cliques_of

@@ -16,18 +16,31 @@ from dalcrf._api.infer import infer_nodes
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.learning_task import checked_cliques, require_graph
 from dalcrf._api.pair_arguments import structured_pairs
-from dalcrf._data.arrays import as_array, float_type, is_traced, namespace, nan_unless, possibly
-from dalcrf._data.entry import entry_point
+from dalcrf._data.environment import called_by, entry_point, require_memory, warn
 from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import Graph, in_column_order
-from dalcrf._data.memory import require_memory
-from dalcrf._data.notices import called_by, warn
-from dalcrf._data.pytree import public
-from dalcrf._data.scores import cliques_first, cliques_last, max_normalised_rows
 from dalcrf._data.segments import multiply_by
-from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, NodeRows, Scalar, Tensor
+from dalcrf._data.shapes import (
+    EdgeList,
+    Flag,
+    Labels,
+    Mask,
+    NodeRows,
+    Scalar,
+    Tensor,
+    as_array,
+    cliques_first,
+    cliques_last,
+    float_type,
+    is_traced,
+    max_normalised_rows,
+    namespace,
+    nan_unless,
+    possibly,
+    public,
+)
 from dalcrf._data.sparse import SparseRows
-from dalcrf._elimination.width import spread_over_components, with_loops
+from dalcrf._elimination.pieces import spread_over_components, with_loops
 from dalcrf._forests.host_chains import best_on_chains, sum_over_chains
 from dalcrf._kernels.features import Features
 from dalcrf._learning.host_features import design_matrix
@@ -36,8 +49,8 @@ from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 from dalcrf._planning.blocks import features_in_blocks
 from dalcrf._planning.task import TABLE_COPIES, Group, are_alike
-from dalcrf._runtime.backends import TRACE
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import TRACE
 
 
 class ModelScores(NamedTuple):

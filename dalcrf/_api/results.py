@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from dalcrf._data.arrays import as_array, constant, surely
-from dalcrf._data.notices import for_caller, warn
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Count, Flag
+from dalcrf._data.environment import for_caller, warn
+from dalcrf._data.shapes import Count, Flag, Pytree, as_array, constant, public, static, surely
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._planning.blocks import Layout, Snapshot
-from dalcrf._runtime.checkpoint import in_graph_order, stored_position
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.archive import in_graph_order, stored_position
+from dalcrf._runtime.driver import Status
 
 
 @public()

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from dalcrf._api.results import FitResult
-from dalcrf._data.pytree import public
+from dalcrf._data.shapes import public
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 from dalcrf._runtime.archive import damage_reported, read_archive, write_archive
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
 from dalcrf._storage.pickles import public_object
 
 _COLLECTIONS: dict = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
