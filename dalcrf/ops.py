@@ -104,11 +104,11 @@ def _groups(graph: Graph, like: Array, pairwise: Any) -> tuple[Group, ...]:
 
 
 def _with_shape(tables: Any, *shape: int) -> Array:
+    """Convert tables, and check that there is one of the right size for each clique."""
+    import chex  # It takes 0.1 s to load, which a program that only solves need not spend.
+
     tables = jnp.asarray(tables)
-    if tables.shape != shape:
-        raise ValueError(
-            f"The tables have shape {tables.shape}, but there must be one for each clique, {shape}."
-        )
+    chex.assert_shape(tables, shape, exception_type=ValueError)
     return tables
 
 
