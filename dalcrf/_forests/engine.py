@@ -1,13 +1,15 @@
 """The engine that infers exactly on forests, by one pass of messages each way."""
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from dalcrf._data.arrays import as_array, constant, pad_rows
 from dalcrf._data.scores import FORBIDDEN, cliques_first, scale
 from dalcrf._data.shapes import Mask, PerClique, Scalar
 from dalcrf._forests.schedule import Schedule, ordered_scores
-from dalcrf._forests.sum_product import Forest, forest_value, marginals, sum_product
+from dalcrf._forests.sum_product import Forest, forest_gradient, forest_value, sum_product
+from dalcrf._method.pair_scores import Tabled
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, require_tables
 from dalcrf._runtime.backends import Backend
@@ -20,7 +22,7 @@ class ForestEngine(Engine):
     schedule: Schedule = None  # type: ignore[assignment]
 
     def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> "ForestEngine":
-        plan = backend.prepare(ordered_scores, constant(task))[1]
+        _, plan = backend.prepare(ordered_scores, constant(task))
         if wanted is not Wanted.VALUE:
             require_tables(len(plan.edge), task.num_labels, task.dtype)
         return ForestEngine(plan)
@@ -46,11 +48,11 @@ def _solve(
     forest = Forest(plan, scale(scores.nodes, 1 / strength), plan.arrange(scores.pairs.scaled(1 / strength)))
     beliefs = sum_product(constant(forest))
     tables = []
-    if request.wanted is not Wanted.VALUE:
-        nodes, pairs = marginals(forest, beliefs)
-        tables = (
-            [nodes]
-            if request.wanted is Wanted.NODES
-            else [nodes, cliques_first(pairs.tables()[..., plan.slot])]
-        )
+    ones = jnp.ones_like(weight)
+    if request.wanted is Wanted.NODES:
+        tables = [forest_gradient(forest, ones, beliefs)[0]]
+    elif request.wanted is Wanted.TABLES:
+        pairs = Tabled(jnp.broadcast_to(forest.pairs.tables(), (*forest.pairs.table, len(plan.edge))))
+        nodes, pairs = forest_gradient(forest.replace(pairs=pairs), ones, beliefs)
+        tables = [nodes, cliques_first(pairs.values[..., plan.slot])]
     return strength * forest_value(forest, weight, beliefs), tables, beliefs.values < FORBIDDEN / 2

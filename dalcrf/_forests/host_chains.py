@@ -4,9 +4,11 @@ A tagger answers one sentence in tens of microseconds, which is less than schedu
 
 For sums, the chains lie end to end, and are cut into pieces of one length that step side by side. Each piece
 first guesses the message that enters it, and is walked again from the true one until it has forgotten the
-guess. So a few long chains cost what many short ones do.
+guess. So a few long chains cost what many short ones do. A short sentence, or a table whose scores are too
+far apart for products, is summed in logarithms instead.
 """
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -14,13 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 _WIDEST_TABLE = 150.0  # Within this no product leaves float64's range.
-_DRIFT, _PERIOD = 200.0, 6  # Beliefs are scaled back before their logarithms move so far, or after so many.
+_DRIFT = 200.0  # Beliefs are scaled back before their logarithms can move so far,
+_PERIOD = 6  # and at least once in so many steps.
 _SHORTEST_PIECE = 30
 FORGOTTEN = 1e-9
 """The relative change of a belief that ends the second walk. It bounds the error that each piece adds."""
 
 
-class Totals(NamedTuple):
+class ChainSums(NamedTuple):
     """What some chains add up to.
 
     Attributes:
@@ -34,7 +37,7 @@ class Totals(NamedTuple):
     pairs: np.ndarray
 
 
-def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray) -> Totals | None:
+def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray) -> ChainSums | None:
     """Sum over the labellings of each chain, or return None if the table's scores are too far apart for that.
 
     Args:
@@ -44,7 +47,8 @@ def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray
     """
     count, labels = scores.shape
     top = float(table.max())
-    if not (spread := top - float(table.min())) <= _WIDEST_TABLE:
+    spread = top - float(table.min())
+    if not spread <= _WIDEST_TABLE:
         return None
     period = min(int(_DRIFT / max(spread, math.log(labels), 1)), _PERIOD)
     length = period * math.ceil(min(max(math.sqrt(count), _SHORTEST_PIECE), count) / period)
@@ -53,11 +57,9 @@ def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray
 
     def laid_out(rows: np.ndarray) -> np.ndarray:
         """Turn [nodes, n] into [steps, n, pieces]."""
-        array = np.zeros((length, rows.shape[1], pieces))
-        whole = (pieces - 1) * length
-        array[..., :-1] = rows[:whole].reshape(-1, length, rows.shape[1]).transpose(1, 2, 0)
-        array[: len(rows) - whole, :, -1] = rows[whole:]
-        return array
+        padded = np.zeros((pieces * length, rows.shape[1]))
+        padded[: len(rows)] = rows
+        return padded.reshape(pieces, length, -1).transpose(1, 2, 0).copy()
 
     def collected(array: np.ndarray) -> np.ndarray:
         return array.transpose(2, 0, 1).reshape(pieces * length, -1)[:count]
@@ -65,7 +67,8 @@ def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray
     terms = laid_out(scores)
     before = laid_out(incoming[:, None])
     after = laid_out(incoming[1:, None])
-    terms -= (peaks := terms.max(1, keepdims=True))
+    peaks = terms.max(1, keepdims=True)
+    terms -= peaks
     np.exp(np.maximum(terms, -(2 * spread + 50), out=terms), out=terms)  # What is clipped could not matter.
     beliefs, masses = _walk(terms, np.stack([before, after[::-1]], 1) == 0, factors, period)
     forward = beliefs[:, 0]
@@ -76,10 +79,12 @@ def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray
     marginals = factors @ following
     np.copyto(marginals, 1, where=after == 0)
     marginals *= forward
-    marginals *= (inverses := 1 / marginals.sum(1, keepdims=True))
+    inverses = 1 / marginals.sum(1, keepdims=True)
+    marginals *= inverses
     forward *= after * inverses  # An edge's table has the same total as its earlier node's.
     pairs = factors * (forward @ following.mT).sum(0)
-    return Totals(collected(bounds + peaks + top * (before != 0))[:, 0], collected(marginals), pairs)
+    bounds = bounds + peaks + top * (before != 0)
+    return ChainSums(bounds=collected(bounds)[:, 0], nodes=collected(marginals), pairs=pairs)
 
 
 def _walk(
@@ -124,10 +129,13 @@ def sum_over_chains(
     scores = scores.astype(np.float64) / strength
     table = table.astype(np.float64) / strength
     ends = np.cumsum(lengths[lengths > 0])
-    many = len(scores) > 4 * _SHORTEST_PIECE and (scores > -np.inf).any(1).all()
-    if many and (found := forward_backward(scores, table, ~np.isin(np.arange(len(scores)), [0, *ends]))):
-        return found.nodes, strength * found.bounds.sum()
-    marginals, values = zip(*(_in_logarithms(own, table) for own in np.split(scores, ends[:-1])), strict=True)
+    if len(scores) > 4 * _SHORTEST_PIECE and (scores > -np.inf).any(1).all():
+        sums = forward_backward(scores, table, ~np.isin(np.arange(len(scores)), [0, *ends]))
+        if sums is not None:
+            return sums.nodes, strength * sums.bounds.sum()
+    marginals, values = zip(
+        *(_in_logarithms(chain, table) for chain in np.split(scores, ends[:-1])), strict=True
+    )
     return np.concatenate(marginals), strength * sum(values)
 
 
@@ -155,36 +163,39 @@ def best_on_chains(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray) -
     # Sums along a chain are not shifted, so they need double precision.
     scores = scores.astype(np.float64)
     table = table.astype(np.float64)
-    return _one(scores, table) if len(lengths) == 1 else _many(scores, table, np.asarray(lengths))
+    if len(lengths) == 1:
+        return _viterbi(scores, table)
+    return _viterbi_side_by_side(scores, table, np.asarray(lengths))
 
 
-def _one(totals: np.ndarray, table: np.ndarray) -> np.ndarray:
+def _viterbi(totals: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Decode one chain, adding to its scores in place. It spares the look-ups that many chains need."""
     columns = table.T.copy()
-    highest = np.maximum.reduce
     rows = list(totals)
     for later, earlier in itertools.pairwise(rows[::-1]):
-        earlier += highest(columns + later[:, None])
+        earlier += np.maximum.reduce(columns + later[:, None])
     labels = [rows[0].argmax()]
     for row in rows[1:]:
         labels.append((row + table[labels[-1]]).argmax())
     return np.array(labels, np.int32)
 
 
-def _many(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Take one position of all chains at a time. With the longest first, those that reach it come first."""
-    order = np.argsort(-lengths, kind="stable")
-    firsts = (np.cumsum(lengths) - lengths)[order]
-    reaching = np.searchsorted(-lengths[order], -np.arange(lengths.max()))
-    nodes = [firsts[:count] + position for position, count in enumerate(reaching)]
-    totals = [scores[own].T.copy() for own in nodes]
-    for later, earlier in itertools.pairwise(totals[::-1]):
-        best = table[:, :1] + later[0]
-        for column, row in zip(table.T[1:, :, None], later[1:], strict=True):
-            np.maximum(best, column + row, out=best)
-        earlier[:, : later.shape[1]] += best
-    labels = np.zeros(len(scores), np.int32)
-    chosen = totals[0].argmax(0)
-    labels[nodes[0]] = chosen
-    for own, total in zip(nodes[1:], totals[1:], strict=True):
-        labels[own] = chosen = (total.T + table[chosen[: len(own)]]).argmax(1)
+def _viterbi_side_by_side(totals: np.ndarray, table: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Take one position of all chains at a time."""
+    ends = np.cumsum(lengths)
+    nodes = firsts = (ends - lengths)[lengths > 0]
+    has_next = np.ones(len(totals), bool)
+    has_next[ends - 1] = False
+    steps = []
+    for _ in range(1, lengths.max()):
+        nodes = nodes[has_next[nodes]] + 1
+        steps.append(nodes)
+    for nodes in reversed(steps):
+        later = totals.take(nodes, 0).T.copy()
+        best = functools.reduce(np.maximum, map(np.add, table.T[..., None], later))
+        totals[nodes - 1] = totals.take(nodes - 1, 0) + best.T
+    labels = np.zeros(len(totals), np.int32)
+    labels[firsts] = totals[firsts].argmax(1)
+    for nodes in steps:
+        labels[nodes] = (totals.take(nodes, 0) + table.take(labels[nodes - 1], 0)).argmax(1)
     return labels

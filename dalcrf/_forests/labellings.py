@@ -19,7 +19,6 @@ def draw_on_forest(plan: Schedule, scores: NodeRows, pairs: PairScores, noise: T
     pairs = plan.arrange(pairs)
     beliefs = scores + sweep(plan, scores, pairs, upward=True, soft=True).received
     beliefs -= beliefs.max(1, keepdims=True)
-
     return jax.vmap(lambda noise: labels_of(backtrack(plan, beliefs + noise, pairs)))(noise)
 
 
@@ -50,34 +49,34 @@ def k_best(plan: Schedule, scores: NodeRows, pairs: PairScores, turns: Tensor) -
     pairs = plan.arrange(pairs)
     choices = np.arange(labels, dtype=np.int32)
     beliefs = scores + sweep(plan, scores, pairs, upward=True).received
-    beliefs = beliefs - beliefs.max(1, keepdims=True)
+    beliefs -= beliefs.max(1, keepdims=True)
     rank = jnp.argsort(jnp.argsort(plan.level)).astype(np.int32)
 
-    def take(turn: Count, carry: tuple[Tensor, _Candidates]) -> tuple[Tensor, _Candidates]:
-        found, waiting = carry
-        own = _Candidates(*(array[0] for array in waiting))
-        held = (rank <= own.rank)[:, None]
-        copied = jnp.where(rank == own.rank, own.label, found[own.source])[:, None] == choices
-        totals = backtrack(
-            plan, jnp.where(held, jnp.where(copied, 0, FORBIDDEN), beliefs).astype(scores.dtype), pairs
-        )
+    def take_cheapest(turn: Count, carry: tuple[Tensor, _Candidates]) -> tuple[Tensor, _Candidates]:
+        labellings, waiting = carry
+        cheapest = _Candidates(*(array[0] for array in waiting))
+        fixed = (rank <= cheapest.rank)[:, None]
+        copied = jnp.where(rank == cheapest.rank, cheapest.label, labellings[cheapest.source])
+        clamped = jnp.where(fixed, jnp.where(copied[:, None] == choices, 0, FORBIDDEN), beliefs)
+        totals = backtrack(plan, clamped.astype(scores.dtype), pairs)
         best = labels_of(totals)
-        losses = totals.max(1, keepdims=True) - totals
-        losses = jnp.where(
-            held | (best[:, None] == choices) | (totals < FORBIDDEN / 2), np.inf, losses
-        ).ravel()
-        entries = lax.top_k(-losses, min(count, len(losses)))[1]
-        new = (
-            own.cost + losses[entries],
-            jnp.full_like(entries, turn),
-            rank[entries // labels],
-            entries % labels,
-        )
-        merged = [jnp.concatenate([old[1:], fresh]) for old, fresh in zip(waiting, new, strict=True)]
-        kept = jnp.argsort(merged[0], stable=True)[:count]
-        found = found.at[turn].set(jnp.where(own.cost < np.inf, best, -1))
-        return found, _Candidates(*(array[kept] for array in merged))
 
-    start = jnp.where(turns == 0, 0, np.inf).astype(scores.dtype)
-    carry = jnp.zeros((count, nodes), np.int32), _Candidates(start, 0 * turns, 0 * turns - 1, 0 * turns)
-    return lax.fori_loop(0, count, take, carry)[0]
+        barred = fixed | (best[:, None] == choices) | (totals < FORBIDDEN / 2)
+        losses = jnp.where(barred, np.inf, totals.max(1, keepdims=True) - totals).ravel()
+        _, entries = lax.top_k(-losses, min(count, len(losses)))
+        departures = _Candidates(
+            cost=cheapest.cost + losses[entries],
+            source=jnp.full_like(entries, turn),
+            rank=rank[entries // labels],
+            label=entries % labels,
+        )
+        merged = jax.tree.map(lambda old, new: jnp.append(old[1:], new), waiting, departures)
+        kept = jnp.argsort(merged.cost, stable=True)[:count]
+        labellings = labellings.at[turn].set(jnp.where(cheapest.cost < np.inf, best, -1))
+        return labellings, _Candidates(*(array[kept] for array in merged))
+
+    zeros = 0 * turns
+    start = _Candidates(
+        jnp.where(turns == 0, 0, np.inf).astype(scores.dtype), zeros, rank=zeros - 1, label=zeros
+    )
+    return lax.fori_loop(0, count, take_cheapest, (jnp.zeros((count, nodes), np.int32), start))[0]

@@ -59,7 +59,7 @@ def sweep(
         scores: [nodes, K], with the `opposite` messages already added.
         upward: Whether later nodes send to earlier ones.
         opposite: The messages of the last pass the other way. The default is zeros.
-        soft: That of `PairScores.message`.
+        soft: Whether to take log Σ exp over the sender's labels, in place of the maximum.
     """
 
     def send(beliefs: Tables, backward: bool | Mask, pairs: PairScores, opposite: Tables | None) -> Sent:
@@ -68,7 +68,8 @@ def sweep(
         cavity = jnp.where(beliefs > FORBIDDEN / 2, cavity, FORBIDDEN)
         message = pairs.message(cavity, backward, soft=soft)
         peak = top(message)
-        return message - peak, (message - peak, peak + taken, cavity)
+        message -= peak
+        return message, (message, peak + taken, cavity)
 
     received, kept = propagate(schedule, scores, send, pairs, opposite, upward=upward)
     return Pass(received, *kept)
@@ -137,8 +138,8 @@ def _along_lanes(schedule: Schedule, scores: NodeRows, send: Send, upward: bool)
     steps = len(by_position) - 1
 
     def step(received: Tables, turn: tuple[Tables, Mask, Count]) -> tuple[Tables, tuple[Tables, Records]]:
-        own, live, first = turn
-        message, keep = send(own + received, first)
+        sender_scores, live, first = turn
+        message, keep = send(sender_scores + received, first)
         message = jnp.where(live, message, 0)
         return message, (message, keep)
 
@@ -151,6 +152,7 @@ def _along_lanes(schedule: Schedule, scores: NodeRows, send: Send, upward: bool)
 
 
 def _by_chunks(schedule: Schedule, scores: NodeRows, send: Send, upward: bool) -> tuple[NodeRows, Records]:
+    """Take any schedule a chunk at a time. With hubs, a row of `received` also holds what its sums lost."""
     width = schedule.width
     nodes, labels = scores.shape
     senders, receivers = (schedule.later, schedule.earlier) if upward else (schedule.earlier, schedule.later)
@@ -171,29 +173,30 @@ def _by_chunks(schedule: Schedule, scores: NodeRows, send: Send, upward: bool) -
 
     def opened(received: Tensor, turn: Count) -> tuple:
         """Return a turn's window, its senders' beliefs, and at hubs the sums that it will add to."""
-        first, own = bounds(turn)
+        first, wanted = bounds(turn)
         beliefs = look_up(scores, senders, first) + total(look_up(received, senders, first))
-        return first, own, beliefs.T, look_up(received, receivers, first) if schedule.hubs else None
+        return first, wanted, beliefs.T, look_up(received, receivers, first) if schedule.hubs else None
 
     def step(turn: Count, carry: tuple) -> tuple:
-        received, kept, (first, own, beliefs, before) = carry
+        received, kept, (first, wanted, beliefs, before) = carry
         messages, keep = send(beliefs, first)
-        rows = jnp.where(own, window(receivers, first, width), nodes)
+        rows = jnp.where(wanted, window(receivers, first, width), nodes)
         terms = messages.T
         if schedule.hubs:
             rows, terms = _compensated(rows, terms, before[:, :labels], spare=nodes)
         received = received.at[rows].add(terms, mode="promise_in_bounds")
         kept = tuple(
-            lax.dynamic_update_slice_in_dim(array, part, first, -1, allow_negative_indices=False)
-            for array, part in zip(kept, keep, strict=True)
+            lax.dynamic_update_slice_in_dim(array, chunk, first, -1, allow_negative_indices=False)
+            for array, chunk in zip(kept, keep, strict=True)
         )
         # Reading before the write, in the next turn, would make XLA copy the array every turn.
         return received, kept, opened(received, turn + 1)
 
     received = jnp.zeros_like(scores, shape=(nodes + 1, labels * (1 + schedule.hubs)))
-    opening = first, _, beliefs, _ = opened(received, jnp.int32(0))
+    opening = opened(received, jnp.int32(0))
+    first, _, beliefs, _ = opening
     keep = jax.eval_shape(send, beliefs, first)[1]
-    kept = tuple(jnp.zeros_like(beliefs, part.dtype, (*part.shape[:-1], len(senders))) for part in keep)
+    kept = tuple(jnp.zeros_like(beliefs, chunk.dtype, (*chunk.shape[:-1], len(senders))) for chunk in keep)
     received, kept, _ = lax.fori_loop(np.int32(0), schedule.chunks, step, (received, kept, opening))
     return total(received[:-1]), kept
 

@@ -1,23 +1,29 @@
-"""The edges of a graph, sorted along its order and cut into chunks that do not depend on each other."""
+"""The edges of a graph, sorted along its order and cut into chunks that do not depend on each other.
 
+An edge's slot is its position in that sorted list. Concrete edges are sorted on the host, in NumPy.
+"""
+
+import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import namespace, pad_rows, surely
+from dalcrf._data.arrays import is_traced, namespace, pad_rows, surely
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tensor
+from dalcrf._messages.timetable import has_hubs
 from dalcrf._method.pair_scores import PairScores
-from dalcrf._method.roundoff import HUB_DEGREE
 from dalcrf._planning.orders import breadth_first
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, bucket
 from dalcrf._runtime.backends import Backend
 
-_WIDTHS, _SHARED_WIDTHS = (2, 4, 8, 16, 32, 64, 128), (8, 128)
-_TRACED_WIDTH, HUB_WIDTH = 16, 32
+HUB_WIDTH = 32
+"""The widest chunk in a graph with hubs, where each chunk compares all pairs of its receivers."""
+
+_WIDTHS = 2, 4, 8, 16, 32, 64, 128
+_SHARED_WIDTHS = 8, 128
+_TRACED_WIDTH = 16
 _OVERHEAD = 24  # A chunk costs as much as this many edges, before its own.
-
-
 _MANY_LABELS = 100
 
 
@@ -61,8 +67,7 @@ class Schedule(Pytree):
 
     def arrange(self, pairs: PairScores) -> PairScores:
         """Put the edges' scores in their slots."""
-        xp = namespace(pairs, self)
-        return pairs.map_edges(lambda array: xp.asarray(_with_a_column(array))[..., self.edge])
+        return pairs.map_edges(lambda array: jnp.asarray(array)[..., self.edge])
 
     def onto_later(self, values: Tensor) -> Tensor:
         """Sum a value for each slot over the live edges to each node from earlier ones."""
@@ -71,14 +76,7 @@ class Schedule(Pytree):
         if self.lanes:
             by_chain = values.reshape(-1, self.width).T
             return xp.pad(by_chain, [(0, 0), (1, 0)]).ravel()
-
         return sum_by(self.later, values, len(self.root))
-
-    def roundings(self) -> Tensor:
-        """Estimate by how many times its spacing the sum of each node's messages from later ones is off."""
-        # Equal messages are all rounded the same way. Those of a hub are summed a chunk at a time.
-        terms = self.children().astype(np.float32).clip(max=HUB_WIDTH if self.hubs else np.inf)
-        return 2 + terms**0.5 + terms / 8
 
     def parents(self) -> Labels:
         """Count each node's live edges to earlier nodes."""
@@ -90,8 +88,6 @@ class Schedule(Pytree):
 
     def in_trees(self) -> Mask:
         """Say of each node whether its component has no loop. A repeated edge is a loop."""
-        if self.forest:
-            return np.ones(len(self.root), bool)
         loops = sum_by(self.root, (self.parents() > 1).astype(np.int32), len(self.root))
         return loops[self.root] == 0
 
@@ -105,7 +101,7 @@ def schedule(
     lanes: bool = True,
     width: int | None = None,
 ) -> Schedule:
-    """Schedule the `live` edges of a graph with at least one node. The others may be padding.
+    """Schedule the `live` edges of a graph with at least one node and one edge. The others may be padding.
 
     Concrete edges that form a forest are ordered on the host even if `live` is traced. Components that only
     `live` divides then keep one `root`.
@@ -115,30 +111,21 @@ def schedule(
         lanes: Whether chains of one length may be scheduled `in_lanes`, unless `shared`.
         width: The most edges in a chunk, for other concrete graphs. The default is the cheapest.
     """
-    if namespace(edges) is np and namespace(live) is not np:
+    if is_traced(live) and not is_traced(edges):
         whole = schedule(edges, edges[:, 0] >= 0, num_nodes, shared=shared, lanes=lanes, width=width)
         if whole.forest:
-            return whole.replace(live=whole.live & _with_a_column(live)[whole.edge])
-    if (
-        namespace(edges, live) is np
-        and lanes
-        and not shared
-        and 0 < (chains := num_nodes - len(edges)) < num_nodes
-    ):
-        lined_up = num_nodes % chains == 0 and np.array_equal(edges, lane_edges(chains, num_nodes // chains))
-        if lined_up and live.all():
-            return in_lanes(chains, num_nodes // chains)
-    return _by_levels(edges, live, num_nodes, (width,) if width else _SHARED_WIDTHS if shared else _WIDTHS)
-
-
-def lane_edges(chains: int, length: int) -> EdgeList:
-    """Return the edges of some chains of one length."""
-    firsts = np.arange(chains * length, dtype=np.int32).reshape(chains, length)[:, :-1].ravel()
-    return np.stack([firsts, firsts + 1], 1)
+            return whole.replace(live=whole.live & live[whole.edge])
+    chains = num_nodes - len(edges)
+    if lanes and not shared and chains > 0 and num_nodes % chains == 0 and surely(live.all()):
+        plan = in_lanes(chains, num_nodes // chains)
+        if surely((np.stack([plan.earlier, plan.later]) == edges[plan.edge].T).all()):
+            return plan
+    widths = _SHARED_WIDTHS if shared else _WIDTHS
+    return _by_levels(edges, live, num_nodes, (width,) if width else widths)
 
 
 def in_lanes(chains: int, length: int) -> Schedule:
-    """Schedule `lane_edges`. There must be at least one."""
+    """Schedule chains of one length, at least 2, which are numbered one after another."""
     nodes = np.arange(chains * length, dtype=np.int32)
     places = nodes[: chains * (length - 1)]
     earlier = nodes.reshape(chains, length).T[:-1].ravel()
@@ -170,48 +157,36 @@ def _by_levels(edges: EdgeList, live: Mask, num_nodes: int, widths: tuple[int, .
     edge = xp.argsort(keys, stable=True).astype(np.int32)
     keys = keys[edge]
     places = xp.arange(count, dtype=np.int32)
-    within = places - xp.searchsorted(keys, keys)
+    within = places - xp.searchsorted(keys, keys)  # Each edge's place within its level.
+    counted = keys < num_nodes
+    hubs = has_hubs(edges, live)
+    width = min(_TRACED_WIDTH, max(count, 2))
     if xp is np:
-        hubs = bool(np.bincount(edges[live].ravel()).max(initial=0) > HUB_DEGREE)
-        width = _cheapest(widths, within[keys < num_nodes])
+        tally = np.bincount(within[counted])
+        width = min(widths, key=lambda width: tally[::width].sum() * (width + _OVERHEAD))
         width = min(width, HUB_WIDTH) if hubs else width
-    else:
-        hubs = count > HUB_DEGREE
-        width = min(_TRACED_WIDTH, max(count, 2))
-    opens = (within % width == 0) & (keys < num_nodes)
+    opens = (within % width == 0) & counted
     starts = xp.sort(xp.append(xp.where(opens, places, live.sum()), live.sum()))
 
     def in_slots(values: Tensor) -> Tensor:
         spare = np.zeros(width, values.dtype)
         return xp.concatenate([spare, values[edge], spare])
 
-    forest = xp is np and bool(live.sum() == np.count_nonzero(level))
     return Schedule(
         edge=in_slots(places),
         slot=xp.argsort(edge).astype(np.int32) + width,
         earlier=in_slots(earlier),
         later=in_slots(later),
-        flipped=in_slots(flipped) if xp is not np or flipped.any() else None,
+        flipped=None if surely(~flipped.any()) else in_slots(flipped),
         live=in_slots(live),
         starts=pad_rows(starts.astype(np.int32) + width, count + 2, width),
         chunks=opens.sum().astype(np.int32),
         root=root,
         level=level,
         width=width,
-        forest=forest,
+        forest=surely(live.sum() == (level > 0).sum()),
         hubs=hubs,
     )
-
-
-def _cheapest(widths: tuple[int, ...], within: np.ndarray) -> int:
-    """Choose the width of the chunks, given each edge's place within its level."""
-    tally = np.bincount(within)
-    return min(widths, key=lambda width: tally[::width].sum() * (width + _OVERHEAD))
-
-
-def _with_a_column(array: Tensor) -> Tensor:
-    """Give the spare slots of a graph with no edges something to look up."""
-    return array if array.shape[-1] else np.zeros((*array.shape[:-1], 1), array.dtype)
 
 
 def ordered_scores(backend: Backend, task: Task) -> tuple[Scores, Schedule]:

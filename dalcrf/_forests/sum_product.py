@@ -4,20 +4,20 @@ The marginals are the gradient of log Z. So their own derivative is a symmetric 
 differentiation through the messages serves reverse mode as well. The `Beliefs` themselves have no derivative.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dalcrf._data.arrays import constant
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import EdgeTables, NodeRows, PerClique, Scalar, Tables
+from dalcrf._data.shapes import NodeRows, PerClique, Scalar, Tables
 from dalcrf._forests.passes import sweep
-from dalcrf._forests.schedule import Schedule
+from dalcrf._forests.schedule import HUB_WIDTH, Schedule
 from dalcrf._kernels.products import log_sum_exp, top
-from dalcrf._method.pair_scores import PairScores, Tabled
+from dalcrf._method.pair_scores import PairScores
 from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._runtime.derivatives import first_order_only, self_adjoint, with_derivative
 
@@ -30,7 +30,7 @@ class Forest(Pytree):
     Attributes:
         schedule: The edges, which form no loop.
         nodes: [nodes, K], no lower than `FORBIDDEN`.
-        pairs: In the schedule's slots.
+        pairs: The edges' scores, in the schedule's slots.
     """
 
     schedule: Schedule
@@ -47,7 +47,7 @@ class Beliefs(NamedTuple):
     Attributes:
         nodes: [K, nodes], the marginals.
         at_earlier: [K, slots]. An edge's table is proportional to exp(θ_e + at_earlier ⊕ at_later).
-        at_later: Likewise.
+        at_later: [K, slots]. These two are the cavities at the edge's earlier and later nodes.
         values: [nodes]. Their sum over a tree is its log Z.
     """
 
@@ -79,7 +79,11 @@ def sum_product(forest: Forest) -> Beliefs:
 def value_rounding(forest: Forest, beliefs: Beliefs) -> PerClique:
     """Estimate each node's share of the error in log Z, from the size of the numbers that carry weight."""
     scores = (beliefs.nodes.T * abs(forest.nodes)).sum(1)
-    return epsilon(scores) * (1 + forest.schedule.roundings() * abs(beliefs.values) + scores)
+    # Equal messages are all rounded the same way. Those of a hub are summed a chunk at a time.
+    plan = forest.schedule
+    terms = plan.children().astype(np.float32).clip(max=HUB_WIDTH if plan.hubs else np.inf)
+    roundings = 2 + terms**0.5 + terms / 8
+    return epsilon(scores) * (1 + roundings * abs(beliefs.values) + scores)
 
 
 def disagreement_cost(forest: Forest, beliefs: Beliefs, lost: PerClique) -> PerClique:
@@ -89,27 +93,16 @@ def disagreement_cost(forest: Forest, beliefs: Beliefs, lost: PerClique) -> PerC
     marginals errs by ε times their square.
     """
     plan = forest.schedule
-    ends = (beliefs.at_earlier, beliefs.at_later)
-    sides = zip((plan.earlier, plan.later), ends, strict=True)
-    size = sum((beliefs.nodes[:, nodes] * abs(own)).sum(0) for nodes, own in sides) * plan.live
+    earlier = beliefs.nodes[:, plan.earlier] * abs(beliefs.at_earlier)
+    later = beliefs.nodes[:, plan.later] * abs(beliefs.at_later)
+    size = (earlier.sum(0) + later.sum(0)) * plan.live
     return size * (lost[plan.earlier] + lost[plan.later] + epsilon(lost) * size)
 
 
-def edge_tables(forest: Forest, beliefs: Beliefs) -> EdgeTables:
-    """Return each slot's table, or zeros if it is not live. Rows are the labels of its edge's first node."""
-    flipped = forest.schedule.flipped
-    ends = jnp.stack([beliefs.at_earlier, beliefs.at_later])
-    first, second = ends if flipped is None else jnp.where(flipped, ends[::-1], ends)
-    scores = forest.pairs.tables() + first[:, None] + second
-    flat = scores.reshape(-1, scores.shape[-1])
-    flat = flat - top(flat)
-    return jnp.exp(flat - log_sum_exp(flat)).reshape(scores.shape) * forest.schedule.live
-
-
-def edge_terms(plan: Schedule, beliefs: Beliefs, pairs: PairScores) -> PerClique:
+def _edge_terms(plan: Schedule, beliefs: Beliefs, pairs: PairScores) -> PerClique:
     """Return for each slot a function of its scores whose derivative is its table."""
-    backward = True if plan.flipped is None else ~plan.flipped
-    totals = beliefs.at_earlier + pairs.message(beliefs.at_later, backward, soft=True)
+    backward = False if plan.flipped is None else plan.flipped
+    totals = beliefs.at_later + pairs.message(beliefs.at_earlier, backward, soft=True)
     return jnp.where(plan.live, log_sum_exp(totals), 0)
 
 
@@ -120,16 +113,12 @@ def forest_value(forest: Forest, weight: PerClique, beliefs: Beliefs) -> Scalar:
 
 
 def forest_gradient(forest: Forest, weight: PerClique, beliefs: Beliefs) -> Slopes:
-    """Return the gradient of `forest_value` in the scores. No table is formed that they do not have."""
+    """Return the gradient of `forest_value` in the scores. No table is formed that they do not have.
+
+    With weights of 1 and a table for each slot, these are the marginals.
+    """
     slopes = _slopes(constant(forest), beliefs, constant(weight))
     return with_derivative(slopes, _gradient_tangent, (forest, weight), beliefs)
-
-
-def marginals(forest: Forest, beliefs: Beliefs) -> Slopes:
-    """Return the marginals of the nodes and of the slots, as functions of the scores."""
-    tables = _read_marginals(constant(forest), beliefs)
-    pairs = Tabled(jnp.broadcast_to(forest.pairs.tables(), tables[1].tables().shape))
-    return with_derivative(tables, partial(_curvature, _read_marginals), forest.replace(pairs=pairs))
 
 
 def _value_tangent(inputs: Weighted, tangents: Weighted, beliefs: Beliefs) -> Scalar:
@@ -142,38 +131,28 @@ def _value_tangent(inputs: Weighted, tangents: Weighted, beliefs: Beliefs) -> Sc
 def _values_tangent(forest: Forest, change: Forest, beliefs: Beliefs) -> PerClique:
     """Return a change of the `values` that adds up to that of each tree's log Z."""
     forest, beliefs = first_order_only((forest, beliefs))
-    on_edges = jax.jvp(partial(edge_terms, forest.schedule, beliefs), (forest.pairs,), (change.pairs,))[1]
+    on_edges = jax.jvp(partial(_edge_terms, forest.schedule, beliefs), (forest.pairs,), (change.pairs,))[1]
     return (beliefs.nodes.T * change.nodes).sum(1) + forest.schedule.onto_later(on_edges)
 
 
 def _gradient_tangent(inputs: Weighted, tangents: Weighted, beliefs: Beliefs) -> Slopes:
     forest, weight = inputs
-    by_scores = _curvature(partial(_slopes, weight=weight), forest, tangents[0])
-    by_weight = jax.jvp(partial(_slopes, forest, beliefs), (weight,), (tangents[1],))[1]
-    return jax.tree.map(jnp.add, by_scores, by_weight)
-
-
-def _read_marginals(forest: Forest, beliefs: Beliefs) -> Slopes:
-    return beliefs.nodes.T, Tabled(edge_tables(forest, beliefs))
-
-
-def _slopes(forest: Forest, beliefs: Beliefs, weight: PerClique) -> Slopes:
-    plan = forest.schedule
-    pairs = jax.grad(lambda pairs: (weight[plan.later] * edge_terms(plan, beliefs, pairs)).sum())(
-        forest.pairs
-    )
-    return (beliefs.nodes * weight).T, pairs
-
-
-def _curvature(read: Callable[[Forest, Beliefs], Slopes], forest: Forest, change: Forest) -> Slopes:
-    """Return how a gradient of log Z, which `read` takes from the beliefs, moves with the scores."""
+    change, weight_change = tangents
     fixed = constant(forest)
 
     def slopes(nodes: NodeRows, pairs: PairScores) -> Slopes:
         moved = Forest(fixed.schedule, nodes, pairs)
-        return read(moved, sum_product(moved))
+        return _slopes(moved, sum_product(moved), weight)
 
-    def apply(change: Slopes) -> Slopes:
-        return jax.jvp(slopes, (fixed.nodes, fixed.pairs), change)[1]
+    def curvature(direction: Slopes) -> Slopes:
+        return jax.jvp(slopes, (fixed.nodes, fixed.pairs), direction)[1]
 
-    return self_adjoint(apply, (change.nodes, change.pairs), forest)
+    by_scores = self_adjoint(curvature, (change.nodes, change.pairs), forest)
+    _, by_weight = jax.jvp(partial(_slopes, forest, beliefs), (weight,), (weight_change,))
+    return jax.tree.map(jnp.add, by_scores, by_weight)
+
+
+def _slopes(forest: Forest, beliefs: Beliefs, weight: PerClique) -> Slopes:
+    plan = forest.schedule
+    on_pairs = jax.grad(lambda pairs: (weight[plan.later] * _edge_terms(plan, beliefs, pairs)).sum())
+    return (beliefs.nodes * weight).T, on_pairs(forest.pairs)

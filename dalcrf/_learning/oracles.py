@@ -30,12 +30,10 @@ from dalcrf._forests.sum_product import (
     value_rounding,
 )
 from dalcrf._kernels.platforms import runs_on_accelerator
-from dalcrf._messages.anderson import Kind, Search, accelerated_sweep
 from dalcrf._messages.certificate import examine
 from dalcrf._messages.derivative import clique_tables, fixed_point, fixed_point_value
-from dalcrf._messages.potentials import Network, Potentials, TemperedCliques
-from dalcrf._messages.solver import passed_up
-from dalcrf._messages.sweep import Sweeper
+from dalcrf._messages.solver import Kind, Search, accelerated_sweep
+from dalcrf._messages.sweep import Network, Potentials, Sweeper, TemperedCliques, passed_up
 from dalcrf._messages.timetable import Timetable
 from dalcrf._method.entropies import Exact
 from dalcrf._method.pair_scores import Tabled

@@ -24,14 +24,15 @@ def choose_bundles(task: Task) -> Bundles:
 
     def fits(bundle: list[int]) -> bool:
         groups = [task.groups[place] for place in bundle]
-        if len({len(group.table) for group in groups}) > 1:
-            return False
-        return math.prod(_widest(groups)) * sum(map(len, groups)) <= _FEW_ENTRIES
+        alike = len(groups[0].table) == len(groups[-1].table)
+        return alike and math.prod(_widest(groups)) * sum(map(len, groups)) <= _FEW_ENTRIES
 
     bundles: list[list[int]] = []
     for place in range(1, len(task.groups)):
-        if bundle := next((bundle for bundle in bundles if fits([*bundle, place])), None):
-            bundle.append(place)
+        for bundle in bundles:
+            if fits([*bundle, place]):
+                bundle.append(place)
+                break
         else:
             bundles.append([place])
     return (0,), *map(tuple, bundles)
@@ -64,8 +65,9 @@ def rows_by_group(task: Task, bundles: Bundles, by_bundle: Sequence[Tensor]) -> 
     by_group = {}
     for bundle, rows in zip(bundles, by_bundle, strict=False):
         for place in bundle:
-            by_group[place] = rows[: len(task.groups[place])]
-            rows = rows[len(task.groups[place]) :]
+            count = len(task.groups[place])
+            by_group[place] = rows[:count]
+            rows = rows[count:]
     return [by_group[place] for place in sorted(by_group)]
 
 

@@ -10,49 +10,88 @@ up. Tables are formed a few at a time, and none is kept.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.shapes import Flag, PerClique, Scalar, Tables, Tensor
+from dalcrf._data.shapes import Flag, PerClique, Scalar, Tables
 from dalcrf._kernels.ends import IN_BOUNDS, axis_sums, lanes, outer_sum
-from dalcrf._kernels.exponentials import log_alone, softmax_and_logs
+from dalcrf._kernels.exponentials import log_alone
 from dalcrf._kernels.sweeps import in_pieces
 from dalcrf._kernels.tables import largest, total, totals
-from dalcrf._messages.potentials import DEAD, Marginals, Network, TemperedCliques, cavity
+from dalcrf._messages.sweep import DEAD, Network, Potentials, Softmax, TemperedCliques, cavity, softmax
 from dalcrf._messages.timetable import Timetable
 from dalcrf._method.repair import repair
 from dalcrf._method.roundoff import epsilon, exp_log_error
 
 
 class Surroundings(NamedTuple):
-    """What some cliques see of their nodes. Each field has a [labels, cliques] for each axis."""
+    """Some cliques, and what they see of their nodes: a [labels, cliques] for each axis of their tables."""
 
-    cavities: tuple[Tables, ...]
-    marginals: tuple[Tables, ...]
+    cliques: TemperedCliques
+    marginals: list[Tables]
+    cavities: list[Tables]
+
+    def softmax(self) -> Softmax:
+        """Form p. A clique that allows nothing gets the uniform table."""
+        logits = self.cliques.scores.cooled(self.cliques.temperature) + outer_sum(*self.cavities)
+        return softmax(jnp.maximum(logits, DEAD))
+
+    def repaired(self, tables: Tables, forbidden: Scalar | None) -> tuple[Tables, Flag]:
+        """Make tables agree with their nodes. Also mark those that are skipped for a forbidden entry."""
+        agreeing = repair(tables, axis_sums((tables,), 0), self.marginals)
+        if forbidden is None:
+            return agreeing, np.False_
+        skipped = total(jnp.where(self.cliques.scores.tables() < forbidden, agreeing, 0)) > 0
+        return jnp.where(skipped, tables, agreeing), skipped
 
 
-class Softmax(NamedTuple):
-    """Some cliques' p, its logarithm, and log Z."""
+class NodeSide(NamedTuple):
+    """What the cliques' tables need of some messages: the marginals [K, nodes] and cavities [K, slots]."""
 
-    values: Tables
-    logs: Tables
-    normaliser: PerClique
+    nodes: Tables
+    cavities: Tables
+
+
+def node_side(timetable: Timetable, marginals: Softmax, messages: Tables) -> NodeSide:
+    """Take each message from its receiver's belief."""
+    return NodeSide(marginals.tables, cavity(lanes(marginals.logs, timetable.receivers), messages))
+
+
+def over_cliques(
+    function: Callable, potentials: Potentials, timetable: Timetable, side: NodeSide, *by_group: Sequence
+) -> list:
+    """Call a function that forms tables on each group's `Surroundings`, a few cliques at a time.
+
+    Its further arguments are that group's item of each of `by_group`.
+    """
+    results = []
+    for cliques, slots, *more in zip(potentials.groups, timetable.slots, *by_group, strict=True):
+        around = Surroundings(
+            cliques, cliques.lines(side.nodes, cliques.nodes), cliques.lines(side.cavities, slots)
+        )
+        results.append(in_pieces(function, cliques.entries, around, *more))
+    return results
+
+
+def axis_marginals(tables: Tables) -> list[Tables]:
+    """Return the marginals that some tables imply along each of their axes."""
+    return [axis_sums((tables,), axis)[0] for axis in range(tables.ndim - 1)]
 
 
 class Findings(NamedTuple):
     """What some messages prove, shared out among the nodes. A clique's share is at its first node.
 
     Attributes:
-        values: Their sum over a component is its value.
-        rounding: What that may have lost.
+        values: The shares of the value. Their sum over a component is its value.
+        rounding: What rounding may have taken from the values.
         gaps: How far the objective at the repaired tables lies below the value.
         residuals: max |Aμ| before the repair.
-        unrepaired: Likewise, over the cliques whose repair would use a forbidden entry. Their part of the gap
-            is an estimate.
+        unrepaired: The residuals of the cliques whose repair would use a forbidden entry. Their part of the
+            gap is an estimate.
     """
 
     values: PerClique
@@ -62,88 +101,47 @@ class Findings(NamedTuple):
     unrepaired: PerClique
 
 
-def cavities_of(timetable: Timetable, marginals: Marginals, messages: Tables) -> Tables:
-    """Return each slot's `cavity`."""
-    return cavity(lanes(marginals.logs, timetable.receivers), messages)
-
-
-def surroundings(
-    cliques: TemperedCliques, slots: Tensor, marginals: Tables, cavities: Tables
-) -> Surroundings:
-    """Look up the nodes' marginals and the slots' cavities, in the order of a group's cliques."""
-    return Surroundings(
-        cavities=tuple(
-            lanes(cavities[:length], own) for own, length in zip(slots, cliques.shape, strict=True)
-        ),
-        marginals=tuple(
-            lanes(marginals[:length], own) for own, length in zip(cliques.nodes, cliques.shape, strict=True)
-        ),
-    )
-
-
-def table(cliques: TemperedCliques, cavities: Sequence[Tables]) -> Softmax:
-    """Form p. A clique that allows nothing gets the uniform table."""
-    logits = jnp.maximum(cliques.scores.cooled(cliques.heat) + outer_sum(*cavities), DEAD)
-    values, logs = softmax_and_logs(logits)
-    return Softmax(values=values, logs=logs, normaliser=largest(logits) - largest(logs))
-
-
-def repaired(
-    cliques: TemperedCliques, tables: Tables, ends: Surroundings, forbidden: Scalar | None
-) -> tuple[Tables, Flag]:
-    """Make tables agree with their nodes. Also mark those that are skipped, to spare a forbidden entry."""
-    agreeing = repair(tables, axis_sums((tables,), 0), ends.marginals)
-    if forbidden is None:
-        return agreeing, np.False_
-    skipped = total(jnp.where(cliques.scores.tables() < forbidden, agreeing, 0)) > 0
-    return jnp.where(skipped, tables, agreeing), skipped
-
-
 def examine(network: Network, messages: Tables, *, with_gap: bool = True) -> Findings:
     """Evaluate messages. Without the gap, nothing is repaired."""
     potentials = network.potentials
     timetable = network.timetable
-    marginals = Marginals.of(network.beliefs(messages))
-    cavities = cavities_of(timetable, marginals, messages)
+    marginals = network.marginals(messages)
     values = network.mass * jnp.maximum(marginals.normaliser, DEAD)
-    sizes = jnp.abs(values) + network.mass * (1 + total(marginals.tables * jnp.abs(network.base.clip(DEAD))))
-    found = Findings(values, 2 * epsilon(values) * sizes, *jnp.zeros_like(values, shape=(3, len(values))))
+    sizes = abs(values) + network.mass * (1 + total(marginals.tables * abs(network.base.clip(DEAD))))
+    # The first three findings add up over a node's cliques, and the last two are their maxima.
+    sums = jnp.stack([values, 2 * epsilon(values) * sizes, jnp.zeros_like(values)])
+    peaks = jnp.zeros_like(sums[:2])
 
-    for cliques, slots in zip(potentials.groups, timetable.slots, strict=True):
-        ends = surroundings(cliques, slots, marginals.tables, cavities)
-        own = in_pieces(
-            partial(_examine_cliques, potentials.forbidden, with_gap), math.prod(cliques.shape), cliques, ends
-        )
+    function = partial(_examine_cliques, potentials.forbidden, with_gap)
+    by_group = over_cliques(function, potentials, timetable, node_side(timetable, marginals, messages))
+    for cliques, findings in zip(potentials.groups, by_group, strict=True):
         first = cliques.nodes[0]
-        heat = cliques.weight * cliques.heat
-        live = cliques.weight > 0
-        sums = jnp.stack(found[:3]).at[:, first].add(heat * jnp.stack(own[:3]), **IN_BOUNDS)
-        peaks = jnp.stack(found[3:]).at[:, first].max(live * jnp.stack(own[3:]), **IN_BOUNDS)
-        found = Findings(*sums, *peaks)
-    return found
+        sums = sums.at[:, first].add(
+            cliques.weight * cliques.temperature * jnp.stack(findings[:3]), **IN_BOUNDS
+        )
+        peaks = peaks.at[:, first].max((cliques.weight > 0) * jnp.stack(findings[3:]), **IN_BOUNDS)
+    return Findings(*sums, *peaks)
 
 
-def _examine_cliques(
-    forbidden: Scalar | None, with_gap: bool, cliques: TemperedCliques, ends: Surroundings
-) -> Findings:
-    """Return each clique's findings, with its sums per unit of a · t."""
-    own = table(cliques, ends.cavities)
-    lines = [axis_sums((own.values,), axis)[0] for axis in range(len(ends.marginals))]
-    mismatch = jnp.concatenate(lines) - jnp.concatenate(ends.marginals)
-    cavities = jnp.concatenate(ends.cavities)
+def _examine_cliques(forbidden: Scalar | None, with_gap: bool, around: Surroundings) -> Findings:
+    """Return each clique's findings, with its sums per unit of heat."""
+    tables, logs, normaliser = around.softmax()
+    implied = jnp.concatenate(axis_marginals(tables))
+    mismatch = implied - jnp.concatenate(around.marginals)
+    cavities = jnp.concatenate(around.cavities)
     cavities = jnp.where(cavities > DEAD, cavities, 0)
-    residual = largest(jnp.abs(mismatch))
-    size, unpaid = totals(jnp.concatenate(lines) * jnp.abs(cavities), mismatch * cavities)
-    size += jnp.abs(own.normaliser) + math.log(math.prod(cliques.shape)) + 1
+    residual = largest(abs(mismatch))
+    size, unpaid = totals(implied * abs(cavities), mismatch * cavities)
+    size += abs(normaliser) + math.log(around.cliques.entries) + 1
     gap = jnp.zeros_like(size)
     skipped = np.False_
     if with_gap:
-        agreeing, skipped = repaired(cliques, own.values, ends, forbidden)
-        ratio = log_alone(jnp.maximum(agreeing, 1e-37)) - own.logs
-        divergence = total(jnp.abs(agreeing * ratio + (own.values - agreeing)))
-        gap = jnp.where(skipped, jnp.abs(unpaid), divergence)
+        agreeing, skipped = around.repaired(tables, forbidden)
+        ratio = log_alone(jnp.maximum(agreeing, 1e-37)) - logs
+        divergence = total(abs(agreeing * ratio + (tables - agreeing)))
+        gap = jnp.where(skipped, abs(unpaid), divergence)
     return Findings(
-        values=own.normaliser,
+        values=normaliser,
         rounding=2 * epsilon(size) * exp_log_error(size) * size,
         gaps=gap,
         residuals=residual,

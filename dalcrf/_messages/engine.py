@@ -1,29 +1,25 @@
 """The engine that infers on graphs with loops, under `Shannon`, `Shearer`, `TreeReweighted` and `Bethe`."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from dalcrf._data.arrays import as_array, constant, is_traced, namespace, pad_lanes, pad_rows
-from dalcrf._data.graph import at_nodes
+from dalcrf._data.arrays import as_array, constant, is_traced, pad_lanes, pad_rows
 from dalcrf._data.pytree import static
-from dalcrf._data.scores import cliques_first, scale
-from dalcrf._data.shapes import PerClique, Tables, Tensor
+from dalcrf._data.scores import cliques_first, cliques_last, scale
+from dalcrf._data.shapes import NodeRows, PerClique, Tables, Tensor
 from dalcrf._kernels.ends import lanes
 from dalcrf._kernels.fusion import unfused
-from dalcrf._messages.anderson import Kind
 from dalcrf._messages.bundles import Bundles, bundled, choose_bundles, rows_by_group
+from dalcrf._messages.certificate import Findings
 from dalcrf._messages.derivative import clique_tables, fixed_point, fixed_point_value
-from dalcrf._messages.potentials import DEAD, Potentials, TemperedCliques
-from dalcrf._messages.solver import MessageProblem, Sweeps
-from dalcrf._messages.timetable import Scope, Timetable, appearances, by_colours, by_levels
+from dalcrf._messages.solver import Iterate, Kind, MessageProblem, Search, Sweeps
+from dalcrf._messages.sweep import DEAD, Potentials, TemperedCliques
+from dalcrf._messages.timetable import Scope, Timetable, appearances, by_colours, by_levels, in_slots
 from dalcrf._method.entropies import Bethe, Shannon, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
-from dalcrf._method.pair_scores import Tabled
 from dalcrf._method.roundoff import accurate_sum, forbidden_below
 from dalcrf._planning.task import TABLE_COPIES, Group, Task
 from dalcrf._runtime.backends import Backend
@@ -38,20 +34,20 @@ KINDS: dict[type[Entropy], Kind] = {
 }
 
 _WIDEST_START = 1e4  # A warm start drops larger messages, since what they forbade may be allowed now.
-_NEGLIGIBLE = 100.0  # A probability of exp(-this).
-_MESSAGE_COPIES = 12  # That a solve holds at once.
+_NEGLIGIBLE = 100.0  # A probability of exp(-this) may as well be 0.
+_MESSAGE_COPIES = 12  # A solve holds so many arrays of the messages' size at once.
 
 
 class MessageEngine(Engine):
     """Infers by sweeps of messages. Its fields are its plan, whose arrays may be padded.
 
     Attributes:
-        temperatures: Those of the nodes and of each bundle, as `Potentials` has them.
+        temperatures: The temperatures of the nodes and of each bundle, as `Potentials` has them.
         sizes: At its root, the weight of each component's cliques, each counted by its share of the entropy.
     """
 
     timetable: Timetable = None  # type: ignore[assignment]
-    temperatures: tuple[PerClique | None, ...] = ()
+    temperatures: tuple[PerClique, ...] = ()
     sizes: PerClique = None
     bundles: Bundles = static(default=())
 
@@ -77,27 +73,23 @@ class MessageEngine(Engine):
         tables = []
         multipliers = None
         if request.wanted is not Wanted.VALUE:
-            read = _read_tables if request.wanted is Wanted.TABLES else _read_nodes
-            (nodes, *by_bundle), sent = jax.tree.map(
-                as_array, backend.call(read, potentials, timetable, messages)
-            )
-            by_group = zip(rows_by_group(task, self.bundles, by_bundle), task.groups, strict=False)
-            tables = [
-                nodes[: task.num_nodes],
-                *(rows[:, *map(slice, group.table)] for rows, group in by_group),
-            ]
+            read = backend.call(_read, potentials, timetable, messages, request.replace(multipliers=None))
+            nodes, by_bundle, sent = jax.tree.map(as_array, read)
+            tables = [nodes[: task.num_nodes]]
+            for rows, group in zip(rows_by_group(task, self.bundles, by_bundle), task.groups, strict=False):
+                tables.append(rows[:, *map(slice, group.table)])
             multipliers = Multipliers(tuple(rows_by_group(task, self.bundles, sent)))
+        strength = task.entropy.strength
+        components = timetable.root[: task.num_nodes]
         return Solution(
-            value=task.entropy.strength
-            * fixed_point_value(potentials, timetable, messages, value + rounding),
+            value=strength * fixed_point_value(potentials, timetable, messages, value + rounding),
             tables=tables,
-            components=timetable.root[: task.num_nodes],
-            infeasible=run.at_nodes(timetable.root)[: task.num_nodes],
+            components=components,
+            infeasible=run.at_nodes(components),
             status=run.status,
             multipliers=multipliers,
             is_bound=is_bound,
-            gap=constant(task.entropy.strength)
-            * (findings.gaps.sum() + 2 * rounding if is_bound else np.nan),
+            gap=constant(strength) * (findings.gaps.sum() + 2 * rounding if is_bound else np.nan),
             residual=run.certificate.residual,
             unrepaired=run.certificate.unrepaired,
             epochs=run.steps,
@@ -108,12 +100,11 @@ class MessageEngine(Engine):
         inverse = 1 / task.entropy.strength
         num_nodes = len(self.timetable.root)
 
-        def cliques(group: Group, slots: Tensor, temperature: PerClique | None) -> TemperedCliques:
+        def cliques(group: Group, slots: Tensor, temperature: PerClique) -> TemperedCliques:
             count = slots.shape[1]
-            scores = group.scores if len(group) else Tabled(np.zeros((*group.table, 1), task.dtype))
             return TemperedCliques(
                 nodes=pad_rows(group.nodes.clip(0), count).T,
-                scores=scores.scaled(inverse).finite().map_edges(lambda array: pad_lanes(array, count)),
+                scores=group.scores.scaled(inverse).finite().map_edges(lambda array: pad_lanes(array, count)),
                 weight=pad_rows(group.weight, count),
                 temperature=temperature,
             )
@@ -136,31 +127,36 @@ class MessageEngine(Engine):
     def _solve(self, backend: Backend, task: Task, potentials: Potentials, request: Request) -> Run:
         xp = backend.xp
         root = self.timetable.root
-        solver = Sweeps.of(KINDS[type(task.entropy)], request.tolerance, warm=request.multipliers is not None)
-        allowed = request.tolerance * self.sizes
+        kind = KINDS[type(task.entropy)]
+        tolerance = request.tolerance
+        allowed = tolerance * self.sizes
         floors = xp.full(len(root), DEAD * 1e-5, task.dtype)
-        if solver.kind is Kind.PROPAGATION:
-            allowed = xp.where(self.sizes > 0, request.tolerance, 0)
+        if kind is Kind.PROPAGATION:
+            allowed = xp.where(self.sizes > 0, tolerance, 0)
         else:
             rooted = task.replace(components=root[: task.num_nodes])
             floors = xp.maximum(floors, rooted.floors(len(root)) / task.entropy.strength)
-        problem = backend.put(MessageProblem(potentials, self.timetable, allowed, request.tolerance))
+        problem = backend.put(MessageProblem(potentials, self.timetable, allowed, tolerance))
         goal = request.goal(problem.allowed, backend.put(floors))
         goal = goal._replace(leniency=xp.asarray(request.leniency, task.dtype))
-        state = solver.start(self._first_messages(task, request.multipliers), xp.zeros_like(floors))
-        return backend.solve(problem, solver, goal, backend.put(state))
 
-    def _first_messages(self, task: Task, warm: Multipliers | None) -> Tables:
-        if warm is None:
-            return np.zeros((task.num_labels, len(self.timetable.receivers)), task.dtype)
-        xp = namespace(self, warm)
-        by_bundle = [xp.concatenate([warm.groups[place] for place in bundle]) for bundle in self.bundles]
-        by_route = [
-            at_nodes(pad_rows(by_bundle[route.group][:, route.axis], len(route.cliques)), route.cliques)
-            for route in self.timetable.routes
-        ]
-        messages = xp.concatenate(by_route).T
-        return xp.where(abs(messages) < _WIDEST_START, messages, 0)
+        first_steps = np.int32(1)
+        if request.multipliers is None:
+            messages = xp.zeros((task.num_labels, len(self.timetable.receivers)), task.dtype)
+            if kind is not Kind.REWEIGHTED:  # An easy problem gains a digit in each step.
+                first_steps = xp.round(-xp.log10(xp.clip(tolerance, 1e-5, 0.1))).astype(np.int32)
+        else:
+            by_bundle = []
+            for bundle, slots in zip(self.bundles, self.timetable.slots, strict=True):
+                rows = xp.concatenate([request.multipliers.groups[place] for place in bundle])
+                by_bundle.append(cliques_last(pad_rows(rows, slots.shape[1])))
+            messages = in_slots(self.timetable.routes, by_bundle)
+            messages = xp.where(abs(messages) < _WIDEST_START, messages, 0)
+        state = Iterate(
+            Search.at(messages, xp.full_like(floors, kind.relaxation)),
+            Findings(*(xp.zeros_like(floors) for _ in Findings._fields)),
+        )
+        return backend.solve(problem, Sweeps(first_steps, kind), goal, backend.put(state))
 
 
 def _plan(backend: Backend, task: Task) -> MessageEngine:
@@ -171,26 +167,24 @@ def _plan(backend: Backend, task: Task) -> MessageEngine:
     # Rows that are a multiple of a page long would collide in the cache.
     sizes = [size + 16 * (size % 256 == 0) for size in task.padded_sizes(backend.bucketed)]
 
-    def scope(group: Group, size: int) -> Scope:
+    scopes = []
+    for group, size in zip(task.groups, sizes[1:], strict=True):
         # A traced mask leaves the colours valid, but changes the breadth-first order.
         live = group.nodes[:, 0] >= 0 if is_traced(group.weight) and not reweighted else group.weight > 0
-        return Scope(
-            nodes=pad_rows(group.nodes.clip(0), size), live=pad_rows(live, size), entries=group.entries
-        )
+        scopes.append(Scope(pad_rows(group.nodes.clip(0), size), pad_rows(live, size), group.entries))
 
-    scopes = list(map(scope, task.groups, sizes[1:]))
-    temperatures: list[PerClique | None] = [None] * len(sizes)
-    shares: list[Any] = [1] * len(sizes)
+    shares: list[PerClique] = [1] * len(sizes)
+    temperatures: list[PerClique] = [np.ones(1, task.dtype)] * len(sizes)
+    if isinstance(task.entropy, Shearer):
+        shares = task.shares()
+        temperatures = [pad_rows(share, size, 1) for share, size in zip(shares, sizes, strict=True)]
+    elif not isinstance(task.entropy, Shannon):
+        temperatures[0] = None
     if reweighted:
         timetable = by_levels(scopes[0], sizes[0], shared=backend.bucketed)
         temperatures[1] = appearances(timetable, task.dtype)
     else:
         timetable = by_colours(scopes, sizes[0], shared=backend.bucketed)
-    if isinstance(task.entropy, Shearer):
-        shares = task.shares()
-        temperatures = [pad_rows(share, size, 1) for share, size in zip(shares, sizes, strict=True)]
-    elif isinstance(task.entropy, Shannon):
-        temperatures[0] = np.ones(sizes[0], task.dtype)
     return MessageEngine(
         timetable=timetable,
         temperatures=tuple(temperatures),
@@ -199,19 +193,15 @@ def _plan(backend: Backend, task: Task) -> MessageEngine:
     )
 
 
-def _read_nodes(
-    potentials: Potentials, timetable: Timetable, messages: Tables
-) -> tuple[list[Array], list[Array]]:
-    """Return the nodes' marginals, and each bundle's messages [cliques, ends, K], 0 for dead labels."""
-    finite = jnp.where(messages > DEAD, messages, 0)
-    sent = [lanes(finite, slots).transpose(2, 1, 0) for slots in timetable.slots]
-    return [fixed_point(potentials, timetable, messages).nodes.T], sent
+def _read(
+    potentials: Potentials, timetable: Timetable, messages: Tables, request: Request
+) -> tuple[NodeRows, list[Tables], list[Tables]]:
+    """Return the nodes' marginals, each bundle's tables if they are wanted, and each bundle's messages.
 
-
-def _read_tables(
-    potentials: Potentials, timetable: Timetable, messages: Tables
-) -> tuple[list[Array], list[Array]]:
-    """Return the same, with each bundle's tables after the nodes'."""
+    The clique axis is first. Messages are [cliques, ends, K], with 0 for dead labels.
+    """
     point = fixed_point(potentials, timetable, messages)
-    tables = [cliques_first(unfused(tables)) for tables in clique_tables(potentials, timetable, point)]
-    return [point.nodes.T, *tables], _read_nodes(potentials, timetable, messages)[1]
+    by_bundle = clique_tables(potentials, timetable, point) if request.wanted is Wanted.TABLES else []
+    finite = jnp.where(messages > DEAD, messages, 0)
+    sent = [lanes(finite, slots).T for slots in timetable.slots]
+    return point.nodes.T, [cliques_first(unfused(tables)) for tables in by_bundle], sent

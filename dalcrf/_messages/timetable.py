@@ -1,9 +1,10 @@
-"""When each message is sent. Every clique sends one to each of its nodes, and each message has a slot.
+"""When each message is sent, and where it is kept. Concrete cliques are ordered on the host, in NumPy.
 
-Messages that share a turn go to nodes that share no clique, so none of them depends on another.
+Every clique sends one message to each of its nodes. A message's slot is its column in the array of all
+messages, which holds one route after another, each in the order of sending. Messages that share a turn go to
+nodes that share no clique, so none of them depends on another.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,19 +19,19 @@ from dalcrf._data.graph import at_nodes
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scopes, Tensor
-from dalcrf._kernels.ends import add_in_lanes, lanes
-from dalcrf._kernels.fusion import in_big_loop
+from dalcrf._kernels.ends import add_in_lanes
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, by_platform, runs_on_accelerator
 from dalcrf._method.roundoff import HUB_DEGREE, accurate_sums_by
 from dalcrf._planning.orders import Order, breadth_first, colouring
 from dalcrf._planning.task import bucket
 
 _CACHED_ENTRIES = 1 << 15  # The most entries of tables that a CPU forms at a time.
-_NARROWEST, _WIDEST = 16, 1024  # On a CPU, the messages to send at a time.
+_NARROWEST = 16  # A CPU sends at least so many messages at a time,
+_WIDEST = 1024  # and at most so many.
 _USUAL_COLOURS = 8  # A guess for traced graphs.
-Carry = TypeVar("Carry")
+_NEVER = 2**31 - 1  # The turn of a clique that does not count.
 
-_NEVER = np.iinfo(np.int32).max
+Carry = TypeVar("Carry")
 
 
 class Scope(NamedTuple):
@@ -49,7 +50,7 @@ class Route(Pytree):
         starts: The first message of each turn, and then the end of the last.
         offset: The slot of the first message.
         width: The most messages to send at a time.
-        chunks: The most times that a turn has to do so, if that is to be compiled in.
+        windows: The most times that a turn has to do so, if that is to be compiled in.
     """
 
     cliques: Tensor
@@ -58,14 +59,23 @@ class Route(Pytree):
     axis: int = static()
     offset: int = static()
     width: int = static()
-    chunks: int | None = static()
+    windows: int | None = static()
+
+    def count_windows(self, messages: Count) -> Count:
+        """Return how many windows send so many messages. An accelerator takes a fixed number if it can."""
+        needed = (messages + self.width - 1) // self.width
+        return (
+            needed if self.windows is None else by_platform(lambda: needed, lambda: jnp.int32(self.windows))
+        )
 
 
 class Timetable(Pytree):
     """The turns of a sweep.
 
     Attributes:
-        slots: For each group, [ends, cliques].
+        routes: One for each axis of each group.
+        turns: The number of turns.
+        slots: For each group, [ends, cliques], the slot of the message to each end of each clique.
         receivers: The node that each slot's message goes to.
         turn: The turn of each slot's message.
         root: For each node, the first node of its connected component.
@@ -95,10 +105,25 @@ class Timetable(Pytree):
         """Sum an array with the node axis last over each component, and put the sum at its root."""
         return add_in_lanes(jnp.zeros_like(values), self.root, values)
 
-    def in_slots(self, groups: Sequence[Sequence[Array]]) -> Array:
-        """Arrange values that are given for each group and axis, with the clique axis last."""
-        parts = [lanes(groups[route.group][route.axis], route.cliques) for route in self.routes]
-        return jnp.concatenate(parts, -1)
+    def each_turn(self, visit: Callable[[Count, Carry], Carry], carry: Carry, *, half: bool = False) -> Carry:
+        """Visit the turns in order, or the first `half` of them."""
+        route = self.routes[0]
+        turns = self.turns if route.windows is None else len(route.starts) - 1
+        return lax.fori_loop(np.int32(0), jnp.int32(turns // 2 if half else turns), visit, carry)
+
+
+def in_slots(routes: Sequence[Route], values: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Put values in the slots' order. They are given for each group and axis, with the clique axis last."""
+    xp = namespace(routes, values)
+    return xp.concatenate(
+        [xp.asarray(values[route.group][route.axis])[..., route.cliques] for route in routes], -1
+    )
+
+
+def has_hubs(ends: Tensor, live: Mask) -> bool:
+    """Say whether a node may be at so many of the `live` ends that a sum over them must be compensated."""
+    degree = ends.size // 2 if is_traced(ends, live) else np.bincount(ends[live].ravel()).max(initial=0)
+    return bool(degree > HUB_DEGREE)
 
 
 def by_colours(groups: Sequence[Scope], num_nodes: int, *, shared: bool) -> Timetable:
@@ -108,13 +133,13 @@ def by_colours(groups: Sequence[Scope], num_nodes: int, *, shared: bool) -> Time
         groups: Each has a clique at least, and valid nodes in its padding too.
         shared: Whether graphs of one size are to share their compiled programs.
     """
-    xp = namespace([group[:2] for group in groups])
+    xp = namespace(groups)
     pairs = [
         (group.nodes[:, np.array(ends)], group.live)
         for group in groups
         for ends in itertools.combinations(range(group.nodes.shape[1]), 2)
     ]
-    edges, live = (xp.concatenate(parts) for parts in zip(*pairs, strict=True))
+    edges, live = (xp.concatenate(arrays) for arrays in zip(*pairs, strict=True))
     order = colouring(edges, live, num_nodes)
     turns = [order.level[group.nodes.T] for group in groups]
     return _timetable(groups, order, turns, shared=shared, usual_turns=_USUAL_COLOURS)
@@ -125,7 +150,7 @@ def by_levels(edges: Scope, num_nodes: int, *, shared: bool, width: int | None =
 
     On a forest, one such sweep is exact. `width` is that of the routes, for timetables that must be alike.
     """
-    xp = namespace(edges[:2])
+    xp = namespace(edges)
     order = breadth_first(edges.nodes, edges.live, num_nodes)
     level = order.level[edges.nodes.T]
     height = order.level.max()
@@ -153,51 +178,41 @@ def _timetable(
 ) -> Timetable:
     """Sort each route by its messages' `turns`. `usual_turns` stands in for a traced number of them."""
     xp = namespace(order, turns)
-    turns = [xp.where(group.live, own, _NEVER) for group, own in zip(groups, turns, strict=True)]
-    count = 1 + functools.reduce(xp.maximum, [own.max(where=own < _NEVER, initial=0) for own in turns])
-    fixed = xp is np and width is None and (runs_on_accelerator() or not shared)
-    most_turns = count if fixed else 2 * len(order.root)
+    turns = [xp.where(group.live, turn, _NEVER) for group, turn in zip(groups, turns, strict=True)]
+    count = 1 + xp.stack([turn.max(where=turn < _NEVER, initial=0) for turn in turns]).max()
+    compiled_in = xp is np and width is None and (runs_on_accelerator() or not shared)
+    every_turn = xp.arange(1 + (count if compiled_in else 2 * len(order.root)), dtype=np.int32)
 
-    routes: list[Route] = []
-    receivers = []
-    slot_turns = []
-    slots = []
-    for index, (group, own) in enumerate(zip(groups, turns, strict=True)):
-        places = []
-        for axis, turn in enumerate(own):
+    routes = []
+    slots: list[list[Tensor]] = [[] for _ in groups]
+    offset = 0
+    for index, group in enumerate(groups):
+        size = len(group.nodes)
+        for axis, turn in enumerate(turns[index]):
             cliques = xp.argsort(turn, stable=True).astype(np.int32)
-            starts = xp.searchsorted(turn[cliques], xp.arange(most_turns + 1, dtype=np.int32))
-            sizes = np.diff(starts) if xp is np else np.array([len(turn) // usual_turns])
-            own_width = min(width or _width(sizes, group.entries), len(turn))
-            offset = sum(len(route.cliques) for route in routes)
+            starts = xp.searchsorted(turn[cliques], every_turn).astype(np.int32)
+            sizes = np.diff(starts) if xp is np else np.array([size // usual_turns])
+            route_width = min(width or _width(sizes, group.entries), size)
+            windows = math.ceil(sizes.max() / route_width) if compiled_in else None
             routes.append(
                 Route(
-                    cliques=cliques,
-                    starts=starts.astype(np.int32),
-                    group=index,
-                    axis=axis,
-                    offset=offset,
-                    width=own_width,
-                    chunks=math.ceil(sizes.max() / own_width) if fixed else None,
+                    cliques, starts, group=index, axis=axis, offset=offset, width=route_width, windows=windows
                 )
             )
-            places.append(offset + _inverse(cliques))
-            receivers.append(xp.asarray(group.nodes)[cliques, axis])
-            slot_turns.append(turn[cliques])
-        slots.append(xp.stack(places))
+            slots[index].append(sum_by(cliques, offset + xp.arange(size, dtype=np.int32), size))
+            offset += size
 
-    receiver = xp.concatenate(receivers)
-    turn = xp.concatenate(slot_turns)
-    degree = np.bincount(receiver[turn < _NEVER]).max(initial=0) if xp is np else len(receiver) // 2
+    receivers = in_slots(routes, [group.nodes.T for group in groups])
+    turn = in_slots(routes, turns)
     return Timetable(
         routes=tuple(routes),
         turns=count.astype(np.int32),
-        slots=tuple(slots),
-        receivers=receiver,
+        slots=tuple(map(xp.stack, slots)),
+        receivers=receivers,
         turn=turn,
         root=order.root,
         colour=order.level,
-        hubs=bool(degree > HUB_DEGREE),
+        hubs=has_hubs(receivers, turn < _NEVER),
     )
 
 
@@ -208,39 +223,3 @@ def _width(sizes: np.ndarray, entries: int) -> int:
     half_a_turn = int(sizes.sum()) // max(2 * int(np.count_nonzero(sizes)), 1)
     width = min(max(half_a_turn, _NARROWEST), _WIDEST, max(_CACHED_ENTRIES // entries, 1))
     return 1 << (width.bit_length() - 1)
-
-
-def _inverse(permutation: Tensor) -> Tensor:
-    places = np.arange(len(permutation), dtype=np.int32)
-    if is_traced(permutation):
-        return jnp.zeros_like(permutation).at[permutation].set(jnp.arange(len(places), dtype=np.int32))
-    inverse = np.empty_like(permutation)
-    inverse[permutation] = places
-    return inverse
-
-
-def each_turn(
-    timetable: Timetable, visit: Callable[[Count, Carry], Carry], carry: Carry, *, half: bool = False
-) -> Carry:
-    """Visit the turns in order, or the first `half` of them."""
-    route = timetable.routes[0]
-    turns = timetable.turns if route.chunks is None else len(route.starts) - 1
-    return lax.fori_loop(np.int32(0), jnp.int32(turns // 2 if half else turns), visit, carry)
-
-
-def each_chunk(
-    route: Route, turn: Count, visit: Callable[[Count, Array, Carry], Carry], carry: Carry
-) -> Carry:
-    """Visit a turn's messages in windows: `visit(a window's first message, which of them count, carry)`."""
-    start, end = lax.dynamic_slice_in_dim(route.starts, turn, 2, allow_negative_indices=False)
-
-    def chunk(index: Count, carry: Carry) -> Carry:
-        wanted = start + in_big_loop(index) * route.width
-        first = jnp.minimum(wanted, len(route.cliques) - route.width)
-        places = first + jnp.arange(route.width, dtype=np.int32)
-        return visit(first, (places >= wanted) & (places < end), carry)
-
-    chunks = (end - start + route.width - 1) // route.width
-    if route.chunks is not None:
-        chunks = by_platform(lambda: chunks, lambda: jnp.int32(route.chunks))
-    return lax.fori_loop(np.int32(0), chunks, chunk, carry)

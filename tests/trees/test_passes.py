@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 from dalcrf._forests.host_chains import best_on_chains
 from dalcrf._forests.passes import best_labels, sweep
-from dalcrf._forests.schedule import lane_edges, schedule
+from dalcrf._forests.schedule import schedule
 from dalcrf._method.pair_scores import Tabled
 from tests import forests
 
@@ -40,7 +40,7 @@ def test_one_pass_each_way_is_exact_on_forests(run, shared):
 
 
 def test_chains_with_a_traced_mask_run_in_lanes():
-    rng, edges = np.random.default_rng(1), lane_edges(2, 4)
+    rng, edges = np.random.default_rng(1), np.array([0, 1, 2, 4, 5, 6])[:, None] + np.arange(2)
     assert schedule(edges, np.ones(6, bool), 8).lanes
     run = jax.jit(lambda nodes, tables, live: solve(nodes, tables, edges, live))
     for _ in range(5):
