@@ -48,11 +48,11 @@ def _solve(
     forest = Forest(plan, scale(scores.nodes, 1 / strength), plan.arrange(scores.pairs.scaled(1 / strength)))
     beliefs = sum_product(constant(forest))
     tables = []
-    ones = jnp.ones_like(weight)
+    ones = jnp.ones_like(weight)  # The marginals are the gradient of log Z with no weights.
     if request.wanted is Wanted.NODES:
         tables = [forest_gradient(forest, ones, beliefs)[0]]
     elif request.wanted is Wanted.TABLES:
-        pairs = Tabled(jnp.broadcast_to(forest.pairs.tables(), (*forest.pairs.table, len(plan.edge))))
-        nodes, pairs = forest_gradient(forest.replace(pairs=pairs), ones, beliefs)
-        tables = [nodes, cliques_first(pairs.values[..., plan.slot])]
+        by_slot = jnp.broadcast_to(forest.pairs.tables(), (*forest.pairs.table, len(plan.edge)))
+        nodes, pairs = forest_gradient(forest.replace(pairs=Tabled(by_slot)), ones, beliefs)
+        tables = [nodes, cliques_first(pairs.tables()[..., plan.slot])]
     return strength * forest_value(forest, weight, beliefs), tables, beliefs.values < FORBIDDEN / 2

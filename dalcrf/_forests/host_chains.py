@@ -8,7 +8,6 @@ guess. So a few long chains cost what many short ones do. A short sentence, or a
 far apart for products, is summed in logarithms instead.
 """
 
-import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -192,7 +191,10 @@ def _viterbi_side_by_side(totals: np.ndarray, table: np.ndarray, lengths: np.nda
         steps.append(nodes)
     for nodes in reversed(steps):
         later = totals.take(nodes, 0).T.copy()
-        best = functools.reduce(np.maximum, map(np.add, table.T[..., None], later))
+        candidates = map(np.add, table.T[..., None], later)
+        best = next(candidates)
+        for candidate in candidates:
+            np.maximum(best, candidate, out=best)
         totals[nodes - 1] = totals.take(nodes - 1, 0) + best.T
     labels = np.zeros(len(totals), np.int32)
     labels[firsts] = totals[firsts].argmax(1)
