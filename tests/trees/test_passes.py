@@ -65,7 +65,7 @@ def test_a_graph_has_one_order_on_the_host_and_under_a_trace():
                 own = slice(*plan.starts[chunk : chunk + 2])
                 assert own.stop - own.start <= plan.width and plan.live[own].all()
                 assert not np.isin(plan.earlier[own], plan.later[own.start :][plan.live[own.start :]]).any()
-        host, trace = ((p.root, p.level, p.collect(p.later)[live], p.in_trees()) for p in plans)
+        host, trace = ((p.root, p.level, p.later[p.slot][live], p.in_trees()) for p in plans)
         jax.tree.map(np.testing.assert_array_equal, host, trace)
 
         adjacency = scipy.sparse.coo_array((np.ones(live.sum()), tuple(edges[live].T)), (30, 30))
