@@ -243,13 +243,7 @@ class Sweeps(Solver[Any, Iterate]):
             unrepaired=unrepaired.max(),
         )
         return Audit(
-            certificate=certificate,
-            weights=None,
-            errors=None,
-            gaps=gaps,
-            primals=primals,
-            unrepaired=unrepaired,
-            found=(messages, findings),
+            certificate, gaps=gaps, primals=primals, unrepaired=unrepaired, found=(messages, findings)
         )
 
     def review(self, problem: MessageProblem, state: Iterate, audit: Audit, steps: Count) -> Iterate:
