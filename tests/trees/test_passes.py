@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 from dalcrf._forests.host_chains import best_on_chains
 from dalcrf._forests.passes import best_labels, sweep
-from dalcrf._forests.schedule import lane_edges, schedule
+from dalcrf._forests.schedule import schedule
 from dalcrf._method.pair_scores import Tabled
 from tests import forests
 
@@ -40,7 +40,7 @@ def test_one_pass_each_way_is_exact_on_forests(run, shared):
 
 
 def test_chains_with_a_traced_mask_run_in_lanes():
-    rng, edges = np.random.default_rng(1), lane_edges(2, 4)
+    rng, edges = np.random.default_rng(1), np.array([0, 1, 2, 4, 5, 6])[:, None] + np.arange(2)
     assert schedule(edges, np.ones(6, bool), 8).lanes
     run = jax.jit(lambda nodes, tables, live: solve(nodes, tables, edges, live))
     for _ in range(5):
@@ -65,7 +65,7 @@ def test_a_graph_has_one_order_on_the_host_and_under_a_trace():
                 own = slice(*plan.starts[chunk : chunk + 2])
                 assert own.stop - own.start <= plan.width and plan.live[own].all()
                 assert not np.isin(plan.earlier[own], plan.later[own.start :][plan.live[own.start :]]).any()
-        host, trace = ((p.root, p.level, p.collect(p.later)[live], p.in_trees()) for p in plans)
+        host, trace = ((p.root, p.level, p.later[p.slot][live], p.in_trees()) for p in plans)
         jax.tree.map(np.testing.assert_array_equal, host, trace)
 
         adjacency = scipy.sparse.coo_array((np.ones(live.sum()), tuple(edges[live].T)), (30, 30))
