@@ -13,11 +13,11 @@ from dalcrf._api.engines import plan_sampling, scopes_of, too_wide
 from dalcrf._api.infer import solve
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, unless_failed
 from dalcrf._data.environment import entry_point, require_memory
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.shapes import (
     FORBIDDEN,
     Count,
     Labels,
-    Pytree,
     Scalar,
     Seed,
     Tensor,
@@ -27,7 +27,6 @@ from dalcrf._data.shapes import (
     namespace,
     pad_rows,
     possibly,
-    public,
 )
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import scores_of

@@ -14,6 +14,7 @@ from dalcrf._api.inference_task import Posed, as_scores, pose, restrict, unless_
 from dalcrf._api.results import Outcome, warn_unless_converged
 from dalcrf._data.environment import entry_point
 from dalcrf._data.missing import SIGNS, are_signs
+from dalcrf._data.pytree import public
 from dalcrf._data.shapes import (
     FORBIDDEN,
     Labels,
@@ -25,7 +26,6 @@ from dalcrf._data.shapes import (
     is_traced,
     max_normalise,
     nan_unless,
-    public,
 )
 from dalcrf._idal.slots import slots_advice
 from dalcrf._kernels.slots import SlotTables

@@ -11,7 +11,6 @@ from dalcrf._api.checks import Checks, Options
 from dalcrf._api.engines import choose_learner
 from dalcrf._api.results import FitResult
 from dalcrf._data.shapes import Count, Mask, as_array, constant, namespace, refuse
-from dalcrf._kernels.platforms import on_its_platform
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._planning.blocks import Layout, Snapshot
@@ -179,16 +178,11 @@ def _learn_in_trace(
     first = None if warm is None else _rotated(frozen, Snapshot(warm, layout))
     rows = -(-steps // driver.CHUNK) + 1
     whole = Layout.whole(task)
-
-    def solve(accelerator: bool) -> tuple[driver.Run, driver.History, State]:
-        start = learner.start(frozen, Placement(backend, accelerator=accelerator), first)
-        run, history = driver.solve_in_trace(start.problem, start.solver, goal, start.state, rows=rows)
-        state, blocks = start.snapshot(run.state)
-        state = state if blocks == whole else whole.partition(blocks.collect(state))
-        return run._replace(state=None) if len(platforms) > 1 else run, history, state
-
-    platforms = learner.platforms(task)
-    run, history, state = on_its_platform(solve, platforms)
+    start = learner.start(frozen, Placement(backend), first)
+    run, history = driver.solve_in_trace(start.problem, start.solver, goal, start.state, rows=rows)
+    state, blocks = start.snapshot(run.state)
+    if blocks != whole:
+        state = whole.partition(blocks.collect(state))
     # Nothing of an invalid fit may pass for an answer.
     invalid = run.status == int(Status.INVALID)
     weights, bounds = jax.tree.map(lambda x: jnp.where(invalid, jnp.nan, x), (state.weights, run.certificate))

@@ -7,16 +7,15 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.shapes import (
     PerClique,
-    Pytree,
     Tensor,
     as_floats,
     as_signed,
     cliques_last,
     float_type,
     namespace,
-    public,
     surely,
 )
 from dalcrf._data.sparse import SparseRows

@@ -19,6 +19,7 @@ from dalcrf._api.pair_arguments import structured_pairs
 from dalcrf._data.environment import called_by, entry_point, require_memory, warn
 from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import Graph, in_column_order
+from dalcrf._data.pytree import public
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.shapes import (
     EdgeList,
@@ -37,7 +38,6 @@ from dalcrf._data.shapes import (
     namespace,
     nan_unless,
     possibly,
-    public,
 )
 from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.pieces import spread_over_components, with_loops

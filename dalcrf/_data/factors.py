@@ -8,8 +8,8 @@ from jaxtyping import Float, Int
 
 from dalcrf._data.columns import Names, column_names
 from dalcrf._data.environment import usual_settings
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import (
-    Pytree,
     Tensor,
     as_array,
     as_floats,
@@ -18,8 +18,6 @@ from dalcrf._data.shapes import (
     as_signed,
     float_type,
     namespace,
-    public,
-    static,
 )
 
 _MOST_AXES = 56  # NumPy allows 64, and the solvers add some.

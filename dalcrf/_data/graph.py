@@ -14,10 +14,10 @@ from dalcrf._data.columns import Names, column_names, reordered
 from dalcrf._data.edges import as_edges, bad_scopes, chain_edges
 from dalcrf._data.environment import usual_settings
 from dalcrf._data.factors import Learned, as_groups
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import (
     Flag,
     Mask,
-    Pytree,
     Scopes,
     Tensor,
     as_array,
@@ -27,9 +27,7 @@ from dalcrf._data.shapes import (
     as_signed,
     namespace,
     pad_rows,
-    public,
     refuse,
-    static,
     surely,
 )
 from dalcrf._data.sparse import Rows, SparseRows, from_scipy, stack_rows

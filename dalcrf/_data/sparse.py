@@ -8,7 +8,8 @@ import scipy.sparse
 from jaxtyping import Float, Int
 
 from dalcrf._data.environment import require_memory
-from dalcrf._data.shapes import Pytree, Tensor, as_floats, namespace, pad_lanes, public, static, take_rows
+from dalcrf._data.pytree import Pytree, public, static
+from dalcrf._data.shapes import Tensor, as_floats, namespace, pad_lanes, take_rows
 
 # Rows are all padded to the longest unless that takes this many entries, and this many for each non-zero.
 _MANY = 1 << 20

@@ -18,7 +18,7 @@ from dalcrf._data.shapes import (
     pad_rows,
 )
 from dalcrf._decoding.rounds import StoppingRule
-from dalcrf._kernels.platforms import scramble
+from dalcrf._kernels.sweeps import scramble
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import buckets
 

@@ -17,23 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.shapes import (
-    Count,
-    EdgeList,
-    Labels,
-    Mask,
-    PerClique,
-    Pytree,
-    Tables,
-    Tensor,
-    finite,
-    pad_rows,
-    static,
-)
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, PerClique, Tables, Tensor, finite, pad_rows
 from dalcrf._decoding.trws import BeliefWeights, MessageHistory, moved_on, outgoing
+from dalcrf._kernels.fusion import in_big_loop, materialised, out_of_place
 from dalcrf._kernels.maxima import top
-from dalcrf._kernels.platforms import in_big_loop
-from dalcrf._kernels.tables import first_largest, materialised, out_of_place
+from dalcrf._kernels.tables import first_largest
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import bucket

@@ -5,8 +5,9 @@ from typing import Self
 import jax
 import numpy as np
 
+from dalcrf._data.pytree import static
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import FORBIDDEN, Labels, Tensor, as_array, cliques_first, possibly, scale, static
+from dalcrf._data.shapes import FORBIDDEN, Labels, Tensor, as_array, cliques_first, possibly, scale
 from dalcrf._elimination.passes import log_partition, marginals
 from dalcrf._elimination.plan import EliminationPlan, plan_elimination
 from dalcrf._kernels.platforms import runs_on_accelerator
@@ -18,7 +19,7 @@ from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Solution, Wan
 _MARGINALS = 4  # Finding all marginals takes as long as so many passes for the best labelling.
 _WORTH_A_DEVICE = 1 << 20  # The mean entries in a step, from which an accelerator repays compiling it.
 _SMALL_NODES = 500  # A forest this small is eliminated on the host in a tenth of the time of compiling.
-_SMALL_ENTRIES = 1 << 20
+_SMALL_ENTRIES = 1 << 17
 
 
 class ExactEngine(Engine):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dalcrf._data.shapes import public
+from dalcrf._data.pytree import public
 from dalcrf._runtime.driver import Status
 
 

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from dalcrf._api.checks import as_count
 from dalcrf._data.environment import called_by
 from dalcrf._data.graph import batch
-from dalcrf._data.shapes import public
+from dalcrf._data.pytree import public
 from dalcrf._estimators.constraints import refuse_breaches, refuse_unnamed_outside
 from dalcrf._estimators.estimator import INTERCEPT, AxisNames, Estimator, class_weights, listed_weights
 from dalcrf._estimators.examples import (

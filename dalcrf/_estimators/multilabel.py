@@ -19,7 +19,8 @@ from dalcrf._data.edges import as_edges
 from dalcrf._data.environment import called_by, require_memory
 from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.missing import as_codes
-from dalcrf._data.shapes import as_floats, public
+from dalcrf._data.pytree import public
+from dalcrf._data.shapes import as_floats
 from dalcrf._estimators.estimator import INTERCEPT, LENIENCY, AxisNames, Estimator, chunks, class_weights
 from dalcrf._estimators.labels import VOID, as_labels, as_weights
 

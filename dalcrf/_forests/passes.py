@@ -13,9 +13,10 @@ from jax import Array, lax
 
 from dalcrf._data.shapes import FORBIDDEN, Count, Labels, Mask, NodeRows, PerClique, Tables, Tensor
 from dalcrf._forests.schedule import Schedule
+from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.maxima import top
-from dalcrf._kernels.platforms import window
-from dalcrf._kernels.tables import first_largest, materialised
+from dalcrf._kernels.sweeps import window
+from dalcrf._kernels.tables import first_largest
 from dalcrf._method.pair_scores import PairScores
 
 Records: TypeAlias = tuple[Array, ...]

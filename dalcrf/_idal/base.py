@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.shapes import Count, NodeRows, Seed, Tables, Tensor, cliques_first, cliques_last, static
+from dalcrf._data.pytree import static
+from dalcrf._data.shapes import Count, NodeRows, Seed, Tables, Tensor, cliques_first, cliques_last
+from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.certificate import Audit, certify
 from dalcrf._method.lagrangian import Objective
 from dalcrf._method.linear_maps import send_to_nodes
@@ -47,7 +49,7 @@ class CliqueSolver(Solver[Problem, State]):
 
     kept: int | None = static(default=None, kw_only=True)
 
-    def layout(self, task: Task, *, bucketed: bool, accelerator: bool) -> Layout:
+    def layout(self, task: Task, *, bucketed: bool) -> Layout:
         """Choose the blocks. If they are `bucketed`, problems of nearly one size share a compiled program."""
         return Layout.whole(task)
 
@@ -69,9 +71,9 @@ def choose_layout(
     kept: int | None = None,
     *,
     bucketed: bool = False,
-    accelerator: bool = False,
 ) -> Layout:
     """Cut the nodes and each group into `blocks` blocks each, or choose how many. `kept` is R, with slots."""
+    accelerator = runs_on_accelerator()
 
     def entries(group: Group) -> int:
         return kept ** len(group.table) if kept else group.entries

@@ -24,7 +24,7 @@ from dalcrf._data.shapes import Count, Scalar, Tables, Tensor, constant
 from dalcrf._idal.base import AllTables, multipliers_of, tables_of, with_tables
 from dalcrf._idal.response import Vector, reparametrised_tables, respond, violations
 from dalcrf._idal.solver import IDAL, BlockIDAL
-from dalcrf._kernels.platforms import scramble, take
+from dalcrf._kernels.sweeps import scramble, take
 from dalcrf._method.lagrangian import dual_terms
 from dalcrf._method.linear_maps import moment_errors
 from dalcrf._method.problem import Cliques, Problem, State

@@ -6,19 +6,19 @@ On a mesh, connected components go to devices whole, so that no edge crosses bet
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax import Array
 
-from dalcrf._data.shapes import Count, Labels, Pytree, Tensor, Weights, as_array, constant, pad_rows, static
+from dalcrf._data.pytree import static
+from dalcrf._data.shapes import Count, Labels, Tensor, Weights, as_array, constant, pad_rows
 from dalcrf._data.sparse import SparseRows, without_overflow
 from dalcrf._idal.base import CliqueSolver, PlainSolver, multipliers_of
 from dalcrf._idal.derivative import optimal_value, optimum
 from dalcrf._idal.slots import best_store, numbers_held
 from dalcrf._idal.start import start_inference, start_learning
-from dalcrf._kernels.platforms import on_its_platform, platforms_to_plan_for, runs_on_accelerator
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.problem import Problem, State
 from dalcrf._method.repair import feasible_point
@@ -29,39 +29,27 @@ from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Solution, Wan
 from dalcrf._runtime.placement import Learner, Placement, Start, mesh_advice
 
 
-class CliquePlan(Pytree):
-    """All of an inference that its scores do not change. From concrete edges, NumPy makes it.
-
-    Attributes:
-        skeleton: The problem in blocks, without its scores.
-        components: The number of each node's connected component.
-        sizes: The total weight of the cliques in each component, each counted by its share of the entropy.
-    """
-
-    skeleton: Problem
-    components: Labels
-    sizes: Tensor
-    layout: Layout = static()
-
-
 class CliqueEngine(Engine, Learner):
     """Solves the relaxation by IDAL, or by a solver of the user's.
 
     Attributes:
         may_use_slots: Whether the user left the choice between slots and whole tables open.
-        plans: For an inference, a plan for each kind of device that it may be compiled for.
+        skeleton: For an inference, the problem in blocks, without its scores. NumPy makes it if it can.
+        layout: Its blocks.
+        components: The number of each node's connected component.
+        sizes: The total weight of the cliques in each component, each counted by its share of the entropy.
     """
 
     solver: CliqueSolver
     may_use_slots: bool = static()
-    plans: tuple[CliquePlan, ...] = ()
+    skeleton: Any = None
+    layout: Any = static(default=None)
+    components: Labels = None
+    sizes: Tensor = None
 
     @property
     def passes(self) -> float:
         return self.solver.passes
-
-    def platforms(self, task: Task) -> tuple[bool, ...]:
-        return platforms_to_plan_for(sum(map(len, task.cliques)))
 
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
         solver = self.solver
@@ -114,14 +102,33 @@ class CliqueEngine(Engine, Learner):
             numbers_held(task, TABLE_COPIES, solver.kept),
             "Pass fewer examples at a time, or use fewer labels or slots, or smaller tables.",
         )
-        platforms = (runs_on_accelerator(),) if backend is HOST else self.platforms(task)
-        plans = backend.prepare(partial(_make_plans, platforms), constant(task), solver)
-        return self.replace(solver=solver, plans=plans)
+        return backend.prepare(self.replace(solver=solver)._planned, constant(task))
+
+    def _planned(self, backend: Backend, task: Task) -> Self:
+        """Find the components, and cut the task into blocks."""
+        task = task.by_component()
+        layout = self.solver.layout(task, bucketed=backend.bucketed)
+        problem = skeleton(task, layout)
+        sizes = task.per_component(task.shares(), problem.nodes.weight.size)
+        return self.replace(skeleton=problem, layout=layout, components=task.components, sizes=sizes)
+
+    def _solve(self, backend: Backend, task: Task, request: Request) -> Run:
+        """Solve each component. The run's state is feasible. It and `infeasible` are in the graph's order."""
+        problem = backend.put(with_offsets(self.skeleton, task, self.layout))
+        allowed = request.tolerance * task.entropy.strength * self.sizes
+        goal = request.goal(*backend.put((allowed, task.floors(len(allowed)))))
+        warm = request.multipliers
+        if warm is not None:
+            warm = warm._replace(groups=tuple(map(Blocks.partition, self.layout.cliques[1:], warm.groups)))
+        run = backend.solve(
+            problem, self.solver, goal, backend.call(start_inference, problem, self.solver, warm)
+        )
+        state = jax.tree.map(as_array, backend.call(feasible_point, problem, run.state))
+        return run._replace(state=self.layout.collect(state), infeasible=run.at_nodes(self.components))
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
-        task = task.replace(components=self.plans[0].components)
-        solve = partial(_solve, backend, *constant((task, self.solver, request)))
-        run = on_its_platform(solve, constant(self.plans))
+        task = task.replace(components=self.components)
+        run = constant(self)._solve(backend, *constant((task, request)))
         state = run.state
         certificate = run.certificate
         spare_epochs = run.spare_steps(request.max_epochs)
@@ -150,7 +157,7 @@ _Placed = tuple[Problem, State | None, Callable[[State], Snapshot]]
 
 
 def _on_one_device(solver: CliqueSolver, task: Task, placement: Placement, warm: Snapshot | None) -> _Placed:
-    layout = solver.layout(task, bucketed=placement.backend.bucketed, accelerator=placement.accelerator)
+    layout = solver.layout(task, bucketed=placement.backend.bucketed)
     state = None
     if warm is not None:
         state = warm.state if warm.layout == layout else layout.partition(warm.collected())
@@ -167,7 +174,7 @@ def _on_mesh(solver: CliqueSolver, task: Task, placement: Placement, warm: Snaps
     members = [*map(task.rows_within, masks)]
     sizes = placement.largest(np.max([[*map(len, rows)] for rows in members], 0).clip(1))
     shares = [task.part(mask, sizes) for mask in masks]
-    layout = solver.layout(shares[0], bucketed=True, accelerator=placement.accelerator)
+    layout = solver.layout(shares[0], bucketed=True)
     problems = [in_blocks(share, layout) for share in shares]
     grams = [(problem.gram, problem.raw_gram) for problem in problems]
     gram, raw_gram = placement.add_up(jax.tree.map(lambda *terms: sum(terms), *grams))
@@ -208,32 +215,3 @@ def _with_width(snapshot: Snapshot, width: int) -> Snapshot:
     if nodes.shape[1] != width:
         nodes = pad_rows(np.asarray(nodes).swapaxes(0, 1)[:width], width).swapaxes(0, 1)
     return snapshot.with_weights((nodes, *others))
-
-
-def _make_plans(
-    platforms: tuple[bool, ...], backend: Backend, task: Task, solver: CliqueSolver
-) -> tuple[CliquePlan, ...]:
-    """Find the components, and cut the task into blocks for each of the `platforms`."""
-    task = task.by_component()
-
-    def plan(accelerator: bool) -> CliquePlan:
-        layout = solver.layout(task, bucketed=backend.bucketed, accelerator=accelerator)
-        problem = skeleton(task, layout)
-        sizes = task.per_component(task.shares(), problem.nodes.weight.size)
-        return CliquePlan(skeleton=problem, components=task.components, sizes=sizes, layout=layout)
-
-    return tuple(map(plan, platforms))
-
-
-def _solve(backend: Backend, task: Task, solver: CliqueSolver, request: Request, plan: CliquePlan) -> Run:
-    """Solve each component. The run's state is feasible, and it and `infeasible` are in the graph's order."""
-    layout = plan.layout
-    problem = backend.put(with_offsets(plan.skeleton, task, layout))
-    allowed = request.tolerance * task.entropy.strength * plan.sizes
-    goal = request.goal(*backend.put((allowed, task.floors(len(allowed)))))
-    warm = request.multipliers
-    if warm is not None:
-        warm = warm._replace(groups=tuple(map(Blocks.partition, layout.cliques[1:], warm.groups)))
-    run = backend.solve(problem, solver, goal, backend.call(start_inference, problem, solver, warm))
-    state = jax.tree.map(as_array, backend.call(feasible_point, problem, run.state))
-    return run._replace(state=layout.collect(state), infeasible=run.at_nodes(plan.components))

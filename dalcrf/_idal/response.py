@@ -89,6 +89,8 @@ def respond(problem: Problem, best: AllTables, prices: Tensor | None, forces: Ve
         prices: The multipliers of the hard constraints there, if there are any.
         forces: The change of z + ∇h, times the cliques' weights, and of λw + Ψ(p - y), with p, w and ξ fixed.
     """
+    import optax  # It is slow to load, and only derivatives need it.
+
     problem, support = _linearised(problem, best, prices)
     diagonal = _diagonal(problem, support)
     regularization = problem.regulariser.strength
@@ -120,7 +122,7 @@ def respond(problem: Problem, best: AllTables, prices: Tensor | None, forces: Ve
         step = scores._replace(cliques=tuple(map(response, problem.cliques, support, scores.cliques)))
         length = divide(_dot(problem, now.residual, now.direction), _dot(problem, mass, scores, step))
         step = _times(problem, jnp.where(now.going, length, 0), step)
-        tables, weights = jax.tree.map(jnp.add, now.moved, step)
+        tables, weights = optax.tree.add(now.moved, step)
         # No step could undo what rounding adds to a table's sum, and the search for one would diverge.
         tables = jax.tree.map(lambda move, support: move - scaled(support, total(move)), tables, support)
         moved = Vector(tables, weights)
@@ -129,18 +131,18 @@ def respond(problem: Problem, best: AllTables, prices: Tensor | None, forces: Ve
         on_counts = None if problem.counts is None else problem.counts.sums(tables[0].T)
         on_weights = tuple(map(imbalance, problem.cliques, tables, weights, weight_forces))
         residual = Vector(Multipliers(on_groups, on_counts), on_weights)
-        eased = jax.tree.map(jnp.divide, residual, diagonal)
+        eased = optax.tree.div(residual, diagonal)
         square = _dot(problem, residual, eased)
 
         size = _dot(problem, mass._replace(cliques=modulus), moved, moved)
         floor = jnp.where(now.count == 0, (_FLOOR * epsilon(unit)) ** 2 * (size + square), now.floor)
         going = now.going & (square > max(_TOLERANCE * epsilon(unit), _FINEST) ** 2 * size + floor)
         carried = _times(problem, jnp.where(going, divide(square, now.square), 0), now.direction)
-        direction = jax.tree.map(jnp.add, eased, carried)
+        direction = optax.tree.add(eased, carried)
         return _Iterate(moved, residual, direction, square, floor, going, now.count + 1)
 
     # With no direction the first turn only measures, which then need not be compiled twice.
-    nothing = jax.tree.map(jnp.zeros_like, diagonal._replace(weights=weight_forces))
+    nothing = optax.tree.zeros_like(diagonal._replace(weights=weight_forces))
     zero = jnp.zeros_like(unit)
     first = _Iterate(
         moved=nothing._replace(cliques=tables),

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import (
     Count,
     EdgeRows,
     NodeRows,
     PerClique,
-    Pytree,
     Scalar,
     Tables,
     Tensor,
@@ -20,11 +20,9 @@ from dalcrf._data.shapes import (
     cliques_first,
     cliques_last,
     divide,
-    public,
-    static,
 )
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.platforms import Block, put, take
+from dalcrf._kernels.sweeps import Block, put, take
 from dalcrf._kernels.tables import edge_marginals
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.lagrangian import Objective, augmented_dual_gradient, multiplier_step, sdca_step

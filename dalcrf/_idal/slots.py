@@ -15,11 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.environment import memory_limit
-from dalcrf._data.shapes import AtEnds, Count, Flag, Kept, NodeRows, PerClique, Tables, divide, static
+from dalcrf._data.pytree import static
+from dalcrf._data.shapes import AtEnds, Count, Flag, Kept, NodeRows, PerClique, Tables, divide
 from dalcrf._idal.base import CliqueSolver, PlainSolver
 from dalcrf._idal.solver import BlockIDAL, with_fresh_marginals
-from dalcrf._kernels.platforms import map_blocks, scan_blocks, scramble
 from dalcrf._kernels.slots import leading_labels, pick, place, widen
+from dalcrf._kernels.sweeps import map_blocks, scan_blocks, scramble
 from dalcrf._kernels.tables import at_ends, largest, node_rows, node_tables, rows_by_block, total
 from dalcrf._method.certificate import Audit
 from dalcrf._method.entropies import Gini

@@ -7,21 +7,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.shapes import (
     AtEnds,
     Count,
     EdgeTables,
     NodeRows,
     PerClique,
-    Pytree,
     Scalar,
     Seed,
     Tables,
     Tensor,
     Weights,
     divide,
-    public,
-    static,
 )
 from dalcrf._idal.adaptation import (
     Drift,
@@ -38,7 +36,7 @@ from dalcrf._idal.adaptation import (
 from dalcrf._idal.base import CliqueSolver, choose_layout
 from dalcrf._idal.counts import CountMemory, count_memory, step_under_counts
 from dalcrf._idal.start import resize
-from dalcrf._kernels.platforms import map_blocks, sweep, take
+from dalcrf._kernels.sweeps import map_blocks, sweep, take
 from dalcrf._kernels.tables import (
     at_ends,
     edge_marginals,

@@ -9,8 +9,8 @@ from jax import lax
 
 from dalcrf._data.shapes import FORBIDDEN, AtEnds, EdgeTables, Ends, Kept, NodeRows, Scalar, Tables, Tensor
 from dalcrf._idal.base import CliqueSolver, multipliers_of, received_by_nodes, with_tables
-from dalcrf._kernels.platforms import map_blocks, scan_blocks
 from dalcrf._kernels.slots import leading_labels, pick, widen
+from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import at_ends, largest, node_rows, node_tables, rows_by_block, total
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.linear_maps import send_to_nodes

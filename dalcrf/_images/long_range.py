@@ -15,9 +15,11 @@ import numpy as np
 from jax import Array, lax
 
 from dalcrf._data.environment import require_memory
-from dalcrf._data.shapes import Pytree, Scalar, Tensor, as_array, constant, namespace, pad_rows, static
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.shapes import Scalar, Tensor, as_array, constant, namespace, pad_rows
 from dalcrf._images.pixels import GOLDEN, Bands, Pixels, as_rows, standardised, three_if_grey
-from dalcrf._kernels.tables import largest, out_of_place, scaled, total, unfused
+from dalcrf._kernels.fusion import out_of_place, unfused
+from dalcrf._kernels.tables import largest, scaled, total
 from dalcrf._planning.task import bucket
 from dalcrf._runtime.engine import backend_for
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from dalcrf._data.shapes import Pytree, static
-from dalcrf._kernels.tables import contract, materialised, sums
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._kernels.fusion import materialised
+from dalcrf._kernels.tables import contract, sums
 
 _FUSED_COLUMNS = 4  # Up to this many columns, multiply-adds that fuse into their consumer beat a matmul.
 _MATMUL_TYPES = 24  # Up to this many types, a matmul over all of them beats looking up each clique's own.

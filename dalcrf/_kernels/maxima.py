@@ -14,21 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from dalcrf._data.shapes import FORBIDDEN, EdgeTables, PerClique, Tables, constant
+from dalcrf._kernels.fusion import WORTH_A_FENCE, apart, materialised, out_of_place, unfused
 from dalcrf._kernels.platforms import by_platform
-from dalcrf._kernels.tables import (
-    WORTH_A_FENCE,
-    apart,
-    largest,
-    largest_along,
-    materialised,
-    out_of_place,
-    positive,
-    scaled,
-    sums,
-    total,
-    totals,
-    unfused,
-)
+from dalcrf._kernels.tables import largest, largest_along, positive, scaled, sums, total, totals
 
 _UNROLLED = 32  # A sum of at most so many rows is written out, which XLA vectorises best.
 

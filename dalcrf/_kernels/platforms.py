@@ -1,28 +1,19 @@
-"""How programs run on each platform: the choice of code, the options of XLA, and loops over blocks.
+"""How programs run on each platform: the choice of code, and the options of XLA.
 
 A CPU wants blocks that fit its cache, and loops that stop early. An accelerator wants few large kernels, and
-makes the host wait at each conditional, and at each turn of a loop of unknown length. The loops here are
-written so that XLA neither copies all blocks nor runs a block's kernels slowly.
+makes the host wait at each conditional, and at each turn of a loop of unknown length.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jaxtyping import Int
+from jax import lax
 
 from dalcrf._data.environment import current_device
-from dalcrf._data.shapes import Count, Tensor, Tree
-
-Plan = TypeVar("Plan")
+from dalcrf._data.shapes import Tree
 
 _CPU = "cpu"  # Tests name another, and so run an accelerator's code.
-_MANY_CLIQUES = 1 << 18
 
 ACCELERATED_ENTRIES = 1 << 24
 """The most entries of tables that an accelerator forms at a time."""
@@ -44,17 +35,6 @@ _MOST_PROGRAMS = 100
 _traced: list[str] = []
 
 
-Block = TypeVar("Block")
-Carry = TypeVar("Carry")
-Output = TypeVar("Output")
-
-Used: TypeAlias = Int[Tensor, "1"] | None  # How many blocks come before the spare ones, if there may be any.
-
-_PRIMES = np.array([1000003, 1299709, 2750159, 4256233, 5800079, 7368787, 8960453, 15485863], np.uint32)
-CACHED_ENTRIES = 1 << 16
-"""So many entries stay in a CPU's cache."""
-
-
 def by_platform(on_cpu: Callable[[], Tree], on_accelerator: Callable[[], Tree]) -> Tree:
     """Trace both, and keep the one for the device that the program is compiled for."""
     return lax.platform_dependent(**{_CPU: on_cpu}, default=on_accelerator)
@@ -63,18 +43,6 @@ def by_platform(on_cpu: Callable[[], Tree], on_accelerator: Callable[[], Tree]) 
 def runs_on_accelerator() -> bool:
     """Say where a call from the host runs. For a trace this is only a guess."""
     return current_device().platform != _CPU
-
-
-def platforms_to_plan_for(traced_cliques: int) -> tuple[bool, ...]:
-    """Say of each plan whether it is for an accelerator. Only a large solve is worth tracing twice."""
-    return (False, True) if traced_cliques > _MANY_CLIQUES else (runs_on_accelerator(),)
-
-
-def on_its_platform(function: Callable[[Plan], Tree], plans: Sequence[Plan]) -> Tree:
-    """Apply a function to the right one of the plans that were made for `platforms_to_plan_for`."""
-    return (
-        function(plans[0]) if len(plans) == 1 else by_platform(*(partial(function, plan) for plan in plans))
-    )
 
 
 def compiled(
@@ -112,122 +80,3 @@ def _jitted(
         return function(*arguments, **named)
 
     return jax.jit(counted, compiler_options=dict(options), donate_argnums=donate)
-
-
-def take(blocks: Block, index: Count) -> Block:
-    """Take one block of each array, or its only one."""
-
-    def one(array: Array) -> Array:
-        if len(array) == 1:
-            return array[0]
-        return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-    return jax.tree.map(one, blocks)
-
-
-def put(blocks: Block, index: Count, block: Block) -> Block:
-    """Replace one block of each array."""
-
-    write = partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
-    return jax.tree.map(write, blocks, block)
-
-
-def window(cliques: Block, first: Count, width: int) -> Block:
-    """Cut some cliques out of each array with the clique axis last. One that all share stays as it is."""
-
-    def cut(array: Array) -> Array:
-        if array.shape[-1] == 1:
-            return array
-        return lax.dynamic_slice_in_dim(array, first, width, -1, allow_negative_indices=False)
-
-    return jax.tree.map(cut, cliques)
-
-
-def scan_blocks(
-    visit: Callable[[Carry, Block], tuple[Carry, Output]], carry: Carry, blocks: Block, used: Used = None
-) -> tuple[Carry, Output]:
-    """Like `lax.scan`, but an array with one block serves every turn. Spare blocks give zeros."""
-    count = max(map(len, jax.tree.leaves(blocks)))
-    if used is None:
-        return lax.scan(
-            lambda carry, index: visit(carry, take(blocks, in_big_loop(index))), carry, jnp.arange(count)
-        )
-
-    def turn(index: Count, state: tuple[Carry, Output]) -> tuple[Carry, Output]:
-        carry, output = once(state[0], take(blocks, in_big_loop(index)))
-        return carry, put(state[1], index, output)
-
-    once = jax.jit(visit)  # So that its shapes cost no second trace.
-    shapes = once.eval_shape(carry, take(blocks, np.int32(0)))[1]
-    outputs = jax.tree.map(lambda like: jnp.zeros((count, *like.shape), like.dtype), shapes)
-    return lax.fori_loop(np.int32(0), used[0], turn, (carry, outputs))
-
-
-def map_blocks(function: Callable[..., Output], *blocks: object) -> Output:
-    """Apply a function to one block of each argument at a time, and stack the results."""
-    return scan_blocks(lambda _, block: (None, function(*block)), None, blocks)[1]
-
-
-def in_pieces(function: Callable[..., Output], entries: int, *cliques: object) -> Output:
-    """Apply a function that forms so many `entries` for each clique to a few cliques at a time.
-
-    Its arguments and results have the clique axis last. An argument that all share has length 1 there.
-    Derivatives form the entries again, and do not keep them.
-    """
-    count = max(array.shape[-1] for array in jax.tree.leaves(cliques))
-    size = max((ACCELERATED_ENTRIES if runs_on_accelerator() else CACHED_ENTRIES) // entries, 16)
-    if count <= size:
-        return function(*cliques)
-
-    @jax.checkpoint
-    def piece(first: Count) -> Output:
-        return function(*window(cliques, first, size))
-
-    def join(pieces: Array) -> Array:
-        flat = jnp.moveaxis(pieces, 0, -2).reshape(*pieces.shape[1:-1], -1)
-        return jnp.concatenate([flat[..., :-size], flat[..., -(count % size or size) :]], -1)
-
-    # The last piece overlaps the one before it.
-    firsts = np.minimum(np.arange(0, count, size, dtype=np.int32), count - size)
-    return jax.tree.map(join, lax.map(piece, firsts))
-
-
-def sweep(
-    update: Callable[[Count, Block, Carry], tuple[Block, Carry]],
-    blocks: Block,
-    carry: Carry,
-    seed: Array,
-    used: Used = None,
-) -> tuple[Block, Carry]:
-    """Replace each block once, in random order, by `update(index, block, carry)`."""
-    count = len(jax.tree.leaves(blocks)[0]) if used is None else used[0].astype(np.uint32)
-    # A random first block, and a random stride that is prime to the count, compile faster than a shuffle.
-    seed = scramble(seed)
-    stride = jnp.asarray(_PRIMES)[(seed >> 16) % len(_PRIMES)]
-
-    def visit(_: Count, state: tuple[Block, Carry, Count, Block]) -> tuple[Block, Carry, Count, Block]:
-        # Each turn reads the next block after its own write. The other order makes XLA copy all blocks.
-        blocks, carry, index, block = state
-        block, carry = update(index, block, carry)
-        blocks = put(blocks, index, block)
-        index = in_big_loop((index + stride) % count)
-        return blocks, carry, index, take(blocks, index)
-
-    first = seed % count
-    return lax.fori_loop(0 * count, count, visit, (blocks, carry, first, take(blocks, first)))[:2]
-
-
-def scramble(integers: Tensor) -> Tensor:
-    """Map integers to pseudo-random uint32 values, one to one. Files of formats 1 and 2 depend on which."""
-    hashed = integers.astype(np.uint32) * np.uint32(2654435769)
-    hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)
-    return hashed ^ (hashed >> 13)
-
-
-def in_big_loop(index: Array) -> Array:
-    """Return a loop's block index, in a way that keeps XLA from taking the loop for a small one.
-
-    On CPU, JAX 0.12 would compile the whole loop as one serial kernel, which runs 4 times slower. It never
-    does that to a loop with a sort.
-    """
-    return by_platform(lambda: lax.sort(jnp.stack([index, index + 1]))[0], lambda: index)

@@ -1,10 +1,8 @@
-"""Sums and products over tables, and the hints that steer how XLA cuts them into kernels on CPU.
+"""Sums and products over tables, and moves between the ends of cliques and their nodes.
 
 Node tables are [K, cliques], edge tables [K, K, cliques], and so on. With the clique axis last, vector lanes
 run across cliques. Whatever lives at the ends of cliques is [ends, K, cliques], with zeros for the labels
 past the end of an axis. Cliques look their nodes up in an array with a row for each.
-
-The hints come first. They are identity functions, and change no value.
 """
 
 import functools
@@ -18,52 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, NodeRows, PerClique, Tables, pad_rows
-from dalcrf._kernels.platforms import by_platform
-
-WORTH_A_FENCE = 1000  # In `unfused`, smaller arrays would gain less than the fence costs.
-
-
-@jax.custom_jvp
-def materialised(array: Array) -> Array:
-    """Make XLA compute a small array once, before it is broadcast over tables.
-
-    Otherwise its whole recipe, lookups included, is fused into the loop over the tables, which then fails to
-    vectorise and runs up to 10 times slower. JAX 0.10 drops barriers before it fuses, but never repeats a
-    division, so this divides by a 1 that it cannot see through.
-    """
-    return lax.optimization_barrier(array / jnp.where(array == array, 1, array))
-
-
-@jax.custom_jvp
-def fenced(array: Array) -> Array:
-    """Keep XLA from fusing what makes this array with what uses it, as even `materialised` may.
-
-    On CPU nothing fuses across a `while_loop`, and this one never runs.
-    """
-
-    def fence() -> Array:
-        return lax.while_loop(lambda array: array.ravel()[0].astype(float) > jnp.inf, jnp.negative, array)
-
-    return by_platform(fence, lambda: array)
-
-
-materialised.defjvps(lambda tangent, *_: tangent)
-fenced.defjvps(lambda tangent, *_: tangent)
-
-
-def unfused(array: Array) -> Array:
-    """Fence an array unless it is small. Arithmetic in a loop with a transposition is not vectorised."""
-    return array if array.size < WORTH_A_FENCE else fenced(array)
-
-
-def out_of_place(array: Array) -> Array:
-    """Keep XLA from writing a result over this array, since a loop that works in place is not vectorised."""
-    return jnp.where(array[:1] == array[:1], array, jnp.nan)
-
-
-def apart(array: Array) -> Array:
-    """Give what makes this array a kernel of its own, and let the kernel that uses it be vectorised."""
-    return out_of_place(fenced(array))
+from dalcrf._kernels.fusion import materialised, out_of_place, unfused
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -183,11 +136,6 @@ def line_sums(*values: Tables, labels: int | None = None) -> tuple[AtEnds, ...]:
         jnp.stack([pad_rows(line, labels or len(values[0])) for line in lines])
         for lines in zip(*axes, strict=True)
     )
-
-
-def padded_line(line: Array, labels: int) -> Array:
-    """Add zeros to [k, cliques] until it has so many labels."""
-    return pad_rows(line, labels)
 
 
 def spread(values: AtEnds, table: Sequence[int] | None = None) -> Tables:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
 from dalcrf._data.shapes import (
     Labels,
     PerClique,
-    Pytree,
     Scalar,
     Seed,
     Tables,
@@ -23,11 +23,10 @@ from dalcrf._data.shapes import (
     is_traced,
     namespace,
     pad_rows,
-    static,
     take_rows,
 )
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.platforms import CACHED_ENTRIES, scan_blocks, sweep, take
+from dalcrf._kernels.sweeps import CACHED_ENTRIES, scan_blocks, sweep, take
 from dalcrf._learning.host_features import HostFeatures, design_matrix
 from dalcrf._learning.oracles import Oracle
 from dalcrf._learning.packing import Packing

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import (
     Ends,
     PerClique,
-    Pytree,
     Scalar,
     Tables,
     as_array,

@@ -9,19 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import components
-from dalcrf._data.shapes import (
-    EdgeList,
-    Mask,
-    Pytree,
-    Tensor,
-    is_traced,
-    namespace,
-    pad_rows,
-    possibly,
-    static,
-    take_rows,
-)
+from dalcrf._data.shapes import EdgeList, Mask, Tensor, is_traced, namespace, pad_rows, possibly, take_rows
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule, in_lanes, schedule
 from dalcrf._learning.oracles import ChainOracle, ForestOracle, LoopOracle, Oracle
 from dalcrf._messages.timetable import Scope, appearances, by_levels

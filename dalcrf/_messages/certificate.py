@@ -19,7 +19,7 @@ import numpy as np
 
 from dalcrf._data.shapes import Flag, PerClique, Scalar, Tables
 from dalcrf._kernels.maxima import log_alone
-from dalcrf._kernels.platforms import in_pieces
+from dalcrf._kernels.sweeps import in_pieces
 from dalcrf._kernels.tables import IN_BOUNDS, axis_sums, lanes, largest, outer_sum, total, totals
 from dalcrf._messages.sweep import DEAD, Network, Potentials, Softmax, TemperedCliques, cavity, softmax
 from dalcrf._messages.timetable import Timetable

@@ -11,18 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.shapes import Count, Flag, Labels, PerClique, Scalar, Tables, constant
-from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, in_pieces, runs_on_accelerator
-from dalcrf._kernels.tables import (
-    add_in_lanes,
-    first_largest,
-    lanes,
-    largest,
-    outer,
-    padded_line,
-    sums,
-    total,
-)
+from dalcrf._data.shapes import Count, Flag, Labels, PerClique, Scalar, Tables, constant, pad_rows
+from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
+from dalcrf._kernels.sweeps import in_pieces
+from dalcrf._kernels.tables import add_in_lanes, first_largest, lanes, largest, outer, sums, total
 from dalcrf._messages.sweep import (
     DEAD,
     Network,
@@ -124,7 +116,7 @@ def _sweep(
 
     def take_turn(turn: Count, state: Array) -> Array:
         def add(sent: Window, scores: Tables) -> Tables:
-            terms = padded_line(given(state, sent.cliques), len(scores))
+            terms = pad_rows(given(state, sent.cliques), len(scores))
             return add_in_lanes(scores, sent.receivers, jnp.where(sent.wanted, terms, 0))
 
         scores = sweeper.each_window(add, turn, network.potentials.scores)

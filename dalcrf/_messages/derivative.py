@@ -12,8 +12,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import PerClique, Scalar, Tables, constant, divide
-from dalcrf._kernels.tables import lanes, padded_line, total
+from dalcrf._data.shapes import PerClique, Scalar, Tables, constant, divide, pad_rows
+from dalcrf._kernels.tables import lanes, total
 from dalcrf._messages.certificate import NodeSide, Surroundings, axis_marginals, node_side, over_cliques
 from dalcrf._messages.sweep import DEAD, Network, Potentials, Softmax, Sweeper, TemperedCliques, entropy
 from dalcrf._messages.timetable import Timetable, in_slots
@@ -82,7 +82,7 @@ def _fixed_point_tangent(
     point = node_side(timetable, marginals, messages)
 
     def implied(around: Surroundings) -> list[Tables]:
-        return [padded_line(line, len(messages)) for line in axis_marginals(around.softmax().tables)]
+        return [pad_rows(line, len(messages)) for line in axis_marginals(around.softmax().tables)]
 
     def gradient(moving: Potentials) -> NodeSide:
         """Return the part of the stationary function's gradient that can change, in μ and in x."""

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dalcrf._data.pytree import static
 from dalcrf._data.shapes import (
     NodeRows,
     PerClique,
@@ -19,9 +20,9 @@ from dalcrf._data.shapes import (
     pad_lanes,
     pad_rows,
     scale,
-    static,
 )
-from dalcrf._kernels.tables import lanes, unfused
+from dalcrf._kernels.fusion import unfused
+from dalcrf._kernels.tables import lanes
 from dalcrf._messages.bundles import Bundles, bundled, choose_bundles, rows_by_group
 from dalcrf._messages.certificate import Findings
 from dalcrf._messages.derivative import clique_tables, fixed_point, fixed_point_value

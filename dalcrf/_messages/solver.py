@@ -14,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.shapes import Count, PerClique, Scalar, Seed, Tables, Tensor, divide, static
-from dalcrf._kernels.tables import IN_BOUNDS, lanes, materialised, total, totals, unfused
+from dalcrf._data.pytree import static
+from dalcrf._data.shapes import Count, PerClique, Scalar, Seed, Tables, Tensor, divide
+from dalcrf._kernels.fusion import materialised, unfused
+from dalcrf._kernels.tables import IN_BOUNDS, lanes, total, totals
 from dalcrf._messages.certificate import Findings, examine
 from dalcrf._messages.sweep import DEAD, Network, Potentials, Sweeper, passed_up, softmax
 from dalcrf._messages.timetable import Timetable

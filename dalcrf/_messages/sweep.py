@@ -30,6 +30,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import (
     FORBIDDEN,
     Count,
@@ -37,26 +38,16 @@ from dalcrf._data.shapes import (
     Labels,
     Mask,
     PerClique,
-    Pytree,
     Scalar,
     Tables,
     divide,
+    pad_rows,
     scale,
 )
+from dalcrf._kernels.fusion import apart, fenced, in_big_loop, materialised, unfused
 from dalcrf._kernels.maxima import log_alone, softmax_and_logs, top, unless_forbidden
-from dalcrf._kernels.platforms import in_big_loop, window
-from dalcrf._kernels.tables import (
-    add_in_lanes,
-    apart,
-    fenced,
-    lanes,
-    largest,
-    materialised,
-    outer_sum,
-    padded_line,
-    total,
-    unfused,
-)
+from dalcrf._kernels.sweeps import window
+from dalcrf._kernels.tables import add_in_lanes, lanes, largest, outer_sum, total
 from dalcrf._messages.timetable import Route, Timetable, in_slots
 from dalcrf._method.pair_scores import PairScores, Tabled
 
@@ -252,7 +243,7 @@ def _cavities(sent: Window, beliefs: Tables, messages: Tables) -> list[Tables]:
 def _normalised(messages: Tables, labels: int) -> Tables:
     """Give each message a peak of 0, and so many labels."""
     messages = apart(messages)
-    return padded_line(messages - unless_forbidden(top(messages)), labels)
+    return pad_rows(messages - unless_forbidden(top(messages)), labels)
 
 
 def _relaxed(sent: Window, old: Tables, new: Tables, relaxation: PerClique) -> tuple[Tables, Tables]:

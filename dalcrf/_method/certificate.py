@@ -14,21 +14,20 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.shapes import (
     AtEnds,
     EdgeTables,
     NodeRows,
     PerClique,
-    Pytree,
     Scalar,
     Tables,
     Tensor,
     Weights,
     divide,
-    public,
 )
-from dalcrf._kernels.platforms import scan_blocks
 from dalcrf._kernels.slots import pick
+from dalcrf._kernels.sweeps import scan_blocks
 from dalcrf._kernels.tables import (
     IN_BOUNDS,
     largest,

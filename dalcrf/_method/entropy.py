@@ -17,12 +17,12 @@ from jax import Array, lax
 from numpy.typing import DTypeLike
 
 from dalcrf._data.environment import usual_settings
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.shapes import (
     FORBIDDEN,
     Degrees,
     Mask,
     PerClique,
-    Pytree,
     Scalar,
     Tables,
     Tensor,
@@ -31,7 +31,6 @@ from dalcrf._data.shapes import (
     cliques_first,
     cliques_last,
     constant,
-    public,
     refuse,
 )
 from dalcrf._kernels.maxima import above_threshold, project

@@ -9,19 +9,18 @@ which without λ₁ is ‖·‖² / 2λ. Solvers need only the gradient of D_ρ.
 
 from jax import Array
 
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.shapes import (
     Degrees,
     PerClique,
-    Pytree,
     Scalar,
     Tables,
     Tensor,
     Weights,
     cliques_first,
     cliques_last,
-    public,
 )
-from dalcrf._kernels.platforms import take
+from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import total
 from dalcrf._method.entropy import Entropy, Move
 from dalcrf._method.linear_maps import consistency, consistency_adjoint, moment_errors, moments_adjoint

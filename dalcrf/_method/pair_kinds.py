@@ -7,6 +7,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
+from dalcrf._data.pytree import static
 from dalcrf._data.shapes import (
     FORBIDDEN,
     AtEnds,
@@ -23,9 +24,9 @@ from dalcrf._data.shapes import (
     max_normalise,
     namespace,
     scale,
-    static,
     top_two_margins,
 )
+from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.maxima import (
     best_at_a_distance,
     best_nearby,
@@ -34,8 +35,7 @@ from dalcrf._kernels.maxima import (
     top,
     unless_forbidden,
 )
-from dalcrf._kernels.platforms import CACHED_ENTRIES, in_pieces
-from dalcrf._kernels.tables import materialised
+from dalcrf._kernels.sweeps import CACHED_ENTRIES, in_pieces
 from dalcrf._method.pair_scores import PairScores
 
 

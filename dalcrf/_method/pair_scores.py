@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dalcrf._data.pytree import Pytree
 from dalcrf._data.shapes import (
     AtEnds,
     EdgeTables,
     Ends,
     Mask,
     PerClique,
-    Pytree,
     Scalar,
     Tables,
     Tensor,

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from dalcrf._data.shapes import Ends, Pytree, Scalar, Tables, Tensor, Weights, public, static
+from dalcrf._data.pytree import Pytree, public, static
+from dalcrf._data.shapes import Ends, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.platforms import Used
 from dalcrf._kernels.slots import SlotFeatures
+from dalcrf._kernels.sweeps import Used
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.pair_scores import PairScores

@@ -24,10 +24,11 @@ from dalcrf._data.shapes import (
     Tensor,
 )
 from dalcrf._kernels.features import Features
+from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.maxima import top
-from dalcrf._kernels.platforms import map_blocks
 from dalcrf._kernels.slots import SlotFeatures, pick, potts_weight, slot_labels, widen
-from dalcrf._kernels.tables import at_ends, largest, materialised, node_rows
+from dalcrf._kernels.sweeps import map_blocks
+from dalcrf._kernels.tables import at_ends, largest, node_rows
 from dalcrf._method.lagrangian import reparametrised_scores
 from dalcrf._method.pair_kinds import Agreement
 from dalcrf._method.pair_scores import PairScores, Tabled

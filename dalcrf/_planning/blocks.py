@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from dalcrf._data.pytree import public
 from dalcrf._data.shapes import (
     Tensor,
     Weights,
@@ -16,12 +17,11 @@ from dalcrf._data.shapes import (
     is_traced,
     namespace,
     pad_rows,
-    public,
     take_rows,
 )
 from dalcrf._data.sparse import SparseRows, overflow_of, stored_values
 from dalcrf._kernels.features import Features
-from dalcrf._kernels.platforms import scramble
+from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.problem import Cliques, Problem, State
 from dalcrf._method.roundoff import forbidden_below
 from dalcrf._planning.task import Group, Task, bucket

@@ -20,7 +20,8 @@ from jax import Array, lax
 
 from dalcrf._data.segments import components, until_unchanged
 from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, is_traced, namespace
-from dalcrf._kernels.platforms import by_platform, scramble
+from dalcrf._kernels.platforms import by_platform
+from dalcrf._kernels.sweeps import scramble
 
 
 class Order(NamedTuple):

@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 
+from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import components, sum_by
 from dalcrf._data.shapes import (
     EdgeList,
@@ -11,7 +12,6 @@ from dalcrf._data.shapes import (
     Mask,
     NodeRows,
     PerClique,
-    Pytree,
     Tensor,
     finite,
     namespace,

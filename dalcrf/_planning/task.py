@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from dalcrf._data.columns import Names
 from dalcrf._data.environment import require_memory
 from dalcrf._data.graph import Graph
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import (
     at_nodes,
     components,
@@ -27,14 +28,12 @@ from dalcrf._data.shapes import (
     Labels,
     NodeRows,
     PerClique,
-    Pytree,
     Scalar,
     Scopes,
     Tensor,
     namespace,
     pad_rows,
     possibly,
-    static,
     surely,
 )
 from dalcrf._data.sparse import Overflow, Rows, SparseRows, overflow_of, stored_values

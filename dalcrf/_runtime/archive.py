@@ -23,7 +23,7 @@ import numpy as np
 
 from dalcrf._data.environment import require_memory, warn
 from dalcrf._data.shapes import Tensor
-from dalcrf._kernels.platforms import scramble
+from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.problem import State
 from dalcrf._planning.blocks import Blocks, Layout, Snapshot
 from dalcrf._planning.task import Task

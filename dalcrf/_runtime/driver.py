@@ -9,20 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.shapes import (
-    Count,
-    Flag,
-    Labels,
-    Mask,
-    Pytree,
-    Scalar,
-    Seed,
-    Tensor,
-    divide,
-    namespace,
-    public,
-)
-from dalcrf._kernels.platforms import compiled, scramble
+from dalcrf._data.pytree import Pytree, public
+from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Seed, Tensor, divide, namespace
+from dalcrf._kernels.platforms import compiled
+from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._runtime.tracing import freeze, repeat, unless_batched
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import (
     Count,
     Flag,
@@ -19,13 +20,11 @@ from dalcrf._data.shapes import (
     Mask,
     Namespace,
     PerClique,
-    Pytree,
     Scalar,
     Seed,
     Tensor,
     Tree,
     is_traced,
-    static,
 )
 from dalcrf._kernels.platforms import compiled
 from dalcrf._planning.task import Task

@@ -11,9 +11,10 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dalcrf._data.environment import for_caller
-from dalcrf._data.shapes import Count, Pytree, Tensor, Tree, Weights
+from dalcrf._data.pytree import Pytree
+from dalcrf._data.shapes import Count, Tensor, Tree, Weights
 from dalcrf._data.sparse import Rows, SparseRows, without_overflow
-from dalcrf._kernels.platforms import compiled, runs_on_accelerator
+from dalcrf._kernels.platforms import compiled
 from dalcrf._planning.blocks import Snapshot
 from dalcrf._planning.task import Task
 from dalcrf._runtime.driver import AnySolver, Run, advance, compiled_advance
@@ -31,7 +32,6 @@ class Placement:
     the weights too, of which all devices hold equal copies.
 
     Attributes:
-        accelerator: Whether to shape the fit for a GPU or TPU.
         axis: The name of the mesh's axis, or None on one device.
         devices: How many this process has.
         processes: How many take part.
@@ -42,10 +42,7 @@ class Placement:
     devices = 1
     processes = 1
 
-    def __init__(
-        self, backend: Backend, mesh: Mesh | None = None, *, accelerator: bool | None = None
-    ) -> None:
-        self.accelerator = runs_on_accelerator() if accelerator is None else accelerator
+    def __init__(self, backend: Backend, mesh: Mesh | None = None) -> None:
         self.backend = backend
         if mesh is None:
             return
@@ -188,10 +185,6 @@ class Learner(Pytree):
         """The epochs in one step."""
         return 1
 
-    def platforms(self, task: Task) -> tuple[bool, ...]:
-        """Say of each form that a traced solve takes whether it is for an accelerator."""
-        return (runs_on_accelerator(),)
-
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
         """Prepare a fit that holds so many `copies` of its state, as `Engine.plan_inference` does."""
         raise NotImplementedError
@@ -205,7 +198,6 @@ class Learner(Pytree):
     ) -> tuple[Array, Weights]:
         """Give a traced fit's bounds, and its snapshot's weights, the derivatives of the exact optimum.
 
-        With several `platforms`, whose states differ in shape, `state` is None. The derivatives may take
-        the `spare_epochs` to come closer to the optimum.
+        The derivatives may take the `spare_epochs` to come closer to the optimum.
         """
         raise NotImplementedError

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from dalcrf._data.shapes import public
+from dalcrf._data.pytree import public
 from dalcrf._storage.text import FilePath, read_lines
 
 Row = tuple[str, ...]

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from dalcrf._api.results import FitResult
-from dalcrf._data.shapes import public
+from dalcrf._data.pytree import public
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.model import Model
 from dalcrf._runtime.archive import damage_reported, read_archive, write_archive

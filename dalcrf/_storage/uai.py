@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from dalcrf._data.environment import require_memory
 from dalcrf._data.factors import Table, require_table_size
-from dalcrf._data.shapes import public
+from dalcrf._data.pytree import public
 from dalcrf._storage.text import FilePath, format_suffix, read_lines
 
 Scope = tuple[int, ...]

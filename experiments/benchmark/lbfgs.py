@@ -17,7 +17,8 @@ import dalcrf
 from dalcrf._api.checks import Checks, with_defaults
 from dalcrf._api.learning_task import learning_task, training_set
 from dalcrf._idal.base import choose_layout
-from dalcrf._kernels.platforms import compiled, map_blocks, scan_blocks
+from dalcrf._kernels.platforms import compiled
+from dalcrf._kernels.sweeps import map_blocks, scan_blocks
 from dalcrf._kernels.tables import at_ends, edge_marginals, node_rows, node_tables, rows_by_block
 from dalcrf._method.certificate import Certificate, certify
 from dalcrf._method.lagrangian import dual_terms, reparametrised_scores

@@ -10,7 +10,7 @@ import pytest
 import dalcrf
 from dalcrf._api.pair_arguments import as_pair_scores
 from dalcrf._data.shapes import FORBIDDEN
-from dalcrf._kernels.platforms import in_pieces
+from dalcrf._kernels.sweeps import in_pieces
 from dalcrf.pairs import Linear, Potts, Scaled
 
 KINDS = "potts", "linear", "scaled"

@@ -10,7 +10,7 @@ import pytest
 import dalcrf
 from dalcrf import ops
 from dalcrf._idal.adaptation import recentre
-from dalcrf._kernels.platforms import take
+from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import edge_marginals
 from dalcrf._method.lagrangian import augmented_dual_gradient, multiplier_step, sdca_step
 from dalcrf._method.linear_maps import consistency, moment_errors, send_to_nodes

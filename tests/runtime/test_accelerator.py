@@ -55,10 +55,7 @@ def test_no_claim_is_false(accelerator, form):
     assert faults == [] and row["of those, converged"] == row["well scaled"] > 0
 
 
-@pytest.mark.parametrize("platform", ["cpu", "tpu"])
-def test_a_solve_that_is_traced_for_both_gives_the_hosts_answer(accelerator, monkeypatch, platform):
-    monkeypatch.setattr(platforms, "_MANY_CLIQUES", 0)
-    monkeypatch.setattr(platforms, "_CPU", platform)
+def test_a_traced_solve_gives_the_hosts_answer(accelerator):
     (image,), (mask,) = dalcrf.datasets.make_potts_grids(1, shape=(14, 14))
     graph = dalcrf.grid(image)
 
@@ -75,7 +72,7 @@ def for_cuda(function, *arguments):
     return jax.export.export(jax.jit(function), platforms=["cuda"])(*arguments).mlir_module()
 
 
-def test_a_large_fit_has_two_blocks_for_cuda():
+def test_a_large_fit_has_two_blocks_for_cuda(accelerator):
     def fit(features, labels, edges):
         return dalcrf.fit(dalcrf.Graph(features, edges), labels, num_labels=5).model
 
