@@ -4,6 +4,7 @@ import colorsys
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Float, Int
 
 __all__ = ["make_communities", "make_multilabel", "make_potts_grids", "make_sentences", "make_shapes"]
@@ -42,14 +43,16 @@ def make_shapes(
         >>> images.shape, np.unique(masks).tolist()
         ((2, 48, 64, 3), [0, 1, 2, 3])
     """
-    _require(count=(count, 1), shape=(min(shape), 1), num_labels=(num_labels, 2), noise=(noise, 0))
+    _at_least(0, noise=noise)
+    _at_least(1, count=count, shape=min(shape))
+    _at_least(2, num_labels=num_labels)
     rng = np.random.default_rng(seed)
-    points = np.tensordot([1j, 1], np.indices(shape) + 0.5, axes=1)
+    points = np.tensordot([1j, 1], np.indices(shape) + 0.5, axes=1)  # The pixels' centres, as x + iy.
     masks = np.zeros((count, *shape), np.int32)
     radius = 0.36 * np.sqrt(np.prod(shape) / num_labels)
     for mask in masks:
         for label, centre in enumerate(_scatter(rng, num_labels - 1, shape), start=1):
-            sides = (3, 24, 4)[label % 3]
+            sides = (3, 24, 4)[label % 3]  # A polygon of 24 sides passes for a disc.
             normals = np.exp(2j * np.pi * (np.arange(sides) / sides + rng.random()))
             reach = ((points - centre)[..., None] * normals).real.max(axis=-1)
             mask[reach < radius * rng.uniform(0.85, 1.15) * np.cos(np.pi / sides) ** 0.5] = label
@@ -93,8 +96,10 @@ def make_potts_grids(
         >>> features.shape, labels.shape
         ((3, 10, 10, 10), (3, 10, 10))
     """
-    _require(count=(count, 1), shape=(min(shape), 1), num_labels=(num_labels, 2), noise=(noise, 0))
-    _require(num_features=(num_features, num_labels), sweeps=(sweeps, 0))
+    _at_least(0, noise=noise, sweeps=sweeps)
+    _at_least(1, count=count, shape=min(shape))
+    _at_least(2, num_labels=num_labels)
+    _at_least(num_labels, num_features=num_features)
     rng = np.random.default_rng(seed)
     # A border of -1 agrees with no label. Squares of one colour on a chessboard are sampled together.
     board = np.full((shape[0] + 2, shape[1] + 2, count), -1, np.int16)
@@ -132,7 +137,8 @@ def make_sentences(
         >>> sorted(sentences[0][0]), tags[0][0]
         (['capitalised', 'previous', 'word'], 'O')
     """
-    _require(count=(count, 1), noise=(noise, 0))
+    _at_least(0, noise=noise)
+    _at_least(1, count=count)
     rng = np.random.default_rng(seed)
     sentences = []
     tag_lists = []
@@ -179,14 +185,14 @@ def make_multilabel(
         >>> X.shape, Y.shape
         ((100, 20), (100, 6))
     """
-    _require(count=(count, 1), num_labels=(num_labels, 1), num_features=(num_features, 1))
+    _at_least(1, count=count, num_labels=num_labels, num_features=num_features)
     if not -1 < correlation < 1:
         raise ValueError(f"correlation must lie strictly between -1 and 1, not {correlation}.")
     rng = np.random.default_rng(seed)
     weights = rng.normal(0, num_features**-0.5, (num_features, num_labels))
     features = rng.standard_normal((count, num_features), np.float32)
-    distances = abs(np.subtract(*np.indices((num_labels, num_labels))))
-    noise = rng.multivariate_normal(np.zeros(num_labels), correlation**distances, count, method="cholesky")
+    covariance = scipy.linalg.toeplitz(correlation ** np.arange(num_labels))
+    noise = rng.multivariate_normal(np.zeros(num_labels), covariance, count, method="cholesky")
     return features, (features @ weights + noise > 0).astype(np.int32)
 
 
@@ -219,8 +225,10 @@ def make_communities(
         >>> features.shape, round(float(np.mean(labels[edges[:, 0]] == labels[edges[:, 1]])), 1)
         ((1000, 20), 0.8)
     """
-    _require(count=(count, 1), num_labels=(num_labels, 2), num_features=(num_features, num_labels))
-    _require(noise=(noise, 0), degree=(degree, 0))
+    _at_least(0, noise=noise, degree=degree)
+    _at_least(1, count=count)
+    _at_least(2, num_labels=num_labels)
+    _at_least(num_labels, num_features=num_features)
     if not 0 <= homophily <= 1:
         raise ValueError(f"homophily must lie between 0 and 1, not {homophily}.")
     rng = np.random.default_rng(seed)
@@ -245,7 +253,8 @@ def _scatter(rng: np.random.Generator, count: int, shape: tuple[int, int]) -> np
     return tries[np.abs(tries[:, first] - tries[:, second]).min(axis=1, initial=np.inf).argmax()]
 
 
-def _require(**bounds: tuple[float, float]) -> None:
-    for name, (value, least) in bounds.items():
+def _at_least(least: int, **arguments: float) -> None:
+    """Refuse any of the arguments that is smaller, or NaN."""
+    for name, value in arguments.items():
         if not value >= least:
             raise ValueError(f"{name} must be at least {least}, not {value}.")

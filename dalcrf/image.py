@@ -221,11 +221,11 @@ def region_graph(
         )
 
     pairs = segments.ravel()[grid_edges(*segments.shape)]
-    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
-    down, right = (centres[pairs[:, 1]] - centres[pairs[:, 0]]).T
+    edges = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
+    down, right = (centres[edges[:, 1]] - centres[edges[:, 0]]).T
     # The upper region comes first, or the left one if they are level.
     backwards = np.where(down == 0, right, down) < 0
-    edges = np.where(backwards[:, None], pairs[:, ::-1], pairs)
+    edges[backwards] = edges[backwards, ::-1]
     above = np.sin(np.arctan2(abs(down), abs(right)))
 
     # A region that is mostly outliers has no say in the scale of the likeness.

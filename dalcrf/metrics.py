@@ -18,7 +18,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -48,22 +48,61 @@ __all__ = [
 _TAG = re.compile(r"O|([BIMESLU])(?:-(.+))?")
 
 
-class _Comparison(NamedTuple):
+class _Comparison:
     """The nodes that have a true label, of all examples end to end.
 
     Attributes:
         names: The labels.
         true: The place of each node's true label among the names.
-        guessed: That of its predicted label. A prediction that is no label is wrong and is no class, and its
-            place is past the end.
-        examples: The number of each node's example.
+        guessed: The place of its predicted label. A prediction that is no label is wrong and is no class,
+            and its place is past the end.
+        weight: Its sample weight.
+        examples: The number of its example.
     """
 
-    names: list[Any]
-    true: np.ndarray
-    guessed: np.ndarray
-    weight: np.ndarray
-    examples: np.ndarray
+    def __init__(self, truth: Any, predicted: Any, ignore_label: Any, classes: Any, weights: Any) -> None:
+        """Check the examples against each other, and pool their nodes."""
+        truth, flat = _examples(truth)
+        predicted, _ = _examples(predicted)
+        if len(truth) != len(predicted):
+            raise ValueError(f"truth has {len(truth)} examples, but predicted has {len(predicted)}.")
+        if not truth:
+            raise ValueError("There is nothing to score: there are no examples.")
+        for number, labels in enumerate(truth):
+            if labels.shape != predicted[number].shape:
+                raise ValueError(
+                    f"Example {number} has true labels of shape {list(labels.shape)}, "
+                    f"but predictions of shape {list(predicted[number].shape)}."
+                )
+        if flat and weights is not None:
+            weights = [weights]
+        weight = np.concatenate(sample_weights(weights, [[labels.shape] for labels in truth]), None)
+        names, places, _ = index_labels(truth + predicted)
+        names += set(members(names)).difference(names)
+        true, guessed = np.concatenate(places, None).reshape(2, -1)
+        classes = set(map(plain, () if classes is None else classes))
+        if not classes:
+            refuse_negative_classes(_in_use(names, true), ignore_label)
+
+        void = np.array(
+            [(is_ignored if name in classes else is_void)(name, ignore_label) for name in names], bool
+        )
+        kept = ~void[true]
+        self.names = names
+        self.true = true = true[kept]
+        self.guessed = guessed = np.where(void[guessed], len(names), guessed)[kept]
+        self.weight = weight[kept]
+        self.examples = np.arange(len(truth), dtype=np.int32).repeat([labels.size for labels in truth])[kept]
+        if not self.weight.any():
+            raise ValueError("There is nothing to score: no node has both a true label and a weight.")
+        # A set of candidates gives way to a member, which is the predicted label if that is one.
+        place_of = positions(names)
+        for place, name in enumerate(names):
+            if isinstance(name, frozenset):
+                candidates = [place_of[member] for member in members([name])]
+                at = true == place
+                true[at] = np.where(np.isin(guessed[at], candidates), guessed[at], candidates[0])
+        _refuse_mismatch(_in_use(names, true), _in_use(names, guessed), ignore_label, classes)
 
 
 def token_accuracy(
@@ -80,7 +119,7 @@ def token_accuracy(
         >>> token_accuracy([["a", "b", "c"], ["a"]], [["a", "b", "b"], ["a"]])
         0.75
     """
-    nodes = _compare(truth, predicted, ignore_label, classes, sample_weight)
+    nodes = _Comparison(truth, predicted, ignore_label, classes, sample_weight)
     return float(np.average(nodes.true == nodes.guessed, weights=nodes.weight))
 
 
@@ -98,10 +137,11 @@ def mean_iou(
         >>> mean_iou([[[0, 0], [1, 255]]], [[[0, 1], [1, 1]]], ignore_label=255)
         0.5
     """
-    names, true, guessed, weight, _ = _compare(truth, predicted, ignore_label, classes, sample_weight)
-    count = len(names)
-    hits = np.bincount(true, weight * (true == guessed), count)
-    unions = np.bincount(true, weight, count) + np.bincount(guessed, weight, count)[:count] - hits
+    nodes = _Comparison(truth, predicted, ignore_label, classes, sample_weight)
+    count = len(nodes.names)
+    hits = np.bincount(nodes.true, nodes.weight * (nodes.true == nodes.guessed), count)
+    totals = (np.bincount(places, nodes.weight, count)[:count] for places in (nodes.true, nodes.guessed))
+    unions = sum(totals) - hits
     return float(np.mean(hits[unions > 0] / unions[unions > 0]))
 
 
@@ -123,7 +163,7 @@ def span_f1(
         >>> span_f1([["B-PER", "I-PER", "O", "B-LOC"]], [["B-PER", "O", "O", "I-LOC"]])
         0.5
     """
-    return _report(_compare(truth, predicted, ignore_label, classes, sample_weight))["micro"]["f1"]
+    return _report(_Comparison(truth, predicted, ignore_label, classes, sample_weight))["micro"]["f1"]
 
 
 def span_report(
@@ -145,68 +185,24 @@ def span_report(
         >>> span_report([["B-PER", "O", "B-LOC", "B-LOC"]], [["B-PER", "O", "B-LOC", "O"]])["LOC"]
         {'precision': 1.0, 'recall': 0.5, 'f1': 0.6666666666666666, 'support': 2}
     """
-    nodes = _compare(truth, predicted, ignore_label, classes, sample_weight)
+    nodes = _Comparison(truth, predicted, ignore_label, classes, sample_weight)
     return _report(nodes, int if sample_weight is None else float)
-
-
-def _compare(truth: Any, predicted: Any, ignore_label: Any, classes: Any, sample_weight: Any) -> _Comparison:
-    """Check the examples against each other, and pool their nodes."""
-    truth, flat = _examples(truth)
-    predicted, _ = _examples(predicted)
-    if len(truth) != len(predicted):
-        raise ValueError(f"truth has {len(truth)} examples, but predicted has {len(predicted)}.")
-    for number, (true, guessed) in enumerate(zip(truth, predicted, strict=True)):
-        if true.shape != guessed.shape:
-            raise ValueError(
-                f"Example {number} has true labels of shape {list(true.shape)}, "
-                f"but predictions of shape {list(guessed.shape)}."
-            )
-    if not truth:
-        raise ValueError("There is nothing to score: there are no examples.")
-    if flat and sample_weight is not None:
-        sample_weight = [sample_weight]
-    weight = np.concatenate(sample_weights(sample_weight, [[labels.shape] for labels in truth]), None)
-    names, places, _ = index_labels(truth + predicted)
-    names += set(members(names)).difference(names)
-    true, guessed = np.concatenate(places, None).reshape(2, -1)
-    classes = set() if classes is None else set(map(plain, classes))
-    if not classes:
-        refuse_negative_classes(_in_use(names, true), ignore_label)
-
-    void = np.array(
-        [(is_ignored if name in classes else is_void)(name, ignore_label) for name in names], bool
-    )
-    kept = ~void[true]
-    weight = weight[kept]
-    if not weight.any():
-        raise ValueError("There is nothing to score: no node has both a true label and a weight.")
-    true = true[kept]
-    guessed = np.where(void[guessed], len(names), guessed)[kept]
-    # A set of candidates gives way to a member, which is the predicted label if that is one.
-    place_of = positions(names)
-    for place, name in enumerate(names):
-        if isinstance(name, frozenset):
-            candidates = [place_of[member] for member in members([name])]
-            at = true == place
-            true[at] = np.where(np.isin(guessed[at], candidates), guessed[at], candidates[0])
-    _refuse_mismatch(_in_use(names, true), _in_use(names, guessed), ignore_label, classes)
-    examples = np.arange(len(truth), dtype=np.int32).repeat([labels.size for labels in truth])
-    return _Comparison(names, true, guessed, weight, examples[kept])
 
 
 def _examples(labels: Any) -> tuple[list[np.ndarray], bool]:
     """Return an array per example, and whether the labels were a flat list, which is one example."""
     labels = list(labels) if np.iterable(labels) and not hasattr(labels, "__array__") else as_labels(labels)
-    flat = len(labels) > 0 and not _is_example(labels[0])
+    flat = len(labels) > 0 and _is_label(labels[0])
     return [*map(as_labels, [labels] if flat else labels)], flat
 
 
-def _is_example(entry: Any) -> bool:
-    # A PIL image is an array, but cannot be iterated.
-    return not isinstance(entry, str | bytes | set | frozenset) and (np.iterable(entry) or np.ndim(entry) > 0)
+def _is_label(entry: Any) -> bool:
+    """Tell a node's label from an example's labels. A PIL image has axes, but cannot be iterated."""
+    return isinstance(entry, str | bytes | set | frozenset) or not (np.iterable(entry) or np.ndim(entry))
 
 
 def _in_use(names: list[Any], places: np.ndarray) -> list[Any]:
+    """List the names at these places, each once."""
     return [*itertools.compress(names, np.bincount(places))]
 
 
@@ -235,44 +231,40 @@ def _refuse_mismatch(true: list[Any], guessed: list[Any], ignore_label: Any, cla
 
 def _report(nodes: _Comparison, support_type: type = float) -> dict[str, dict[str, float]]:
     """Find the spans by the rules of conlleval, and return the figures of `span_report`."""
-    names, true, guessed, weight, examples = nodes
-    used = set(_in_use(names, np.append(true, guessed)))
-    tags = [name if name in used else "O" for name in names] + ["O"]  # The last is a missing prediction.
+    used = set(_in_use(nodes.names, np.append(nodes.true, nodes.guessed)))
+    # The last tag stands for a missing prediction.
+    tags = [name if name in used else "O" for name in nodes.names] + ["O"]
     prefixes, type_names = np.transpose([*map(_parsed, tags)])
     types, type_codes = np.unique(type_names, return_inverse=True)
     is_open = np.isin(prefixes, list("BIM"))  # The tag may have a next one in its span.
     continues = np.isin(prefixes, list("IMEL"))
-    totals = np.append(0, weight.cumsum())
+    totals = np.append(0, nodes.weight.cumsum())
 
-    def span_ends(codes: np.ndarray) -> np.ndarray:
-        """Give the first node of each span the span's end, and every other node 0."""
+    def spans(codes: np.ndarray) -> np.ndarray:
+        """Give the first node of each span the number end · types + type, and every other node 0."""
         inside = (prefixes != "O")[codes]
-        same_run = np.diff(examples * len(types) + type_codes[codes], prepend=-1) == 0  # Example and type.
-        joined = same_run & is_open[np.roll(codes, 1)] & continues[codes]
-        ends = np.zeros_like(codes)
-        ends[inside & ~joined] = np.flatnonzero(inside & ~np.roll(joined, -1)) + 1
-        return ends
+        node_types = type_codes[codes]
+        same_example_and_type = np.diff(nodes.examples * len(types) + node_types, prepend=-1) == 0
+        joined = same_example_and_type & is_open[np.roll(codes, 1)] & continues[codes]
+        last = np.flatnonzero(inside & ~np.roll(joined, -1))
+        numbers = np.zeros(len(codes), int)
+        numbers[inside & ~joined] = (last + 1) * len(types) + node_types[last]
+        return numbers
 
-    def weight_by_type(ends: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        starts = np.flatnonzero(ends)
-        means = (totals[ends[starts]] - totals[starts]) / (ends[starts] - starts)
-        return np.bincount(type_codes[codes[starts]], means, len(types))
+    def weight_by_type(numbers: np.ndarray) -> np.ndarray:
+        starts = np.flatnonzero(numbers)
+        ends, span_types = np.divmod(numbers[starts], len(types))
+        return np.bincount(span_types, (totals[ends] - totals[starts]) / (ends - starts), len(types))
 
     def figures(right: float, true: float, guessed: float) -> dict[str, float]:
         divisors = {"precision": guessed, "recall": true, "f1": (true + guessed) / 2}
         ratios = {name: right / total if total else 0.0 for name, total in divisors.items()}
         return ratios | {"support": support_type(true)}
 
-    true_ends = span_ends(true)
-    guessed_ends = span_ends(guessed)
-    right_ends = true_ends * ((true_ends == guessed_ends) & (type_codes[true] == type_codes[guessed]))
-    counts = np.transpose(
-        [
-            weight_by_type(right_ends, true),
-            weight_by_type(true_ends, true),
-            weight_by_type(guessed_ends, guessed),
-        ]
-    )
+    true = spans(nodes.true)
+    guessed = spans(nodes.guessed)
+    right = true * (true == guessed)
+    counts = np.transpose([*map(weight_by_type, (right, true, guessed))])
     report = {str(name): figures(*row) for name, row in zip(types, counts.tolist(), strict=True) if any(row)}
     micro = figures(*counts.sum(0).tolist())
     macro = {name: sum(row[name] for row in report.values()) / max(len(report), 1) for name in micro}

@@ -18,7 +18,7 @@ from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs
 from dalcrf._data.arrays import as_array, as_floats, is_traced, namespace
 from dalcrf._data.entry import entry_point, usual_settings
-from dalcrf._layer.padded import Batch, reordered, stacked
+from dalcrf._layer.padded import Batch, permuted, stacked
 from dalcrf._layer.solving import solve, together, weighted_losses
 from dalcrf._method.entropies import Gini, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
@@ -233,7 +233,7 @@ class CRF(nnx.Module):
         batch = _restricted(self._batch(logits, options, "known", "init"))
         best = together(decode, batch)
         if batch.source is not None:
-            best = best.replace(labels=jax.device_put(reordered(best.labels, batch.source.argsort(axis=1))))
+            best = best.replace(labels=jax.device_put(permuted(best.labels, batch.source.argsort(axis=1))))
         return jax.device_put(as_array(best.labels).reshape(batch.shape)), best
 
     @entry_point
@@ -299,8 +299,12 @@ class CRF(nnx.Module):
                 "edge_scores takes the place of the kernel, so it cannot go with constraints, edge_features, "
                 "edge_types or contrast. To forbid pairs, put -inf in the table of Scaled."
             )
+        elif np.ndim(pairs.weight):  # The weight is [edges] or [batch, edges].
+            batch.edge_scores = pairs.replace(
+                weight=batch.per_edge(pairs.weight, "The weight of edge_scores")
+            )
         else:
-            batch.score_edges_as_given(pairs)
+            batch.edge_scores = pairs
         return batch
 
 

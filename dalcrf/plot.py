@@ -46,7 +46,7 @@ def segmentation(
     """
     bands = as_colours(image, alpha)
     thirds = np.array_split(bands if bands.shape[2] > 2 else bands[..., [0, 1, 1]], 3, axis=2)
-    rgb = np.stack([third.mean(axis=2) for third in thirds], axis=2)
+    rgb = np.dstack([third.mean(axis=2) for third in thirds])
     height, width, _ = rgb.shape
     panels = [*predicted.items()] if isinstance(predicted, Mapping) else [(title, predicted)]
     if truth is not None:

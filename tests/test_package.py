@@ -11,6 +11,7 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import pytest
 from flax import nnx
 
 import dalcrf
@@ -86,6 +87,7 @@ def test_the_package_imports_every_dependency_but_four():
 
 
 def test_the_wheel_imports_away_from_the_checkout_and_loads_no_heavy_library(tmp_path):
+    pytest.importorskip("hatchling", reason="Building the wheel needs hatchling, of the test extra.")
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(build, cwd=Path(__file__).parents[1], check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

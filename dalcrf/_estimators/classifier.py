@@ -378,6 +378,7 @@ def _feature_names(vocabulary: dict[str, int] | None, width: int) -> list[Any]:
 
 
 def _is_reserved(name: str) -> bool:
+    """Say whether a feature's name is the intercept's, after any number of backslashes."""
     return name.lstrip("\\") == INTERCEPT
 
 

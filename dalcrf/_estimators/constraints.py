@@ -90,6 +90,7 @@ def refuse_unnamed_outside(classes: list[Any]) -> None:
 
 @functools.lru_cache(16)
 def _of_scheme(scheme: str, *names: Any) -> Constraints:
+    """Return a tagging scheme's rules for the tags of these names."""
     continuing, unfinished, prefixes = _SCHEMES[scheme]
     for name in names:
         if not (isinstance(name, str) and re.fullmatch(rf"O|[{prefixes}](-.*\S)?", name)):
@@ -100,9 +101,11 @@ def _of_scheme(scheme: str, *names: Any) -> Constraints:
             )
     first = np.array([name[0] not in continuing for name in names])
     last = np.array([name[0] not in unfinished for name in names])
-    joined = [[a[0] in "BIM" and a[1:] == b[1:] for b in names] for a in names]
-    return Constraints(first, last, np.where(first, last[:, None], joined))
+    continues = [[tag[0] in "BIM" and tag[1:] == after[1:] for after in names] for tag in names]
+    # A tag that may come first follows any that may come last. Another must continue a span of its type.
+    return Constraints(first, last, np.where(first, last[:, None], continues))
 
 
 def _live(edges: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Keep the edges that are not padding, and whose nodes the mask keeps."""
     return edges[((edges >= 0) & mask[edges]).all(1)]

@@ -217,7 +217,7 @@ def chunks(sizes: Sequence[int], *, on_host: bool = False) -> list[slice]:
     """Cut examples, each of so many numbers, into runs that are predicted in bounded memory."""
     budget = min(_CHUNK_NUMBERS, memory_limit(on_host=on_host) / _BYTES_PER_NUMBER)
     starts = []
-    total = np.inf
+    total = np.inf  # So the first example starts a run.
     for position, size in enumerate(sizes):
         if total + size > budget:
             starts.append(position)
@@ -239,6 +239,7 @@ def _with_intercept(graph: Graph) -> Graph:
 
 
 def _append(rows: Any, value: int) -> Any:
+    """Add a last column of one value."""
     return np.pad(rows, [(0, 0), (0, 1)], constant_values=value)
 
 

@@ -44,10 +44,9 @@ def as_examples(X: Any) -> list[Example]:
     if isinstance(X, Graph | Mapping | str) or not np.iterable(X):
         raise TypeError(f"X must be a list of examples, not one {type(X).__name__}. Put it in a list.")
     examples = [*map(_as_example, X, itertools.count())]
-    kinds = [isinstance(example, Graph) for example in examples]
-    if len(set(kinds)) > 1:
-        other = kinds.index(not kinds[0])
-        raise TypeError(f"Examples 0 and {other} mix a Graph with a list of feature dicts.")
+    for number, example in enumerate(examples):
+        if isinstance(example, Graph) != isinstance(examples[0], Graph):
+            raise TypeError(f"Examples 0 and {number} mix a Graph with a list of feature dicts.")
     return examples
 
 
@@ -61,13 +60,11 @@ def are_chains(examples: list[Example]) -> bool:
     return all(isinstance(example, Sentence) and example.edges is None for example in examples)
 
 
-def size(example: Example, labels: int, tables: bool) -> int:
+def prediction_size(example: Example, labels: int, tables: bool) -> int:
     """Count the scores and features that predicting an example holds, with or without its edges' tables."""
     table = tables * labels**2
     if isinstance(example, Graph):
-        features = sum(
-            array.size for array in jax.tree.leaves((example.node_features, example.edge_features))
-        )
+        features = sum(map(np.size, jax.tree.leaves((example.node_features, example.edge_features))))
         factors = sum(len(group.nodes) * labels ** group.nodes.shape[1] for group in example.factors)
         return example.num_nodes * labels + example.num_edges * table + factors + features
     tokens, edges, _ = example
@@ -88,12 +85,12 @@ def sentence_edges(sentences: list[Sentence]) -> np.ndarray:
     """Return the edges of the sentences' union."""
     lengths = [*map(length, sentences)]
     chain = np.arange(max(lengths))[:, None] + [0, 1]
+    starts = itertools.accumulate(lengths, initial=0)
     edges = [
-        chain[:count][:-1] if sentence.edges is None else sentence.edges
-        for sentence, count in zip(sentences, lengths, strict=True)
+        start + (chain[:count][:-1] if sentence.edges is None else sentence.edges)
+        for sentence, count, start in zip(sentences, lengths, starts, strict=False)
     ]
-    starts = np.array([0, *itertools.accumulate(lengths[:-1])]).repeat([*map(len, edges)])
-    return (np.concatenate(edges) + starts[:, None]).astype(np.int32)
+    return np.concatenate(edges, dtype=np.int32)
 
 
 def sentence_graph(sentences: list[Sentence], rows: csr_array) -> Graph:

@@ -14,7 +14,7 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dalcrf._api.predict import ModelScores, most_likely
-from dalcrf._data.arrays import as_floats
+from dalcrf._data.arrays import as_floats, refuse
 from dalcrf._data.columns import Names, column_names, reordered
 from dalcrf._data.graph import Graph, as_edges, check_rows
 from dalcrf._data.memory import require_memory
@@ -191,15 +191,14 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
 def _finite(X: Any) -> Any:
     """Return dense or sparse features, if they are all finite."""
     sparse = scipy.sparse.issparse(X)
-    bad = np.flatnonzero(~np.isfinite(X.data if sparse else X))
-    if bad.size:
-        row = X.tocoo().row[bad[0]] if sparse else bad[0] // X.shape[1]
-        raise ValueError(f"X must be finite, but row {row} has NaN or an infinity.")
+    # Times zeros, a sparse row gives NaN if and only if it has an entry that is not finite.
+    entries = X @ np.zeros(X.shape[1]) if sparse else X
+    refuse(~np.isfinite(entries), lambda row: f"X must be finite, but row {row} has NaN or an infinity.")
     return X if sparse else as_floats(X, "X")
 
 
 def _row_size(X: Any, labels: int, edges: np.ndarray) -> int:
-    """Count the features and scores in one row's graph."""
+    """Count the features and scores in one row's graph. A sparse entry is a value and a column."""
     stored = np.diff(X.indptr).max() * 2 if scipy.sparse.issparse(X) else X.shape[1]
     return labels * (int(stored) + 4) + 8 * len(edges)
 
@@ -221,13 +220,14 @@ def _axis_names(width: int, edges: np.ndarray) -> AxisNames:
 
 
 def _as_table(table: Any) -> np.ndarray:
+    """Convert labels, which may be sparse, to an array."""
     if table is None:
         raise ValueError("MultiLabelCRF requires y to be passed, but the target y is None.")
     return as_labels(table.toarray() if scipy.sparse.issparse(table) else table)
 
 
 def _class_weights(class_weight: Any, codes: np.ndarray, repeats: np.ndarray) -> np.ndarray:
-    """Return [labels, 2]."""
+    """Return [labels, 2], the weights of 0 and 1 for each label."""
     count = codes.shape[1]
     by_label = class_weight if isinstance(class_weight, list | tuple) else [class_weight] * count
     if len(by_label) != count:
@@ -252,16 +252,18 @@ def _as_codes(table: np.ndarray, rows: int, name: str) -> np.ndarray:
         )
     check_rows(table, rows, name, "rows in X", ndim=2)
     codes = as_codes(table, name)
-    if (codes > 1).any():
-        row, column = np.argwhere(codes > 1)[0]
-        raise ValueError(
+    refuse(
+        codes > 1,
+        lambda row: (
             f"{name} must hold 0, 1 or a negative mark for a missing label, but row {row} has "
-            f"{codes[row, column]} in column {column}."
-        )
+            f"{codes[row].max()} in column {codes[row].argmax()}."
+        ),
+    )
     return codes
 
 
 def _refuse_signs(table: np.ndarray, name: str) -> None:
+    """Refuse labels that are -1 and 1, since they could be two classes."""
     if set(table.ravel().tolist()) == {-1, 1}:
         raise ValueError(
             f"{name} holds labels of ±1, and a negative label means that there is none. If -1 is a class, "
@@ -280,7 +282,7 @@ def label_edges(structure: Any, labels: np.ndarray, weight: np.ndarray) -> np.nd
         require_memory(
             128 * count**2, f"Pairing {count:,} labels", "Pass a list of pairs as structure.", on_host=True
         )
-        lengths = 1 - np.tri(count)
+        lengths = 1 - np.tri(count)  # Each pair stands once, above the diagonal.
         if structure == "tree":  # SciPy reads a length of 0 as no edge, and the information is at most log 2.
             lengths = minimum_spanning_tree(lengths * (1 - _mutual_information(labels, weight)))
         pairs = np.transpose(lengths.nonzero())

@@ -20,11 +20,11 @@ from dalcrf._estimators.examples import (
     as_examples,
     length,
     node_targets,
+    prediction_size,
     read_labels,
     refuse_non_finite,
     sentence_edges,
     sentence_graph,
-    size,
 )
 from dalcrf._estimators.features import feature_rows
 from dalcrf._method.entropies import Exact
@@ -94,7 +94,9 @@ class Tagging:
         if len(self.examples) != 1:
             # NumPy solves chains with no table for each edge.
             on_host = are_chains(self.examples) and (jointly or is_likelihood(self.model.entropy))
-            sizes = [size(example, self.model.num_labels, not on_host) for example in self.examples]
+            sizes = [
+                prediction_size(example, self.model.num_labels, not on_host) for example in self.examples
+            ]
             slices = chunks(sizes, on_host=on_host)
         for chunk in slices:
             ends = [0, *itertools.accumulate(map(length, self.examples[chunk]))]
@@ -153,7 +155,8 @@ class Tagging:
     def _graph_scores(self, graphs: list[Example], first: int) -> ModelScores:
         width = self.crf.n_features_in_
         names, *others = self.model.columns or [None]
-        columns = None if names is None else names[:width], *others
+        without_intercept = None if names is None else names[:width]
+        columns = without_intercept, *others
         graph = batch(in_column_order(example, columns, "training") for example in graphs)
         _, given = graph.node_features.shape
         if given != width:
@@ -163,6 +166,7 @@ class Tagging:
 
 
 def _only(allowed: np.ndarray, scores: Any) -> np.ndarray:
+    """Forbid all that is not allowed."""
     return np.where(allowed, scores, -np.inf)
 
 

@@ -96,6 +96,7 @@ def _embedded(bands: Bands, kernels: Kernels) -> Bands:
     colours = three_if_grey(standardised(bands)) / kernels.colour
     sides = np.array(shape, bands.dtype)
     units = kernels.spacing / (sides * kernels.spacing).max() / kernels.reach
+    # The transpose puts the coordinates on the last axis, where they meet their `sides` and `units`.
     places = (xp.indices(shape, bands.dtype).T - sides / 2) * units
     return xp.stack([*colours.T.reshape(-1, *shape), *places.T], axis=-1)
 

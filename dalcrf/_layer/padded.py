@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dalcrf._api.pair_arguments import Pairs, Potts
+from dalcrf._api.pair_arguments import Potts
 from dalcrf._api.predict import model_scores
 from dalcrf._data.arrays import (
     as_array,
@@ -88,7 +88,7 @@ class Batch:
         if options.pop("skip_masked", False):
             self._require_chains()
             self.source = (~mask).reshape(by_example).argsort(axis=1, stable=True)
-        self.logits, self.per_node = reordered((logits, per_node), self.source)
+        self.logits, self.per_node = permuted((logits, per_node), self.source)
         self.live = self.per_node["node_mask"].reshape(by_example)
 
     def connect(
@@ -127,9 +127,9 @@ class Batch:
             edge_features = _contrast(contrast, self.live.reshape(self.shape), edges, alpha)
         self.edge_data = {}
         if edge_features is not None:
-            self.edge_data["edge_features"] = self._per_edge(edge_features, "edge_features", trailing=1)
+            self.edge_data["edge_features"] = self.per_edge(edge_features, "edge_features", trailing=1)
         if edge_types is not None:
-            self.edge_data["edge_types"] = self._per_edge(edge_types, "edge_types")
+            self.edge_data["edge_types"] = self.per_edge(edge_types, "edge_types")
 
     def in_union(self, scopes: Tensor) -> Scopes:
         """Given the nodes of each example's edges or factors, or of all examples', return the union's."""
@@ -149,12 +149,6 @@ class Batch:
             xp.where(rank == 1, start, 0) + xp.where(rank == rank[:, -1:], end, 0)
         )
 
-    def score_edges_as_given(self, pairs: Pairs) -> None:
-        """Take one of `dalcrf.pairs`, whose weight is a number, [edges] or [batch, edges]."""
-        if np.ndim(pairs.weight):
-            pairs = pairs.replace(weight=self._per_edge(pairs.weight, "The weight of edge_scores"))
-        self.edge_scores = pairs
-
     def score_edges(self, weights: Tensor, allowed: np.ndarray | None, *, potts: bool) -> None:
         """Score the edges with the layer's weights.
 
@@ -163,7 +157,8 @@ class Batch:
             allowed: [K, K], the pairs that any edge may have.
             potts: Whether the scores are a multiple of the identity, and so need no tables.
         """
-        width = self.edge_data["edge_features"].shape[1] if "edge_features" in self.edge_data else 1
+        features = self.edge_data.get("edge_features")
+        width = 1 if features is None else features.shape[1]
         if width != weights.shape[1]:
             raise ValueError(
                 f"The layer has num_edge_features={weights.shape[1]}, but the edges have {width}. "
@@ -205,7 +200,7 @@ class Batch:
         # NaN marks invalid input, so it stays.
         return namespace(scores).where(blocked & (scores == scores), -np.inf, scores)
 
-    def _per_edge(self, values: Any, name: str, trailing: int = 0) -> Tensor:
+    def per_edge(self, values: Any, name: str, trailing: int = 0) -> Tensor:
         """Return a row for each edge of the union, from values given for each example or once for all."""
         values = stacked(values, name)
         rows = len(self.live), self.edges.shape[1]
@@ -218,7 +213,7 @@ class Batch:
             )
         values = flat(namespace(values).broadcast_to(values, rows + values.shape[axes:]))
         # An edge that spans a gap is like the old one into its second node.
-        return values if self.source is None else reordered(values, (self.source[:, 1:] - 1).clip(0))
+        return values if self.source is None else permuted(values, (self.source[:, 1:] - 1).clip(0))
 
 
 def flat(array: Tensor) -> Tensor:
@@ -235,7 +230,7 @@ def stacked(values: Any, name: str) -> Tensor:
         raise ValueError(f"The examples in {name} differ in shape. Pad them, and pass mask.") from error
 
 
-def reordered(arrays: Any, source: Tensor) -> Any:
+def permuted(arrays: Any, source: Tensor) -> Any:
     """Reorder each example's rows, in a tree of arrays that are the union's or stacked by example.
 
     `source` is [batch, rows], the row that each one comes from, or None to leave them as they are.

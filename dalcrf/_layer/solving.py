@@ -12,11 +12,11 @@ from jax import Array, lax
 from dalcrf._api.checks import Checks
 from dalcrf._api.infer import Inference
 from dalcrf._api.pair_arguments import Pairs, as_pair_scores
-from dalcrf._data.arrays import as_array, constant, is_traced, nan_unless
+from dalcrf._data.arrays import as_array, is_traced, nan_unless
 from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.scores import finite
+from dalcrf._data.scores import finite, max_normalised_rows
 from dalcrf._data.shapes import Tensor
-from dalcrf._layer.padded import Batch, flat, reordered
+from dalcrf._layer.padded import Batch, flat, permuted
 from dalcrf._runtime.backends import HOST, backend_for
 from dalcrf._runtime.solver import Status
 
@@ -43,10 +43,11 @@ def solve(function: Callable, batch: Batch, *, by_example: bool = False) -> tupl
         loss, result = together(function, batch)
     if result is None or batch.source is None:
         return loss, result
+    # With `skip_masked`, the nodes and the edges go back to their positions.
     target = batch.source.argsort(axis=1)
     # No edge leads into the first live position, so it takes the masked edge into the chain's start.
     into = (target + (target == 0) * target[:, :1])[:, 1:] - 1
-    tables = {"nodes": reordered(result.nodes, target), "edges": reordered(vars(result)["edges"], into)}
+    tables = {"nodes": permuted(result.nodes, target), "edges": permuted(vars(result)["edges"], into)}
     return loss, result.replace(**jax.device_put(tables))
 
 
@@ -66,29 +67,34 @@ def together(function: Callable, batch: Batch) -> Any:
 
 
 def _apart(function: Callable, batch: Batch, on_host: bool, large: bool) -> Any:
-    """Call the function on each example, and stack its results."""
+    """Call the function on each example, and stack its results.
+
+    Each of the `arrays` below has a first axis for the examples, or one of length 1 if it serves them all.
+    """
     examples, nodes = batch.live.shape
     edges = batch.edges.shape[1]
     pairs = batch.edge_scores
-    init = batch.options.pop("init", None)
+    init = batch.options.get("init")
     scores = as_array(pairs.weight if isinstance(pairs, Pairs) else pairs)
     differ_by_edge = scores.ndim in (1, 3)
-    arrays = jax.tree.map(
-        lambda rows: rows.reshape(examples, nodes, *rows.shape[1:]), batch.per_node | {"logits": batch.logits}
-    )
+    rows = batch.per_node | {"logits": batch.logits}
+    arrays = {name: array.reshape(examples, nodes, *array.shape[1:]) for name, array in rows.items()}
     arrays["edges"] = batch.edges
     arrays["scores"] = scores.reshape(examples, edges, *scores.shape[1:]) if differ_by_edge else scores[None]
     if isinstance(init, Inference):
         arrays["init"] = as_array(init._multipliers).reshape(examples, edges, 2, batch.logits.shape[1])
-    # What the examples share is not mapped over, so edges and masks that are concrete stay so.
-    varying = {name: array for name, array in arrays.items() if not _is_shared(array)}
+    # What the examples share is not mapped over, so edges and masks that are concrete stay so. The logits
+    # always are, since something has to be.
+    shared = {name: array[0] for name, array in arrays.items() if name != "logits" and _is_shared(array)}
+    varying = {name: arrays[name] for name in arrays if name not in shared}
 
-    def solve_example(rows: dict) -> Any:
-        rows = {name: array[0] for name, array in arrays.items() if name not in rows} | rows
-        scores = rows.pop("scores")
-        rows["init"] = init.replace(_multipliers=rows["init"]) if "init" in rows else init
+    def solve_example(example: dict) -> Any:
+        options = batch.options | shared | example
+        scores = options.pop("scores")
+        if isinstance(init, Inference):
+            options["init"] = init.replace(_multipliers=options["init"])
         edge_scores = pairs.replace(weight=scores) if isinstance(pairs, Pairs) else scores
-        return function(rows.pop("logits"), edge_scores, **rows, **batch.options)
+        return function(options.pop("logits"), edge_scores, **options)
 
     if examples and on_host:
         results = [solve_example(jax.tree.map(itemgetter(index), varying)) for index in range(examples)]
@@ -96,8 +102,6 @@ def _apart(function: Callable, batch: Batch, on_host: bool, large: bool) -> Any:
             # Each example may have chosen its own slots, so only whole tables can be stacked.
             results = [(loss, result.replace(edges=result.edges)) for loss, result in results]
         return jax.device_put(jax.tree.map(lambda *rows: np.stack(rows), *results))
-    if not varying:  # Something has to be mapped over.
-        varying["logits"] = arrays["logits"]
     return lax.map(solve_example, varying) if large else jax.vmap(solve_example)(varying)
 
 
@@ -146,7 +150,7 @@ def _chain_rule(logits: Array, observed: Array, tables: Array, live: Array, weig
         live: [batch, length].
     """
     padding = ~live.reshape(-1, 1)
-    free = _max_normalised(finite(jnp.where(padding, 0, logits)))
+    free = max_normalised_rows(finite(jnp.where(padding, 0, logits)))
     clamped = finite(jnp.where(observed | padding, free, -np.inf))
     # The scans need the positions on the first axis, and the examples on the second.
     free, clamped = (
@@ -173,12 +177,8 @@ def _messages(nodes: Array, tables: Array, joined: Array) -> Array:
     def step(received: Array, edge: tuple) -> tuple[Array, Array]:
         scores, table, live = edge
         sums = jax.nn.logsumexp((received + scores)[..., None] + table, 1)
-        sent = jnp.where(live[:, None], finite(_max_normalised(sums)), 0)
+        sent = jnp.where(live[:, None], finite(max_normalised_rows(sums)), 0)
         return sent, sent
 
     first = jnp.zeros(nodes.shape[1:], nodes.dtype)
     return jnp.concatenate([first[None], lax.scan(step, first, (nodes[:-1], tables, joined))[1]])
-
-
-def _max_normalised(scores: Array) -> Array:
-    return scores - constant(scores).max(-1, keepdims=True)

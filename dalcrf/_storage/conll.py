@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator
 
 from dalcrf._data.pytree import public
 from dalcrf._storage.text import FilePath, read_lines
@@ -64,10 +63,10 @@ def read_conll(
     separator = delimiter or ("\t" if any("\t" in line for line in data or lines.values()) else " ")
     if delimiter is None:
         _refuse_spreadsheet(path, data, separator)
-    quoted = delimiter is not None and all(_cells(line, separator) is not None for line in data)
+    quoted = delimiter is not None and all(_cells(line, separator) for line in data)
     rows = {number: _columns(line, separator, quoted) for number, line in lines.items()}
     if comments is None:
-        for number in list(_comments(path, lines, rows)):
+        for number in _comments(path, lines, rows):
             del rows[number]
     for number in _ranges_and_empty_nodes(rows):
         del rows[number]
@@ -76,26 +75,27 @@ def read_conll(
     for number, row in rows.items():
         if row and len(row) != width:
             between = {"\t": "Tabs", " ": "Spaces"}.get(separator, repr(separator))
-            comment = lines[number].startswith("#") or lines[start].startswith("#")
+            marked = "#" in (lines[number][0], lines[start][0])
+            advice = " If # starts a comment, pass comments=True." if marked else ""
             raise ValueError(
                 f"{path}, line {number}: {lines[number][:80]!r} has {len(row)} columns, but line {start} has "
-                f"{width}. {between} separate the columns of this file, which delimiter= changes."
-                + " If # starts a comment, pass comments=True."
-                * comment
+                f"{width}. {between} separate the columns of this file, which delimiter= changes.{advice}"
             )
     return [[rows[number] for number in sentence] for sentence in _sentences(rows)]
 
 
-def _cells(line: str, delimiter: str) -> list[str] | None:
-    """Read a line as a spreadsheet writes it, or return None if its quotes do not pair up."""
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Read a line as a spreadsheet writes it. One whose quotes do not pair up has no cells."""
     try:
-        return next(csv.reader([line], delimiter=delimiter, strict=True), [])
+        return next(csv.reader([line], delimiter=delimiter, strict=True))
     except csv.Error:
-        return None
+        return []
 
 
 def _columns(line: str, separator: str, quoted: bool) -> Row:
-    cells = (_cells(line, separator) if quoted else None) or line.split(separator)
+    """Split a line. In a `quoted` file, a comment whose quotes do not pair up is split plainly."""
+    cells = _cells(line, separator) if quoted else []
+    cells = cells or line.split(separator)
     # Other white space, such as a no-break space, may be a token or a part of one.
     if separator == " " or not any(cells):
         return tuple(filter(None, cells))
@@ -104,36 +104,27 @@ def _columns(line: str, separator: str, quoted: bool) -> Row:
 
 def _refuse_spreadsheet(path: FilePath, lines: list[str], separator: str) -> None:
     """Raise if every line is a row of a spreadsheet, which plain splitting would misread."""
-    for delimiter in (",", ";", "\t") if lines else ():
+    for delimiter in ",;\t":
         if delimiter == separator:
             quoted = all(line.startswith('"') or line.endswith('"') for line in lines)
-            doubled = any(line.startswith('""""\t') for line in lines)
-            suspect = quoted or doubled
+            suspect = quoted or any(line.startswith('""""\t') for line in lines)
         else:
-            suspect = separator == " " and all(delimiter in line for line in lines)
-        if suspect and None not in (rows := [_cells(line, delimiter) for line in lines]):
-            widths = {len(row) for row in rows if row}
-            if (
-                len(widths) == 1
-                and min(widths) > 1
-                and (delimiter == separator or not _has_own_columns(lines, delimiter))
-            ):
-                raise ValueError(
-                    f"{path} looks like a spreadsheet's export, with rows such as {lines[0][:80]!r}. Pass "
-                    f"delimiter={delimiter!r} to read it as one."
-                )
+            # Spaces part the columns if every line has one, after a column that does not end in a delimiter.
+            spaced = (" " in line and not line.split(" ")[0].endswith(delimiter) for line in lines)
+            suspect = separator == " " and all(delimiter in line for line in lines) and not all(spaced)
+        widths = {len(_cells(line, delimiter)) for line in lines if suspect}
+        if len(widths) == 1 and min(widths) > 1:
+            raise ValueError(
+                f"{path} looks like a spreadsheet's export, with rows such as {lines[0][:80]!r}. Pass "
+                f"delimiter={delimiter!r} to read it as one."
+            )
 
 
-def _has_own_columns(lines: list[str], delimiter: str) -> bool:
-    """Say whether spaces part every line after a first column that does not end in the delimiter."""
-    return all(" " in line and not line.split(" ")[0].endswith(delimiter) for line in lines)
-
-
-def _comments(path: FilePath, lines: dict[int, str], rows: Rows) -> Iterator[int]:
-    """Yield the lines that start with `#` and are no tokens. Only those around a sentence can be comments."""
+def _comments(path: FilePath, lines: dict[int, str], rows: Rows) -> list[int]:
+    """List the lines that start with `#` and are no tokens. Only those around a sentence can be comments."""
     marked = {number for number, line in lines.items() if line.startswith("#")}
     if not marked:
-        return
+        return []
     data = [row for number, row in rows.items() if row and number not in marked]
     numbered = data and all(_CONLLU_ID.fullmatch(row[0]) for row in data)
     before: set[int] = set()
@@ -142,16 +133,18 @@ def _comments(path: FilePath, lines: dict[int, str], rows: Rows) -> Iterator[int
         before.update(itertools.takewhile(marked.__contains__, sentence))
         after.update(itertools.takewhile(marked.__contains__, reversed(sentence)))
     tags = {row[-1] for number, row in rows.items() if row and number not in before}
+    comments = []
     for number in sorted(before | after):
         row = rows[number]
         other_columns = "\t" in row[0] or (data and len(row) != len(data[0]))
         if numbered or other_columns or _METADATA.match(lines[number]):
-            yield number
+            comments.append(number)
         elif row[0] == "#" and data and row[-1] not in tags and len(row) > 1:
             raise ValueError(
                 f"{path}, line {number}: {lines[number][:80]!r} may be a comment, or the token # with a tag "
                 "that no other token has. Pass comments=True, or comments=False."
             )
+    return comments
 
 
 def _ranges_and_empty_nodes(rows: Rows) -> list[int]:
@@ -163,9 +156,10 @@ def _ranges_and_empty_nodes(rows: Rows) -> list[int]:
             match = _CONLLU_ID.fullmatch(rows[number][0])
             if not match or len(rows[number]) < 3:
                 return []
-            if not match[2]:
-                words = int(match[1])
-            elif int(match[1]) == words + (match[2] == "-"):
+            first_word, sign = match.groups()
+            if not sign:
+                words = int(first_word)
+            elif int(first_word) == words + (sign == "-"):  # A range comes before its words.
                 numbers.append(number)
             else:
                 return []

@@ -18,6 +18,7 @@ from dalcrf._method.model import Model
 from dalcrf._runtime.archive import damage_reported, read_archive, write_archive
 from dalcrf._runtime.solver import Status
 from dalcrf._storage.pickles import public_object
+from dalcrf._storage.text import FilePath
 
 _COLLECTIONS: dict = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
 _RECORDS = (
@@ -36,7 +37,7 @@ _ESTIMATORS = ("CRFClassifier", "MultiLabelCRF")  # These load scikit-learn, so 
 
 
 @public()
-def save(model: Any, path: str | os.PathLike[str]) -> None:
+def save(model: Any, path: FilePath) -> None:
     """Write a `Model`, or a fitted `CRFClassifier` or `MultiLabelCRF`, to exactly `path`.
 
     The file is one npz with a versioned JSON header and no pickle. It is written atomically: after a crash,
@@ -72,7 +73,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
 
 @public()
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: FilePath) -> Any:
     """Read what `save` wrote, in this release or an earlier one. Nothing in the file is imported or run.
 
     Raises:
@@ -110,7 +111,7 @@ def _pack(value: Any, arrays: dict) -> Any:
         arrays[name] = np.asarray(value)
         return {"array": name}
     if isinstance(value, dict):
-        return {"dict": [_pack(list(value), arrays), _pack(list(value.values()), arrays)]}
+        return {"dict": [_pack(list(side), arrays) for side in (value, value.values())]}
     if cls is bytes:
         return {kind: value.hex()}
     if cls is range:
@@ -126,8 +127,8 @@ def _pack(value: Any, arrays: dict) -> Any:
     if kind in _RECORDS and cls is public_object(kind):
         return {kind: named({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})}
     if kind in _ESTIMATORS and cls is public_object(kind):
-        fitted = _fitted(vars(value))
-        return {kind: {"parameters": named(value.get_params(deep=False)), "fitted": named(fitted)}}
+        parameters = value.get_params(deep=False)
+        return {kind: {"parameters": named(parameters), "fitted": named(_fitted(vars(value)))}}
     advice = (
         "Save model.replace(entropy=dalcrf.Gini()) and put yours back after loading, or use pickle."
         if isinstance(value, Entropy)

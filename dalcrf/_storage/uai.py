@@ -6,7 +6,6 @@ import math
 import re
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -61,12 +60,14 @@ def read_uai(
     node_scores, factors = _read(path, evidence, order, pairwise=True)
     pairs: dict[Scope, np.ndarray] = {}
     for scope, table in factors:
-        scope, table = (scope[::-1], table.T) if scope[::-1] in pairs else (scope, table)
-        pairs[scope] = pairs.get(scope, 0) + table
+        if scope[::-1] in pairs:
+            pairs[scope[::-1]] += table.T
+        else:
+            pairs[scope] = pairs.get(scope, 0) + table
     labels = node_scores.shape[1]
     edge_scores = np.full((len(pairs), labels, labels), -np.inf)
     for padded, table in zip(edge_scores, pairs.values(), strict=True):
-        padded[: table.shape[0], : table.shape[1]] = table
+        padded[*map(slice, table.shape)] = table
     return node_scores, edge_scores, np.array(list(pairs), np.int32).reshape(-1, 2)
 
 
@@ -110,10 +111,16 @@ def _read(
     if order not in (None, *_ORDERS):
         raise ValueError(f"order must be one of {[*_ORDERS]}, not {order!r}.")
     words = _Words(path)
-    sizes, scopes, scope_comments = _read_preamble(words, pairwise)
+    [kind] = words.take(1, "the header")
+    if kind.upper() not in ("MARKOV", "BAYES"):
+        raise words.error(f"the file must start with MARKOV or BAYES, not {kind[:40]!r}.")
+    bayes = kind.upper() == "BAYES"
+    variables = range(words.integer("the number of variables", least=1))
+    sizes = [words.integer(f"the label count of variable {variable}", least=1) for variable in variables]
+    count = words.integer("the number of factors")
+    factors = [_Factor(words, number, sizes, pairwise) for number in range(count)]
     labels = max(sizes)
-    factors = []
-    edges = len({frozenset(scope) for scope in scopes if len(scope) == 2}) * pairwise
+    edges = len({frozenset(factor.scope) for factor in factors if len(factor.scope) == 2}) * pairwise
     require_memory(
         8 * labels * (2 * len(sizes) + edges * labels),
         f"Reading {path}, with {len(sizes):,} variables and {labels:,} labels,",
@@ -121,78 +128,34 @@ def _read(
         + " So is every table, but not by read_factors." * pairwise,
         on_host=True,
     )
-    node_scores = np.where(np.arange(labels) < np.array(sizes)[:, None], 0.0, -np.inf)
     logarithms = format_suffix(path) == ".lg"
-    written = []
-    for factor, (scope, scope_comment) in enumerate(zip(scopes, scope_comments, strict=True)):
-        table_comment = words.comments.get(words.position + 1)
-        table = _read_table(words, factor, [sizes[variable] for variable in scope], logarithms)
-        written.append(
-            _WrittenTable(scope=scope, scores=table, scope_comment=scope_comment, table_comment=table_comment)
-        )
-    bayes = words.words[0].upper() == "BAYES"
-    if order is None and (sign := _other_writer(written, bayes)):
-        raise ValueError(
-            f"{path} may not be in the UAI order: {sign} to read it so, or order='uai' to have the last "
-            "variable change fastest."
-        )
-    for entry in written:
-        scope = entry.scope
-        table = entry.read_as(order or "uai", bayes)
-        if len(scope) > 1:
-            factors.append((scope, table))
+    for number, factor in enumerate(factors):
+        factor.read_table(words, number, logarithms)
+    if order is None:
+        _refuse_other_orders(path, factors, bayes)
+    words.finish(f"the last of its {len(factors)} tables")
+
+    node_scores = np.where(np.arange(labels) < np.c_[sizes], 0.0, -np.inf)
+    joint = []
+    for factor in factors:
+        table = factor.scores(order, bayes)
+        if len(factor.scope) > 1:
+            joint.append((factor.scope, table))
         else:
-            variable = scope[0] if scope else 0
+            variable = max(factor.scope, default=0)
             node_scores[variable, : sizes[variable]] += table
-    words.finish(f"the last of its {len(scopes)} tables")
-
-    if evidence is None:
-        return node_scores, factors
-    observed = evidence if isinstance(evidence, Mapping) else _read_evidence(evidence)
-    for variable, value in observed.items():
-        if variable not in range(len(sizes)):
-            raise ValueError(f"The evidence names variable {variable!r}, outside 0 to {len(sizes) - 1}.")
-        if value not in range(size := sizes[int(variable)]):
-            raise ValueError(f"The evidence sets variable {variable} to {value!r}, outside 0 to {size - 1}.")
-        node_scores[int(variable), np.arange(labels) != value] = -np.inf
-    return node_scores, factors
-
-
-class _WrittenTable(NamedTuple):
-    """A factor as a file has it.
-
-    Attributes:
-        scope: Its variables. In a BAYES file the last is the child.
-        scores: Its logarithms, read as if the last variable changed fastest.
-        scope_comment: What follows its variables. pyAgrum names the child there.
-        table_comment: What follows its size. pyAgrum lists MARKOV variables there, the fastest first.
-    """
-
-    scope: Scope
-    scores: np.ndarray
-    scope_comment: str | None
-    table_comment: str | None
-
-    def listed_axes(self) -> list[int] | None:
-        """Return the axes in the order of pyAgrum's comment, if there is one."""
-        if not _VARIABLES.fullmatch(comment := self.table_comment or ""):
-            return None
-        listed = [int(variable) for variable in comment.strip("{}").split(",")]
-        return [*map(self.scope.index, listed)] if sorted(listed) == sorted(self.scope) else None
-
-    def read_as(self, order: str, bayes: bool) -> np.ndarray:
-        """Return the scores with an axis for each variable of the scope."""
-        slowest_first = list(range(len(self.scope)))
-        if order == "pgmpy" and bayes:
-            slowest_first.reverse()
-        elif order == "pyagrum" and bayes:
-            slowest_first[:-1] = slowest_first[-2::-1]
-        elif order == "pyagrum" and len(self.scope) > 1:
-            if (listed := self.listed_axes()) is None:
-                raise ValueError(f"The table over {list(self.scope)} lacks pyAgrum's comment on its order.")
-            slowest_first = listed[::-1]
-        written = self.scores.reshape([self.scores.shape[axis] for axis in slowest_first])
-        return written.transpose(np.argsort(slowest_first).tolist())
+    if evidence is not None:
+        observed = evidence if isinstance(evidence, Mapping) else _read_evidence(evidence)
+        for variable, value in observed.items():
+            if variable not in variables:
+                raise ValueError(f"The evidence names variable {variable!r}, outside 0 to {len(sizes) - 1}.")
+            size = sizes[int(variable)]
+            if value not in range(size):
+                raise ValueError(
+                    f"The evidence sets variable {variable} to {value!r}, outside 0 to {size - 1}."
+                )
+            node_scores[int(variable), np.arange(labels) != value] = -np.inf
+    return node_scores, joint
 
 
 class _Words:
@@ -226,6 +189,10 @@ class _Words:
             )
         return int(word)
 
+    def comment(self) -> str:
+        """Return the comment that follows the word taken last, or no text."""
+        return self.comments.get(self.position, "")
+
     def finish(self, what: str) -> None:
         if self.position < len(self.words):
             [word] = self.take(1, what)
@@ -233,56 +200,102 @@ class _Words:
 
     def error(self, message: str, back: int = 0) -> ValueError:
         """Describe a fault `back` words before the one taken last."""
-        line = np.searchsorted(np.cumsum([len(line) for line in self.lines]), self.position - back) + 1
+        line = np.searchsorted(np.cumsum([*map(len, self.lines)]), self.position - back) + 1
         return ValueError(f"{self.path}, line {line}: {message}")
 
 
-def _read_preamble(words: _Words, pairwise: bool) -> tuple[list[int], list[Scope], list[str | None]]:
-    """Return each variable's number of labels, each factor's variables, and any comment after those."""
-    [kind] = words.take(1, "the header")
-    if kind.upper() not in ("MARKOV", "BAYES"):
-        raise words.error(f"the file must start with MARKOV or BAYES, not {kind[:40]!r}.")
-    variables = words.integer("the number of variables", least=1)
-    sizes = [words.integer(f"the label count of variable {v}", least=1) for v in range(variables)]
-    scopes = []
-    comments = []
-    for factor in range(words.integer("the number of factors")):
-        order = words.integer(f"the variable count of factor {factor}")
-        if pairwise and order > 2:
+class _Factor:
+    """A factor as a file has it. The preamble gives its variables, and its table comes later.
+
+    Attributes:
+        scope: Its variables. In a BAYES file the last is the child.
+        shape: Their numbers of labels.
+        comment: What follows its variables. pyAgrum names the child there.
+        logs: The logarithms of its entries, in the file's order.
+        listed_axes: The axes in the order of the comment after the table's size, or none. pyAgrum lists
+            the variables of a MARKOV factor there, the fastest first.
+    """
+
+    def __init__(self, words: _Words, number: int, sizes: list[int], pairwise: bool) -> None:
+        count = words.integer(f"the variable count of factor {number}")
+        if pairwise and count > 2:
             raise words.error(
-                f"factor {factor} joins {order} variables, and read_uai takes pairs. Use read_factors."
+                f"factor {number} joins {count} variables, and read_uai takes pairs. Use read_factors."
             )
-        require_table_size(order, f"{words.path}: factor {factor}")
-        scope = tuple(words.integer(f"a variable of factor {factor}") for _ in range(order))
-        if len(set(scope)) < order or max(scope, default=0) >= variables:
+        require_table_size(count, f"{words.path}: factor {number}")
+        self.scope = scope = tuple(words.integer(f"a variable of factor {number}") for _ in range(count))
+        if len(set(scope)) < count or max(scope, default=0) >= len(sizes):
             raise words.error(
-                f"factor {factor} needs different variables from 0 to {variables - 1}, but has {list(scope)}."
+                f"factor {number} needs different variables from 0 to {len(sizes) - 1}, but has {[*scope]}."
             )
-        scopes.append(scope)
-        comments.append(words.comments.get(words.position))
-    return sizes, scopes, comments
+        self.shape = [sizes[variable] for variable in scope]
+        self.comment = words.comment()
+
+    def read_table(self, words: _Words, number: int, logarithms: bool) -> None:
+        """Read the table's size, the comment after that, and its entries, which may be `logarithms`."""
+        count = words.integer(f"the size of table {number}")
+        if count != math.prod(self.shape):
+            raise words.error(
+                f"table {number} has {count} entries, but its variables need {math.prod(self.shape)}."
+            )
+        comment = words.comment()
+        listed = [*map(int, comment.strip("{}").split(","))] if _VARIABLES.fullmatch(comment) else []
+        self.listed_axes = [*map(self.scope.index, listed)] if sorted(listed) == sorted(self.scope) else []
+        logs = []
+        for position, word in enumerate(words.take(count, f"table {number}"), start=1):
+            try:
+                score = float(word) if logarithms else _log(word)
+            except (ValueError, decimal.InvalidOperation):
+                raise words.error(f"table {number} holds {word!r}, not a number.", count - position) from None
+            if not score < math.inf:
+                rule = (
+                    "logarithms must be finite or -inf"
+                    if logarithms
+                    else "entries must be finite and not negative. Name a file of logs *.LG"
+                )
+                raise words.error(f"table {number} holds {word}; {rule}.", count - position)
+            logs.append(score)
+        self.logs = np.array(logs)
+
+    def scores(self, order: str | None, bayes: bool) -> np.ndarray:
+        """Return the table with an axis for each variable of the scope, if the file has this `order`."""
+        slowest_first = list(range(len(self.scope)))
+        if order == "pgmpy" and bayes:
+            slowest_first.reverse()
+        elif order == "pyagrum" and bayes:
+            slowest_first[:-1] = slowest_first[-2::-1]
+        elif order == "pyagrum" and len(self.scope) > 1:
+            if not self.listed_axes:
+                raise ValueError(f"The table over {list(self.scope)} lacks pyAgrum's comment on its order.")
+            slowest_first = self.listed_axes[::-1]
+        written = self.logs.reshape([self.shape[axis] for axis in slowest_first])
+        return written.transpose(np.argsort(slowest_first).tolist())
 
 
-def _read_table(words: _Words, factor: int, shape: list[int], logarithms: bool) -> np.ndarray:
-    """Return the log of a factor's table, in which the last variable changes fastest."""
-    count = words.integer(f"the size of table {factor}")
-    if count != math.prod(shape):
-        raise words.error(f"table {factor} has {count} entries, but its variables need {math.prod(shape)}.")
-    logs = []
-    for position, word in enumerate(words.take(count, f"table {factor}"), start=1):
-        try:
-            score = float(word) if logarithms else _log(word)
-        except (ValueError, decimal.InvalidOperation):
-            raise words.error(f"table {factor} holds {word!r}, not a number.", count - position) from None
-        if not score < math.inf:
-            rule = (
-                "logarithms must be finite or -inf"
-                if logarithms
-                else "entries must be finite and not negative. Name a file of logs *.LG"
-            )
-            raise words.error(f"table {factor} holds {word}; {rule}.", count - position)
-        logs.append(score)
-    return np.reshape(logs, shape)
+def _refuse_other_orders(path: FilePath, factors: list[_Factor], bayes: bool) -> None:
+    """Raise at any sign that another tool wrote the tables, and name the `order` that reads them."""
+    joint = [factor for factor in factors if len(factor.scope) > 1]
+
+    def normalised(order: str) -> bool:
+        sums = (np.exp(factor.scores(order, bayes).clip(max=1)).sum(-1) for factor in joint)
+        return all(abs(total - 1).max() < 0.02 for total in sums)
+
+    has_two_parents = any(len(factor.scope) > 2 for factor in joint)
+    if not bayes and any(factor.listed_axes for factor in joint):
+        sign = "it has pyAgrum's comments, which give each table an order of its own. Pass order='pyagrum'"
+    elif bayes and not normalised("uai") and normalised("pgmpy"):
+        sign = "its tables sum to 1 only with the child first. Pass order='pgmpy'"
+    elif bayes and all(factor.comment for factor in factors) and has_two_parents:
+        sign = (
+            "it has a comment after each factor, like pyAgrum's, whose first parent is fastest. "
+            "Pass order='pyagrum'"
+        )
+    else:
+        return
+    raise ValueError(
+        f"{path} may not be in the UAI order: {sign} to read it so, or order='uai' to have the last "
+        "variable change fastest."
+    )
 
 
 def _log(word: str) -> float:
@@ -307,39 +320,17 @@ def _read_evidence(path: FilePath) -> dict[int, int]:
     ):
         raise ValueError(f"{path} holds {len(rows)} samples of evidence. Pass one, as {{variable: value}}.")
     # One sample has an odd number of words, so an even number starts with the count of samples.
-    if len(words.words) % 2 == 0 and (count := words.integer("the evidence")) != 1:
+    if len(words.words) % 2 == 0 and words.integer("the evidence") != 1:
         raise words.error(
-            f"this is neither {count} pairs of variable and value, nor one sample: the file is cut off or "
-            "holds several samples. Pass one, as {variable: value}."
+            f"this is neither {words.words[0]} pairs of variable and value, nor one sample: the file is cut "
+            "off or holds several samples. Pass one, as {variable: value}."
         )
     observed: dict[int, int] = {}
-    for _ in range(count := words.integer("the number of observed variables")):
+    count = words.integer("the number of observed variables")
+    for _ in range(count):
         variable = words.integer("an observed variable")
         value = words.integer("an observed value")
         if observed.setdefault(variable, value) != value:
             raise words.error(f"variable {variable} is set to both {observed[variable]} and {value}.")
     words.finish(f"its {count} observed variables")
     return observed
-
-
-def _other_writer(tables: list[_WrittenTable], bayes: bool) -> str | None:
-    """Describe any sign that another tool wrote the tables, and name the `order` that reads them."""
-    joint = [table for table in tables if len(table.scope) > 1]
-
-    def normalised(order: str) -> bool:
-        sums = (np.exp(table.read_as(order, bayes).clip(max=1)).sum(-1) for table in joint)
-        return all(abs(total - 1).max() < 0.02 for total in sums)
-
-    if not bayes:
-        if any(table.listed_axes() for table in joint):
-            return (
-                "it has pyAgrum's comments, which give each table an order of its own. Pass order='pyagrum'"
-            )
-    elif not normalised("uai") and normalised("pgmpy"):
-        return "its tables sum to 1 only with the child first. Pass order='pgmpy'"
-    elif all(table.scope_comment for table in tables) and any(len(table.scope) > 2 for table in joint):
-        return (
-            "it has a comment after each factor, like pyAgrum's, whose first parent is fastest. "
-            "Pass order='pyagrum'"
-        )
-    return None
