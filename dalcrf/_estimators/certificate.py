@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dalcrf._data.pytree import public
-from dalcrf._runtime.solver import Status
+from dalcrf._data.shapes import public
+from dalcrf._runtime.driver import Status
 
 
 @public()

@@ -12,13 +12,11 @@ from jax import Array, lax
 from dalcrf._api.checks import Checks
 from dalcrf._api.infer import Inference
 from dalcrf._api.pair_arguments import Pairs, as_pair_scores
-from dalcrf._data.arrays import as_array, is_traced, nan_unless
 from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.scores import finite, max_normalised_rows
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.shapes import Tensor, as_array, finite, is_traced, max_normalised_rows, nan_unless
 from dalcrf._layer.padded import Batch, flat, permuted
-from dalcrf._runtime.backends import HOST, backend_for
-from dalcrf._runtime.solver import Status
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.engine import HOST, backend_for
 
 LARGE = 1 << 20
 """With this many node scores, an example gains nothing from being solved beside others."""

@@ -13,9 +13,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import divide, is_traced, namespace
-from dalcrf._data.scores import max_normalise, scale
-from dalcrf._data.shapes import Scalar, Tables, Tensor, Weights
+from dalcrf._data.shapes import (
+    Scalar,
+    Tables,
+    Tensor,
+    Weights,
+    divide,
+    is_traced,
+    max_normalise,
+    namespace,
+    scale,
+)
 from dalcrf._learning.blocks import ExampleProblem, Examples, by_features, visit_blocks
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._method.regulariser import tie
@@ -170,10 +178,11 @@ def certify_examples(problem: ExampleProblem, blocks: Any, weights: Weights) -> 
     start = _Sums(held, asked, xp.zeros(5, weights[0].dtype), xp.zeros(2, weights[0].dtype))
     sums = visit_blocks(problem, visit, blocks, start)[0]
     sums = _Sums(*problem.add_up(sums[:3]), problem.maximum(sums.peaks))
-    certificate = jax.tree.map(
-        lambda bound: xp.asarray(bound, weights[0].dtype), _bounds(problem, weights, sums)
+    return Audit(
+        jax.tree.map(lambda bound: xp.asarray(bound, weights[0].dtype), _bounds(problem, weights, sums)),
+        weights,
+        sums.held,
     )
-    return Audit(certificate, weights, sums.held, certificate.gap, certificate.primal)
 
 
 def _bounds(problem: ExampleProblem, weights: Weights, sums: _Sums) -> Certificate:
@@ -214,5 +223,4 @@ def _bounds(problem: ExampleProblem, weights: Weights, sums: _Sums) -> Certifica
         residual=residual,
         violation=residual**2,
         inner_gap=held_gap,
-        unrepaired=0 * gap,
     )

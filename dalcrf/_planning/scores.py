@@ -1,25 +1,33 @@
-"""The scores of labellings."""
+"""The scores of nodes and edges, in the form that compiled passes read."""
 
-import jax.numpy as jnp
+import operator
+
 import numpy as np
-from jax import Array
 
-from dalcrf._data.arrays import namespace, pad_lanes, pad_rows
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.scores import FORBIDDEN, cliques_first, finite
-from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import EdgeList, Labels, Mask, NodeRows, PerClique, Tensor
-from dalcrf._kernels.sweeps import scramble
+from dalcrf._data.segments import components, sum_by
+from dalcrf._data.shapes import (
+    EdgeList,
+    Labels,
+    Mask,
+    NodeRows,
+    PerClique,
+    Pytree,
+    Tensor,
+    finite,
+    namespace,
+    pad_lanes,
+    pad_rows,
+)
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.task import Task
 
 
 class Scores(Pytree):
-    """The scores of labellings.
+    """A task's nodes and edges without its weights, entropy or factors, so that more tasks share a program.
 
     Attributes:
         nodes: [nodes, K].
-        pairs: Those of the edges.
+        pairs: The scores of the edges.
         ends: [edges, 2], with a valid index in padding too.
         live: Which edges count.
     """
@@ -45,28 +53,27 @@ class Scores(Pytree):
         """Keep the nodes at these increasing positions, and these edges between them."""
         ends = namespace(self.ends).searchsorted(nodes, self.ends[edges]).astype(np.int32)
         return Scores(
-            self.nodes[nodes], self.pairs.map_edges(lambda a: a[..., edges]), ends, self.live[edges]
+            self.nodes[nodes], self.pairs.map_edges(lambda array: array[..., edges]), ends, self.live[edges]
         )
-
-    def terms(self, labels: Labels) -> tuple[PerClique, PerClique]:
-        """Return what each node and each edge scores under a labelling."""
-        xp = namespace(self, labels)
-        on_edges = xp.where(self.live, self.pairs.at(xp.asarray(labels).take(self.ends).T), 0)
-        return xp.take_along_axis(self.nodes, labels[:, None], 1)[:, 0], on_edges
 
     def by_node(self, labels: Labels) -> PerClique:
         """Return a labelling's score, with each edge's term on its first node, and none of them -inf."""
-        on_nodes, on_edges = map(finite, self.terms(labels))
+        on_nodes, on_edges = self._terms(labels)
         return on_nodes + sum_by(self.ends[:, 0], on_edges, len(on_nodes))
 
-    def given(self, labels: Labels, penalty: PerClique) -> NodeRows:
-        """Score each node's labels against its neighbours'. A forbidden pair costs the node's `penalty`."""
-        seen = cliques_first(self.pairs.given(labels[self.ends].T))
-        seen = jnp.where(seen > FORBIDDEN / 2, seen, -penalty[self.ends][..., None])
-        return self.nodes.at[self.ends].add(jnp.where(self.live[:, None, None], seen, 0))
+    def spliced(self, old: Labels, new: Labels) -> Labels:
+        """Take the new labels in each connected region where they differ from the old and score more."""
+        xp = namespace(self, old, new)
+        changed = (old != new)[self.ends]
+        region = components(self.ends, self.live & changed.all(1), len(old))
+        on_nodes, on_edges = map(operator.sub, self._terms(new), self._terms(old))
+        owners = region[xp.where(changed[:, 0], *self.ends.T)]
+        gains = sum_by(region, on_nodes, len(old)) + sum_by(owners, on_edges, len(old))
+        return xp.where(gains[region] > 0, new, old)
 
-    def leaders(self, wanting: Array, turn: Array) -> Array:
-        """Choose at random among the nodes that are `wanting` a set with no two neighbours."""
-        rank = scramble(jnp.arange(len(wanting), dtype=jnp.uint32) ^ scramble(turn))[self.ends]
-        beaten = (self.live & wanting[self.ends].all(1))[:, None] & (rank < rank[:, ::-1])
-        return wanting & (jnp.zeros(len(wanting), jnp.int32).at[self.ends].add(beaten) == 0)
+    def _terms(self, labels: Labels) -> tuple[PerClique, PerClique]:
+        """Return what each node and each edge scores under a labelling, with `FORBIDDEN` for -inf."""
+        xp = namespace(self, labels)
+        on_nodes = xp.take_along_axis(self.nodes, labels[:, None], 1)[:, 0]
+        on_edges = xp.where(self.live, self.pairs.at(xp.asarray(labels).take(self.ends).T), 0)
+        return finite(on_nodes), finite(on_edges)

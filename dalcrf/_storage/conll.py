@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 
-from dalcrf._data.pytree import public
+from dalcrf._data.shapes import public
 from dalcrf._storage.text import FilePath, read_lines
 
 Row = tuple[str, ...]

@@ -3,15 +3,12 @@
 import pickle
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
 
 import dalcrf
 from dalcrf._data import sparse
-from dalcrf._kernels.features import Features
-from dalcrf._planning.blocks import Blocks
 from tests import oracle
 
 
@@ -76,16 +73,14 @@ def test_exact_learning_and_scores_are_those_of_the_dense_features(graphs):
 
 
 def test_traced_rows_are_dealt_into_blocks_with_their_pieces(graphs):
-    thin, dense, _ = graphs
-    blocks, weights = Blocks.of(40, 3), np.random.default_rng(1).normal(size=(1, 30, 2)).astype(np.float32)
+    thin, dense, labels = graphs
 
-    def scores(rows):
-        features = Features.partitioned(rows, np.zeros(40, np.int32), weights.shape, blocks.partition)
-        return blocks.collect(jax.vmap(lambda block: block.times(jnp.asarray(weights)))(features))
+    def bounds(graph):
+        result = dalcrf.fit(graph, labels, num_labels=3, solver=dalcrf.IDAL(blocks=3))
+        return result.dual, result.primal, result.converged
 
-    np.testing.assert_allclose(
-        jax.jit(scores)(thin.node_features), dense.node_features @ weights[0], atol=1e-5
-    )
+    dual, primal, converged = jax.jit(bounds)(thin)
+    assert converged and dual <= oracle.learn(dense, labels)[0] <= primal
 
 
 def test_a_bad_value_far_along_a_row_names_its_node(graphs):
