@@ -112,7 +112,7 @@ def make_potts_grids(
         agreeing = (neighbours[:, None] == choices).sum(axis=0, dtype=np.int8)
         scores = np.float32(coupling) * agreeing
         odds = np.exp(scores - scores.max(axis=0))
-        for label in range(1, num_labels):
+        for label in range(1, num_labels):  # `cumsum` along the first axis takes nine times as long.
             odds[label] += odds[label - 1]
         board[rows, columns] = (odds < odds[-1] * rng.random(odds.shape[1:], np.float32)).sum(axis=0)
     labels = inside.transpose(2, 0, 1).astype(np.int32, order="C")

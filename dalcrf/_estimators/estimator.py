@@ -11,7 +11,7 @@ from sklearn.utils import check_random_state
 
 from dalcrf._api.checks import as_count
 from dalcrf._api.engines import choose_entropy
-from dalcrf._api.latent import fit_latent
+from dalcrf._api.fit import fit_latent
 from dalcrf._api.predict import ModelScores, checked_method, model_scores
 from dalcrf._data.environment import called_by, memory_limit
 from dalcrf._data.graph import Graph
