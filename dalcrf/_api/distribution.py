@@ -9,7 +9,7 @@ from jax import Array
 
 from dalcrf._api.checks import Checks, Options, as_count, as_seed, marked
 from dalcrf._api.decode import allowed_labelling
-from dalcrf._api.engines import plan_sampling, scopes_of, too_wide
+from dalcrf._api.engines import is_short_chain, plan_sampling, scopes_of, too_wide
 from dalcrf._api.infer import solve
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, unless_failed
 from dalcrf._data.environment import entry_point, require_memory
@@ -22,6 +22,7 @@ from dalcrf._data.shapes import (
     Seed,
     Tensor,
     as_array,
+    cliques_first,
     constant,
     finite,
     namespace,
@@ -31,6 +32,7 @@ from dalcrf._data.shapes import (
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import scores_of
 from dalcrf._elimination.plan import EliminationPlan
+from dalcrf._forests.host_chains import k_best_on_chain
 from dalcrf._forests.labellings import draw_on_forest, k_best
 from dalcrf._forests.schedule import Schedule, ordered_scores
 from dalcrf._messages.conditionals import gibbs, mean_field_bound
@@ -39,7 +41,7 @@ from dalcrf._method.entropies import Bethe, Exact, Gini, Shearer, TreeReweighted
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, bucket
 from dalcrf._runtime.driver import RUNNING, Status
-from dalcrf._runtime.engine import Backend, Request, Wanted, backend_for
+from dalcrf._runtime.engine import HOST, Backend, Request, Wanted, backend_for
 
 # The upper bound on log Z holds at any iterate, so its solve may be short.
 _TOLERANCE = 1e-4
@@ -168,7 +170,7 @@ def _sample(
             draw_on_forest, plan, finite(scores.nodes), scores.pairs.finite(), noise[:, : len(scores.nodes)]
         )
         labels = as_array(drawn)[:count, : task.num_nodes]
-    allowed = _each_row(task.score, labels, task) > FORBIDDEN
+    allowed = task.score(labels) > FORBIDDEN
     posed.status(posed.verdict, ~allowed)  # This raises if the cause is that scores are out of range.
     return _shown(posed, labels, allowed)
 
@@ -235,10 +237,15 @@ def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, co
     # Masked nodes and padding keep one label, so that they repeat no labelling.
     free = pad_rows(task.weight > 0, len(scores.nodes))[:, None] | (np.arange(task.num_labels) == 0)
     nodes = xp.where(free, finite(scores.nodes), FORBIDDEN)
-    ranks = xp.arange(count, dtype=np.int32)
-    padded = as_array(backend.call(k_best, plan, nodes, scores.pairs.finite(), ranks))
+    if backend is HOST and is_short_chain(task, count):
+        edges = task.groups[0]
+        tables = cliques_first(np.where(edges.weight > 0, edges.scores.tables(), 0))
+        padded = k_best_on_chain(nodes[: task.num_nodes], tables, count)
+    else:
+        ranks = xp.arange(count, dtype=np.int32)
+        padded = as_array(backend.call(k_best, plan, nodes, scores.pairs.finite(), ranks))
     labels = padded[:, : task.num_nodes]
-    totals = _each_row(task.score, labels.clip(0), task)
+    totals = task.score(labels.clip(0))
     totals = xp.where(
         (padded[:, 0] >= 0) & (totals > FORBIDDEN) & (posed.verdict == RUNNING), totals, -np.inf
     )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dalcrf._api.checks import as_count
+from dalcrf._data.edges import chain_edges
 from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import Graph
 from dalcrf._data.segments import links
@@ -50,7 +51,7 @@ _LONG_EXAMPLE = 200
 _FEW_WEIGHTS = 1e6
 _LARGE_FEATURE = 30.0  # A dense feature whose root mean square is above this slows SDCA.
 
-_FEW_FOR_A_DEVICE = 1 << 24  # On chains with fewer entries in all, NumPy beats an accelerator's compiling.
+_FEW_TO_COMPILE = 1 << 24  # On chains with fewer entries in all, NumPy ends before any compiling would.
 
 # A fit finds the marginals some fifty times, and a prediction once. So a prediction can afford a wider graph.
 _ENTRIES_TO_PREDICT = 2**28
@@ -112,7 +113,7 @@ def choose_learner(
         return LBFGSLearner(engine, tolerance, allowed)
     if not whole_graph:
         return cliques
-    in_numpy = on_chains and (task.num_entries < _FEW_FOR_A_DEVICE or not runs_on_accelerator())
+    in_numpy = on_chains and (task.num_entries < _FEW_TO_COMPILE or not runs_on_accelerator())
     return SDCALearner(
         proximal=solver.proximal, blocks=solver.blocks, eliminates=eliminates, in_numpy=in_numpy
     )
@@ -173,6 +174,12 @@ def plan_sampling(task: Task) -> EliminationPlan | None:
     if (task.is_pairwise and is_traced(task.edges)) or not _needs_elimination(task):
         return None
     return ExactEngine().plan_inference(backend_for(task), task, Wanted.VALUE).plan
+
+
+def is_short_chain(task: Task, count: int) -> bool:
+    """Say whether a task is one chain, of which NumPy lists so many labellings before XLA would compile."""
+    short = task.num_nodes > 0 and count * task.num_entries <= _FEW_TO_COMPILE
+    return short and np.array_equal(task.edges, chain_edges(task.num_nodes))
 
 
 def choose_entropy(

@@ -201,3 +201,24 @@ def _viterbi_side_by_side(totals: np.ndarray, table: np.ndarray, lengths: np.nda
     for nodes in steps:
         labels[nodes] = (totals.take(nodes, 0) + table.take(labels[nodes - 1], 0)).argmax(1)
     return labels
+
+
+def k_best_on_chain(scores: np.ndarray, tables: np.ndarray, count: int) -> np.ndarray:
+    """Return the `count` best labellings of one chain, best first, and rows of -1 past the last.
+
+    Args:
+        scores: [nodes, K]. Here and in the tables, -inf forbids.
+        tables: [nodes - 1, K, K]. Rows are the earlier label.
+    """
+    labels = scores.shape[1]
+    # For each label of the latest node, the totals of the best paths that end in it.
+    totals = np.where(np.arange(count)[:, None] == 0, scores[0].astype(np.float64), -np.inf)
+    sources = []
+    for row, table in zip(scores[1:], tables, strict=True):
+        extended = (totals[..., None] + table).reshape(-1, labels)
+        sources.append(np.argpartition(-extended, count - 1, 0)[:count])
+        totals = np.take_along_axis(extended, sources[-1], 0) + row
+    paths = [np.argsort(-totals, axis=None, kind="stable")[:count]]
+    for source in reversed(sources):
+        paths.append(source.take(paths[-1]))
+    return np.where(totals.take(paths[0]) > -np.inf, np.array(paths[::-1], np.int32) % labels, -1).T

@@ -285,24 +285,24 @@ class Task(Pytree):
         return 1.01 * self.per_component((group.scores.worst() for group in self.cliques), count) - 1
 
     def terms(self, labels: Labels) -> list[PerClique]:
-        """Return what each of the `cliques` scores under a labelling, which is 0 if it is masked."""
+        """Return what each of the `cliques` scores under one labelling or several rows. Masked ones score 0."""
         xp = namespace(self, labels)
         terms = []
         for group in self.cliques:
-            ends = xp.minimum(group.at_ends(labels), np.array(group.table, np.int32) - 1)
-            terms.append(xp.where(group.weight > 0, group.scores.at(ends.T), 0))
+            ends = xp.minimum(group.at_ends(labels.T).T.swapaxes(-1, -2), np.array(group.table, np.int32) - 1)
+            terms.append(xp.where(group.weight > 0, group.scores.at(xp.moveaxis(ends, -1, 0)), 0))
         return terms
 
     def score(self, labels: Labels) -> Scalar:
         """Add up the weighted `terms`. A labelling that is forbidden, or breaks a count, scores -inf."""
         xp = namespace(self, labels)
-        terms = xp.concatenate(self.terms(labels))
+        terms = xp.concatenate(self.terms(labels), -1)
         weight = xp.concatenate([group.weight for group in self.cliques])
-        forbidden = (terms == -np.inf).any()
+        forbidden = (terms == -np.inf).any(-1)
         if self.counts is not None:
             forbidden |= self.counts.broken(labels).any()
         # A score of -inf must not meet a weight's derivative.
-        total = (weight * xp.where(terms > -np.inf, terms, 0)).sum()
+        total = (weight * xp.where(terms > -np.inf, terms, 0)).sum(-1)
         return total + xp.where(forbidden, -np.inf, 0).astype(self.dtype)
 
     def rows_within(self, kept: np.ndarray) -> list[np.ndarray]:

@@ -27,7 +27,8 @@ def test_top_k_is_the_head_of_the_enumeration_with_ties(run):
     for scale in [1, 1e4] * 8:
         nodes, tables = (scale * rng.integers(3, size=shape).astype("f4") for shape in [(5, 3), (4, 3, 3)])
         tables[rng.random(tables.shape) < 0.3] = -np.inf
-        problem = nodes, tables, forests.random_forest(rng, 5, 4), rng.random(5) < 0.85
+        edges = dalcrf.chain_edges(5) if rng.random() < 0.5 else forests.random_forest(rng, 5, 4)
+        problem = nodes, tables, edges, rng.random(5) < 0.85
         scores = np.pad(np.sort(forests.labellings(*problem)[1])[::-1], (0, 40), constant_values=-np.inf)[:40]
         best, real = jax.tree.map(np.asarray, run(*problem)), scores > -np.inf
         np.testing.assert_array_equal(best.scores, scores)
