@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dalcrf._data.shapes import FORBIDDEN
+
 _WIDEST_TABLE = 150.0  # Within this no product leaves float64's range.
 _DRIFT = 200.0  # Beliefs are scaled back before their logarithms can move so far,
 _PERIOD = 6  # and at least once in so many steps.
@@ -221,4 +223,4 @@ def k_best_on_chain(scores: np.ndarray, tables: np.ndarray, count: int) -> np.nd
     paths = [np.argsort(-totals, axis=None, kind="stable")[:count]]
     for source in reversed(sources):
         paths.append(source.take(paths[-1]))
-    return np.where(totals.take(paths[0]) > -np.inf, np.array(paths[::-1], np.int32) % labels, -1).T
+    return np.where(totals.take(paths[0]) > FORBIDDEN / 2, np.array(paths[::-1], np.int32) % labels, -1).T

@@ -285,7 +285,7 @@ class Task(Pytree):
         return 1.01 * self.per_component((group.scores.worst() for group in self.cliques), count) - 1
 
     def terms(self, labels: Labels) -> list[PerClique]:
-        """Return what each of the `cliques` scores under one labelling or several rows. Masked ones score 0."""
+        """Return what each of the `cliques` scores under a labelling, or rows of them. A mask gives 0."""
         xp = namespace(self, labels)
         terms = []
         for group in self.cliques:
