@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from dalcrf._data.shapes import Tensor
 from dalcrf._data.sparse import SparseRows
 from dalcrf._planning.task import Group
 
@@ -24,35 +25,41 @@ def design_matrix(group: Group) -> Any:
 
 
 class HostFeatures:
-    """The products of `Features`, for some rows of a `design_matrix`.
-
-    Args:
-        shape: That of the weights.
-        narrow: Whether a sparse matrix keeps only the columns that it uses.
+    """`Features` for a fit that runs in NumPy: one of the `design_matrices`, multiplied by BLAS or SciPy.
 
     Attributes:
-        used: Those columns. The products then take and give those rows of the weights alone, [1, used, ...].
+        shape: The shape of the weights.
+        used: If it is `narrowed`, the columns that it keeps. Its weights are then those rows, [1, used, K].
     """
 
-    def __init__(self, matrix: Any, shape: tuple[int, ...], *, narrow: bool = False) -> None:
-        self.used = None
-        if narrow and scipy.sparse.issparse(matrix):
-            self.used, columns = np.unique(matrix.indices, return_inverse=True)
-            shape = 1, len(self.used), *shape[2:]
-            matrix = scipy.sparse.csr_array(
-                (matrix.data, columns.astype(np.int32), matrix.indptr.astype(np.int32)),
-                (matrix.shape[0], shape[1]),
-            )
+    def __init__(self, matrix: Any, shape: tuple[int, ...], used: Tensor = None) -> None:
         self.matrix = matrix
         self.transposed = matrix.T
         self.shape = shape
+        self.size = math.prod(shape[2:])
+        self.used = used
+
+    def narrowed(self) -> "HostFeatures":
+        """Keep only the columns that are used, if these are sparse features of nodes."""
+        matrix = self.matrix
+        if not scipy.sparse.issparse(matrix):
+            return self
+        used, columns = np.unique(matrix.indices, return_inverse=True)
+        stored = matrix.data, columns.astype(np.int32), matrix.indptr.astype(np.int32)
+        matrix = scipy.sparse.csr_array(stored, (matrix.shape[0], len(used)))
+        return HostFeatures(matrix, (1, len(used), self.size), used)
 
     def times(self, weights: np.ndarray) -> np.ndarray:
         """Multiply each clique's features by its type's weights, giving a table per clique."""
-        flat = self.matrix @ weights.reshape(self.matrix.shape[1], math.prod(self.shape[2:]))
-        return flat.T.reshape(*self.shape[2:], -1)
+        return (self.matrix @ weights.reshape(-1, self.size)).T.reshape(*self.shape[2:], -1)
 
     def moments(self, tables: np.ndarray) -> np.ndarray:
         """Sum features ⊗ table over each type's cliques."""
-        rows = tables.reshape(math.prod(self.shape[2:]), -1).T
-        return (self.transposed @ np.ascontiguousarray(rows, self.matrix.dtype)).reshape(self.shape)
+        rows = np.ascontiguousarray(tables.reshape(self.size, -1).T, self.matrix.dtype)
+        return (self.transposed @ rows).reshape(self.shape)
+
+
+def design_matrices(group: Group, blocks: np.ndarray) -> list:
+    """Return each block's rows of the `design_matrix`. Padding has weight 0, so it may repeat any row."""
+    matrix = design_matrix(group) if len(group) else np.zeros((1, math.prod(group.shape[:2])))
+    return [matrix[rows] for rows in blocks.clip(max=matrix.shape[0] - 1)]

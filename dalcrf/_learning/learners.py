@@ -3,7 +3,7 @@
 import math
 import operator
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -47,7 +47,6 @@ class SDCALearner(Learner):
     packing: Packing = None  # type: ignore[assignment]
 
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
-        backend = placement.backend
         if self.eliminates and placement.mesh is not None:
             raise ValueError(
                 "Exact on a graph with loops is not learned on a mesh. There, use TreeReweighted()."
@@ -57,16 +56,12 @@ class SDCALearner(Learner):
                 task, EngineOracle.of(ExactEngine(evaluations=EVALUATIONS), TRACE, constant(task))
             )
         else:
-            options: dict[str, Any] = {
-                "placement": placement,
-                "blocks": self.blocks,
-                "in_numpy": self.in_numpy,
-            }
-            packing = backend.prepare(partial(pack, **options), constant(task))
+            cut = partial(pack, placement=placement, blocks=self.blocks, in_numpy=self.in_numpy)
+            packing = placement.backend.prepare(cut, constant(task))
         labels = task.num_labels
         numbers = 5 * copies * task.num_nodes * labels + 12 * task.num_weights
         numbers += sum(len(group) * (3 * group.width + 32) for group in task.cliques)
-        if isinstance(packing.oracle, LoopOracle) or not packing.shared[1]:
+        if isinstance(packing.oracle, LoopOracle) or packing.feature_rows[1].shape[1] > 1:
             # No edge keeps a table, but a step forms those of one block.
             blocks, edges = packing.rows[1].shape
             numbers += edges * labels * (TABLE_COPIES * labels * placement.devices + 4 * blocks)
@@ -81,7 +76,7 @@ class SDCALearner(Learner):
         if self.in_numpy:
             problem = ExampleProblem.of(task, host_blocks(task, self.packing, narrow=True))
             state = start_sdca(problem, solver, jax.tree.map(as_array, weights))
-            small = problem.blocks[0].cliques[0].features.matrix.size * task.num_labels < _THREADED_PRODUCT
+            small = problem.blocks[0].features[0].matrix.size * task.num_labels < _THREADED_PRODUCT
             advance = one_blas_thread()(driver.advance_in_numpy) if small else driver.advance_in_numpy
         else:
             problem = ExampleProblem.of(task, stacked_blocks(placement.alike(task), self.packing))

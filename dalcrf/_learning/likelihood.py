@@ -8,8 +8,9 @@ w. That is `fit`'s problem with soft labels, and the gap is the one of that prob
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import starmap
 from typing import NamedTuple
 
 import jax
@@ -18,9 +19,9 @@ import numpy as np
 from dalcrf._data.shapes import Weights, divide, scale
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._forests.engine import ForestEngine
-from dalcrf._learning.blocks import Labelled, host_blocks
-from dalcrf._learning.host_features import HostFeatures
-from dalcrf._learning.oracles import ChainOracle, EngineOracle, Expectation, Oracle
+from dalcrf._learning.blocks import host_blocks
+from dalcrf._learning.host_features import HostFeatures, design_matrices
+from dalcrf._learning.oracles import ChainOracle, CliqueScores, EngineOracle, Expectation, Oracle
 from dalcrf._learning.packing import in_one_block, lie_in_chains
 from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.regulariser import tie
@@ -41,7 +42,7 @@ class Point(NamedTuple):
         gap: How far above P that may be.
         errors: Ψ(μ_free - μ_held), inside the ties.
         free: μ_free for each group, times the weights.
-        held: Likewise.
+        held: μ_held for each group, times the weights.
         held_value: ⟨θ, μ_held⟩ + h(μ_held), from below.
     """
 
@@ -50,8 +51,8 @@ class Point(NamedTuple):
     gap: float
     rounding: float
     errors: np.ndarray
-    free: Sequence[np.ndarray]
-    held: Sequence[np.ndarray]
+    free: CliqueScores
+    held: CliqueScores
     held_value: float
 
 
@@ -70,23 +71,31 @@ class Likelihood:
         self.allowed = allowed
         # The two terms nearly cancel, so both must give an edge the same mean of its ends' weights.
         self.task = task = task.with_weight(task.weight.astype(np.float64))
-        self.mass = float(sum(group.weight.sum() for group in task.cliques))
-        on_chains = (
-            isinstance(engine, ForestEngine | ExactEngine) and task.is_pairwise and lie_in_chains(task)
-        )
-        on_chains = on_chains and are_alike(task.groups[0])
-        self.oracle = ChainOracle() if on_chains else EngineOracle.of(engine, HOST, task)
-        packing = in_one_block(task, self.oracle if on_chains else Oracle())
+        packing = in_one_block(task, Oracle())
         (self.examples,) = host_blocks(task, packing, narrow=False)
+        self.clique_weights = self.examples.weights
+        self.mass = float(sum(map(np.sum, self.clique_weights)))
+        edges = task.groups[0]
+        if (
+            isinstance(engine, ForestEngine | ExactEngine)
+            and task.is_pairwise
+            and lie_in_chains(task)
+            and are_alike(edges)
+        ):
+            self.oracle: Oracle = ChainOracle(_ROUNDING)
+            self.clique_weights = (
+                task.weight,
+                np.bincount(task.edges[:, 1].clip(0), edges.weight, task.num_nodes),
+            )
+        else:
+            self.oracle = EngineOracle.of(engine, HOST, task)
+        self.truths = [*starmap(self.examples.truth, enumerate(self._scores(np.zeros(task.num_weights))))]
         # The curvature is taken to be diagonal in the whitened features.
         self.whitened = whiten(task)
-        self.squares = [
-            HostFeatures(part.features.matrix**2, part.features.shape)
-            for part in host_blocks(self.whitened, packing, narrow=False)[0].cliques
-        ]
-        self.memories = [self.oracle.first_memory(task.num_labels)] * 2
+        matrices = map(design_matrices, self.whitened.cliques, packing.feature_rows)
+        self.squares = [*map(HostFeatures, (matrix**2 for (matrix,) in matrices), task.weight_shapes)]
+        self.multipliers = None, None
         self.by_messages = allowed is not None and isinstance(engine, MessageEngine)
-        self.in_threads = False  # Until the first solve has compiled the program that both use.
 
     def split(self, flat: np.ndarray) -> Weights:
         """View a flat vector in the shapes of the weights."""
@@ -95,41 +104,14 @@ class Likelihood:
 
     def join(self, weights: Iterable[np.ndarray]) -> np.ndarray:
         """Project weights onto their ties, and flatten them."""
-        tied = [tie(part, group.ties) for part, group in zip(weights, self.task.cliques, strict=True)]
-        return np.concatenate(tied, axis=None, dtype=np.float64)
+        return np.concatenate(
+            [*map(tie, weights, (group.ties for group in self.task.cliques))], None, dtype=float
+        )
 
     def at(self, weights: np.ndarray, accuracy: float) -> Point:
         """Evaluate, with a gap of about `accuracy` where inference is not exact."""
-        examples = self.examples
-        nodes, *groups = (
-            part.features.times(w)
-            for part, w in zip(examples.cliques, self.split(weights / self.strength), strict=True)
-        )
-        if examples.offsets is not None:
-            nodes = nodes + scale(examples.offsets.astype(np.float64), 1 / self.strength)
-        tolerance = accuracy / (self.strength * max(self.mass, 1e-30))
-
-        def expect(side: int, nodes: np.ndarray) -> Expectation:
-            if (request := self.memories[side]) is not None:
-                request = request.replace(tolerance=np.array(tolerance, request.tolerance.dtype))
-            expected = self.oracle.expect([nodes, *groups], examples.clique_weights, request)
-            self.memories[side] = expected.memory if request is not None else None
-            return expected
-
-        def expect_held() -> Expectation:
-            if self.allowed is not None:
-                return expect(1, np.where(self.allowed.T, nodes, -np.inf))
-            truths = [*map(Labelled.truth, examples.cliques, (nodes, *groups))]
-            value = sum(
-                (truth * scores).sum() for truth, scores in zip(truths, (nodes, *groups), strict=True)
-            )
-            return Expectation(value=value, gradient=truths, rounding=0)
-
-        expect_free = partial(expect, 0, nodes)
-        free, held = (
-            side_by_side(expect_free, expect_held) if self.in_threads else (expect_free(), expect_held())
-        )
-        self.in_threads = self.by_messages
+        free, held = self._expect(self._scores(weights), accuracy / (self.strength * max(self.mass, 1e-30)))
+        self.multipliers = free.multipliers, held.multipliers
         value = self.strength * (free.value - held.value + held.gap) + self.regulariser.value(weights)
         rounding = free.rounding + held.rounding + _ROUNDING * (abs(free.value) + abs(held.value))
         return Point(
@@ -143,11 +125,29 @@ class Likelihood:
             held_value=self.strength * (held.value - held.gap),
         )
 
+    def _scores(self, weights: np.ndarray) -> CliqueScores:
+        scores = self.examples.scores(self.split(weights / self.strength))
+        if (offsets := self.examples.offsets) is not None:
+            scores[0] += scale(offsets.astype(float), 1 / self.strength)
+        return scores
+
+    def _expect(self, scores: CliqueScores, tolerance: float) -> tuple[Expectation, Expectation]:
+        """Find A with the nodes free, and with them held. Each solve starts from its last multipliers."""
+        expect = self.oracle.replace(tolerance=tolerance).expect
+        free_start, held_start = self.multipliers
+        free = partial(expect, scores, self.clique_weights, free_start)
+        if self.allowed is None:
+            return free(), Expectation(
+                value=sum(map(np.vdot, self.truths, scores)), gradient=self.truths, rounding=0
+            )
+        nodes = np.where(self.allowed.T, scores[0], -np.inf)
+        held = partial(expect, [nodes, *scores[1:]], self.clique_weights, held_start)
+        # The first solve compiles the program that both threads use.
+        return side_by_side(free, held) if self.by_messages and free_start is not None else (free(), held())
+
     def moments(self, tables: Iterable[np.ndarray]) -> np.ndarray:
         """Apply Ψ to the tables of the nodes and of each group."""
-        return self.join(
-            part.features.moments(each) for part, each in zip(self.examples.cliques, tables, strict=True)
-        )
+        return self.join(map(HostFeatures.moments, self.examples.features, tables))
 
     def preconditioner(self, point: Point) -> Callable[[np.ndarray], np.ndarray]:
         """Return an estimate of the inverse Hessian.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.pytree import Pytree
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.shapes import (
     Ends,
     PerClique,
@@ -23,7 +23,7 @@ from dalcrf._data.shapes import (
     cliques_last,
     constant,
     max_normalise,
-    namespace,
+    nan_unless,
 )
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._forests.engine import ForestEngine
@@ -47,13 +47,18 @@ from dalcrf._method.entropies import Exact
 from dalcrf._method.pair_scores import Tabled
 from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._planning.task import Task, inference_task
+from dalcrf._runtime.driver import Status
 from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Wanted, backend_for
+
+CliqueScores = Sequence[Tables]
+CliqueWeights = Sequence[PerClique]
 
 EVALUATIONS = 50
 """About how often a fit needs the marginals."""
 
 _SWEEPS = 3  # In each visit to a block with loops.
-_MOST_EPOCHS = 200  # Of one inference by an engine. The next goes on from it.
+_MOST_EPOCHS = np.int32(200)  # Of one inference by an engine. The next goes on from it.
+_SEED = np.zeros(2, np.uint32)
 
 
 class Expectation(NamedTuple):
@@ -64,48 +69,62 @@ class Expectation(NamedTuple):
         gradient: The marginals times their weights, in the shapes of the scores.
         gap: How far below the value those marginals are worth.
         residual: max |Aμ| before they were repaired.
-        memory: What the next call starts from.
+        multipliers: An engine's multipliers, which the next call may take as its memory.
     """
 
     value: Scalar
-    gradient: Sequence[Tables]
+    gradient: CliqueScores
     rounding: Scalar
     gap: Scalar | float = 0.0
     residual: Scalar | float = 0.0
-    memory: Any = None
+    multipliers: Any = None
 
 
 class Oracle(Pytree):
-    """The structure of some examples. An exact oracle keeps no memory."""
+    """The structure of some examples. An exact oracle keeps no memory.
+
+    Attributes:
+        tolerance: The gap that an engine may leave for each clique.
+    """
+
+    tolerance: float = static(default=0.0, kw_only=True)
 
     def first_memory(self, labels: int) -> Any:
         """Return the memory to start from."""
 
-    def refine(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Any:
+    def refine(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Any:
         """Bring the memory closer to what these scores ask for."""
         return memory
 
-    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+    def expect(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Expectation:
         """Evaluate A and its gradient."""
         raise NotImplementedError
 
 
 class ChainOracle(Oracle):
-    """Chains with one table, end to end, in NumPy. Each node has the edge from the one before."""
+    """Chains with one table, end to end, in NumPy. Each node has the edge from the one before.
 
-    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+    Attributes:
+        relative_error: The allowance for the terms of log Z, and for the edges' expected score.
+    """
+
+    relative_error: float = static(default=FORGOTTEN)
+
+    def expect(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Expectation:
         nodes, table = scores
         weight, incoming = weights
         sums = forward_backward(nodes.T, table[..., 0], incoming)
-        if sums is None:
-            edges = np.where(incoming[:, None] > 0, np.arange(len(weight))[:, None] + [-1, 0], -1).astype(
-                np.int32
-            )
-            task = inference_task(nodes.T, [(edges, Tabled(table))], weight, Exact())
-            return EngineOracle.of(ForestEngine(), HOST, task).expect(scores, weights, None)
-        rounding = weight @ (FORGOTTEN * (len(table) > 1) + 8 * epsilon(sums.bounds) * np.abs(sums.bounds))
-        gradient = sums.nodes.T * weight, sums.pairs[..., None]
-        return Expectation(value=weight @ sums.bounds, gradient=gradient, rounding=rounding)
+        if sums is None:  # The table's scores are too far apart, for float32 too.
+            edges = np.where(incoming[:, None] > 0, np.arange(len(weight))[:, None] + [-1, 0], -1)
+            task = inference_task(nodes.T, [(edges.astype(np.int32), Tabled(table))], weight, Exact())
+            engine = ExactEngine() if runs_on_accelerator() else ForestEngine()
+            return EngineOracle.of(engine, HOST, task).expect([nodes.astype(float), table], weights, None)
+        size = weight @ abs(sums.bounds) + abs(np.vdot(sums.pairs, table))
+        return Expectation(
+            value=weight @ sums.bounds,
+            gradient=(sums.nodes.T * weight, sums.pairs[..., None]),
+            rounding=FORGOTTEN * (len(table) > 1) * weight.sum() + self.relative_error * size,
+        )
 
 
 class ForestOracle(Oracle):
@@ -113,7 +132,7 @@ class ForestOracle(Oracle):
 
     schedule: Schedule
 
-    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+    def expect(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Expectation:
         weight, edge_weight = weights
         forest = Forest(self.schedule.replace(live=edge_weight > 0), scores[0].T, Tabled(scores[1]))
         beliefs = sum_product(constant(forest))
@@ -131,8 +150,8 @@ class LoopOracle(Oracle):
     """`TreeReweighted`'s bound, by sweeps of messages. Its memory is those, and their relaxation.
 
     Attributes:
-        ends: [2, edges], with valid nodes in padding too.
-        appearances: Each edge's ρ.
+        ends: The nodes of each edge, [2, edges], with valid nodes in padding too.
+        appearances: The probability ρ that each edge is in a spanning tree.
     """
 
     timetable: Timetable
@@ -144,7 +163,7 @@ class LoopOracle(Oracle):
         return messages, jnp.ones_like(self.appearances, shape=len(self.timetable.root))
 
     @jax.jit  # So that it is traced once.
-    def refine(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Any:
+    def refine(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Any:
         """Take a few sweeps, and end where the value is a bound."""
         sweeper = Sweeper.of(Network.of(self._potentials(scores, weights), self.timetable))
         search = lax.fori_loop(
@@ -156,7 +175,7 @@ class LoopOracle(Oracle):
         return passed_up(sweeper, search.messages), search.relaxation
 
     @jax.jit
-    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+    def expect(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Expectation:
         potentials = self._potentials(scores, weights)
         timetable = self.timetable
         messages = memory[0]
@@ -169,10 +188,9 @@ class LoopOracle(Oracle):
             rounding=rounding + findings.rounding.sum(),
             gap=findings.gaps.sum(),
             residual=findings.residuals.max(),
-            memory=memory,
         )
 
-    def _potentials(self, scores: Sequence[Tables], weights: Sequence[PerClique]) -> Potentials:
+    def _potentials(self, scores: CliqueScores, weights: CliqueWeights) -> Potentials:
         """Learning forbids no pair, so every table can be repaired."""
         edges = TemperedCliques(
             nodes=self.ends, scores=Tabled(scores[1]), weight=weights[1], temperature=self.appearances
@@ -181,7 +199,7 @@ class LoopOracle(Oracle):
 
 
 class EngineOracle(Oracle):
-    """Whatever an engine can infer. Its memory is the request, with the last multipliers.
+    """Whatever an engine can infer. Its memory is the multipliers to start from, if any.
 
     Attributes:
         task: The inference that the engine has planned for, whose scores each call replaces.
@@ -205,27 +223,26 @@ class EngineOracle(Oracle):
         with _precision_of(task):
             return cls(engine.plan_inference(backend, task, Wanted.TABLES), task)
 
-    def first_memory(self, labels: int) -> Request:
-        return Request(np.zeros((), self.task.dtype), np.int32(_MOST_EPOCHS), np.zeros(2, np.uint32))
-
-    def expect(self, scores: Sequence[Tables], weights: Sequence[PerClique], memory: Any) -> Expectation:
+    def expect(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Expectation:
         dtype = self.task.dtype
-        request = memory or self.first_memory(0)
+        backend = backend_for(scores, weights)
+        xp = backend.xp
         # A traced mask leaves its nodes in their planned components, to whose values they must add nothing.
-        nodes = namespace(scores, weights).where(weights[0] > 0, scores[0], 0)
+        nodes = xp.where(weights[0] > 0, scores[0], 0)
         lowered, peaks = zip(*map(max_normalise, (nodes, *scores[1:])), strict=True)
         task = self.task.with_cliques(scores=(Tabled(tables.astype(dtype, copy=False)) for tables in lowered))
         task = task.with_cliques(weight=(weight.astype(dtype) for weight in weights))
-        backend = backend_for(task)
+        request = Request(np.array(self.tolerance, dtype), _MOST_EPOCHS, _SEED, multipliers=memory)
         with _precision_of(task):
             solution = jax.tree.map(as_array, self.engine.maximum(backend, task, request))
-        shift, rounding = accurate_sum(backend.xp.concatenate([*map(operator.mul, weights, peaks)]))
+        shift, rounding = accurate_sum(xp.concatenate([*map(operator.mul, weights, peaks)]))
         return Expectation(
-            value=solution.value + shift,
+            # Such a mask may also cut a component into parts of different weights, which has no answer.
+            value=nan_unless(solution.status != Status.INVALID, solution.value + shift),
             gradient=_weighted(map(cliques_last, solution.tables), weights, scores),
             rounding=rounding + 8 * epsilon(task.weight) * (abs(solution.value) + weights[0].sum()),
-            gap=backend.xp.where(solution.unrepaired <= request.tolerance, solution.gap, np.inf),
-            memory=request.replace(multipliers=solution.multipliers),
+            gap=xp.where(solution.unrepaired <= request.tolerance, solution.gap, np.inf),
+            multipliers=solution.multipliers,
         )
 
 
@@ -233,9 +250,7 @@ def _precision_of(task: Task) -> Any:
     return jax.enable_x64(jax.config.read("jax_enable_x64") or task.dtype == np.float64)
 
 
-def _weighted(
-    marginals: Iterable[Tables], weights: Sequence[PerClique], scores: Sequence[Tables]
-) -> list[Tables]:
+def _weighted(marginals: Iterable[Tables], weights: CliqueWeights, scores: CliqueScores) -> list[Tables]:
     """Multiply marginals by their weights, and add up those of the cliques that share their scores."""
     products = map(operator.mul, marginals, weights)
     return [

@@ -2,21 +2,31 @@
 
 import heapq
 import math
-from typing import TypeVar
+from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import components
-from dalcrf._data.shapes import EdgeList, Mask, Tensor, is_traced, namespace, pad_rows, possibly, take_rows
+from dalcrf._data.shapes import (
+    EdgeList,
+    Mask,
+    Tensor,
+    Tree,
+    is_traced,
+    namespace,
+    pad_axis,
+    pad_rows,
+    possibly,
+    take_rows,
+)
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule, in_lanes, schedule
 from dalcrf._learning.oracles import ChainOracle, ForestOracle, LoopOracle, Oracle
-from dalcrf._messages.timetable import Scope, appearances, by_levels
+from dalcrf._messages.timetable import Scope, Timetable, appearances, by_levels
 from dalcrf._planning.task import Task, are_alike, buckets
-from dalcrf._runtime.engine import Backend
+from dalcrf._runtime.engine import HOST, Backend
 from dalcrf._runtime.placement import Placement
 
 _BLOCKS = 64  # More would save epochs, but cost more time than that.
@@ -24,9 +34,7 @@ _FEWEST_BLOCKS, _WORTH_A_STEP = 8, 400  # On forests, a step on fewer nodes is m
 _CACHED_SCORES = 120_000  # More blocks are cut so that each has at most this many node scores.
 
 
-_FEW_ENTRIES = 1 << 19
-
-Stacked = TypeVar("Stacked")
+_FEW_ENTRIES = 1 << 19  # Graphs with loops are small if their tables have no more entries than this.
 
 
 class Packing(Pytree):
@@ -34,28 +42,33 @@ class Packing(Pytree):
 
     Attributes:
         rows: For each of a task's cliques, [blocks, slots]. An index past the last row is padding.
-        oracle: Each block's, stacked.
-        shared: For each of a task's cliques, whether they are alike, and so share one table of scores.
+        feature_rows: The same, but with one live clique for a group whose cliques are alike. They then share
+            one table of scores.
+        oracle: The oracle of each block, stacked.
     """
 
-    rows: tuple[Tensor, ...]
+    rows: Sequence[Tensor]
+    feature_rows: Sequence[Tensor]
     oracle: Oracle
-    shared: tuple[bool, ...] = static()
+
+    @classmethod
+    def of(cls, task: Task, rows: Sequence[Tensor], oracle: Oracle, placement: Placement) -> "Packing":
+        """Find the groups that are alike in every process."""
+        feature_rows = [*rows]
+        for place, group in enumerate(task.groups, 1):
+            if not placement.largest(not are_alike(group)):
+                live = pad_rows(group.weight, len(group) + 1).argmax()
+                feature_rows[place] = live + np.zeros((len(rows[0]), 1), np.int32)
+        return cls(rows, feature_rows, oracle)
 
 
 def in_one_block(task: Task, oracle: Oracle) -> Packing:
     """Keep all cliques together, in their own order."""
-    rows = [np.arange(len(group)) for group in task.cliques]
-    if isinstance(oracle, ChainOracle):
-        rows[1] = _entering_edges(task)
-    return Packing(
-        tuple(row[None] for row in rows), _stacked([oracle]), (False, *map(are_alike, task.groups))
-    )
+    rows = [np.arange(len(group))[None] for group in task.cliques]
+    return Packing.of(task, rows, _stacked([oracle]), Placement(HOST))
 
 
-def pack(
-    backend: Backend, task: Task, *, placement: Placement, blocks: int | None, in_numpy: bool
-) -> Packing:
+def pack(backend: Backend, task: Task, placement: Placement, blocks: int | None, in_numpy: bool) -> Packing:
     """Give each of this process's devices the same number of blocks, in turn. Traced edges make one block.
 
     Args:
@@ -63,69 +76,56 @@ def pack(
         in_numpy: Whether the blocks are chains for a `ChainOracle`.
     """
     if is_traced(task.edges):
-        ends = jnp.concatenate([task.edges, np.full((1, 2), -1, np.int32)])[None]
-        rows = np.arange(max(task.num_nodes, 1))[None], np.arange(ends.shape[1])[None]
-        return Packing(rows, _loop_oracles(task, rows, ends, placement), (False, are_alike(task.groups[0])))
-    present = possibly(task.weight > 0)
-    nodes, edges = task.rows_within(present)
+        ends = pad_rows(task.edges, len(task.edges) + 1, -1)[None]
+        rows = [np.arange(max(task.num_nodes, 1))[None], np.arange(ends.shape[1])[None]]
+        return _with_loops(task, rows, ends, placement)
+    nodes, edges = task.rows_within(possibly(task.weight > 0))
     ends = np.searchsorted(nodes, task.edges[edges])
     component = components(ends, np.ones(len(ends), bool), len(nodes))
+    edge_component = component[ends[:, 0]]
     sizes = np.bincount(component)
-    work = sizes + np.bincount(component[ends[:, 0]], minlength=len(sizes))
-    properties = [len(edges) == len(nodes) - len(sizes), lie_in_chains(task), are_alike(task.groups[0])]
-    forest, chains, alike = placement.gather(np.array(properties)).all(0).tolist()
+    work = sizes + np.bincount(edge_component, minlength=len(sizes))
+    forest = not placement.largest(len(edges) > len(nodes) - len(sizes))
     # Small graphs with loops take longer to compile than to learn, so they are padded to a few shapes.
     bucketed = backend.bucketed and placement.mesh is None and not forest and task.num_entries <= _FEW_ENTRIES
+
     devices = placement.devices
     number = blocks or _enough_blocks(task, len(nodes) // devices, len(edges) // devices, forest)
     number = max(min(number, int(work.sum() // work.max(initial=1)) // devices), 1)
-    number = 1 << (number.bit_length() - 1) if bucketed and not blocks else number
+    if bucketed and not blocks:
+        number = 1 << (number.bit_length() - 1)
     number = devices * placement.largest(number)
-    if chains:
+
+    if not placement.largest(not lie_in_chains(task)):
         lanes = 1 if in_numpy else placement.largest(max(len(nodes) // (number * sizes.max()), 1))
         lane = _balance(sizes, number * lanes)[component]
-        in_lane = _table(lane, number * lanes, nodes, task.num_nodes, placement, 2)[0]
-        return _chains(task, in_lane, lanes, alike, in_numpy)
-    block = _balance(work, number)[component]
-    node_rows, places = _table(block, number, nodes, task.num_nodes, placement)
-    edge_rows, slots = _table(block[ends[:, 0]], number, edges, len(task.edges), placement)
+        node_rows = _table(lane, number * lanes, nodes, task.num_nodes, placement, 2)
+        entering = np.full(task.num_nodes + 1, len(task.edges))
+        entering[nodes[ends[:, 1]]] = edges
+        edge_rows = entering[node_rows]
+        if in_numpy:
+            return Packing.of(task, [node_rows, edge_rows], ChainOracle(), placement)
+        plan = in_lanes(lanes, node_rows.shape[1])
+        rows = [node_rows.reshape(number, -1), edge_rows[:, 1:].reshape(number, -1)[:, plan.edge]]
+        return Packing.of(task, rows, _stacked([ForestOracle(plan)] * number), placement)
+
+    block = _balance(work, number)
+    node_rows = _table(block[component], number, nodes, task.num_nodes, placement)
+    edge_rows = _table(block[edge_component], number, edges, len(task.edges), placement)
     if bucketed:
         widths = buckets(node_rows.shape[1], edge_rows.shape[1])
-        node_rows = pad_rows(node_rows.T, widths[0], task.num_nodes).T
-        edge_rows = pad_rows(edge_rows.T, widths[1], len(task.edges)).T
-    local_ends = np.full((*edge_rows.shape, 2), -1, np.int32)
-    local_ends[block[ends[:, 0]], slots] = places[ends]
-    if not forest:
-        rows = node_rows, edge_rows
-        return Packing(rows, _loop_oracles(task, rows, local_ends, placement), (False, alike))
-    plans = _schedules(local_ends, node_rows.shape[1], placement)
-    in_slots = np.where(plans.live, np.take_along_axis(edge_rows, plans.edge, 1), len(task.edges))
-    return Packing((node_rows, in_slots), ForestOracle(plans), (False, alike))
+        node_rows = pad_axis(node_rows, 1, widths[0], task.num_nodes)
+        edge_rows = pad_axis(edge_rows, 1, widths[1], len(task.edges))
+    places = np.zeros(task.num_nodes + 1, np.int32)
+    places[node_rows] = np.arange(node_rows.shape[1])
+    with_oracles = _with_forests if forest else _with_loops
+    return with_oracles(task, [node_rows, edge_rows], take_rows(places[task.edges], edge_rows, -1), placement)
 
 
 def lie_in_chains(task: Task) -> bool:
     """Say whether there are edges that may be live, and each joins a node to the next, once."""
     first, second = task.edges[task.rows_within(possibly(task.weight > 0))[1]].T
     return bool(len(first) and (second == first + 1).all() and np.bincount(first).max() == 1)
-
-
-def _chains(task: Task, nodes: np.ndarray, lanes: int, alike: bool, in_numpy: bool) -> Packing:
-    """Give each block so many of the lanes of `nodes`, in each of which some chains lie end to end."""
-    blocks = len(nodes) // lanes
-    edges = np.append(_entering_edges(task), len(task.edges))[nodes]
-    if in_numpy:
-        return Packing((nodes, edges), ChainOracle(), (False, alike))
-    plan = in_lanes(lanes, nodes.shape[1])
-    rows = nodes.reshape(blocks, -1), edges[:, 1:].reshape(blocks, -1)[:, plan.edge]
-    return Packing(rows, _stacked([ForestOracle(plan)] * blocks), (False, alike))
-
-
-def _entering_edges(task: Task) -> np.ndarray:
-    """Give each node of some chains the edge from the node before it, or one past the last edge."""
-    edges = task.rows_within(possibly(task.weight > 0))[1]
-    entering = np.full(task.num_nodes, len(task.edges))
-    entering[task.edges[edges, 1]] = edges
-    return entering
 
 
 def _enough_blocks(task: Task, nodes: int, edges: int, forest: bool) -> int:
@@ -139,65 +139,66 @@ def _enough_blocks(task: Task, nodes: int, edges: int, forest: bool) -> int:
 def _balance(sizes: np.ndarray, count: int) -> np.ndarray:
     """Put each item, largest first, in the emptiest of `count` bins. Each run of bins is a fair sample."""
     shuffle = np.random.default_rng(0).permutation
-    order = shuffle(len(sizes))
+    size = sizes.tolist()
     heap = [(0, index) for index in range(count)]
-    order = order[np.argsort(-sizes[order], kind="stable")]
-    chosen = []
-    for size in sizes[order].tolist():
-        load, index = heap[0]
-        heapq.heapreplace(heap, (load + size, index))
-        chosen.append(index)
-    bins = np.zeros(len(sizes), np.intp)
-    bins[order] = shuffle(count)[chosen]
-    return bins
+    bins = [0] * len(size)
+    for item in sorted(shuffle(len(size)).tolist(), key=size.__getitem__, reverse=True):
+        load, bins[item] = heap[0]
+        heapq.heapreplace(heap, (load + size[item], bins[item]))
+    return shuffle(count)[bins]
 
 
 def _table(
     bins: np.ndarray, count: int, items: np.ndarray, fill: int, placement: Placement, least: int = 1
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give each bin a row of its items, in their order. Also return each item's place in its row."""
-    order = np.argsort(bins, kind="stable")
+) -> np.ndarray:
+    """Give each bin a row of its items, in their order. Rows have at `least` so many slots."""
     tally = np.bincount(bins, minlength=count)
-    places = np.zeros(len(bins), np.int32)
-    places[order] = np.arange(len(bins)) - (np.cumsum(tally) - tally)[bins[order]]
-    table = np.full((count, placement.largest(max(tally.max(), least))), fill)
-    table[bins, places] = items
-    return table, places
+    width = placement.largest(tally.max(initial=least))
+    table = np.full((count, width), fill)
+    table[np.arange(width) < tally[:, None]] = items[bins.argsort(stable=True)]
+    return table
 
 
-def _schedules(ends: np.ndarray, nodes: int, placement: Placement) -> Schedule:
-    """Schedule each block, in one static form."""
+def _with_forests(task: Task, rows: list[Tensor], ends: Tensor, placement: Placement) -> Packing:
+    """Schedule each block in one static form, given the `ends` of its edges among its own nodes."""
+    nodes, edges = rows
 
-    def plans(width: int | None) -> list[Schedule]:
-        return [schedule(edges, edges[:, 0] >= 0, nodes, lanes=False, width=width) for edges in ends]
+    def schedules(width: int | None) -> list[Schedule]:
+        return [schedule(block, block[:, 0] >= 0, nodes.shape[1], lanes=False, width=width) for block in ends]
 
-    forms = [(plan.width, plan.hubs, plan.flipped is not None) for plan in plans(None)]
+    forms = [(plan.width, plan.hubs, plan.flipped is not None) for plan in schedules(None)]
     width, hubs, flips = placement.largest(np.max(forms, 0))
-    alike = [plan.replace(hubs=bool(hubs)) for plan in plans(min(width, HUB_WIDTH) if hubs else width)]
+    plans = schedules(min(width, HUB_WIDTH) if hubs else width)
     if flips:
-        alike = [
-            plan.replace(flipped=plan.live & (plan.flipped is not None and plan.flipped)) for plan in alike
+        plans = [
+            plan.replace(flipped=plan.live & (plan.flipped is not None and plan.flipped)) for plan in plans
         ]
-    return _stacked(alike)
+    stack = _stacked([plan.replace(hubs=bool(hubs)) for plan in plans])
+    in_slots = np.where(stack.live, np.take_along_axis(edges, stack.edge, 1), len(task.edges))
+    return Packing.of(task, [nodes, in_slots], ForestOracle(stack), placement)
 
 
-def _loop_oracles(task: Task, rows: tuple[Tensor, Tensor], ends: Tensor, placement: Placement) -> LoopOracle:
-    """Order each block's messages, in one static form."""
+def _with_loops(task: Task, rows: list[Tensor], ends: Tensor, placement: Placement) -> Packing:
+    """Order each block's messages in one static form, likewise."""
 
-    def oracle(block: tuple[EdgeList, Mask], width: int | None = None) -> LoopOracle:
-        scope = Scope(*block, entries=task.num_labels**2)
-        timetable = by_levels(scope, rows[0].shape[1], shared=True, width=width)
-        return LoopOracle(timetable, scope.nodes.T, appearances(timetable, task.dtype))
+    def timetable(edges: EdgeList, live: Mask, width: int | None = None) -> Timetable:
+        return by_levels(
+            Scope(edges, live, entries=task.num_labels**2), rows[0].shape[1], shared=True, width=width
+        )
+
+    def oracle(edges: EdgeList, order: Timetable) -> LoopOracle:
+        return LoopOracle(order, edges.T, appearances(order, task.dtype))
 
     blocks = ends.clip(0), take_rows(task.groups[0].weight, rows[1], 0) > 0
     if is_traced(blocks):
-        return lax.map(oracle, blocks)
-    timetables = [oracle(block).timetable for block in zip(*blocks, strict=True)]
-    forms = [(route.width, timetable.hubs) for timetable in timetables for route in timetable.routes]
-    width, hubs = placement.largest(np.max(forms, 0))
-    oracles = (oracle(block, width) for block in zip(*blocks, strict=True))
-    return _stacked([each.replace(timetable=each.timetable.replace(hubs=bool(hubs))) for each in oracles])
+        oracles = lax.map(lambda block: oracle(block[0], timetable(*block)), blocks)
+    else:
+        forms = [(route.width, order.hubs) for order in map(timetable, *blocks) for route in order.routes]
+        width, hubs = placement.largest(np.max(forms, 0))
+        orders = (timetable(*block, width).replace(hubs=bool(hubs)) for block in zip(*blocks, strict=True))
+        oracles = _stacked([*map(oracle, blocks[0], orders)])
+    return Packing.of(task, rows, oracles, placement)
 
 
-def _stacked(trees: list[Stacked]) -> Stacked:
+def _stacked(trees: list[Tree]) -> Tree:
     return jax.tree.map(lambda *arrays: namespace(arrays).stack(arrays), *trees)

@@ -7,6 +7,7 @@ is linear in t. So the best t has a closed form, and no step lowers the dual.
 """
 
 import operator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,31 +25,26 @@ _BALANCE = 0.12  # The first `balance`, times the square root of the number of b
 _BALANCES = 0.015, 0.24  # Its limits. A low one is quicker, but can leave w wandering for ever.
 _UNDER_L1 = 1 / 3  # The share of it to start from, since weights are slower to find their zeros.
 _PACE, _RANGE = 0.15, (1 / 30, 4.0)  # σ changes by this power of the imbalance, within this range.
-_LOWEST, _HIGHEST = 1e-7, 1e3  # The limits of σγ.
+_PROXIMALS = 1e-7, 1e3  # The limits of σγ.
 
 
-class _Memory(NamedTuple):
-    """What a step leaves to the next.
+class SDCAState(NamedTuple):
+    """Where the solver stands.
 
     Attributes:
+        blocks: Each block's `DualBlock`, and its oracle's memory.
         errors: Ψ(μ - y), as a running sum.
         proximal: σ.
         balance: σ seeks the value at which the move of w is this share of the blocks' gaps.
-        gap: That of the last certificate. One that is higher doubles the balance.
+        gap: The gap of the last certificate. One that is higher doubles the balance.
     """
 
+    blocks: Any
+    weights: Weights
     errors: Weights
     proximal: Scalar
     balance: Scalar
     gap: Scalar
-
-
-class SDCAState(NamedTuple):
-    """Where the solver stands. `blocks` holds each block's `DualBlock`, and its oracle's memory."""
-
-    blocks: Any
-    weights: Weights
-    memory: _Memory
 
 
 class ExampleSDCA(Solver[ExampleProblem, SDCAState]):
@@ -62,63 +58,41 @@ class ExampleSDCA(Solver[ExampleProblem, SDCAState]):
 
     def step(self, problem: ExampleProblem, state: SDCAState, seed: Seed) -> SDCAState:
         """Recentre, and step on each block once."""
-        errors, proximal, balance, _ = state.memory
         regulariser = problem.regulariser
         xp = namespace(state.weights)
-        metric = regulariser.metric(proximal, problem.gram)
+        metric = regulariser.metric(state.proximal, problem.gram)
 
-        def recentre(weights: Weights, errors: Weights, metric: Weights) -> tuple[Scalar, list[Weights]]:
-            return 0 * proximal, [regulariser.smooth_prox(weights, errors, metric)]
+        def recentre(*arrays: Weights) -> tuple:
+            return 0, [regulariser.smooth_prox(*arrays)]
 
-        def close(
-            centre: Weights, errors: Weights, changes: Weights, metric: Weights
-        ) -> tuple[Scalar, list[Weights]]:
-            weights = regulariser.shrink(_moved(centre, metric, changes), metric)
+        def close(centre: Weights, errors: Weights, changes: Weights, metric: Weights) -> tuple:
+            weights = _moved(problem, centre, metric, changes)
             errors = plus(errors, changes)
-            force = regulariser.force(weights, errors, metric)
-            return inner(force, map(operator.mul, metric, force)) / 2, [weights, errors]
+            return _square(regulariser.force(weights, errors, metric), metric) / 2, [weights, errors]
 
-        (centre,) = by_features(recentre, state.weights, errors, metric)[1]
-
-        def block_step(
-            examples: Examples, block: tuple[DualBlock, Any], carry: tuple[Weights, Scalar]
-        ) -> tuple:
-            dual, memory = block
-            changes, gaps = carry
-            local_centre, local_metric, local_changes = map(examples.touched, (centre, metric, changes))
-            weights = regulariser.shrink(_moved(local_centre, local_metric, local_changes), local_metric)
-            asked = look(problem, examples, weights, memory)
-            move = DualBlock(
-                tuple(map(operator.sub, asked.dual.errors, dual.errors)), asked.dual.value - dual.value
-            )
-            change, slope = problem.add_up((move.moments(examples), move.worth(asked.slopes)))
-            curvature = inner(change, map(operator.mul, local_metric, change))
-            length = (_DAMPING * divide(slope, curvature, slope > 0)).clip(0, 1).astype(proximal.dtype)
-            dual = DualBlock(plus(dual.errors, move.errors, length), dual.value + length * move.value)
-            changes = examples.with_touched(changes, plus(local_changes, change, length))
-            return (dual, asked.memory), (changes, gaps + slope.clip(0))
-
-        start = jax.tree.map(xp.zeros_like, centre), xp.zeros_like(proximal)
-        blocks, (changes, gaps) = update_blocks(problem, block_step, state.blocks, start, seed)
-        motion, (weights, errors) = by_features(close, centre, errors, changes, metric)
+        _, (centre,) = by_features(recentre, state.weights, state.errors, metric)
+        start = jax.tree.map(xp.zeros_like, (centre, state.proximal))
+        blocks, (changes, gaps) = update_blocks(
+            problem, partial(_block_step, problem, centre, metric), state.blocks, start, seed
+        )
+        motion, (weights, errors) = by_features(close, centre, state.errors, changes, metric)
 
         # A high σ holds w back from the μ that it should follow, and a low one shortens the steps in μ.
-        ratio = divide(balance * gaps, motion, 1.0)
-        scaled = proximal * problem.strength * xp.clip(ratio, *_RANGE) ** _PACE
-        proximal = (xp.clip(scaled, _LOWEST, _HIGHEST) / problem.strength).astype(proximal.dtype)
-        return SDCAState(blocks, weights, state.memory._replace(errors=errors, proximal=proximal))
+        factor = divide(state.balance * gaps, motion, 1.0).clip(*_RANGE) ** _PACE
+        proximal = (state.proximal * problem.strength * factor).clip(*_PROXIMALS) / problem.strength
+        return state._replace(
+            blocks=blocks, weights=weights, errors=errors, proximal=proximal.astype(state.proximal.dtype)
+        )
 
     def certify(self, problem: ExampleProblem, state: SDCAState) -> Audit:
         return certify_examples(problem, state.blocks, state.weights)
 
     def review(self, problem: ExampleProblem, state: SDCAState, audit: Audit, steps: Count) -> SDCAState:
-        memory = state.memory
         gap = audit.certificate.gap
-        xp = namespace(state.weights)
-        balance = xp.where(gap > memory.gap, xp.minimum(2 * memory.balance, _BALANCES[1]), memory.balance)
-        return state._replace(
-            weights=audit.weights, memory=_Memory(audit.errors, memory.proximal, balance, gap)
+        balance = (
+            namespace(gap).where(gap > state.gap, 2 * state.balance, state.balance).clip(max=_BALANCES[1])
         )
+        return state._replace(weights=audit.weights, errors=audit.errors, balance=balance, gap=gap)
 
 
 def start_sdca(problem: ExampleProblem, solver: ExampleSDCA, warm: Weights | None) -> SDCAState:
@@ -128,25 +102,53 @@ def start_sdca(problem: ExampleProblem, solver: ExampleSDCA, warm: Weights | Non
     """
     xp = namespace(problem.gram)
     labels = problem.gram[0].shape[-1]
-    zeros = jax.tree.map(lambda gram: xp.zeros(gram.shape, gram.dtype), problem.gram)
-    weights = zeros if warm is None else problem.tied(tuple(part + 0 for part in warm))
+    zeros = tuple(xp.zeros(gram.shape, gram.dtype) for gram in problem.gram)
+    dtype = zeros[0].dtype
+    weights = zeros if warm is None else problem.tied(tuple(w + 0 for w in warm))
 
     def visit(count: Scalar, examples: Examples, _: None) -> tuple:
         memory = examples.oracle.first_memory(labels)
         if warm is None:
-            nodes = xp.zeros((len(examples.cliques[0].weight), labels), count.dtype).T
+            nodes = xp.zeros((len(examples.weights[0]), labels), dtype).T
             return count + 1, (DualBlock((nodes, *zeros[1:]), 0 * count), memory)
         asked = look(problem, examples, examples.touched(weights), memory)
         return count + 1, (asked.dual, asked.memory)
 
-    count, blocks = visit_blocks(problem, visit, None, xp.zeros((), zeros[0].dtype))
+    count, blocks = visit_blocks(problem, visit, None, xp.zeros((), dtype))
     proximal = _PROXIMAL / (count * problem.strength) if solver.proximal is None else solver.proximal
-    # The first certificate fills in the errors.
-    balance = xp.clip(_BALANCE / xp.sqrt(count), *_BALANCES)
-    numbers = proximal, balance if problem.regulariser.l1 is None else _UNDER_L1 * balance, xp.inf
-    memory = _Memory(jax.tree.map(xp.zeros_like, zeros), *(xp.asarray(x, zeros[0].dtype) for x in numbers))
-    return SDCAState(blocks, weights, memory)
+    balance = (_BALANCE / count**0.5).clip(*_BALANCES)
+    return SDCAState(
+        blocks=blocks,
+        weights=weights,
+        errors=tuple(map(xp.zeros_like, zeros)),  # The first certificate fills them in.
+        proximal=xp.asarray(proximal, dtype),
+        balance=balance if problem.regulariser.l1 is None else _UNDER_L1 * balance,
+        gap=xp.asarray(xp.inf, dtype),
+    )
 
 
-def _moved(weights: Weights, metric: Weights, errors: Weights) -> Weights:
-    return tuple(map(operator.sub, weights, map(operator.mul, metric, errors)))
+def _block_step(
+    problem: ExampleProblem, centre: Weights, metric: Weights, examples: Examples, block: tuple, carry: tuple
+) -> tuple:
+    """Move a block's μ towards μ*. The carry is the epoch's change of Ψ(μ - y), and its sum of gaps."""
+    dual, memory = block
+    all_changes, gaps = carry
+    centre, metric, changes = map(examples.touched, (centre, metric, all_changes))
+    asked = look(problem, examples, _moved(problem, centre, metric, changes), memory)
+    move = DualBlock(tuple(map(operator.sub, asked.dual.errors, dual.errors)), asked.dual.value - dual.value)
+    change, slope = problem.add_up((move.moments(examples), asked.worth(move)))
+    length = (_DAMPING * divide(slope, _square(change, metric), slope > 0)).clip(0, 1).astype(centre[0].dtype)
+    dual = DualBlock(plus(dual.errors, move.errors, length), dual.value + length * move.value)
+    all_changes = examples.with_touched(all_changes, plus(changes, change, length))
+    return (dual, asked.memory), (all_changes, gaps + slope.clip(0))
+
+
+def _moved(problem: ExampleProblem, centre: Weights, metric: Weights, changes: Weights) -> Weights:
+    """Return w after these changes of Ψ(μ - y)."""
+    return problem.regulariser.shrink(
+        tuple(map(operator.sub, centre, map(operator.mul, metric, changes))), metric
+    )
+
+
+def _square(vector: Weights, metric: Weights) -> Scalar:
+    return inner(vector, map(operator.mul, metric, vector))

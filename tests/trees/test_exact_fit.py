@@ -294,3 +294,13 @@ def test_a_traced_fit_reaches_the_same_optimum(float64, kind):
     graph, labels, options = problem(0, kind)
     result = jax.jit(lambda tolerance: fit(graph, labels, tolerance=tolerance, **options))(1e-7)
     check(result, *forests.learn(graph, labels, **options))
+
+
+def test_the_bounds_hold_on_a_long_chain_whose_weights_add_up_inexactly():
+    labels = np.arange(20_000) % 2
+    graph, weight = dalcrf.chain(np.eye(2, dtype="f4")[labels]), np.full(len(labels), 0.1, "f4")
+    start = dalcrf.Model(40 * np.eye(2)[None], 10 * np.eye(2)[None, None])  # The true pairs score -10.
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "examples")
+    with pytest.warns(dalcrf.ConvergenceWarning):
+        result = fit(graph, labels, num_labels=2, sample_weight=weight, init=start, max_epochs=0, mesh=mesh)
+    assert 1700 <= result.primal <= 1700.5  # The loss is about 0, so this is ‖w‖² / 2.
