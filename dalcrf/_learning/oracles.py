@@ -22,6 +22,7 @@ from dalcrf._data.shapes import (
     as_array,
     cliques_last,
     constant,
+    is_traced,
     max_normalise,
     nan_unless,
 )
@@ -48,7 +49,7 @@ from dalcrf._method.pair_scores import Tabled
 from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._planning.task import Task, inference_task
 from dalcrf._runtime.driver import Status
-from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Wanted, backend_for
+from dalcrf._runtime.engine import HOST, TRACE, Backend, Engine, Request, Wanted
 
 CliqueScores = Sequence[Tables]
 CliqueWeights = Sequence[PerClique]
@@ -225,7 +226,7 @@ class EngineOracle(Oracle):
 
     def expect(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Expectation:
         dtype = self.task.dtype
-        backend = backend_for(scores, weights)
+        backend = TRACE if is_traced(scores, weights) else HOST  # `backend_for` is too slow for tiny fits.
         xp = backend.xp
         # A traced mask leaves its nodes in their planned components, to whose values they must add nothing.
         nodes = xp.where(weights[0] > 0, scores[0], 0)
