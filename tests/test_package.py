@@ -71,7 +71,7 @@ def test_the_public_api_is_the_pinned_one():
     assert sorted(public_api()) == sorted(PINNED.read_text(encoding="utf-8").splitlines())
 
 
-def test_the_package_imports_every_dependency_but_four():
+def test_the_package_imports_every_dependency_but_those_listed_for_their_versions():
     root, owners = Path(__file__).parents[1], importlib.metadata.packages_distributions()
     project = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     declared = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]}
@@ -81,9 +81,7 @@ def test_the_package_imports_every_dependency_but_four():
         modules = re.findall(r'^[ "]*(?:import|from) (\w+)', source, re.MULTILINE)
         return {owner.lower().replace("_", "-") for module in modules for owner in owners.get(module, ())}
 
-    for_their_versions, for_the_notebooks = {"jaxlib", "ml-dtypes"}, {"optax", "scikit-image"}
-    assert declared - imported_by("dalcrf/**/*.py") == for_their_versions | for_the_notebooks
-    assert for_the_notebooks <= imported_by("notebooks/*.ipynb")
+    assert declared - imported_by("dalcrf/**/*.py") == {"jaxlib", "ml-dtypes"}
 
 
 def test_the_wheel_imports_away_from_the_checkout_and_loads_no_heavy_library(tmp_path):

@@ -162,13 +162,12 @@ def _sample(
 ) -> Tensor:
     """Draw exactly: by elimination, or on a forest from its ordered `scores`."""
     task = posed.task
-    noise = _noise(backend, task, seed, count)
     if isinstance(plan, EliminationPlan):
+        noise = _noise(backend, task, seed, count)
         labels = passes.draw(plan, scores_of(backend, task), noise[:count, : task.num_nodes])[1]
     else:
-        drawn = backend.call(
-            draw_on_forest, plan, finite(scores.nodes), scores.pairs.finite(), noise[:, : len(scores.nodes)]
-        )
+        noise = _noise(backend, task, seed, count, len(scores.nodes))
+        drawn = backend.call(draw_on_forest, plan, finite(scores.nodes), scores.pairs.finite(), noise)
         labels = as_array(drawn)[:count, : task.num_nodes]
     allowed = task.score(labels) > FORBIDDEN
     posed.status(posed.verdict, ~allowed)  # This raises if the cause is that scores are out of range.
@@ -215,10 +214,10 @@ def _gibbs(
     return _shown(posed, labels, _each_row(task.score, labels, task) > FORBIDDEN)
 
 
-def _noise(backend: Backend, task: Task, seed: Seed, count: int) -> Tensor:
-    """Return Gumbel noise [samples, nodes, K], with both counts rounded up so that programs are shared."""
+def _noise(backend: Backend, task: Task, seed: Seed, count: int, nodes: int | None = None) -> Tensor:
+    """Return Gumbel noise [samples, nodes, K]. By default both counts are rounded up, to share programs."""
     samples = np.arange(bucket(count) if backend.bucketed else count, dtype=np.int32)
-    like = np.zeros((bucket(task.num_nodes), task.num_labels), task.dtype)
+    like = np.zeros((nodes or bucket(task.num_nodes), task.num_labels), task.dtype)
     return as_array(backend.call(_gumbel, seed, samples, like))
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,6 +33,7 @@ from dalcrf._learning.oracles import CliqueWeights, Oracle
 from dalcrf._learning.packing import Packing
 from dalcrf._method.problem import Shared
 from dalcrf._method.regulariser import Regulariser, tie
+from dalcrf._method.roundoff import accurate_sums_by
 from dalcrf._planning.blocks import features_in_blocks
 from dalcrf._planning.task import Group, Task
 
@@ -64,7 +66,10 @@ class Examples(Pytree):
         weight = self.weights[place]
         size = math.prod(like.shape[:-1])
         if like.shape[-1] == 1:
-            return sum_by(entries, weight.astype(like.dtype), size).reshape(like.shape)
+            count = partial(sum_by, entries, length=size)
+            weight = weight.astype(like.dtype)
+            counts = accurate_sums_by(count, entries, weight) if is_traced(like) else count(weight)
+            return counts.reshape(like.shape)
         one_hot = entries[:, None] == np.arange(size, dtype=np.int32)
         return (one_hot * weight[:, None]).T.reshape(like.shape)
 

@@ -143,8 +143,7 @@ def test_masked_edges_may_hold_anything_and_pairs_pickle():
 @pytest.mark.parametrize("count", [32, 40])
 def test_pieces_give_the_whole(count):
     rows, shared = np.arange(2.0 * count).reshape(2, count), np.ones(1)
-    for run in (in_pieces, jax.jit(in_pieces, static_argnums=(0, 2))):
-        np.testing.assert_array_equal(run(sum, (rows, shared), 1 << 20), rows + 1)
+    np.testing.assert_array_equal(in_pieces(lambda a, b: a + b, 1 << 20, rows, shared), rows + 1)
 
 
 @pytest.mark.parametrize("potts", [True, False])

@@ -37,6 +37,12 @@ def test_top_k_is_the_head_of_the_enumeration_with_ties(run):
         assert np.array_equal(best.labels >= 0, real[:, None] & problem[3])
 
 
+def test_a_chain_that_is_padded_past_a_power_of_two_is_sampled():
+    labels = np.arange(1000) % 3
+    drawn = dalcrf.sample(50 * np.eye(3)[labels], np.zeros((3, 3)), dalcrf.chain_edges(1000), key=KEY)
+    assert drawn.tolist() == [labels.tolist()]
+
+
 def test_samples_have_the_frequencies_of_the_model():
     rng = np.random.default_rng(1)
     for _ in range(3):
