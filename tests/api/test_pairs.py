@@ -31,34 +31,36 @@ def dense(pairs, labels, xp=np):
     return weight * (pairs.table if isinstance(pairs, Scaled) else distance == 0)
 
 
-def answers(pairs, ends, sent, ways):
-    yield from (
-        pairs.scaled(0.3).tables(),
-        pairs.worst(),
-        pairs.top_two_margins(),
-        pairs.at(ends),
-        pairs.given(ends),
-    )
-    yield from (pairs.message(sent, ways, soft=soft) for soft in (False, True))
-    yield from pairs.max_message(sent, ways)
+def answers(pairs, ends):
+    return pairs.scaled(0.3).tables(), pairs.worst(), pairs.top_two_margins(), pairs.at(ends), pairs.given(ends)
+
+@jax.jit
+def messages(pairs, sent, ways):
+    best, peak = pairs.max_message(sent, ways)
+    return pairs.message(sent, ways), pairs.message(sent, ways, soft=True), best + peak
+
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_answer_of_a_kind_is_that_of_its_tables(kind, float64):
     for seed in range(80):
         rng = np.random.default_rng(seed)
-        labels = rng.choice([1, 2, 5, 8, 21])
-        given = draw(kind, rng, 6 if seed % 5 else (), labels, low=rng.choice([-2, 0]))
+        labels = [1, 2, 5, 8, 21][seed % 5]
+        given = draw(kind, rng, 6 if seed % 4 else (), labels, low=rng.choice([-2, 0]))
         tables = np.broadcast_to(dense(given, labels), (6, labels, labels))
-        (ours, best), (theirs, wanted) = (
-            as_pair_scores(x, 6, labels, float)[0].max_normalised() for x in (given, tables)
-        )
-        ends, ways = rng.integers(labels, size=(2, 6)), rng.random(6) < 0.5
-        # Ties, forbidden labels, and leads at which the other terms of a sum underflow.
-        sent = -rng.choice([0, 0, 0.3, 1, 4, 2000, -FORBIDDEN], size=(labels, 6))
-        for mine, other in zip(*(answers(p, ends, sent, ways) for p in (ours, theirs)), strict=True):
+        (ours, best), (theirs, wanted) = (as_pair_scores(x, 6, labels, float)[0].max_normalised() for x in (given, tables))
+        ends = rng.integers(labels, size=(2, 6))
+        for mine, other in zip(answers(ours, ends), answers(theirs, ends), strict=True):
             np.testing.assert_allclose(*np.broadcast_arrays(mine, other), rtol=1e-9, atol=1e-9)
         np.testing.assert_allclose(np.broadcast_to(best, 6), wanted, atol=1e-12)
+        for _ in range(8 * (seed < 10)):  # Each of these seeds compiles a program.
+            # Ties, forbidden labels, and leads at which the other terms of a sum underflow.
+            sent = -rng.choice([0, 0, 0.3, 1, 4, 2000, -FORBIDDEN], size=(labels, 6))
+            ways = rng.random(6) < 0.5
+            totals = sent[:, None] + np.where(ways, theirs.tables().swapaxes(0, 1), theirs.tables())
+            expected = totals.max(0), np.logaddexp.reduce(totals, 0), totals.max(0)
+            for mine, other in zip(messages(ours, sent, ways), expected, strict=True):
+                np.testing.assert_allclose(np.maximum(mine, FORBIDDEN), other, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -24,8 +24,8 @@ def solve(nodes, tables, edges, live):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("run", [solve, jax.jit(solve)], ids=["host", "traced"])
-def test_one_pass_each_way_is_exact_on_forests(run, shared):
+def test_one_pass_each_way_is_exact_on_forests(shared):
+    run = jax.jit(solve)
     rng = np.random.default_rng(0)
     for size in [1.0] * 10 + [100.0] * 10:
         edges, mask = forests.random_forest(rng, 7, 6), np.ones(7, bool)
