@@ -49,7 +49,6 @@ class ExactEngine(Engine):
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         xp = backend.xp
-        live = task.weight > 0
         scores = scores_of(backend, task)
         solve = log_partition if request.wanted is Wanted.VALUE else marginals
         work = self.plan.work()
@@ -61,17 +60,22 @@ class ExactEngine(Engine):
         def on_component(values: Tensor) -> Tensor:
             return sum_by(self.components, values.astype(scores[0].dtype), task.num_nodes)[self.components]
 
-        weight = on_component(task.weight) / xp.maximum(on_component(live), 1)
+        weight = task.weight
+        status = np.int32(Status.CONVERGED)
+        if backend is not HOST:
+            # A traced mask may cut what was planned as one component into parts, which must weigh the same.
+            live = weight > 0
+            weight = on_component(weight) / xp.maximum(on_component(live), 1)
+            uneven = (live & ~xp.isclose(task.weight, weight, 1e-4, 0)).any()
+            status = xp.where(uneven, np.int32(Status.INVALID), status)
         infeasible = on_component(values < FORBIDDEN / 2) > 0
         value = task.entropy.strength * accurate_sum(weight * xp.where(infeasible, 0, values))[0]
-        # A traced mask may cut what was planned as one component into parts, which cannot be weighed apart.
-        uneven = (live & ~xp.isclose(task.weight, weight, 1e-4, 0)).any()
         return Solution(
             value=value.astype(task.dtype),
             tables=[rows.astype(task.dtype, copy=False) for rows in tables],
             components=self.components,
             infeasible=infeasible,
-            status=xp.where(uneven, np.int32(Status.INVALID), np.int32(Status.CONVERGED)),
+            status=status,
         )
 
 

@@ -70,8 +70,11 @@ class Examples(Pytree):
             weight = weight.astype(like.dtype)
             counts = accurate_sums_by(count, entries, weight) if is_traced(like) else count(weight)
             return counts.reshape(like.shape)
-        one_hot = entries[:, None] == np.arange(size, dtype=np.int32)
-        return (one_hot * weight[:, None]).T.reshape(like.shape)
+        if is_traced(like):
+            return (jax.nn.one_hot(entries, size, dtype=weight.dtype, axis=0) * weight).reshape(like.shape)
+        tables = np.zeros((len(entries), size), weight.dtype)
+        tables[np.arange(len(entries)), entries] = weight
+        return tables.T.reshape(like.shape)
 
     def at_truth(self, place: int, tables: Tables) -> PerClique:
         """Look up the true entry of each of a group's cliques, in its own table or the one that all share."""
