@@ -15,9 +15,9 @@ from jaxtyping import Array, Float, Int
 from dalcrf._api.checks import Checks, as_count
 from dalcrf._api.infer import infer_nodes
 from dalcrf._api.pair_arguments import Potts
+from dalcrf._data.arrays import as_array, as_floats, as_integers, is_traced, namespace, nan_unless
 from dalcrf._data.environment import entry_point
 from dalcrf._data.graph import Graph
-from dalcrf._data.shapes import as_array, as_floats, as_integers, is_traced, namespace, nan_unless
 from dalcrf._images.graphs import RegionGraph, grid_edges, majority
 from dalcrf._images.long_range import Kernels, mean_field
 from dalcrf._images.pixels import (

@@ -16,8 +16,8 @@ from dalcrf._api.factor_groups import within
 from dalcrf._api.infer import Inference, infer, infer_nodes, loss, loss_with_info
 from dalcrf._api.inference_task import restrict
 from dalcrf._api.pair_arguments import Pairs
+from dalcrf._data.arrays import as_array, as_floats, is_traced, namespace
 from dalcrf._data.environment import entry_point, usual_settings
-from dalcrf._data.shapes import as_array, as_floats, is_traced, namespace
 from dalcrf._layer.padded import Batch, permuted, stacked
 from dalcrf._layer.solving import solve, together, weighted_losses
 from dalcrf._method.entropies import Gini, Shearer, TreeReweighted

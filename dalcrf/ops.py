@@ -16,11 +16,11 @@ from dalcrf._api.checks import Checks, with_defaults, zero_unless
 from dalcrf._api.fit import fit
 from dalcrf._api.learning_task import checked_cliques, learning_task, training_set
 from dalcrf._api.predict import features_of, weigh_features
+from dalcrf._data.arrays import Flag, Weights, as_array, as_floats, cliques_first, cliques_last, float_type
 from dalcrf._data.edges import as_edges
 from dalcrf._data.environment import usual_settings
 from dalcrf._data.graph import Graph
 from dalcrf._data.segments import at_nodes
-from dalcrf._data.shapes import Flag, Weights, as_array, as_floats, cliques_first, cliques_last, float_type
 from dalcrf._kernels.maxima import project
 from dalcrf._method.certificate import Certificate, certify
 from dalcrf._method.lagrangian import Objective

@@ -14,11 +14,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._data.edges import bad_edges, bad_scopes
-from dalcrf._data.graph import check_rows
-from dalcrf._data.missing import as_codes
-from dalcrf._data.segments import at_nodes, sum_by
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Count,
     EdgeList,
     Flag,
@@ -36,6 +32,10 @@ from dalcrf._data.shapes import (
     refuse,
     surely,
 )
+from dalcrf._data.edges import bad_edges, bad_scopes
+from dalcrf._data.graph import check_rows
+from dalcrf._data.missing import as_codes
+from dalcrf._data.segments import at_nodes, sum_by
 from dalcrf._idal.base import UserSolver
 from dalcrf._idal.scalar import ScalarIDAL
 from dalcrf._idal.solver import IDAL

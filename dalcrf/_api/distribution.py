@@ -12,9 +12,7 @@ from dalcrf._api.decode import allowed_labelling
 from dalcrf._api.engines import is_short_chain, plan_sampling, scopes_of, too_wide
 from dalcrf._api.infer import solve
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, unless_failed
-from dalcrf._data.environment import entry_point, require_memory
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     Count,
     Labels,
@@ -29,6 +27,8 @@ from dalcrf._data.shapes import (
     pad_rows,
     possibly,
 )
+from dalcrf._data.environment import entry_point, require_memory
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import scores_of
 from dalcrf._elimination.plan import EliminationPlan

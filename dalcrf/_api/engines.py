@@ -9,11 +9,7 @@ from typing import Any
 import numpy as np
 
 from dalcrf._api.checks import as_count
-from dalcrf._data.edges import chain_edges
-from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.graph import Graph
-from dalcrf._data.segments import links
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     EdgeList,
     Mask,
     PerClique,
@@ -25,6 +21,10 @@ from dalcrf._data.shapes import (
     namespace,
     possibly,
 )
+from dalcrf._data.edges import chain_edges
+from dalcrf._data.factors import Fixed, Table
+from dalcrf._data.graph import Graph
+from dalcrf._data.segments import links
 from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.engine import ExactEngine, is_small
 from dalcrf._elimination.pieces import live_edges, wide_nodes, with_loops

@@ -13,11 +13,7 @@ import jax
 import numpy as np
 
 from dalcrf._api.checks import Checks, marked
-from dalcrf._data.edges import bad_scopes
-from dalcrf._data.environment import require_memory
-from dalcrf._data.factors import AllDifferent, Count, Fixed, Learned, Table, as_groups, require_table_size
-from dalcrf._data.segments import at_nodes, edge_weight, sum_by
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     EdgeList,
     Mask,
     NodeRows,
@@ -30,6 +26,10 @@ from dalcrf._data.shapes import (
     is_traced,
     namespace,
 )
+from dalcrf._data.edges import bad_scopes
+from dalcrf._data.environment import require_memory
+from dalcrf._data.factors import AllDifferent, Count, Fixed, Learned, Table, as_groups, require_table_size
+from dalcrf._data.segments import at_nodes, edge_weight, sum_by
 from dalcrf._method.counts import Counts, GivenNumbers
 from dalcrf._method.pair_scores import PairScores, Tabled
 from dalcrf._planning.task import TABLE_COPIES, require_tables

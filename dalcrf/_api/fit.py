@@ -14,11 +14,11 @@ from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.learning import learn
 from dalcrf._api.learning_task import learning_task, training_set
 from dalcrf._api.results import FitResult, Interrupted, LatentResult, warn_unless_converged
+from dalcrf._data.arrays import Mask, as_array, surely
 from dalcrf._data.environment import entry_point, for_caller
 from dalcrf._data.graph import Graph
 from dalcrf._data.pytree import public
 from dalcrf._data.segments import edge_weight
-from dalcrf._data.shapes import Mask, as_array, surely
 from dalcrf._idal.slots import slots_advice
 from dalcrf._idal.solver import IDAL
 from dalcrf._method.entropies import Gini

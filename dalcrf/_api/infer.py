@@ -12,10 +12,7 @@ from dalcrf._api.engines import choose_engine
 from dalcrf._api.factor_groups import factor_marginals
 from dalcrf._api.inference_task import Posed, as_scores, pose, restrict, unless_failed, weighted_best
 from dalcrf._api.results import Outcome, warn_unless_converged
-from dalcrf._data.environment import entry_point
-from dalcrf._data.missing import SIGNS, are_signs
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     Labels,
     NodeRows,
@@ -27,6 +24,9 @@ from dalcrf._data.shapes import (
     max_normalise,
     nan_unless,
 )
+from dalcrf._data.environment import entry_point
+from dalcrf._data.missing import SIGNS, are_signs
+from dalcrf._data.pytree import public
 from dalcrf._idal.slots import slots_advice
 from dalcrf._kernels.slots import SlotTables
 from dalcrf._method.entropies import Bethe, Gini

@@ -16,12 +16,7 @@ from dalcrf._api.factor_groups import (
     within,
 )
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.edges import as_edges
-from dalcrf._data.environment import require_memory
-from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.graph import checked_mask
-from dalcrf._data.segments import edge_weight
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     Count,
     EdgeList,
@@ -43,6 +38,11 @@ from dalcrf._data.shapes import (
     refuse,
     surely,
 )
+from dalcrf._data.edges import as_edges
+from dalcrf._data.environment import require_memory
+from dalcrf._data.factors import Fixed, Table
+from dalcrf._data.graph import checked_mask
+from dalcrf._data.segments import edge_weight
 from dalcrf._method.entropies import Bethe, Exact
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.pair_scores import PairScores, Tabled
@@ -141,7 +141,13 @@ def as_scores(options: Options) -> RawScores:
         on_host=not is_traced(arrays),
     )
     mask, valid = checked_mask(options.node_mask, count)
-    return RawScores(nan_unless(valid, nodes.astype(dtype, copy=False)), pairs, edges, mask, factors)
+    return RawScores(
+        nodes=nan_unless(valid, nodes.astype(dtype, copy=False)),
+        pairs=pairs,
+        edges=edges,
+        mask=mask,
+        factors=factors,
+    )
 
 
 def restrict(checks: Checks, nodes: NodeRows, allowed: Any, mask: Mask) -> NodeRows:

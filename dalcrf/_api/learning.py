@@ -10,7 +10,7 @@ import numpy as np
 from dalcrf._api.checks import Checks, Options
 from dalcrf._api.engines import choose_learner
 from dalcrf._api.results import FitResult
-from dalcrf._data.shapes import Count, Mask, as_array, constant, namespace, refuse
+from dalcrf._data.arrays import Count, Mask, as_array, constant, namespace, refuse
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._planning.blocks import Layout, Snapshot

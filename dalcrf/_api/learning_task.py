@@ -10,10 +10,7 @@ import jax
 import numpy as np
 
 from dalcrf._api.checks import Checks, Options, as_count, zero_unless
-from dalcrf._data.graph import Graph
-from dalcrf._data.missing import SIGNS, are_signs
-from dalcrf._data.segments import at_nodes
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Labels,
     Mask,
     PerClique,
@@ -27,6 +24,9 @@ from dalcrf._data.shapes import (
     possibly,
     surely,
 )
+from dalcrf._data.graph import Graph
+from dalcrf._data.missing import SIGNS, are_signs
+from dalcrf._data.segments import at_nodes
 from dalcrf._data.sparse import SparseRows
 from dalcrf._method.regulariser import Regulariser, as_ties
 from dalcrf._planning.task import Group, Task, cliques_of

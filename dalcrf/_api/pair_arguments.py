@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     PerClique,
     Tensor,
     as_floats,
@@ -18,6 +17,7 @@ from dalcrf._data.shapes import (
     namespace,
     surely,
 )
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._data.sparse import SparseRows
 from dalcrf._method.pair_kinds import Agreement, Combination, Distance
 from dalcrf._method.pair_scores import PairScores, Tabled
@@ -96,7 +96,13 @@ class Linear(Pairs):
         limit = namespace(limit).where(limit >= labels - 1, labels - 1, limit).astype(limit.dtype)
         reach = math.ceil(limit) if surely(limit >= 0) else labels - 1
         attractive = surely(~(weight < 0).any())
-        return Distance(weight, limit[None], np.zeros(1, weight.dtype), labels, reach if attractive else None)
+        return Distance(
+            weight=weight,
+            limit=limit[None],
+            base=np.zeros(1, weight.dtype),
+            labels=labels,
+            reach=reach if attractive else None,
+        )
 
 
 @public("dalcrf.pairs")

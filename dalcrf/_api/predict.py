@@ -16,12 +16,7 @@ from dalcrf._api.infer import infer_nodes
 from dalcrf._api.inference_task import hold, restrict
 from dalcrf._api.learning_task import checked_cliques, require_graph
 from dalcrf._api.pair_arguments import structured_pairs
-from dalcrf._data.environment import called_by, entry_point, require_memory, warn
-from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.graph import Graph, in_column_order
-from dalcrf._data.pytree import public
-from dalcrf._data.segments import multiply_by
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     EdgeList,
     Flag,
     Labels,
@@ -39,6 +34,11 @@ from dalcrf._data.shapes import (
     nan_unless,
     possibly,
 )
+from dalcrf._data.environment import called_by, entry_point, require_memory, warn
+from dalcrf._data.factors import Fixed, Table
+from dalcrf._data.graph import Graph, in_column_order
+from dalcrf._data.pytree import public
+from dalcrf._data.segments import multiply_by
 from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.pieces import spread_over_components, with_loops
 from dalcrf._forests.host_chains import best_on_chains, sum_over_chains

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from dalcrf._data.arrays import Count, Flag, as_array, constant, surely
 from dalcrf._data.environment import for_caller, warn
 from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Count, Flag, as_array, constant, surely
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._planning.blocks import Layout, Snapshot

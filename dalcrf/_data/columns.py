@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.arrays import Tensor
 from dalcrf._data.sparse import SparseRows
 
 Names: TypeAlias = tuple[str, ...] | None

@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Float, Int
 
+from dalcrf._data.arrays import EdgeList, Mask, Scopes, as_array, as_floats, as_integers, namespace, refuse
 from dalcrf._data.pytree import public
-from dalcrf._data.shapes import EdgeList, Mask, Scopes, as_array, as_floats, as_integers, namespace, refuse
 
 _ADJACENCY = " For an adjacency matrix, use dalcrf.edges_from_adjacency."
 

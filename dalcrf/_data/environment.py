@@ -17,7 +17,7 @@ from typing import Any, ParamSpec
 import jax
 import psutil
 
-from dalcrf._data.shapes import Tree, is_traced
+from dalcrf._data.arrays import Tree, is_traced
 
 _VARIABLE = "DALCRF_MEMORY_LIMIT_GB"
 _OWN_GROUPS = Path("/proc/self/cgroup")

@@ -6,10 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from dalcrf._data.columns import Names, column_names
-from dalcrf._data.environment import usual_settings
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Tensor,
     as_array,
     as_floats,
@@ -19,6 +16,9 @@ from dalcrf._data.shapes import (
     float_type,
     namespace,
 )
+from dalcrf._data.columns import Names, column_names
+from dalcrf._data.environment import usual_settings
+from dalcrf._data.pytree import Pytree, public, static
 
 _MOST_AXES = 56  # NumPy allows 64, and the solvers add some.
 

@@ -10,12 +10,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int
 
-from dalcrf._data.columns import Names, column_names, reordered
-from dalcrf._data.edges import as_edges, bad_scopes, chain_edges
-from dalcrf._data.environment import usual_settings
-from dalcrf._data.factors import Learned, as_groups
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Flag,
     Mask,
     Scopes,
@@ -30,6 +25,11 @@ from dalcrf._data.shapes import (
     refuse,
     surely,
 )
+from dalcrf._data.columns import Names, column_names, reordered
+from dalcrf._data.edges import as_edges, bad_scopes, chain_edges
+from dalcrf._data.environment import usual_settings
+from dalcrf._data.factors import Learned, as_groups
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._data.sparse import Rows, SparseRows, from_scipy, stack_rows
 
 _PER_NODE = "node_features", "node_types", "node_mask"

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from dalcrf._data.shapes import Flag, Mask, Tensor, as_array, as_integers, namespace
+from dalcrf._data.arrays import Flag, Mask, Tensor, as_array, as_integers, namespace
 
 SIGNS = (
     "Every label is -1 or 1. If those are two classes, pass labels > 0. If -1 marks nodes with no label, "

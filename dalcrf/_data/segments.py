@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
-from dalcrf._data.shapes import EdgeList, Flag, Labels, Mask, Scopes, Tensor, is_traced, namespace, pad_rows
+from dalcrf._data.arrays import EdgeList, Flag, Labels, Mask, Scopes, Tensor, is_traced, namespace, pad_rows
 
 _ROWS_AT_ONCE = 1 << 16
 

@@ -7,9 +7,9 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Float, Int
 
+from dalcrf._data.arrays import Tensor, as_floats, namespace, pad_lanes, take_rows
 from dalcrf._data.environment import require_memory
 from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Tensor, as_floats, namespace, pad_lanes, take_rows
 
 # Rows are all padded to the longest unless that takes this many entries, and this many for each non-zero.
 _MANY = 1 << 20

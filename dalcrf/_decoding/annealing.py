@@ -4,8 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.segments import median_by
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     Count,
     Flag,
@@ -17,6 +16,7 @@ from dalcrf._data.shapes import (
     cliques_first,
     pad_rows,
 )
+from dalcrf._data.segments import median_by
 from dalcrf._decoding.rounds import StoppingRule
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._planning.scores import Scores

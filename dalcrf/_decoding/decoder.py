@@ -12,8 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.segments import at_nodes, sum_by
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     Count,
     Flag,
@@ -27,6 +26,7 @@ from dalcrf._data.shapes import (
     pad_rows,
     possibly,
 )
+from dalcrf._data.segments import at_nodes, sum_by
 from dalcrf._decoding.annealing import anneal
 from dalcrf._decoding.rounds import SMALL, StoppingRule, Watch, pass_in_order
 from dalcrf._decoding.search import Incumbent, eliminate, search
@@ -171,7 +171,13 @@ def find_best(
     rule = unit = None
     epochs = np.int32(0)
     if plan.looped is not None and possibly(~best.solved).any():
-        rule = StoppingRule(backend, scores, plan.components, looped, request.tolerance)
+        rule = StoppingRule(
+            backend=backend,
+            scores=scores,
+            components=plan.components,
+            looped=looped,
+            tolerance=request.tolerance,
+        )
         order = plan.schedule if plan.diagonals is None else plan.diagonals
         rounds = pass_in_order(rule, order, labels, bounds, request.max_epochs, watch)
         epochs = rounds.epochs

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.arrays import Tensor
 from dalcrf._runtime.host import deferred_interrupt
 
 _SLACK = 2e-5  # HiGHS stops at a gap of 1e-6 whatever the costs, and its presolve loses a few times that.

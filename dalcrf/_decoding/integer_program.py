@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dalcrf._data.arrays import FORBIDDEN, Labels, cliques_first
 from dalcrf._data.environment import memory_limit
-from dalcrf._data.shapes import FORBIDDEN, Labels, cliques_first
 from dalcrf._decoding.highs import INFEASIBLE, HighsSolution, Program
 from dalcrf._method.counts import Counts
 from dalcrf._method.roundoff import epsilon

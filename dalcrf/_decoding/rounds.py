@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.segments import median_by, sum_by
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Count,
     Flag,
     Labels,
@@ -27,6 +26,7 @@ from dalcrf._data.shapes import (
     finite,
     top_two_margins,
 )
+from dalcrf._data.segments import median_by, sum_by
 from dalcrf._decoding.trws import Chunked, MessageHistory, lay_out_chunks
 from dalcrf._decoding.wavefront import Diagonals, Wavefront, lay_out_wavefront
 from dalcrf._forests.schedule import Schedule

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 
+from dalcrf._data.arrays import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._data.environment import memory_limit
-from dalcrf._data.shapes import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._decoding.integer_program import branch_and_cut
 from dalcrf._elimination.engine import scores_of
 from dalcrf._elimination.passes import draw

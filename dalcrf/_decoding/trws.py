@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from dalcrf._data.arrays import FORBIDDEN, Labels, Mask, NodeRows, PerClique, Tables, Tensor, finite
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import FORBIDDEN, Labels, Mask, NodeRows, PerClique, Tables, Tensor, finite
 from dalcrf._forests.passes import Records, Sent, backtrack, labels_of, propagate
 from dalcrf._forests.schedule import Schedule
 from dalcrf._kernels.maxima import top

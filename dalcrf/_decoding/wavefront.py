@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dalcrf._data.arrays import Count, EdgeList, Labels, Mask, PerClique, Tables, Tensor, finite, pad_rows
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, PerClique, Tables, Tensor, finite, pad_rows
 from dalcrf._decoding.trws import BeliefWeights, MessageHistory, moved_on, outgoing
 from dalcrf._kernels.fusion import in_big_loop, materialised, out_of_place
 from dalcrf._kernels.maxima import top
@@ -239,7 +239,9 @@ def lay_out_wavefront(plan: Diagonals, scores: Scores) -> tuple[Wavefront, Messa
     ]
     shares = BeliefWeights.of(sum(parents), sum(children))
     history = jnp.int32(0), *(jnp.zeros_like(nodes, shape=2 * nodes.size) for _ in live)
-    return Wavefront(plan, nodes, [*map(arranged, plan.edge)], live, shares), history
+    return Wavefront(
+        diagonals=plan, nodes=nodes, pairs=[*map(arranged, plan.edge)], live=live, shares=shares
+    ), history
 
 
 def _at(array: Tensor, step: Count, shift: Shift = _HERE, shape: tuple[int, ...] = ()) -> Tensor:

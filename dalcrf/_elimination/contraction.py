@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.shapes import FORBIDDEN, Namespace, Tensor, constant
+from dalcrf._data.arrays import FORBIDDEN, Namespace, Tensor, constant
 
 MEMBERS = -1
 """The node that stands for the members of a batch, and also its size in a shape."""

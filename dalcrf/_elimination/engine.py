@@ -5,9 +5,9 @@ from typing import Self
 import jax
 import numpy as np
 
+from dalcrf._data.arrays import FORBIDDEN, Labels, Tensor, as_array, cliques_first, possibly, scale
 from dalcrf._data.pytree import static
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import FORBIDDEN, Labels, Tensor, as_array, cliques_first, possibly, scale
 from dalcrf._elimination.passes import log_partition, marginals
 from dalcrf._elimination.plan import EliminationPlan, plan_elimination
 from dalcrf._kernels.platforms import runs_on_accelerator

@@ -12,8 +12,8 @@ from functools import partial
 
 import numpy as np
 
+from dalcrf._data.arrays import FORBIDDEN, Namespace, PerClique, Tensor, constant, namespace
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import FORBIDDEN, Namespace, PerClique, Tensor, constant, namespace
 from dalcrf._elimination.contraction import MEMBERS, Scope, Tree, eliminate, marginalise, sum_to_operands
 from dalcrf._elimination.plan import EliminationPlan, PieceBatch
 from dalcrf._runtime.host import is_shown

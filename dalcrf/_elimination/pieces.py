@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dalcrf._data.arrays import Labels, Mask, Scopes
 from dalcrf._data.segments import components, edge_weight, links, sum_by
-from dalcrf._data.shapes import Labels, Mask, Scopes
 from dalcrf._elimination.order import HOPELESS, adjacency_of, fixed_orders
 
 LARGEST_TABLE = 4096

@@ -12,9 +12,9 @@ import math
 
 import numpy as np
 
+from dalcrf._data.arrays import FORBIDDEN, Mask, Tensor, possibly
 from dalcrf._data.environment import memory_limit
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import FORBIDDEN, Mask, Tensor, possibly
 from dalcrf._elimination.contraction import Tree, contraction_tree
 from dalcrf._elimination.order import HOPELESS, EliminationOrder, find_order
 from dalcrf._elimination.pieces import Pieces, all_pairs, connected_pieces, live_edges

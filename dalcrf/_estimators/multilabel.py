@@ -14,13 +14,13 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dalcrf._api.predict import ModelScores, most_likely
+from dalcrf._data.arrays import as_floats, refuse
 from dalcrf._data.columns import Names, column_names, reordered
 from dalcrf._data.edges import as_edges
 from dalcrf._data.environment import called_by, require_memory
 from dalcrf._data.graph import Graph, check_rows
 from dalcrf._data.missing import as_codes
 from dalcrf._data.pytree import public
-from dalcrf._data.shapes import as_floats, refuse
 from dalcrf._estimators.estimator import INTERCEPT, LENIENCY, AxisNames, Estimator, chunks, class_weights
 from dalcrf._estimators.labels import VOID, as_labels, as_weights
 

@@ -150,7 +150,9 @@ class Tagging:
             refuse_non_finite(sentence_graph(sentences, rows), mask, sentences, first)
             raise ValueError("The model's weights are not finite, or the features are too large for them.")
         lengths = np.array([*map(length, sentences)]) if are_chains(sentences) else None
-        return ModelScores(nodes, pairs, sentence_edges(sentences), mask, lengths)
+        return ModelScores(
+            nodes=nodes, pairs=pairs, edges=sentence_edges(sentences), mask=mask, lengths=lengths
+        )
 
     def _graph_scores(self, graphs: list[Example], first: int) -> ModelScores:
         width = self.crf.n_features_in_

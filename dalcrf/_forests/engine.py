@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     Mask,
     PerClique,

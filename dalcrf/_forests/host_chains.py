@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.shapes import FORBIDDEN
+from dalcrf._data.arrays import FORBIDDEN
 
 _WIDEST_TABLE = 150.0  # Within this no product leaves float64's range.
 _DRIFT = 200.0  # Beliefs are scaled back before their logarithms can move so far,

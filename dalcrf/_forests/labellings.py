@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.shapes import FORBIDDEN, Count, NodeRows, Tensor
+from dalcrf._data.arrays import FORBIDDEN, Count, NodeRows, Tensor
 from dalcrf._forests.passes import backtrack, labels_of, sweep
 from dalcrf._forests.schedule import Schedule
 from dalcrf._method.pair_scores import PairScores

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.shapes import FORBIDDEN, Count, Labels, Mask, NodeRows, PerClique, Tables, Tensor
+from dalcrf._data.arrays import FORBIDDEN, Count, Labels, Mask, NodeRows, PerClique, Tables, Tensor
 from dalcrf._forests.schedule import Schedule
 from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.maxima import top

@@ -6,9 +6,9 @@ An edge's slot is its position in that sorted list. Concrete edges are sorted on
 import jax.numpy as jnp
 import numpy as np
 
+from dalcrf._data.arrays import Count, EdgeList, Labels, Mask, Tensor, is_traced, namespace, pad_rows, surely
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, Tensor, is_traced, namespace, pad_rows, surely
 from dalcrf._messages.timetable import has_hubs
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.orders import breadth_first

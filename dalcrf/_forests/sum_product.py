@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dalcrf._data.arrays import NodeRows, PerClique, Scalar, Tables, constant
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import NodeRows, PerClique, Scalar, Tables, constant
 from dalcrf._forests.passes import sweep
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule
 from dalcrf._kernels.maxima import log_sum_exp, top

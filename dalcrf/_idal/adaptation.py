@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights, divide
+from dalcrf._data.arrays import PerClique, Scalar, Tensor, Weights, divide
 from dalcrf._kernels.tables import rough_power, sums
 from dalcrf._method.certificate import Audit
 from dalcrf._method.entropy import Move

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dalcrf._data.arrays import Count, NodeRows, Seed, Tables, Tensor, cliques_first, cliques_last
 from dalcrf._data.pytree import static
-from dalcrf._data.shapes import Count, NodeRows, Seed, Tables, Tensor, cliques_first, cliques_last
 from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.certificate import Audit, certify
 from dalcrf._method.lagrangian import Objective

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dalcrf._data.arrays import NodeRows, Tensor, divide
 from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import NodeRows, Tensor, divide
 from dalcrf._idal.adaptation import Limits, modulus, next_penalty_weight
 from dalcrf._kernels.tables import node_rows
 from dalcrf._method.counts import Counts, PerRow

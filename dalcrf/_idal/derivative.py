@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.shapes import Count, Scalar, Tables, Tensor, constant
+from dalcrf._data.arrays import Count, Scalar, Tables, Tensor, constant
 from dalcrf._idal.base import AllTables, multipliers_of, tables_of, with_tables
 from dalcrf._idal.response import Vector, reparametrised_tables, respond, violations
 from dalcrf._idal.solver import IDAL, BlockIDAL

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from dalcrf._data.arrays import Count, Labels, Tensor, Weights, as_array, constant, pad_rows
 from dalcrf._data.pytree import static
-from dalcrf._data.shapes import Count, Labels, Tensor, Weights, as_array, constant, pad_rows
 from dalcrf._data.sparse import SparseRows, without_overflow
 from dalcrf._idal.base import CliqueSolver, PlainSolver, multipliers_of
 from dalcrf._idal.derivative import optimal_value, optimum

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dalcrf._data.shapes import AtEnds, Count, Mask, Tables, Tensor, Weights, divide
+from dalcrf._data.arrays import AtEnds, Count, Mask, Tables, Tensor, Weights, divide
 from dalcrf._idal.base import AllTables, received_by_nodes
 from dalcrf._kernels.tables import at_ends, edge_marginals, largest, scaled, total
 from dalcrf._method.lagrangian import reparametrised_scores
@@ -139,7 +139,15 @@ def respond(problem: Problem, best: AllTables, prices: Tensor | None, forces: Ve
         going = now.going & (square > max(_TOLERANCE * epsilon(unit), _FINEST) ** 2 * size + floor)
         carried = _times(problem, jnp.where(going, divide(square, now.square), 0), now.direction)
         direction = optax.tree.add(eased, carried)
-        return _Iterate(moved, residual, direction, square, floor, going, now.count + 1)
+        return _Iterate(
+            moved=moved,
+            residual=residual,
+            direction=direction,
+            square=square,
+            floor=floor,
+            going=going,
+            count=now.count + 1,
+        )
 
     # With no direction the first turn only measures, which then need not be compiled twice.
     nothing = optax.tree.zeros_like(diagonal._replace(weights=weight_forces))

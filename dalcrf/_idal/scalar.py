@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Count,
     EdgeRows,
     NodeRows,
@@ -21,6 +20,7 @@ from dalcrf._data.shapes import (
     cliques_last,
     divide,
 )
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.sweeps import Block, put, take
 from dalcrf._kernels.tables import edge_marginals

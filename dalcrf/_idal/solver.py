@@ -7,8 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     AtEnds,
     Count,
     EdgeTables,
@@ -21,6 +20,7 @@ from dalcrf._data.shapes import (
     Weights,
     divide,
 )
+from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._idal.adaptation import (
     Drift,
     Limits,

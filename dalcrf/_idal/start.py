@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.shapes import FORBIDDEN, AtEnds, EdgeTables, Ends, Kept, NodeRows, Scalar, Tables, Tensor
+from dalcrf._data.arrays import FORBIDDEN, AtEnds, EdgeTables, Ends, Kept, NodeRows, Scalar, Tables, Tensor
 from dalcrf._idal.base import CliqueSolver, multipliers_of, received_by_nodes, with_tables
 from dalcrf._kernels.slots import leading_labels, pick, widen
 from dalcrf._kernels.sweeps import map_blocks, scan_blocks

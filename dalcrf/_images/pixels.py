@@ -7,8 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from dalcrf._api.checks import Checks
-from dalcrf._data.missing import as_codes
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     EdgeList,
     Mask,
     PerClique,
@@ -19,6 +18,7 @@ from dalcrf._data.shapes import (
     namespace,
     surely,
 )
+from dalcrf._data.missing import as_codes
 
 Shape = tuple[int, ...]
 Bands = Float[Tensor, "*image bands"]

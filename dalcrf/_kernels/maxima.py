@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.shapes import FORBIDDEN, EdgeTables, PerClique, Tables, constant
+from dalcrf._data.arrays import FORBIDDEN, EdgeTables, PerClique, Tables, constant
 from dalcrf._kernels.fusion import WORTH_A_FENCE, apart, materialised, out_of_place, unfused
 from dalcrf._kernels.platforms import by_platform
 from dalcrf._kernels.tables import largest, largest_along, positive, scaled, sums, total, totals

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import jax
 from jax import lax
 
+from dalcrf._data.arrays import Tree
 from dalcrf._data.environment import current_device
-from dalcrf._data.shapes import Tree
 
 _CPU = "cpu"  # Tests name another, and so run an accelerator's code.
 

@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from dalcrf._data.arrays import Kept, Tables
 from dalcrf._data.environment import require_memory
 from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Kept, Tables
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.tables import IN_BOUNDS, contract, largest, total

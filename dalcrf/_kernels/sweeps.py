@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Int
 
-from dalcrf._data.shapes import Count, Tensor
+from dalcrf._data.arrays import Count, Tensor
 from dalcrf._kernels.fusion import in_big_loop
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 

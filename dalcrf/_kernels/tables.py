@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, Ends, NodeRows, PerClique, Tables, pad_rows
+from dalcrf._data.arrays import AtEnds, EdgeTables, Ends, NodeRows, PerClique, Tables, pad_rows
 from dalcrf._kernels.fusion import materialised, out_of_place, unfused
 
 

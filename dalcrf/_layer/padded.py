@@ -10,10 +10,7 @@ import numpy as np
 
 from dalcrf._api.pair_arguments import Potts
 from dalcrf._api.predict import model_scores
-from dalcrf._data.edges import as_edges, chain_edges
-from dalcrf._data.graph import Graph, checked_mask
-from dalcrf._data.missing import SIGNS, are_signs, as_codes
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     EdgeList,
     EdgeRows,
     Scopes,
@@ -27,6 +24,9 @@ from dalcrf._data.shapes import (
     refuse,
     surely,
 )
+from dalcrf._data.edges import as_edges, chain_edges
+from dalcrf._data.graph import Graph, checked_mask
+from dalcrf._data.missing import SIGNS, are_signs, as_codes
 from dalcrf._images.graphs import contrast_features, lattice
 from dalcrf._images.pixels import Shape, as_pixels, as_rows
 from dalcrf._method.model import Model

@@ -12,8 +12,8 @@ from jax import Array, lax
 from dalcrf._api.checks import Checks
 from dalcrf._api.infer import Inference
 from dalcrf._api.pair_arguments import Pairs, as_pair_scores
+from dalcrf._data.arrays import Tensor, as_array, finite, is_traced, max_normalised_rows, nan_unless
 from dalcrf._data.factors import Fixed, Table
-from dalcrf._data.shapes import Tensor, as_array, finite, is_traced, max_normalised_rows, nan_unless
 from dalcrf._layer.padded import Batch, flat, permuted
 from dalcrf._runtime.driver import Status
 from dalcrf._runtime.engine import HOST, backend_for

@@ -10,9 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.segments import sum_by
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Labels,
     PerClique,
     Scalar,
@@ -26,6 +24,8 @@ from dalcrf._data.shapes import (
     namespace,
     take_rows,
 )
+from dalcrf._data.pytree import Pytree, static
+from dalcrf._data.segments import sum_by
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.sweeps import CACHED_ENTRIES, scan_blocks, sweep, take
 from dalcrf._learning.host_features import HostFeatures, design_matrices

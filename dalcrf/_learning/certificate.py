@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Scalar,
     Tables,
     Tensor,
@@ -96,7 +96,15 @@ def look(
     rounding = strength * (expected.rounding + 2 * epsilon(scores[1]) * abs(true_score))
     rounding += 2 * epsilon(learned) * sum(abs(product).sum() for product in products)
     value = loss - gap - rounding - sum(product.sum(dtype=loss.dtype) for product in products)
-    return Look(DualBlock(tuple(errors), value), slopes, loss, rounding, gap, expected.residual, memory)
+    return Look(
+        dual=DualBlock(tuple(errors), value),
+        slopes=slopes,
+        loss=loss,
+        rounding=rounding,
+        gap=gap,
+        residual=expected.residual,
+        memory=memory,
+    )
 
 
 def _scores(examples: Examples, weights: Weights, strength: Scalar) -> tuple[Tables, CliqueScores]:

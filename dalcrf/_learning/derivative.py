@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from dalcrf._data.shapes import Scalar, Weights
+from dalcrf._data.arrays import Scalar, Weights
 from dalcrf._learning.blocks import ExampleProblem, Examples, stacked_blocks
 from dalcrf._learning.certificate import look
 from dalcrf._learning.packing import Packing

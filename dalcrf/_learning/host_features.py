@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from dalcrf._data.shapes import Tensor
+from dalcrf._data.arrays import Tensor
 from dalcrf._data.sparse import SparseRows
 from dalcrf._planning.task import Group
 

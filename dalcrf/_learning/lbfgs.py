@@ -10,17 +10,22 @@ import numpy as np
 from scipy.linalg.blas import daxpy
 from scipy.optimize import lsq_linear
 
-from dalcrf._data.shapes import Seed
+from dalcrf._data.arrays import Seed
 from dalcrf._learning.likelihood import Likelihood, Point
 from dalcrf._method.certificate import Audit, Certificate
 from dalcrf._runtime.driver import Solver
 
-_MEMORY, _STORED = (8, 100), 1e6  # Between so many pairs are kept, to make about so many numbers.
-_DECREASE, _CURVATURE, _TRIALS = 1e-4, 0.9, 20  # Wolfe's two constants, and the longest line search.
-_FEW_WEIGHTS, _PLANES = 1000, 200
+_MEMORY = 8, 100  # The fewest and the most pairs to keep.
+_STORED = 1e6  # Within those limits, the pairs hold about so many numbers.
+_DECREASE = 1e-4  # Wolfe's first constant.
+_CURVATURE = 0.9  # Wolfe's second constant.
+_TRIALS = 20  # The longest line search.
+_FEW_WEIGHTS = 1000  # Up to so many weights, the certificate mixes the marginals of recent points.
+_PLANES = 200  # It keeps so many of them.
 # Inference may leave a gap of this much for each clique, and later of this many times a step's predicted
 # decrease. Its value and marginals are far better than that gap says.
-_FIRST_ACCURACY, _ACCURACY = 1e-4, 10.0
+_FIRST_ACCURACY = 1e-4
+_ACCURACY = 10.0
 
 
 class Plane(NamedTuple):

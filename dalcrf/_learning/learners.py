@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from dalcrf._data.arrays import Count, Mask, Scalar, Weights, as_array, constant
 from dalcrf._data.pytree import static
-from dalcrf._data.shapes import Count, Mask, Scalar, Weights, as_array, constant
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._learning.blocks import ExampleProblem, host_blocks, stacked_blocks
 from dalcrf._learning.derivative import at_optimum

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.shapes import Weights, divide, scale
+from dalcrf._data.arrays import Weights, divide, scale
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._forests.engine import ForestEngine
 from dalcrf._learning.blocks import host_blocks

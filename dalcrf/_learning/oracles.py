@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Ends,
     PerClique,
     Scalar,
@@ -26,6 +25,7 @@ from dalcrf._data.shapes import (
     max_normalise,
     nan_unless,
 )
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._elimination.engine import ExactEngine
 from dalcrf._forests.engine import ForestEngine
 from dalcrf._forests.host_chains import FORGOTTEN, forward_backward

@@ -8,9 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.segments import components
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     EdgeList,
     Mask,
     Tensor,
@@ -22,6 +20,8 @@ from dalcrf._data.shapes import (
     possibly,
     take_rows,
 )
+from dalcrf._data.pytree import Pytree
+from dalcrf._data.segments import components
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule, in_lanes, schedule
 from dalcrf._learning.oracles import ChainOracle, ForestOracle, LoopOracle, Oracle
 from dalcrf._messages.timetable import Scope, Timetable, appearances, by_levels

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from dalcrf._data.shapes import Count, Scalar, Seed, Weights, divide, namespace
+from dalcrf._data.arrays import Count, Scalar, Seed, Weights, divide, namespace
 from dalcrf._learning.blocks import ExampleProblem, Examples, by_features, update_blocks, visit_blocks
 from dalcrf._learning.certificate import DualBlock, certify_examples, inner, look, plus
 from dalcrf._method.certificate import Audit
@@ -24,7 +24,8 @@ _DAMPING = 0.7  # The share of the best step that is taken.
 _BALANCE = 0.12  # The first `balance`, times the square root of the number of blocks.
 _BALANCES = 0.015, 0.24  # Its limits. A low one is quicker, but can leave w wandering for ever.
 _UNDER_L1 = 1 / 3  # The share of it to start from, since weights are slower to find their zeros.
-_PACE, _RANGE = 0.15, (1 / 30, 4.0)  # σ changes by this power of the imbalance, within this range.
+_PACE = 0.15  # σ changes by this power of the imbalance.
+_RANGE = 1 / 30, 4.0  # The imbalance is first clipped to this range.
 _PROXIMALS = 1e-7, 1e3  # The limits of σγ.
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dalcrf._data.shapes import Tensor, namespace
+from dalcrf._data.arrays import Tensor, namespace
 from dalcrf._method.pair_scores import Tabled
 from dalcrf._planning.task import Group, Task
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.shapes import Flag, PerClique, Scalar, Tables
+from dalcrf._data.arrays import Flag, PerClique, Scalar, Tables
 from dalcrf._kernels.maxima import log_alone
 from dalcrf._kernels.sweeps import in_pieces
 from dalcrf._kernels.tables import IN_BOUNDS, axis_sums, lanes, largest, outer_sum, total, totals

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.shapes import Count, Flag, Labels, PerClique, Scalar, Tables, constant, pad_rows
+from dalcrf._data.arrays import Count, Flag, Labels, PerClique, Scalar, Tables, constant, pad_rows
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 from dalcrf._kernels.sweeps import in_pieces
 from dalcrf._kernels.tables import add_in_lanes, first_largest, lanes, largest, outer, sums, total

@@ -12,7 +12,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import PerClique, Scalar, Tables, constant, divide, pad_rows
+from dalcrf._data.arrays import PerClique, Scalar, Tables, constant, divide, pad_rows
 from dalcrf._kernels.tables import lanes, total
 from dalcrf._messages.certificate import NodeSide, Surroundings, axis_marginals, node_side, over_cliques
 from dalcrf._messages.sweep import DEAD, Network, Potentials, Softmax, Sweeper, TemperedCliques, entropy

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.pytree import static
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     NodeRows,
     PerClique,
     Tables,
@@ -21,6 +20,7 @@ from dalcrf._data.shapes import (
     pad_rows,
     scale,
 )
+from dalcrf._data.pytree import static
 from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.tables import lanes
 from dalcrf._messages.bundles import Bundles, bundled, choose_bundles, rows_by_group

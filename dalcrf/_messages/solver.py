@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dalcrf._data.arrays import Count, PerClique, Scalar, Seed, Tables, Tensor, divide
 from dalcrf._data.pytree import static
-from dalcrf._data.shapes import Count, PerClique, Scalar, Seed, Tables, Tensor, divide
 from dalcrf._kernels.fusion import materialised, unfused
 from dalcrf._kernels.tables import IN_BOUNDS, lanes, total, totals
 from dalcrf._messages.certificate import Findings, examine

@@ -30,8 +30,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     Count,
     Ends,
@@ -44,6 +43,7 @@ from dalcrf._data.shapes import (
     pad_rows,
     scale,
 )
+from dalcrf._data.pytree import Pytree
 from dalcrf._kernels.fusion import apart, fenced, in_big_loop, materialised, unfused
 from dalcrf._kernels.maxima import log_alone, softmax_and_logs, top, unless_forbidden
 from dalcrf._kernels.sweeps import window
@@ -311,7 +311,12 @@ class Sweeper(Pytree):
             first += route.offset
             receivers, share = window((network.timetable.receivers, network.share), first, route.width)
             wanted = (places >= start) & (places < bounds[1]) & (share > 0)
-            return visit(Window(cliques, slots, first, receivers, share, wanted), carry)
+            return visit(
+                Window(
+                    cliques=cliques, slots=slots, first=first, receivers=receivers, share=share, wanted=wanted
+                ),
+                carry,
+            )
 
         for route, senders in zip(network.timetable.routes, self.senders, strict=True):
             bounds = window(route.starts, turn, 2)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dalcrf._data.arrays import Count, Ends, Labels, Mask, PerClique, Scopes, Tensor, is_traced, namespace
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import at_nodes, sum_by
-from dalcrf._data.shapes import Count, Ends, Labels, Mask, PerClique, Scopes, Tensor, is_traced, namespace
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, by_platform, runs_on_accelerator
 from dalcrf._kernels.tables import add_in_lanes
 from dalcrf._method.roundoff import HUB_DEGREE, accurate_sums_by

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     AtEnds,
     EdgeTables,
     NodeRows,
@@ -26,6 +25,7 @@ from dalcrf._data.shapes import (
     Weights,
     divide,
 )
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._kernels.slots import pick
 from dalcrf._kernels.sweeps import scan_blocks
 from dalcrf._kernels.tables import (

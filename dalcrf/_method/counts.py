@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from dalcrf._data.arrays import Labels, Mask, NodeRows, Tensor, namespace
 from dalcrf._data.factors import Count
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import at_nodes, sum_by
-from dalcrf._data.shapes import Labels, Mask, NodeRows, Tensor, namespace
 from dalcrf._method.roundoff import epsilon, exact_parts
 
 PerRow = Float[Tensor, " rows"]

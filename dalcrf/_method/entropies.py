@@ -7,8 +7,8 @@ from typing import NoReturn
 import jax.numpy as jnp
 from jax import Array
 
+from dalcrf._data.arrays import PerClique, Scalar, namespace
 from dalcrf._data.pytree import public
-from dalcrf._data.shapes import PerClique, Scalar, namespace
 from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.maxima import exp_less_tangent, log_alone, project, softmax_and_logs
 from dalcrf._kernels.tables import edge_marginals, largest, scaled, spread, total, totals

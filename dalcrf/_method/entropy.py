@@ -16,9 +16,7 @@ import scipy
 from jax import Array, lax
 from numpy.typing import DTypeLike
 
-from dalcrf._data.environment import usual_settings
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     Degrees,
     Mask,
@@ -33,6 +31,8 @@ from dalcrf._data.shapes import (
     constant,
     refuse,
 )
+from dalcrf._data.environment import usual_settings
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._kernels.maxima import above_threshold, project
 from dalcrf._kernels.tables import largest, positive, total, totals
 from dalcrf._method.roundoff import epsilon, exp_log_error

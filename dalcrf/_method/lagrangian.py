@@ -9,8 +9,7 @@ which without λ₁ is ‖·‖² / 2λ. Solvers need only the gradient of D_ρ.
 
 from jax import Array
 
-from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Degrees,
     PerClique,
     Scalar,
@@ -20,6 +19,7 @@ from dalcrf._data.shapes import (
     cliques_first,
     cliques_last,
 )
+from dalcrf._data.pytree import Pytree, public
 from dalcrf._kernels.sweeps import take
 from dalcrf._kernels.tables import total
 from dalcrf._method.entropy import Entropy, Move

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, NodeRows, PerClique, Tables, Tensor, divide
+from dalcrf._data.arrays import AtEnds, EdgeTables, NodeRows, PerClique, Tables, Tensor, divide
 from dalcrf._kernels.tables import add_at_ends, at_ends, edge_marginals, spread
 from dalcrf._method.problem import Cliques
 from dalcrf._method.regulariser import tie

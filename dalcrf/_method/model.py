@@ -4,9 +4,9 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
+from dalcrf._data.arrays import Weights, as_array, as_floats
 from dalcrf._data.columns import Names
 from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Weights, as_array, as_floats
 from dalcrf._method.entropies import Gini
 from dalcrf._method.entropy import Entropy
 

@@ -7,8 +7,7 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.pytree import static
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     FORBIDDEN,
     AtEnds,
     EdgeTables,
@@ -26,6 +25,7 @@ from dalcrf._data.shapes import (
     scale,
     top_two_margins,
 )
+from dalcrf._data.pytree import static
 from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.maxima import (
     best_at_a_distance,

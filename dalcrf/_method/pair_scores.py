@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     AtEnds,
     EdgeTables,
     Ends,
@@ -28,6 +27,7 @@ from dalcrf._data.shapes import (
     top_two_margins,
     worst,
 )
+from dalcrf._data.pytree import Pytree
 from dalcrf._kernels.maxima import log_sum_product, log_sum_rows, max_product, top, unless_forbidden
 from dalcrf._kernels.tables import scaled
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
+from dalcrf._data.arrays import Ends, Scalar, Tables, Tensor, Weights
 from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._data.shapes import Ends, Scalar, Tables, Tensor, Weights
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.slots import SlotFeatures
 from dalcrf._kernels.sweeps import Used

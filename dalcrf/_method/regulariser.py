@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from dalcrf._data.arrays import Scalar, Tensor, Weights, namespace
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import Scalar, Tensor, Weights, namespace
 from dalcrf._method.roundoff import per_feature, table_axes, widened
 
 TIES = ("full", "symmetric", "antisymmetric", "potts")

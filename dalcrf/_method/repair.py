@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from dalcrf._data.shapes import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tensor, divide
+from dalcrf._data.arrays import AtEnds, EdgeTables, Mask, NodeRows, Scalar, Tensor, divide
 from dalcrf._kernels.sweeps import map_blocks
 from dalcrf._kernels.tables import (
     at_ends,

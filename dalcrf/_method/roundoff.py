@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from dalcrf._data.shapes import PerClique, Scalar, Tensor, Weights, constant, is_traced, namespace
+from dalcrf._data.arrays import PerClique, Scalar, Tensor, Weights, constant, is_traced, namespace
 
 HUB_DEGREE = 256
 """A plain sum of more terms than this may be off by a hundred times its spacing."""

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dalcrf._data.pytree import public
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Tensor,
     Weights,
     cliques_first,
@@ -19,6 +18,7 @@ from dalcrf._data.shapes import (
     pad_rows,
     take_rows,
 )
+from dalcrf._data.pytree import public
 from dalcrf._data.sparse import SparseRows, overflow_of, stored_values
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.sweeps import scramble

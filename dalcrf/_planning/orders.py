@@ -18,8 +18,8 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
+from dalcrf._data.arrays import Count, EdgeList, Labels, Mask, is_traced, namespace
 from dalcrf._data.segments import components, until_unchanged
-from dalcrf._data.shapes import Count, EdgeList, Labels, Mask, is_traced, namespace
 from dalcrf._kernels.platforms import by_platform
 from dalcrf._kernels.sweeps import scramble
 

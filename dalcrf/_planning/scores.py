@@ -4,9 +4,7 @@ import operator
 
 import numpy as np
 
-from dalcrf._data.pytree import Pytree
-from dalcrf._data.segments import components, sum_by
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     EdgeList,
     Labels,
     Mask,
@@ -18,6 +16,8 @@ from dalcrf._data.shapes import (
     pad_lanes,
     pad_rows,
 )
+from dalcrf._data.pytree import Pytree
+from dalcrf._data.segments import components, sum_by
 from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.task import Task
 

@@ -10,6 +10,19 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dalcrf._data.arrays import (
+    EdgeList,
+    Labels,
+    NodeRows,
+    PerClique,
+    Scalar,
+    Scopes,
+    Tensor,
+    namespace,
+    pad_rows,
+    possibly,
+    surely,
+)
 from dalcrf._data.columns import Names
 from dalcrf._data.environment import require_memory
 from dalcrf._data.graph import Graph
@@ -22,19 +35,6 @@ from dalcrf._data.segments import (
     multiply_stacks,
     sum_by,
     sum_rows_by,
-)
-from dalcrf._data.shapes import (
-    EdgeList,
-    Labels,
-    NodeRows,
-    PerClique,
-    Scalar,
-    Scopes,
-    Tensor,
-    namespace,
-    pad_rows,
-    possibly,
-    surely,
 )
 from dalcrf._data.sparse import Overflow, Rows, SparseRows, overflow_of, stored_values
 from dalcrf._method.counts import Counts

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dalcrf._data.arrays import Tensor, Weights, as_array, constant, namespace
 from dalcrf._data.segments import gram_by, multiply_by, multiply_stacks
-from dalcrf._data.shapes import Tensor, Weights, as_array, constant, namespace
 from dalcrf._data.sparse import SparseRows
 from dalcrf._planning.task import Group, Task
 

@@ -21,8 +21,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from dalcrf._data.arrays import Tensor
 from dalcrf._data.environment import require_memory, warn
-from dalcrf._data.shapes import Tensor
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.problem import State
 from dalcrf._planning.blocks import Blocks, Layout, Snapshot

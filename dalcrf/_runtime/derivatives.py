@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.interpreters import ad, batching, mlir
 
+from dalcrf._data.arrays import Tree, is_traced
 from dalcrf._data.environment import usual_settings
-from dalcrf._data.shapes import Tree, is_traced
 from dalcrf._kernels.tables import contract
 
 

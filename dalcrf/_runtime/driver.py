@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from dalcrf._data.arrays import Count, Flag, Labels, Mask, Scalar, Seed, Tensor, divide, namespace
 from dalcrf._data.pytree import Pytree, public
-from dalcrf._data.shapes import Count, Flag, Labels, Mask, Scalar, Seed, Tensor, divide, namespace
 from dalcrf._kernels.platforms import compiled
 from dalcrf._kernels.sweeps import scramble
 from dalcrf._method.certificate import Audit, Certificate

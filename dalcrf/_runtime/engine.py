@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.pytree import Pytree, static
-from dalcrf._data.shapes import (
+from dalcrf._data.arrays import (
     Count,
     Flag,
     Labels,
@@ -26,6 +25,7 @@ from dalcrf._data.shapes import (
     Tree,
     is_traced,
 )
+from dalcrf._data.pytree import Pytree, static
 from dalcrf._kernels.platforms import compiled
 from dalcrf._planning.task import Task
 from dalcrf._runtime.derivatives import diagnostic

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 from threadpoolctl import ThreadpoolController
 
+from dalcrf._data.arrays import Tree
 from dalcrf._data.environment import current_device, usual_settings
-from dalcrf._data.shapes import Tree
 from dalcrf._runtime.driver import Run
 
 _pools = functools.cache(ThreadpoolController)

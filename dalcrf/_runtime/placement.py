@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from dalcrf._data.arrays import Count, Tensor, Tree, Weights
 from dalcrf._data.environment import for_caller
 from dalcrf._data.pytree import Pytree
-from dalcrf._data.shapes import Count, Tensor, Tree, Weights
 from dalcrf._data.sparse import Rows, SparseRows, without_overflow
 from dalcrf._kernels.platforms import compiled
 from dalcrf._planning.blocks import Snapshot

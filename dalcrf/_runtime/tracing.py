@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.custom_batching import custom_vmap
 from jax.interpreters import ad, batching, mlir
 
-from dalcrf._data.shapes import Flag, Tree, is_traced
+from dalcrf._data.arrays import Flag, Tree, is_traced
 from dalcrf._kernels.platforms import by_platform
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import dalcrf
 from dalcrf._api.pair_arguments import as_pair_scores
-from dalcrf._data.shapes import FORBIDDEN
+from dalcrf._data.arrays import FORBIDDEN
 from dalcrf._kernels.sweeps import in_pieces
 from dalcrf.pairs import Linear, Potts, Scaled
 
@@ -32,13 +32,19 @@ def dense(pairs, labels, xp=np):
 
 
 def answers(pairs, ends):
-    return pairs.scaled(0.3).tables(), pairs.worst(), pairs.top_two_margins(), pairs.at(ends), pairs.given(ends)
+    return (
+        pairs.scaled(0.3).tables(),
+        pairs.worst(),
+        pairs.top_two_margins(),
+        pairs.at(ends),
+        pairs.given(ends),
+    )
+
 
 @jax.jit
 def messages(pairs, sent, ways):
     best, peak = pairs.max_message(sent, ways)
     return pairs.message(sent, ways), pairs.message(sent, ways, soft=True), best + peak
-
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -48,7 +54,9 @@ def test_every_answer_of_a_kind_is_that_of_its_tables(kind, float64):
         labels = [1, 2, 5, 8, 21][seed % 5]
         given = draw(kind, rng, 6 if seed % 4 else (), labels, low=rng.choice([-2, 0]))
         tables = np.broadcast_to(dense(given, labels), (6, labels, labels))
-        (ours, best), (theirs, wanted) = (as_pair_scores(x, 6, labels, float)[0].max_normalised() for x in (given, tables))
+        (ours, best), (theirs, wanted) = (
+            as_pair_scores(x, 6, labels, float)[0].max_normalised() for x in (given, tables)
+        )
         ends = rng.integers(labels, size=(2, 6))
         for mine, other in zip(answers(ours, ends), answers(theirs, ends), strict=True):
             np.testing.assert_allclose(*np.broadcast_arrays(mine, other), rtol=1e-9, atol=1e-9)
