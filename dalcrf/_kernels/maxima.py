@@ -44,13 +44,24 @@ def softmax_and_logs(scores: Array) -> tuple[Array, Array]:
 
 
 def log_sum_rows(scores: Array) -> Array:
-    """Return log Σ exp along the first axis."""
+    """Return log Σ exp along the first axis.
+
+    XLA may form the scores twice, and round them differently. At the size of `FORBIDDEN` a score could then
+    lie far above its own peak, so each difference is held to 0, and the sum kept from 0.
+    """
+
+    def below_peak(scores: Array) -> Array:
+        difference = scores - peaks
+        return jnp.where(difference > 0, difference - constant(difference), difference)
+
     if len(scores) > _UNROLLED:
         peaks = largest(scores.reshape(len(scores), -1)).reshape(scores.shape[1:])
-        return peaks + jnp.log(sums((_exp_alone(scores - peaks),), 0)[0])
+        return peaks + jnp.log(sums((_exp_alone(below_peak(scores)),), 0)[0] + _SAFE)
     scores = unfused(scores)
     peaks = apart(constant(functools.reduce(lambda a, b: jnp.where(a > b, a, b), list(scores))))
-    return peaks + jnp.log(apart(functools.reduce(jnp.add, (jnp.exp(row - peaks) for row in scores))))
+    return peaks + jnp.log(
+        apart(functools.reduce(jnp.add, (jnp.exp(below_peak(row)) for row in scores))) + _SAFE
+    )
 
 
 def exp_less_tangent(array: Array) -> Array:

@@ -50,6 +50,11 @@ def test_a_warm_start_whose_scores_are_too_large_to_repair():
     assert soak.soak([*earlier, (2404, form)])[1] == []
 
 
+def test_a_label_whose_pairs_are_all_forbidden_does_not_make_a_loop_infeasible():
+    ((seed, form),) = soak.plan([8223])
+    assert form.entropy == "TreeReweighted" and soak.soak([(seed, form)])[1] == []
+
+
 def test_a_derivative_stops_before_rounding_undoes_it():
     form = soak.Form("derivative", "float64", "QuadraticTRW", "jit", "Potts", "loops", "strength")
     assert soak.soak([(7, form)])[1] == []
