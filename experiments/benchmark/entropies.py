@@ -14,7 +14,7 @@ from experiments.common import workloads
 _SHORT, _LONG = 10, 40
 
 
-def _pictures(labels: int, count: int, triples: bool) -> tuple[dalcrf.Graph, np.ndarray]:
+def pictures(labels: int, count: int, triples: bool) -> tuple[dalcrf.Graph, np.ndarray]:
     rng = np.random.default_rng(0)
     masks = np.kron(rng.integers(labels, size=(count, 6, 8)), np.ones((10, 10), int))
     images = (np.eye(labels)[masks] + rng.normal(size=(*masks.shape, labels))).astype(np.float32)
@@ -28,7 +28,7 @@ def epochs(options: argparse.Namespace) -> Iterator[Row]:
     """Take the difference between a long fit and a short one, with whole tables, by turns."""
     cases = [(2, 40, False), (11, 10, False), (21, 4, False), (2, 40, True), (11, 1, True)]
     for labels, count, triples in [(2, 1, False)] if options.quick else cases:
-        graph, truth = _pictures(labels, count, triples)
+        graph, truth = pictures(labels, count, triples)
         fit = partial(dalcrf.fit, graph, truth, tolerance=0.0, slots=None if triples else labels**2)
         times: dict[str, list[Time]] = {"Gini": [], "Shannon": [], "Shearer": []}
         for _ in range(1 + options.runs):
