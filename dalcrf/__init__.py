@@ -8,13 +8,15 @@ from dalcrf._data.importing import collector_paused as _collector_paused
 with _collector_paused():
     from dalcrf import factors, ops, pairs
     from dalcrf._api.decode import Decoding, decode
-    from dalcrf._api.sampling import TopK, log_partition_bounds, sample, top_k
     from dalcrf._api.fit import fit, fit_latent
     from dalcrf._api.infer import Inference, infer, loss, loss_with_info
     from dalcrf._api.predict import marginals, predict, scores
     from dalcrf._api.results import ConvergenceWarning, FitResult, Interrupted, LatentResult
+    from dalcrf._api.sampling import TopK, log_partition_bounds, sample, top_k
     from dalcrf._data.edges import chain_edges, edges_from_adjacency
     from dalcrf._data.graph import Graph, batch, chain, pad
+    from dalcrf._distributions.graphs import Distribution
+    from dalcrf._distributions.segments import SegmentDistribution
     from dalcrf._idal.scalar import ScalarIDAL
     from dalcrf._idal.solver import IDAL
     from dalcrf._images.graphs import grid, grid_edges, volume, volume_edges
@@ -67,6 +69,7 @@ __all__ = [
     "Bethe",
     "ConvergenceWarning",
     "Decoding",
+    "Distribution",
     "Entropy",
     "Exact",
     "FitResult",
@@ -79,6 +82,7 @@ __all__ = [
     "MultiLabelCRF",
     "QuadraticTRW",
     "ScalarIDAL",
+    "SegmentDistribution",
     "Shannon",
     "Shearer",
     "Status",

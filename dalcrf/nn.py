@@ -15,11 +15,11 @@ from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.factor_groups import within
 from dalcrf._api.infer import Inference, infer, infer_nodes, loss, loss_with_info
 from dalcrf._api.inference_task import restrict
-from dalcrf._api.pair_arguments import Pairs
 from dalcrf._data.arrays import as_array, as_floats, is_traced, namespace
 from dalcrf._data.environment import entry_point, usual_settings
+from dalcrf._distributions.graphs import Distribution
 from dalcrf._layer.padded import Batch, permuted, stacked
-from dalcrf._layer.solving import solve, together, weighted_losses
+from dalcrf._layer.solving import as_distribution, solve, together, weighted_losses
 from dalcrf._method.entropies import Gini, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.regulariser import as_ties, tie
@@ -47,8 +47,9 @@ class CRF(nnx.Module):
         edges          [edges, 2] for all examples, or [batch, edges, 2]. A row of -1 is padding.
         edge_features  [edges, f] or [batch, edges, f], in the order of `grid_edges` or `volume_edges`.
         edge_types     [edges] or [batch, edges]. The default is 0, or a type for each direction.
-        edge_scores    One of `dalcrf.pairs`, in place of the kernel's. Its weight is a number, [edges] or
-                       [batch, edges], and may come from the network.
+        edge_scores    In place of the kernel's, perhaps from the network: tables [K, K], [edges, K, K] or
+                       [batch, edges, K, K], or one of `dalcrf.pairs`, whose weight is a number, [edges] or
+                       [batch, edges].
         contrast       Images [batch, height, width, channels], for the two edge features of `dalcrf.grid`.
         alpha          As in `dalcrf.grid`: True ignores a second or fourth band of `contrast`.
         factors        Groups of `dalcrf.factors`, which hold in each example and number its nodes from 0.
@@ -194,6 +195,17 @@ class CRF(nnx.Module):
 
     __call__ = marginals
 
+    @usual_settings()
+    def distribution(self, logits: Any, **options: Any) -> Distribution:
+        """Return the batch as a `dalcrf.Distribution`, which takes and gives arrays in the logits' shape.
+
+        It takes the options of `marginals`, but for `init`. By default it is exact on chains. Any other
+        entropy is its `approximation`, so pass `entropy=dalcrf.Exact()` for trees and narrow graphs.
+        """
+        batch = _restricted(self._batch(logits, options))
+        self._choose_entropy(batch)
+        return as_distribution(batch)
+
     def loss_with_info(
         self,
         logits: Any,
@@ -226,9 +238,10 @@ class CRF(nnx.Module):
         batch = _restricted(self._batch(logits, options))
         self._choose_entropy(batch)
         _, result = solve(lambda *scores, **options: (None, function(*scores, **options)), batch)
-        return jax.device_put(as_array(result.nodes).reshape(*batch.shape, self.num_labels)), result
+        return jax.device_put(
+            as_array(result.nodes).reshape(*batch.shape, self.num_labels)
+        ), result @ entry_point
 
-    @entry_point
     def _decode(self, logits: Any, options: dict) -> tuple[Array, Decoding]:
         batch = _restricted(self._batch(logits, options, "known", "init"))
         best = together(decode, batch)
@@ -292,19 +305,8 @@ class CRF(nnx.Module):
         if pairs is None:
             potts = self.pairwise == ("potts",) and allowed is None
             batch.score_edges(_tied(self.kernel[...], self.pairwise), allowed, potts=potts)
-        elif not isinstance(pairs, Pairs):
-            raise TypeError(f"edge_scores must be one of dalcrf.pairs, not {type(pairs).__name__}.")
-        elif allowed is not None or batch.edge_data:
-            raise ValueError(
-                "edge_scores takes the place of the kernel, so it cannot go with constraints, edge_features, "
-                "edge_types or contrast. To forbid pairs, put -inf in the table of Scaled."
-            )
-        elif np.ndim(pairs.weight):  # The weight is [edges] or [batch, edges].
-            batch.edge_scores = pairs.replace(
-                weight=batch.per_edge(pairs.weight, "The weight of edge_scores")
-            )
         else:
-            batch.edge_scores = pairs
+            batch.take_edge_scores(pairs, allowed)
         return batch
 
 

@@ -57,6 +57,11 @@ assert right["Through the matching"] > max(right["Softmax"] + 0.3, right["Softma
 np.testing.assert_allclose([soft.sum(0), soft.sum(1)], 1, atol=1e-3)
 assert np.mean(soft == 0) > 0.5
 """,
+    "08": """
+hard, distilled = min(log_loss["True tags"], log_loss["The teacher's best tags"]), [*log_loss.values()][2]
+assert distilled < 0.8 * hard, log_loss
+assert accuracy["Segments"] > accuracy["Chain"] + 0.1, accuracy
+""",
 }
 
 

@@ -64,7 +64,7 @@ def choose_engine(
     cliques = _clique_engine(task, solver, slots)
     # Messages solve all entropies that are made of Shannon's, but a known forest needs only two passes.
     takes_messages = type(task.entropy) in KINDS and task.counts is None
-    if takes_messages and (isinstance(task.entropy, Shannon) or not _is_forest(task)):
+    if takes_messages and (isinstance(task.entropy, Shannon) or not is_forest(task)):
         return MessageEngine()
     if not isinstance(task.entropy, WholeGraphEntropy):
         return cliques
@@ -153,7 +153,7 @@ def _suits_lbfgs(task: Task, on_chains: bool) -> bool:
         isinstance(task.entropy, WholeGraphEntropy)
         and (has_few_examples or (is_small(task) and not on_chains))
         and task.num_weights < _FEW_WEIGHTS
-        and _is_forest(task)
+        and is_forest(task)
     )
 
 
@@ -166,7 +166,7 @@ def _needs_elimination(task: Task) -> bool:
             "Exact plans from the edges and the factors' nodes, so they cannot be traced. Close over them as "
             "NumPy arrays, or use dalcrf.TreeReweighted(), which is exact on chains and trees."
         )
-    return not _is_forest(task)
+    return not is_forest(task)
 
 
 def plan_sampling(task: Task) -> EliminationPlan | None:
@@ -203,7 +203,7 @@ def choose_entropy(
     return TreeReweighted() if latent and not graph.factors else Shearer()
 
 
-def _is_forest(task: Task) -> bool:
+def is_forest(task: Task) -> bool:
     """Say whether the task is known to have only nodes and edges, with no loop. A repeated edge is a loop."""
     if not task.is_pairwise or is_traced(task.edges):
         return False

@@ -198,9 +198,11 @@ def loss_with_info(
     return _infer("loss_with_info", Wanted.TABLES, Options(**locals()))
 
 
-def infer_nodes(*scores: Any, leniency: float = 1.0, **options: Any) -> Inference:
-    """Call `infer` for its nodes and its value. The result may lack the other tables."""
-    return _infer("infer", Wanted.NODES, with_defaults(infer, *scores, **options), leniency)[1]
+def infer_nodes(
+    *scores: Any, wanted: Wanted = Wanted.NODES, leniency: float = 1.0, **options: Any
+) -> Inference:
+    """Call `infer` for its nodes and its value, or what else is `wanted`. The result may lack the rest."""
+    return _infer("infer", wanted, with_defaults(infer, *scores, **options), leniency)[1]
 
 
 def _infer(name: str, wanted: Wanted, options: Options, leniency: float = 1.0) -> tuple[Array, Inference]:

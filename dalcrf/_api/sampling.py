@@ -1,4 +1,4 @@
-"""The distribution that scores define: samples, its k best labellings, and bounds on log Z."""
+"""Samples from raw scores, their k best labellings, and bounds on log Z."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,12 +32,13 @@ from dalcrf._data.pytree import Pytree, public
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import scores_of
 from dalcrf._elimination.plan import EliminationPlan
+from dalcrf._elimination.ranking import k_best_by_elimination
 from dalcrf._forests.host_chains import k_best_on_chain
 from dalcrf._forests.labellings import draw_on_forest, k_best
 from dalcrf._forests.schedule import Schedule, ordered_scores
 from dalcrf._messages.conditionals import gibbs, mean_field_bound
 from dalcrf._messages.engine import MessageEngine
-from dalcrf._method.entropies import Bethe, Exact, Gini, Shearer, TreeReweighted
+from dalcrf._method.entropies import Bethe, Exact, Shearer, TreeReweighted
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, bucket
 from dalcrf._runtime.driver import RUNNING, Status
@@ -53,11 +54,12 @@ class TopK(Pytree):
     """The best labellings, best first.
 
     Attributes:
-        labels: [k, nodes], with -1 for masked nodes, and in every row past the last labelling.
+        labels: [k, nodes], with -1 for masked nodes, and in every row past the last labelling. For
+            segments it is a tuple (labels, starts).
         scores: [k], with -inf past the last labelling.
     """
 
-    labels: Array
+    labels: Any
     scores: Array
 
 
@@ -98,10 +100,8 @@ def sample(
         [[1, 0]]
     """
     options = Options(**locals())
-    if key is None:
-        raise TypeError("key must be a JAX key, such as jax.random.key(0), not None.")
     count = as_count(num_samples, "num_samples", 0)
-    seed = as_seed(key)
+    seed = _given_seed(key)
     posed = pose(Checks(), as_scores(options), Exact()).judged()
     task = posed.task
     _require_room(task, count, 4 * task.num_labels, "num_samples")
@@ -112,17 +112,20 @@ def sample(
     backend = backend_for(posed, seed)
     plan = plan_sampling(task)
     if plan is None:
-        return backend.enter(_sample, *_forest("sample", backend, posed), seed, count=count)
+        return backend.enter(_sample, *_forest(backend, posed), seed, count=count)
     return backend.enter(_sample, posed, None, plan, seed, count=count)
 
 
 @public()
 @entry_point
-def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: Any = None) -> TopK:
-    """Find the k labellings of a forest with the highest scores, in time k times that of `decode`.
+def top_k(
+    node_scores: Any, edge_scores: Any, edges: Any, k: int, *, factors: Any = None, node_mask: Any = None
+) -> TopK:
+    """Find the k labellings with the highest scores, in time proportional to k.
 
-    It works under `jit` and `vmap`. There, loops and bad input give labels of -1 and scores of NaN, where
-    otherwise they raise. The scores have derivatives. The arguments are those of `infer`.
+    It is exact on any graph that `Exact` takes, and works under `jit` and `vmap`. There, bad input and loops
+    among traced edges give labels of -1 and scores of NaN. The scores have derivatives. The arguments are
+    those of `infer`.
 
     Example:
         >>> best = top_k([[1.0, 0.0], [0.0, 0.0]], [[0.0, 5.0], [3.0, 0.0]], [[0, 1]], 2)
@@ -131,23 +134,31 @@ def top_k(node_scores: Any, edge_scores: Any, edges: Any, k: int, *, node_mask: 
     """
     options = Options(**locals())
     count = as_count(k, "k", 1)
-    posed = pose(Checks(), as_scores(options), Gini()).judged()
+    posed = pose(Checks(), as_scores(options), Exact()).judged()
     _require_room(posed.task, count, 12, "k")
     backend = backend_for(posed)
-    return backend.enter(_top_k, *_forest("top_k", backend, posed), count=count)
+    plan = plan_sampling(posed.task)
+    if plan is None:
+        return backend.enter(_top_k, *_forest(backend, posed), count=count)
+    return backend.enter(_top_k, posed, None, plan, count=count)
 
 
-def _forest(name: str, backend: Backend, posed: Posed) -> tuple[Posed, Scores, Schedule]:
-    """Order the scores, and refuse loops."""
+def as_key(key: Any) -> Array:
+    """Check the key of a draw, and return one of the kind that `gumbel_noise` uses."""
+    return jax.random.wrap_key_data(_given_seed(key), impl="threefry2x32")
+
+
+def _given_seed(key: Any) -> Seed:
+    if key is None:
+        raise TypeError("key must be a JAX key, such as jax.random.key(0), not None.")
+    return as_seed(key)
+
+
+def _forest(backend: Backend, posed: Posed) -> tuple[Posed, Scores, Schedule]:
+    """Order the scores. A loop among traced edges makes the input invalid."""
     checks = Checks()
     scores, plan = backend.prepare(ordered_scores, constant(posed.task))
-    checks.refuse(
-        plan.parents() > 1,
-        lambda node: (
-            f"{name} is exact on chains and trees, and refuses loops, but node {node} lies on one. A "
-            "repeated edge is a loop too: add up its scores. For loops, use decode or infer."
-        ),
-    )
+    checks.refuse(plan.parents() > 1)
     return posed._replace(verdict=checks.verdict(posed.verdict)), scores, plan
 
 
@@ -209,7 +220,7 @@ def _gibbs(
 
         starts = _each_row(repaired, starts, task)
     starts = xp.pad(starts, [(0, 0), (0, len(timetable.root) - size)])
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    key = as_key(seed)
     labels = as_array(backend.call(gibbs, plan.potentials(task), timetable, starts, key, sweeps))[:, :size]
     return _shown(posed, labels, _each_row(task.score, labels, task) > FORBIDDEN)
 
@@ -218,31 +229,40 @@ def _noise(backend: Backend, task: Task, seed: Seed, count: int, nodes: int | No
     """Return Gumbel noise [samples, nodes, K]. By default both counts are rounded up, to share programs."""
     samples = np.arange(bucket(count) if backend.bucketed else count, dtype=np.int32)
     like = np.zeros((nodes or bucket(task.num_nodes), task.num_labels), task.dtype)
-    return as_array(backend.call(_gumbel, seed, samples, like))
+    return as_array(backend.call(gumbel_noise, seed, samples, like))
 
 
-def _gumbel(seed: Seed, samples: Tensor, like: Tensor) -> Tensor:
+def gumbel_noise(seed: Seed, samples: Tensor, like: Tensor) -> Tensor:
     """Return noise for each number in `samples`. Rows that are added at the end change no other."""
-    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    key = as_key(seed)
     noise = jax.vmap(
         lambda number: jax.random.gumbel(jax.random.fold_in(key, number), (like.size,), like.dtype)
     )(samples)
     return jax.lax.optimization_barrier(noise).reshape(len(samples), *like.shape)
 
 
-def _top_k(backend: Backend, posed: Posed, scores: Scores, plan: Schedule, *, count: int) -> TopK:
-    xp = backend.xp
-    task = posed.task
+def _k_best_on_forest(backend: Backend, task: Task, scores: Scores, plan: Schedule, count: int) -> Tensor:
     # Masked nodes and padding keep one label, so that they repeat no labelling.
     free = pad_rows(task.weight > 0, len(scores.nodes))[:, None] | (np.arange(task.num_labels) == 0)
-    nodes = xp.where(free, finite(scores.nodes), FORBIDDEN)
+    nodes = backend.xp.where(free, finite(scores.nodes), FORBIDDEN)
     if backend is HOST and is_short_chain(task, count):
         edges = task.groups[0]
         tables = cliques_first(np.where(edges.weight > 0, edges.scores.tables(), 0))
-        padded = k_best_on_chain(nodes[: task.num_nodes], tables, count)
+        return k_best_on_chain(nodes[: task.num_nodes], tables, count)
+    ranks = backend.xp.arange(count, dtype=np.int32)
+    return as_array(backend.call(k_best, plan, nodes, scores.pairs.finite(), ranks))
+
+
+def _top_k(
+    backend: Backend, posed: Posed, scores: Any, plan: Schedule | EliminationPlan, *, count: int
+) -> TopK:
+    """List the best exactly: by elimination, or on a forest from its ordered `scores`."""
+    xp = backend.xp
+    task = posed.task
+    if isinstance(plan, EliminationPlan):
+        padded = k_best_by_elimination(backend, plan, scores_of(backend, constant(task)), count)
     else:
-        ranks = xp.arange(count, dtype=np.int32)
-        padded = as_array(backend.call(k_best, plan, nodes, scores.pairs.finite(), ranks))
+        padded = _k_best_on_forest(backend, task, scores, plan, count)
     labels = padded[:, : task.num_nodes]
     totals = task.score(labels.clip(0))
     totals = xp.where(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dalcrf._data.arrays import FORBIDDEN, Namespace, Tensor, constant
+from dalcrf._data.arrays import FORBIDDEN, Namespace, Tensor, constant, namespace
 
 MEMBERS = -1
 """The node that stands for the members of a batch, and also its size in a shape."""
@@ -22,6 +22,7 @@ _PARTNERS = 24  # A table is added to one of so many of the smallest in its buck
 _SMALLEST_MATRICES = 512  # With fewer multiplications, a matrix product costs more to call than it saves.
 
 Scope = tuple[int, ...]
+AddUp = Callable[[Tensor, Scope], Tensor]
 
 _PIECE = 1 << 16  # NumPy adds the operands in pieces of so many entries, which stay in the cache.
 _TINY = 1e-280  # Underflow takes nothing that matters from a sum above this.
@@ -185,13 +186,27 @@ def marginalise(xp: Namespace, step: Step, small: Tensor, large: Tensor, margina
     return _in_pieces(xp, piece, [small.shape, large.shape], small, large, marginal)
 
 
-def sum_to_operands(step: Step, table: Tensor) -> list[Tensor]:
+def _sum(table: Tensor, axes: Scope) -> Tensor:
+    return table.sum(axes, keepdims=True)
+
+
+def sum_to_operands(step: Step, table: Tensor, add_up: AddUp = _sum) -> list[Tensor]:
     """Sum a table of four axes over those that each of a step's operands lacks."""
     sums = []
     for operand in step.operands:
         axes = tuple(axis for axis, length in enumerate(operand.shape) if length == 1 != table.shape[axis])
-        sums.append(table.sum(axes, keepdims=True) if axes else table)
+        sums.append(add_up(table, axes) if axes else table)
     return sums
+
+
+def log_total(table: Tensor, axes: Scope, *, maximum: bool) -> Tensor:
+    """Return log Σ exp over some axes, or the maximum. The axes stay, with length 1."""
+    xp = namespace(table)
+    peak = constant(table).max(axes, keepdims=True, initial=FORBIDDEN)
+    if maximum:
+        return peak
+    total = xp.exp(table - peak).sum(axes, keepdims=True)
+    return peak + xp.log(xp.where(total > 0, total, 1))
 
 
 def _softmax(xp: Namespace, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:

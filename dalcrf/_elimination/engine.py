@@ -8,7 +8,7 @@ import numpy as np
 from dalcrf._data.arrays import FORBIDDEN, Labels, Tensor, as_array, cliques_first, possibly, scale
 from dalcrf._data.pytree import static
 from dalcrf._data.segments import sum_by
-from dalcrf._elimination.passes import log_partition, marginals
+from dalcrf._elimination.passes import log_marginals, log_partition, marginals
 from dalcrf._elimination.plan import EliminationPlan, plan_elimination
 from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._method.roundoff import accurate_sum
@@ -50,7 +50,7 @@ class ExactEngine(Engine):
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         xp = backend.xp
         scores = scores_of(backend, task)
-        solve = log_partition if request.wanted is Wanted.VALUE else marginals
+        solve = {Wanted.VALUE: log_partition, Wanted.LOGARITHMS: log_marginals}.get(request.wanted, marginals)
         work = self.plan.work()
         if backend is HOST and sum(work) > _WORTH_A_DEVICE * len(work) and runs_on_accelerator():
             values, tables = jax.tree.map(as_array, backend.call(solve, self.plan, scores))

@@ -14,7 +14,16 @@ import numpy as np
 
 from dalcrf._data.arrays import FORBIDDEN, Namespace, PerClique, Tensor, constant, namespace
 from dalcrf._data.segments import sum_by
-from dalcrf._elimination.contraction import MEMBERS, Scope, Tree, eliminate, marginalise, sum_to_operands
+from dalcrf._elimination.contraction import (
+    MEMBERS,
+    AddUp,
+    Scope,
+    Tree,
+    eliminate,
+    log_total,
+    marginalise,
+    sum_to_operands,
+)
 from dalcrf._elimination.plan import EliminationPlan, PieceBatch
 from dalcrf._runtime.host import is_shown
 
@@ -43,6 +52,21 @@ def marginals(plan: EliminationPlan, scores: list[Tensor]) -> tuple[PerClique, l
         flat += sum_by(plan.folded[0], flat[plan.folded[1]], len(flat))
     groups = zip(xp.split(flat, ends[:-1]), scores, strict=True)
     return values, [entries.reshape(tables.shape) for entries, tables in groups]
+
+
+def log_marginals(
+    plan: EliminationPlan, scores: list[Tensor], *, maximum: bool = False
+) -> tuple[PerClique, list[Tensor]]:
+    """Return each piece's log Z, and the logarithms of the nodes' marginals, which never underflow.
+
+    With `maximum`, these are each piece's best score, and how far below it the best with each label lies.
+    """
+    xp = namespace(plan, scores)
+    way_back = partial(_downward, add_logs=partial(log_total, maximum=maximum))
+    values, leaves = _up_and_back(xp, plan, scores, way_back, passes=2, maximum=maximum)
+    flat = _scattered(xp, leaves, sum(tables.size for tables in scores), values.dtype)
+    logs = flat[: plan.allowed.size].reshape(plan.allowed.shape)
+    return values, [xp.where(plan.allowed & (logs > FORBIDDEN / 2), logs, -np.inf)]
 
 
 def draw(plan: EliminationPlan, scores: list[Tensor], noise: Tensor = None) -> tuple[PerClique, Tensor]:
@@ -123,14 +147,25 @@ def _upward(
     return xp.maximum(table + shift, FORBIDDEN), operands
 
 
-def _downward(xp: Namespace, batch: PieceBatch, operands: Operands, tick: Tick) -> tuple[Tensor, Tensor]:
-    """Return the positions of the leaves' entries and their marginals, both [entries, members]."""
+def _downward(
+    xp: Namespace, batch: PieceBatch, operands: Operands, tick: Tick, add_logs: AddUp | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the positions of the leaves' entries and their marginals, both [entries, members].
+
+    Given a function that adds up logarithms, the marginals are logarithms.
+    """
     tree = batch.tree
     members = batch.nodes.shape[1]
-    tables = {tree.steps[-1].result: xp.ones(members, operands[-1][1].dtype)}
+    certain = 1 if add_logs is None else 0
+    tables = {tree.steps[-1].result: xp.full(members, certain, operands[-1][1].dtype)}
     for step in reversed(tree.steps):
         marginal = tables.pop(step.result).reshape(1, *step.shape)
-        if step.node is None:
+        if add_logs is not None:
+            if step.node is not None:
+                joint = xp.add(*operands.pop())
+                marginal = marginal + (joint - add_logs(joint, (0,)))
+            pair = sum_to_operands(step, marginal, add_logs)
+        elif step.node is None:
             pair = sum_to_operands(step, marginal)
         else:
             small, large = operands.pop()

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from dalcrf._api.sampling import top_k
 from dalcrf._api.pair_arguments import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, most_likely
+from dalcrf._api.sampling import top_k
 from dalcrf._data.graph import Graph, batch, in_column_order
 from dalcrf._estimators.constraints import read_constraints
 from dalcrf._estimators.estimator import LENIENCY, chunks

@@ -15,12 +15,12 @@ from dalcrf._data.arrays import (
     pad_rows,
     scale,
 )
-from dalcrf._forests.schedule import Schedule, ordered_scores
-from dalcrf._forests.sum_product import Forest, forest_gradient, forest_value, sum_product
+from dalcrf._forests.schedule import FixedCount, Schedule, ordered_scores
+from dalcrf._forests.sum_product import Forest, forest_gradient, forest_value, log_marginals, sum_product
 from dalcrf._method.pair_scores import Tabled
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, require_tables
-from dalcrf._runtime.engine import Backend, Engine, Request, Solution, Wanted
+from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Solution, Wanted
 
 
 class ForestEngine(Engine):
@@ -32,6 +32,8 @@ class ForestEngine(Engine):
         _, plan = backend.prepare(ordered_scores, constant(task))
         if wanted is not Wanted.VALUE:
             require_tables(len(plan.edge), task.num_labels, task.dtype)
+        if wanted is Wanted.LOGARITHMS and backend is not HOST:
+            plan = plan.replace(chunks=FixedCount(plan.chunks))
         return ForestEngine(plan)
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
@@ -58,6 +60,8 @@ def _solve(
     ones = jnp.ones_like(weight)  # The marginals are the gradient of log Z with no weights.
     if request.wanted is Wanted.NODES:
         tables = [forest_gradient(forest, ones, beliefs)[0]]
+    elif request.wanted is Wanted.LOGARITHMS:
+        tables = [log_marginals(forest)]
     elif request.wanted is Wanted.TABLES:
         by_slot = jnp.broadcast_to(forest.pairs.tables(), (*forest.pairs.table, len(plan.edge)))
         nodes, pairs = forest_gradient(forest.replace(pairs=Tabled(by_slot)), ones, beliefs)

@@ -22,7 +22,8 @@ from dalcrf._method.pair_scores import PairScores
 Records: TypeAlias = tuple[Array, ...]
 Sent: TypeAlias = tuple[Tables, Records]
 """What the receivers of some messages get, [K, edges], and arrays to keep, with the edge axis last."""
-Send: TypeAlias = Callable[[Tables, Count], Sent]
+Send: TypeAlias = Callable[[Tables, tuple], Sent]
+"""Takes what a chunk's senders hold, and the chunk's part of the arrays that have a slot axis."""
 
 
 class Pass(NamedTuple):
@@ -120,37 +121,48 @@ def propagate(
         not live.
     """
 
-    def send_window(beliefs: Tables, first: Count) -> Sent:
-        flipped, *chunk = window((schedule.flipped, *slots), first, schedule.width)
-        return send(beliefs, upward if flipped is None else flipped != upward, *chunk)
+    def send_chunk(beliefs: Tables, chunk: tuple) -> Sent:
+        flipped, *others = chunk
+        return send(beliefs, upward if flipped is None else flipped != upward, *others)
 
     run = _along_lanes if schedule.lanes else _by_chunks
-    received, kept = run(schedule, jnp.asarray(scores), send_window, upward)
+    received, kept = run(schedule, jnp.asarray(scores), send_chunk, (schedule.flipped, *slots), upward)
     return received, tuple(jnp.where(schedule.live, array, 0) for array in kept)
 
 
-def _along_lanes(schedule: Schedule, scores: NodeRows, send: Send, upward: bool) -> tuple[NodeRows, Records]:
+def _along_lanes(
+    schedule: Schedule, scores: NodeRows, send: Send, slots: tuple, upward: bool
+) -> tuple[NodeRows, Records]:
     """What a chunk receives is what the next one sends, so nothing is looked up."""
     lanes = schedule.width
     labels = scores.shape[1]
     by_position = scores.reshape(lanes, -1, labels).transpose(1, 2, 0)
     steps = len(by_position) - 1
 
-    def step(received: Tables, turn: tuple[Tables, Mask, Count]) -> tuple[Tables, tuple[Tables, Records]]:
-        sender_scores, live, first = turn
-        message, keep = send(sender_scores + received, first)
+    arrays, structure = jax.tree.flatten(slots)
+
+    def by_step(array: Tensor) -> Tensor | None:
+        is_shared = array.shape[-1] == 1
+        return None if is_shared else jnp.moveaxis(array.reshape(*array.shape[:-1], steps, lanes), -2, 0)
+
+    def step(received: Tables, turn: tuple[Tables, Mask, list]) -> tuple[Tables, tuple[Tables, Records]]:
+        sender_scores, live, parts = turn
+        chunk = [array if part is None else part for array, part in zip(arrays, parts, strict=True)]
+        message, keep = send(sender_scores + received, jax.tree.unflatten(structure, chunk))
         message = jnp.where(live, message, 0)
         return message, (message, keep)
 
     senders = by_position[1:] if upward else by_position[:-1]
-    turns = senders, schedule.live.reshape(steps, lanes), schedule.starts[:steps]
+    turns = senders, schedule.live.reshape(steps, lanes), [*map(by_step, arrays)]
     messages, kept = lax.scan(step, jnp.zeros_like(senders[0]), turns, reverse=upward)[1]
     received = jnp.pad(messages, [(0, 1) if upward else (1, 0), (0, 0), (0, 0)])
     kept = tuple(jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], steps * lanes) for array in kept)
     return received.transpose(2, 0, 1).reshape(-1, labels), kept
 
 
-def _by_chunks(schedule: Schedule, scores: NodeRows, send: Send, upward: bool) -> tuple[NodeRows, Records]:
+def _by_chunks(
+    schedule: Schedule, scores: NodeRows, send: Send, slots: tuple, upward: bool
+) -> tuple[NodeRows, Records]:
     """Take any schedule a chunk at a time. With hubs, a row of `received` also holds what its sums lost."""
     width = schedule.width
     nodes, labels = scores.shape
@@ -178,7 +190,7 @@ def _by_chunks(schedule: Schedule, scores: NodeRows, send: Send, upward: bool) -
 
     def step(turn: Count, carry: tuple) -> tuple:
         received, kept, (first, wanted, beliefs, before) = carry
-        messages, keep = send(beliefs, first)
+        messages, keep = send(beliefs, window(slots, first, width))
         rows = jnp.where(wanted, window(receivers, first, width), nodes)
         terms = messages.T
         if schedule.hubs:
@@ -194,7 +206,7 @@ def _by_chunks(schedule: Schedule, scores: NodeRows, send: Send, upward: bool) -
     received = jnp.zeros_like(scores, shape=(nodes + 1, labels * (1 + schedule.hubs)))
     opening = opened(received, jnp.int32(0))
     first, _, beliefs, _ = opening
-    keep = jax.eval_shape(send, beliefs, first)[1]
+    keep = jax.eval_shape(send, beliefs, window(slots, first, width))[1]
     kept = tuple(jnp.zeros_like(beliefs, chunk.dtype, (*chunk.shape[:-1], len(senders))) for chunk in keep)
     received, kept, _ = lax.fori_loop(np.int32(0), schedule.chunks, step, (received, kept, opening))
     return total(received[:-1]), kept

@@ -3,6 +3,7 @@
 An edge's slot is its position in that sorted list. Concrete edges are sorted on the host, in NumPy.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,6 +25,11 @@ _SHARED_WIDTHS = 8, 128
 _TRACED_WIDTH = 16
 _OVERHEAD = 24  # A chunk costs as much as this many edges, before its own.
 _MANY_LABELS = 100
+
+
+@jax.tree_util.register_static
+class FixedCount(int):
+    """A number that JAX compiles in, so that a loop of so many turns has a reverse derivative."""
 
 
 class Schedule(Pytree):

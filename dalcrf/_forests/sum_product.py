@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dalcrf._data.arrays import NodeRows, PerClique, Scalar, Tables, constant
+from dalcrf._data.arrays import FORBIDDEN, NodeRows, PerClique, Scalar, Tables, constant
 from dalcrf._data.pytree import Pytree
-from dalcrf._forests.passes import sweep
+from dalcrf._forests.passes import Pass, sweep
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule
 from dalcrf._kernels.maxima import log_sum_exp, top
 from dalcrf._method.pair_scores import PairScores
@@ -56,14 +56,28 @@ class Beliefs(NamedTuple):
     values: PerClique
 
 
-def sum_product(forest: Forest) -> Beliefs:
-    """Pass messages up and then down."""
+def _both_ways(forest: Forest) -> tuple[Pass, Pass, Tables]:
+    """Pass messages up and then down. Also return [K, nodes], each node's scores with all its messages."""
     plan = forest.schedule
     up = sweep(plan, forest.nodes, forest.pairs, upward=True, soft=True)
     below = forest.nodes + up.received
     down = sweep(plan, below, forest.pairs, upward=False, opposite=up.messages, soft=True)
+    return up, down, (below + down.received).T
 
-    totals = (below + down.received).T
+
+def log_marginals(forest: Forest) -> NodeRows:
+    """Return the logarithms of the marginals. Their derivative is that of the passes themselves.
+
+    Reverse mode needs a schedule in lanes, or one with a `FixedCount` of chunks.
+    """
+    totals = _both_ways(forest)[2]
+    return jnp.where(totals > FORBIDDEN / 2, totals - log_sum_exp(totals), -np.inf).T
+
+
+def sum_product(forest: Forest) -> Beliefs:
+    """Find the marginals, and each node's share of log Z."""
+    plan = forest.schedule
+    up, down, totals = _both_ways(forest)
     peaks = top(totals)
     factors = jnp.exp(totals - peaks)
     mass = factors.sum(0) + 1e-30

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from dalcrf._data.arrays import FORBIDDEN, EdgeTables, PerClique, Tables, constant
 from dalcrf._kernels.fusion import WORTH_A_FENCE, apart, materialised, out_of_place, unfused
-from dalcrf._kernels.platforms import by_platform
+from dalcrf._kernels.platforms import by_platform, if_any
 from dalcrf._kernels.tables import largest, largest_along, positive, scaled, sums, total, totals
 
 _UNROLLED = 32  # A sum of at most so many rows is written out, which XLA vectorises best.
@@ -116,7 +116,7 @@ def log_sum_product(vectors: Tables, tables: EdgeTables) -> Tables:
         return jnp.maximum(peaks + jnp.log(jnp.maximum(mass, _SAFE)), FORBIDDEN)
 
     careful = functools.partial(jax.checkpoint(in_logarithms), vectors, tables)
-    return by_platform(lambda: lax.cond(safe, quick, careful), careful)
+    return by_platform(lambda: if_any(~safe, careful, quick), careful)
 
 
 def potts_product(vectors: Tables, equal: PerClique, unequal: PerClique, *, soft: bool) -> Tables:

@@ -5,12 +5,13 @@ makes the host wait at each conditional, and at each turn of a loop of unknown l
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
-from jax import lax
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
-from dalcrf._data.arrays import Tree
+from dalcrf._data.arrays import Flag, Tree, is_traced
 from dalcrf._data.environment import current_device
 
 _CPU = "cpu"  # Tests name another, and so run an accelerator's code.
@@ -38,6 +39,27 @@ _traced: list[str] = []
 def by_platform(on_cpu: Callable[[], Tree], on_accelerator: Callable[[], Tree]) -> Tree:
     """Trace both, and keep the one for the device that the program is compiled for."""
     return lax.platform_dependent(**{_CPU: on_cpu}, default=on_accelerator)
+
+
+@custom_vmap
+def any_member(flag: Array) -> Array:
+    """Return the flag, or under `vmap` whether it is true for any member of the batch."""
+    return flag
+
+
+@any_member.def_vmap
+def _any_member_batched(size: int, batched: Sequence[bool], flags: Array) -> tuple[Array, bool]:
+    return any_member(flags.any()), False
+
+
+def if_any(flag: Flag, general: Callable[[], Tree], quick: Callable[[], Tree]) -> Tree:
+    """Take the `general` branch if the flag is true. It must also be right where the `quick` one is.
+
+    Under `vmap`, `lax.cond` would run both branches. Here all members of the batch take the same one.
+    """
+    if not is_traced(flag):
+        return general() if flag else quick()
+    return lax.cond(any_member(flag), general, quick)
 
 
 def runs_on_accelerator() -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dalcrf._api.pair_arguments import Potts
+from dalcrf._api.pair_arguments import Pairs, Potts
 from dalcrf._api.predict import model_scores
 from dalcrf._data.arrays import (
     EdgeList,
@@ -172,6 +172,34 @@ class Batch:
         if allowed is not None:
             scores = namespace(scores).where(allowed, scores, -np.inf)
         self.edge_scores = Potts(scores[..., 0, 0]) if potts else scores
+
+    def take_edge_scores(self, scores: Any, allowed: np.ndarray | None) -> None:
+        """Take the caller's `edge_scores`. `allowed` is [K, K], the pairs that any edge may have."""
+        if self.edge_data:
+            raise ValueError(
+                "edge_scores takes the place of the kernel, so it cannot go with edge_features, edge_types "
+                "or contrast."
+            )
+        if isinstance(scores, Pairs):
+            if allowed is not None:
+                raise ValueError(
+                    "One of dalcrf.pairs cannot go with constraints. Pass tables as edge_scores, or put -inf "
+                    "in the table of Scaled."
+                )
+            if np.ndim(scores.weight):
+                scores = scores.replace(weight=self.per_edge(scores.weight, "The weight of edge_scores"))
+            self.edge_scores = scores
+            return
+        tables = as_signed(stacked(scores, "edge_scores"), "edge_scores")
+        labels = self.logits.shape[1]
+        if tables.shape[-2:] != (labels, labels):
+            raise ValueError(
+                f"edge_scores has shape {list(tables.shape)}, but must be one of dalcrf.pairs, or tables "
+                f"that end in [{labels}, {labels}]."
+            )
+        if tables.ndim > 2:
+            tables = self.per_edge(tables, "edge_scores", trailing=2)
+        self.edge_scores = tables if allowed is None else namespace(tables).where(allowed, tables, -np.inf)
 
     def _require_chains(self) -> None:
         if not self.is_chains:

@@ -12,8 +12,10 @@ from jax import Array, lax
 from dalcrf._api.checks import Checks
 from dalcrf._api.infer import Inference
 from dalcrf._api.pair_arguments import Pairs, as_pair_scores
-from dalcrf._data.arrays import Tensor, as_array, finite, is_traced, max_normalised_rows, nan_unless
+from dalcrf._data.arrays import Tensor, as_array, finite, is_traced, max_normalised_rows, nan_unless, surely
 from dalcrf._data.factors import Fixed, Table
+from dalcrf._distributions.batches import edge_places
+from dalcrf._distributions.graphs import Distribution
 from dalcrf._layer.padded import Batch, flat, permuted
 from dalcrf._runtime.driver import Status
 from dalcrf._runtime.engine import HOST, backend_for
@@ -42,11 +44,38 @@ def solve(function: Callable, batch: Batch, *, by_example: bool = False) -> tupl
     if result is None or batch.source is None:
         return loss, result
     # With `skip_masked`, the nodes and the edges go back to their positions.
-    target = batch.source.argsort(axis=1)
-    # No edge leads into the first live position, so it takes the masked edge into the chain's start.
-    into = (target + (target == 0) * target[:, :1])[:, 1:] - 1
-    tables = {"nodes": permuted(result.nodes, target), "edges": permuted(vars(result)["edges"], into)}
+    tables = {
+        "nodes": permuted(result.nodes, batch.source.argsort(axis=1)),
+        "edges": permuted(vars(result)["edges"], edge_places(batch.source)),
+    }
     return loss, result.replace(**jax.device_put(tables))
+
+
+def as_distribution(batch: Batch) -> Distribution:
+    """Return the examples as the members of a distribution, which answers in the shape of the logits."""
+    examples, nodes = batch.live.shape
+    leading = (examples,) if len(batch.shape) > 1 else ()
+
+    def by_example(rows: Tensor, count: int) -> Tensor:
+        return rows.reshape(*leading, count, *rows.shape[1:])
+
+    pairs = batch.edge_scores
+    edges = batch.edges.shape[1]
+    if isinstance(pairs, Pairs) and np.ndim(pairs.weight):
+        pairs = pairs.replace(weight=by_example(pairs.weight, edges))
+    elif not isinstance(pairs, Pairs) and pairs.ndim == 3:
+        pairs = by_example(pairs, edges)
+    options = dict(batch.options)
+    distribution = Distribution(
+        by_example(batch.logits, nodes),
+        pairs,
+        batch.edges[0] if len(batch.edges) == 1 else batch.edges,
+        node_mask=None if surely(batch.live.all()) else by_example(batch.live.ravel(), nodes),
+        approximation=options.pop("entropy"),
+        **options,
+    )
+    source = None if batch.source is None else by_example(batch.source.ravel(), nodes)
+    return distribution.replace(_source=source, _shape=batch.shape[len(leading) :])
 
 
 def together(function: Callable, batch: Batch) -> Any:

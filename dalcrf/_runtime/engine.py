@@ -154,6 +154,7 @@ class Wanted(enum.Enum):
     VALUE = enum.auto()
     NODES = enum.auto()
     TABLES = enum.auto()
+    LOGARITHMS = enum.auto()  # Those of the nodes' marginals, in their place. Only exact engines have them.
 
 
 class Request(Pytree):

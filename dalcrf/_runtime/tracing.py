@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from jax.interpreters import ad, batching, mlir
 
 from dalcrf._data.arrays import Flag, Tree, is_traced
-from dalcrf._kernels.platforms import by_platform
+from dalcrf._kernels.platforms import any_member, by_platform
 
 
 def repeat(going: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree) -> Tree:
@@ -24,17 +24,7 @@ def repeat(going: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: T
     Here the loop runs until all members of the batch are done, and counters stay shared. The body must use
     `freeze` on whatever a finished member should keep.
     """
-    return lax.while_loop(lambda carry: _any_member(going(carry)), body, carry)
-
-
-@custom_vmap
-def _any_member(flag: Array) -> Array:
-    return flag
-
-
-@_any_member.def_vmap
-def _any_member_batched(size: int, batched: Sequence[bool], flags: Array) -> tuple[Array, bool]:
-    return _any_member(flags.any()), False
+    return lax.while_loop(lambda carry: any_member(going(carry)), body, carry)
 
 
 @custom_vmap

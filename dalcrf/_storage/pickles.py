@@ -10,6 +10,7 @@ PARTS = {
     "Blocks": "dalcrf._planning.blocks",
     "FitCertificate": "dalcrf._estimators.certificate",
     "GridGraph": "dalcrf._images.graphs",
+    "KnownArray": "dalcrf._distributions.batches",
     "Layout": "dalcrf._planning.blocks",
     "Overflow": "dalcrf._data.sparse",
     "RegionGraph": "dalcrf._images.graphs",

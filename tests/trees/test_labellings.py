@@ -58,10 +58,9 @@ def test_samples_have_the_frequencies_of_the_model():
         assert (traced_sample(*problem) == drawn).mean() > 0.999
 
 
-def test_loops_are_refused_by_top_k_and_among_traced_edges():
+def test_loops_are_refused_among_traced_edges():
     problem = np.zeros((5, 3), "f4"), np.zeros((4, 3, 3), "f4"), TRIANGLE, np.ones(5, bool)
-    with pytest.raises(ValueError, match="refuses loops, but node 2 lies on one"):
-        top_k(*problem)
+    assert (top_k(*problem).scores == 0).all()
     best = traced_top_k(*problem)
     assert (traced_sample(*problem) == -1).all() and (best.labels == -1).all() and np.isnan(best.scores).all()
     assert (top_k(*problem[:3], np.arange(5) > 0).scores == 0).all()

@@ -1,0 +1,1 @@
+"""The CRF as a distribution: on a graph, and over segments."""
