@@ -240,7 +240,9 @@ class CRF(nnx.Module):
         _, result = solve(lambda *scores, **options: (None, function(*scores, **options)), batch)
         return jax.device_put(
             as_array(result.nodes).reshape(*batch.shape, self.num_labels)
-        ), result @ entry_point
+        ), result
+
+    @entry_point
 
     def _decode(self, logits: Any, options: dict) -> tuple[Array, Decoding]:
         batch = _restricted(self._batch(logits, options, "known", "init"))

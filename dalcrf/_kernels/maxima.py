@@ -82,7 +82,7 @@ def unless_forbidden(peaks: PerClique) -> PerClique:
 def log_sum_exp(scores: Array) -> Array:
     """Return log Σ exp along the first axis, no lower than `FORBIDDEN`."""
     best = top(scores)
-    return best + jnp.log(sums((_exp(scores - best),), 0)[0] + _SAFE)
+    return best + _log(sums((_exp(scores - best),), 0)[0] + _SAFE)
 
 
 def max_product(vectors: Tables, tables: EdgeTables) -> Tables:
@@ -113,7 +113,7 @@ def log_sum_product(vectors: Tables, tables: EdgeTables) -> Tables:
     safe = ((mass > _SAFE) | (peaks <= FORBIDDEN)).all()
 
     def quick() -> Tables:
-        return jnp.maximum(peaks + jnp.log(jnp.maximum(mass, _SAFE)), FORBIDDEN)
+        return jnp.maximum(peaks + _log(jnp.maximum(mass, _SAFE)), FORBIDDEN)
 
     careful = functools.partial(jax.checkpoint(in_logarithms), vectors, tables)
     return by_platform(lambda: if_any(~safe, careful, quick), careful)
@@ -135,7 +135,7 @@ def potts_product(vectors: Tables, equal: PerClique, unequal: PerClique, *, soft
     highest, rest = sums((jnp.where(alone, terms, 0), jnp.where(alone, 0, terms)), 0)
     others = jnp.where(alone, rest, highest + (rest - terms) * materialised(_exp(second - first)))
     best = constant(best)
-    return best + jnp.log(_exp(stay - best) + others * _exp(move - best) + _SAFE)
+    return best + _log(_exp(stay - best) + others * _exp(move - best) + _SAFE)
 
 
 def potts_max_message(vectors: Tables, equal: PerClique, unequal: PerClique) -> tuple[Tables, PerClique]:
@@ -192,6 +192,21 @@ def _shifts(vectors: Array, most: int) -> Callable[[int], Array]:
 
 def _exp(scores: Array) -> Array:
     return jnp.exp(jnp.maximum(scores, _NEGLIGIBLE))
+
+
+@jax.custom_jvp
+def _log(mass: Array) -> Array:
+    """Return the logarithm. JAX's second derivative of it forms 1 / mass², which a tiny mass overflows."""
+    return jnp.log(mass)
+
+
+@jax.custom_jvp
+def _reciprocal(mass: Array) -> Array:
+    return 1 / mass
+
+
+_log.defjvps(lambda tangent, _, mass: tangent * _reciprocal(mass))
+_reciprocal.defjvps(lambda tangent, reciprocal, _: -(tangent * reciprocal) * reciprocal)
 
 
 def _top_two(vectors: Tables) -> tuple[PerClique, PerClique]:
