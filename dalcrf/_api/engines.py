@@ -1,6 +1,7 @@
 """Which engine or learner answers, and which entropy a user gets who names none.
 
-The choices follow from shapes and from the platform. Only the choice of an entropy changes the answer.
+The choices follow from the graph and from the platform. That of a learner also reads the features: whether all
+edges have the same, and whether dense ones are large. Only the choice of an entropy changes the answer.
 """
 
 from collections.abc import Sequence
@@ -36,8 +37,6 @@ from dalcrf._idal.slots import given_store
 from dalcrf._idal.solver import IDAL, BlockIDAL
 from dalcrf._kernels.platforms import runs_on_accelerator
 from dalcrf._learning.learners import LBFGSLearner, SDCALearner
-from dalcrf._learning.oracles import EVALUATIONS
-from dalcrf._learning.packing import lie_in_chains
 from dalcrf._messages.engine import KINDS, MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Gini, Shannon, Shearer, TreeReweighted, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
@@ -53,24 +52,15 @@ _LARGE_FEATURE = 30.0  # A dense feature whose root mean square is above this sl
 
 _FEW_TO_COMPILE = 1 << 24  # On chains with fewer entries in all, NumPy ends before any compiling would.
 
-# A fit finds the marginals some fifty times, and a prediction once. So a prediction can afford a wider graph.
+_EVALUATIONS = 50  # About how often a fit needs the marginals.
+
+# A prediction finds the marginals only once, so it can afford a wider graph than a fit.
 _ENTRIES_TO_PREDICT = 2**28
 
 
-def choose_engine(
-    backend: Backend, task: Task, slots: Any = None, solver: IDAL | UserSolver = IDAL()
-) -> Engine:
+def choose_engine(backend: Backend, task: Task, slots: Any) -> Engine:
     """Choose what infers, and refuse the options that the choice cannot take."""
-    cliques = _clique_engine(task, solver, slots)
-    # Messages solve all entropies that are made of Shannon's, but a known forest needs only two passes.
-    takes_messages = type(task.entropy) in KINDS and task.counts is None
-    if takes_messages and (isinstance(task.entropy, Shannon) or not _is_forest(task)):
-        return MessageEngine()
-    if not isinstance(task.entropy, WholeGraphEntropy):
-        return cliques
-    if _needs_elimination(task) or (backend is HOST and is_small(task)):
-        return ExactEngine()
-    return ForestEngine()
+    return _engine(backend, task, _clique_engine(task, IDAL(), slots))
 
 
 def choose_learner(
@@ -100,23 +90,33 @@ def choose_learner(
             )
         return cliques
     on_one_host = placement.backend is HOST and placement.mesh is None
-    eliminates = _needs_elimination(task)
-    on_chains = (
-        on_one_host and whole_graph and not eliminates and lie_in_chains(task) and are_alike(task.groups[0])
-    )
-    if allowed is not None or (on_one_host and (eliminates or _suits_lbfgs(task, on_chains))):
-        engine = choose_engine(HOST, task, solver=solver)
-        if isinstance(engine, ExactEngine):
-            engine = ExactEngine(evaluations=EVALUATIONS)
-        elif isinstance(engine, CliqueEngine):
-            engine = engine.replace(may_use_slots=False)
-        return LBFGSLearner(engine, tolerance, allowed)
+    in_chains = whole_graph and not placement.largest(not _lie_in_chains(task))
+    if not in_chains and _needs_elimination(task):
+        engine = ExactEngine(evaluations=_EVALUATIONS)
+        if on_one_host or allowed is not None:
+            return LBFGSLearner(engine, tolerance, allowed)
+        return SDCALearner(solver, engine)
+    numpy_can_sum = on_one_host and in_chains and are_alike(task.groups[0])
+    if allowed is not None or (on_one_host and _suits_lbfgs(task, numpy_can_sum)):
+        whole_tables = CliqueEngine(BlockIDAL(solver), may_use_slots=False)
+        return LBFGSLearner(None if numpy_can_sum else _engine(HOST, task, whole_tables), tolerance, allowed)
     if not whole_graph:
         return cliques
-    in_numpy = on_chains and (task.num_entries < _FEW_TO_COMPILE or not runs_on_accelerator())
-    return SDCALearner(
-        proximal=solver.proximal, blocks=solver.blocks, eliminates=eliminates, in_numpy=in_numpy
-    )
+    in_numpy = numpy_can_sum and (task.num_entries < _FEW_TO_COMPILE or not runs_on_accelerator())
+    return SDCALearner(solver, in_chains=in_chains, in_numpy=in_numpy)
+
+
+def _engine(backend: Backend, task: Task, cliques: CliqueEngine) -> Engine:
+    """Choose the engine of a task's entropy, which is `cliques` if no other takes it."""
+    # Messages solve all entropies that are made of Shannon's, but a known forest needs only two passes.
+    takes_messages = type(task.entropy) in KINDS and task.counts is None
+    if takes_messages and (isinstance(task.entropy, Shannon) or not _is_forest(task)):
+        return MessageEngine()
+    if not isinstance(task.entropy, WholeGraphEntropy):
+        return cliques
+    if _needs_elimination(task) or (backend is HOST and is_small(task)):
+        return ExactEngine()
+    return ForestEngine()
 
 
 def _clique_engine(task: Task, solver: IDAL | UserSolver, slots: Any) -> CliqueEngine:
@@ -207,10 +207,18 @@ def _is_forest(task: Task) -> bool:
     """Say whether the task is known to have only nodes and edges, with no loop. A repeated edge is a loop."""
     if not task.is_pairwise or is_traced(task.edges):
         return False
-    first, second = task.edges.T
-    if (first < second).all() and (second[1:] > second[:-1]).all():  # As in chains.
-        return True
-    return not with_loops([live_edges(task.edges, possibly(task.weight > 0))], task.num_nodes).any()
+    return (
+        _lie_in_chains(task)
+        or not with_loops([live_edges(task.edges, possibly(task.weight > 0))], task.num_nodes).any()
+    )
+
+
+def _lie_in_chains(task: Task) -> bool:
+    """Say whether the task is known to have only nodes and edges, and each edge joins a node to the next."""
+    if not task.is_pairwise or is_traced(task.edges):
+        return False
+    first, second = task.edges[task.rows_within(possibly(task.weight > 0))[1]].T
+    return bool(len(first) and (second == first + 1).all() and np.bincount(first).max() == 1)
 
 
 def scopes_of(edges: EdgeList, factors: Sequence[Fixed], mask: Mask) -> list[Scopes] | None:

@@ -35,6 +35,7 @@ from dalcrf._elimination.engine import is_small, scores_of
 from dalcrf._elimination.passes import draw
 from dalcrf._elimination.pieces import find_loops
 from dalcrf._elimination.plan import plan_elimination
+from dalcrf._forests.host_chains import best_on_chains
 from dalcrf._forests.passes import best_labels
 from dalcrf._forests.schedule import Schedule, ordered_scores, schedule
 from dalcrf._method.roundoff import accurate_sum
@@ -42,6 +43,9 @@ from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task
 from dalcrf._runtime.driver import Status
 from dalcrf._runtime.engine import HOST, Backend, Request
+
+# NumPy decodes chains with one table before XLA would have compiled, up to so many entries and this length.
+_FEW_ENTRIES, _LONGEST_CHAIN = 5e7, 1000
 
 
 class Plan(NamedTuple):
@@ -96,8 +100,7 @@ class Verdict(NamedTuple):
 
 def make_plan(backend: Backend, task: Task) -> Plan:
     """Order a max-normalised task. Images are recognised by their edges, if those are concrete."""
-    per_edge = [array[..., 0].size for array in jax.tree.leaves(task.groups[0].scores) if array.shape[-1] > 1]
-    entries = max([task.num_labels, *per_edge])
+    entries = max([task.num_labels, *_entries_per_edge(task)])
     places = None if is_traced(task.edges) else diagonals(task.edges, task.num_nodes, entries)
     if places is None:
         scores, order = ordered_scores(backend, task)
@@ -252,12 +255,29 @@ def _with_factors(task: Task) -> Mask:
 
 
 def _on_trees(backend: Backend, task: Task, plan: Plan, looped: Mask) -> Labels:
-    """Return labels that are the best on every component with no loop."""
+    """Return labels that are the best on every component with no loop. NumPy finds them if that is quick."""
     scores = plan.scores
-    if plan.schedule is None or not possibly(scores.live & ~looped[scores.ends[:, 0]]).any():
-        return scores.nodes.argmax(1).astype(np.int32)
-    if backend is HOST and is_small(task):
-        trees = task.replace(cliques=task.cliques[:2]).with_weight(task.weight * ~looped[: task.num_nodes])
-        _, [labels] = draw(plan_elimination(trees), scores_of(HOST, trees))
-        return np.where(looped, scores.nodes.argmax(1), pad_rows(labels, len(looped))).astype(np.int32)
+    in_trees = scores.live & ~looped[scores.ends[:, 0]]
+    labels = scores.nodes.argmax(1).astype(np.int32)
+    if plan.schedule is None or not possibly(in_trees).any():
+        return labels
+    if backend is HOST:
+        first, second = ends = scores.ends[in_trees].T
+        count = task.num_nodes
+        is_quick = task.num_entries <= _FEW_ENTRIES and plan.schedule.level.max() < _LONGEST_CHAIN
+        if is_quick and (second == first + 1).all() and not _entries_per_edge(task):
+            lengths = np.diff(np.delete(np.arange(count + 1), second))
+            labels[:count] = best_on_chains(task.node_scores, scores.pairs.tables()[..., 0], lengths)
+            return labels
+        if len(first) <= SMALL:  # So cutting the trees out costs little.
+            joined = np.isin(np.arange(count), ends)
+            trees = task.replace(cliques=task.cliques[:2], counts=None).part(joined)
+            if is_small(trees):
+                labels[:count][joined] = draw(plan_elimination(trees), scores_of(HOST, trees))[1][0]
+                return labels
     return as_array(backend.call(best_labels, plan.schedule, scores.nodes, scores.pairs))
+
+def _entries_per_edge(task: Task) -> list[int]:
+    """Count an edge's entries in each array of scores that the edges do not share."""
+    return [array[..., 0].size for array in jax.tree.leaves(task.groups[0].scores) if array.shape[-1] > 1]
+

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from functools import partial
 from typing import Self
 
 import jax
@@ -11,12 +10,12 @@ from jax import Array
 
 from dalcrf._data.arrays import Count, Mask, Scalar, Weights, as_array, constant
 from dalcrf._data.pytree import static
-from dalcrf._elimination.engine import ExactEngine
+from dalcrf._idal.solver import IDAL
 from dalcrf._learning.blocks import ExampleProblem, host_blocks, stacked_blocks
 from dalcrf._learning.derivative import at_optimum
 from dalcrf._learning.lbfgs import LBFGS, LBFGSState, model_weights, pairs_to_keep, start_lbfgs
 from dalcrf._learning.likelihood import Likelihood
-from dalcrf._learning.oracles import EVALUATIONS, EngineOracle, LoopOracle
+from dalcrf._learning.oracles import EngineOracle, LoopOracle
 from dalcrf._learning.packing import Packing, in_one_block, pack
 from dalcrf._learning.sdca import ExampleSDCA, SDCAState, start_sdca
 from dalcrf._planning.blocks import Snapshot
@@ -34,30 +33,30 @@ class SDCALearner(Learner):
     """Learns by SDCA on blocks of examples, on any device and in a trace.
 
     Attributes:
-        proximal: The first σ.
-        blocks: The most blocks to cut the examples into.
-        eliminates: Whether the oracle is elimination, whose plan covers all examples as one block.
-        in_numpy: Whether the examples are chains with one table, on which NumPy is quicker than XLA.
+        settings: The user's.
+        engine: If given, it is the oracle, and its plan covers all examples as one block.
+        in_chains: Whether the examples of every process are chains.
+        in_numpy: Whether those are learned in NumPy, which needs them to have one table.
     """
 
-    proximal: Scalar | None
-    blocks: int | None = static()
-    eliminates: bool = static()
-    in_numpy: bool = static()
+    settings: IDAL
+    engine: Engine | None = None
+    in_chains: bool = static(default=False)
+    in_numpy: bool = static(default=False)
     packing: Packing = None  # type: ignore[assignment]
 
     def plan_fit(self, task: Task, placement: Placement, warm: Snapshot | None, copies: int) -> Self:
-        if self.eliminates and placement.mesh is not None:
+        if self.engine is None:
+            blocks = self.settings.blocks
+            packing = placement.backend.prepare(
+                lambda _, task: pack(task, placement, blocks, self.in_chains, self.in_numpy), constant(task)
+            )
+        elif placement.mesh is None:
+            packing = in_one_block(task, EngineOracle.of(self.engine, TRACE, constant(task)))
+        else:
             raise ValueError(
                 "Exact on a graph with loops is not learned on a mesh. There, use TreeReweighted()."
             )
-        if self.eliminates:
-            packing = in_one_block(
-                task, EngineOracle.of(ExactEngine(evaluations=EVALUATIONS), TRACE, constant(task))
-            )
-        else:
-            cut = partial(pack, placement=placement, blocks=self.blocks, in_numpy=self.in_numpy)
-            packing = placement.backend.prepare(cut, constant(task))
         labels = task.num_labels
         numbers = 5 * copies * task.num_nodes * labels + 12 * task.num_weights
         numbers += sum(len(group) * (3 * group.width + 32) for group in task.cliques)
@@ -70,7 +69,7 @@ class SDCALearner(Learner):
         return self.replace(packing=packing)
 
     def start(self, task: Task, placement: Placement, warm: Snapshot | None) -> Start:
-        solver = ExampleSDCA(self.proximal)
+        solver = ExampleSDCA(self.settings.proximal)
         weights = placement.warm_weights(warm)
         advance = placement.advance
         if self.in_numpy:
@@ -110,12 +109,12 @@ class LBFGSLearner(Learner):
     """Minimises a `Likelihood` from the host. An epoch is one iteration of L-BFGS.
 
     Attributes:
-        engine: The one that finds log Z, or its bound, and the marginals.
+        engine: The one that finds log Z, or its bound, and the marginals. Chains with one table need none.
         tolerance: The fit's.
         allowed: [nodes, K], the labels that each node may have had, in place of the task's.
     """
 
-    engine: Engine
+    engine: Engine | None
     tolerance: Scalar
     allowed: Mask | None = None
 

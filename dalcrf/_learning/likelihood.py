@@ -17,15 +17,13 @@ import jax
 import numpy as np
 
 from dalcrf._data.arrays import Weights, divide, scale
-from dalcrf._elimination.engine import ExactEngine
-from dalcrf._forests.engine import ForestEngine
 from dalcrf._learning.blocks import host_blocks
 from dalcrf._learning.host_features import HostFeatures, design_matrices
 from dalcrf._learning.oracles import ChainOracle, CliqueScores, EngineOracle, Expectation, Oracle
-from dalcrf._learning.packing import in_one_block, lie_in_chains
+from dalcrf._learning.packing import in_one_block
 from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.regulariser import tie
-from dalcrf._planning.task import Task, are_alike
+from dalcrf._planning.task import Task
 from dalcrf._planning.whitening import rotate_weights, whiten
 from dalcrf._runtime.engine import HOST, Engine
 from dalcrf._runtime.host import side_by_side
@@ -60,11 +58,11 @@ class Likelihood:
     """P, for a concrete task.
 
     Args:
-        engine: The one that finds A.
+        engine: The one that finds A, or None if the examples are chains with one table.
         allowed: [nodes, K], the labels that each node may have had. None takes the task's labels.
     """
 
-    def __init__(self, task: Task, engine: Engine, allowed: np.ndarray | None) -> None:
+    def __init__(self, task: Task, engine: Engine | None, allowed: np.ndarray | None) -> None:
         self.dtype = task.dtype
         self.strength = float(task.entropy.strength)
         self.regulariser = jax.tree.map(float, task.regulariser)
@@ -75,18 +73,10 @@ class Likelihood:
         (self.examples,) = host_blocks(task, packing, narrow=False)
         self.clique_weights = self.examples.weights
         self.mass = float(sum(map(np.sum, self.clique_weights)))
-        edges = task.groups[0]
-        if (
-            isinstance(engine, ForestEngine | ExactEngine)
-            and task.is_pairwise
-            and lie_in_chains(task)
-            and are_alike(edges)
-        ):
+        if engine is None:
             self.oracle: Oracle = ChainOracle(_ROUNDING)
-            self.clique_weights = (
-                task.weight,
-                np.bincount(task.edges[:, 1].clip(0), edges.weight, task.num_nodes),
-            )
+            incoming = np.bincount(task.edges[:, 1].clip(0), task.groups[0].weight, task.num_nodes)
+            self.clique_weights = task.weight, incoming
         else:
             self.oracle = EngineOracle.of(engine, HOST, task)
         self.truths = [*starmap(self.examples.truth, enumerate(self._scores(np.zeros(task.num_weights))))]
@@ -95,7 +85,7 @@ class Likelihood:
         matrices = map(design_matrices, self.whitened.cliques, packing.feature_rows)
         self.squares = [*map(HostFeatures, (matrix**2 for (matrix,) in matrices), task.weight_shapes)]
         self.multipliers = None, None
-        self.by_messages = allowed is not None and isinstance(engine, MessageEngine)
+        self.by_messages = isinstance(engine, MessageEngine)
 
     def split(self, flat: np.ndarray) -> Weights:
         """View a flat vector in the shapes of the weights."""

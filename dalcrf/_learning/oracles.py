@@ -54,9 +54,6 @@ from dalcrf._runtime.engine import HOST, TRACE, Backend, Engine, Request, Wanted
 CliqueScores = Sequence[Tables]
 CliqueWeights = Sequence[PerClique]
 
-EVALUATIONS = 50
-"""About how often a fit needs the marginals."""
-
 _SWEEPS = 3  # In each visit to a block with loops.
 _MOST_EPOCHS = np.int32(200)  # Of one inference by an engine. The next goes on from it.
 _SEED = np.zeros(2, np.uint32)

@@ -26,7 +26,7 @@ from dalcrf._forests.schedule import HUB_WIDTH, Schedule, in_lanes, schedule
 from dalcrf._learning.oracles import ChainOracle, ForestOracle, LoopOracle, Oracle
 from dalcrf._messages.timetable import Scope, Timetable, appearances, by_levels
 from dalcrf._planning.task import Task, are_alike, buckets
-from dalcrf._runtime.engine import HOST, Backend
+from dalcrf._runtime.engine import HOST
 from dalcrf._runtime.placement import Placement
 
 _BLOCKS = 64  # More would save epochs, but cost more time than that.
@@ -68,12 +68,13 @@ def in_one_block(task: Task, oracle: Oracle) -> Packing:
     return Packing.of(task, rows, _stacked([oracle]), Placement(HOST))
 
 
-def pack(backend: Backend, task: Task, placement: Placement, blocks: int | None, in_numpy: bool) -> Packing:
+def pack(task: Task, placement: Placement, blocks: int | None, in_chains: bool, in_numpy: bool) -> Packing:
     """Give each of this process's devices the same number of blocks, in turn. Traced edges make one block.
 
     Args:
         blocks: The most blocks to cut.
-        in_numpy: Whether the blocks are chains for a `ChainOracle`.
+        in_chains: Whether each live edge joins a node to the next.
+        in_numpy: Whether those chains are for a `ChainOracle`.
     """
     if is_traced(task.edges):
         ends = pad_rows(task.edges, len(task.edges) + 1, -1)[None]
@@ -87,7 +88,8 @@ def pack(backend: Backend, task: Task, placement: Placement, blocks: int | None,
     work = sizes + np.bincount(edge_component, minlength=len(sizes))
     forest = not placement.largest(len(edges) > len(nodes) - len(sizes))
     # Small graphs with loops take longer to compile than to learn, so they are padded to a few shapes.
-    bucketed = backend.bucketed and placement.mesh is None and not forest and task.num_entries <= _FEW_ENTRIES
+    is_small = task.num_entries <= _FEW_ENTRIES
+    bucketed = placement.backend.bucketed and placement.mesh is None and not forest and is_small
 
     devices = placement.devices
     number = blocks or _enough_blocks(task, len(nodes) // devices, len(edges) // devices, forest)
@@ -96,7 +98,7 @@ def pack(backend: Backend, task: Task, placement: Placement, blocks: int | None,
         number = 1 << (number.bit_length() - 1)
     number = devices * placement.largest(number)
 
-    if not placement.largest(not lie_in_chains(task)):
+    if in_chains:
         lanes = 1 if in_numpy else placement.largest(max(len(nodes) // (number * sizes.max()), 1))
         lane = _balance(sizes, number * lanes)[component]
         node_rows = _table(lane, number * lanes, nodes, task.num_nodes, placement, 2)
@@ -122,10 +124,6 @@ def pack(backend: Backend, task: Task, placement: Placement, blocks: int | None,
     return with_oracles(task, [node_rows, edge_rows], take_rows(places[task.edges], edge_rows, -1), placement)
 
 
-def lie_in_chains(task: Task) -> bool:
-    """Say whether there are edges that may be live, and each joins a node to the next, once."""
-    first, second = task.edges[task.rows_within(possibly(task.weight > 0))[1]].T
-    return bool(len(first) and (second == first + 1).all() and np.bincount(first).max() == 1)
 
 
 def _enough_blocks(task: Task, nodes: int, edges: int, forest: bool) -> int:

@@ -42,6 +42,24 @@ def test_each_component_is_decoded_in_its_own_scale_and_trees_exactly(decode):
             assert oracle.scores_of(*part, labels) == pytest.approx(oracle.best_score(*part))
 
 
+@pytest.mark.parametrize("kind", ["chains", "a few trees"])
+def test_many_nodes_in_small_components_are_decoded_with_no_compiling(kind, caplog):
+    rng = np.random.default_rng(0)
+    nodes, table = rng.normal(size=(200, 4, 3)), np.where(np.eye(3), -np.inf, rng.normal(size=(3, 3)))
+    edges, joined = (dalcrf.chain_edges(4), 200) if kind == "chains" else ([[0, 1], [2, 1], [1, 3]], 9)
+    all_edges = (edges + 4 * np.arange(joined)[:, None, None]).reshape(-1, 2)
+    mask = np.arange(800) != 1  # This cuts the first component apart.
+    with jax.log_compiles(), caplog.at_level("WARNING"):
+        best = dalcrf.decode(nodes.reshape(-1, 3), table, all_edges, node_mask=mask)
+    assert best.optimal and not any("Compiling" in record.message for record in caplog.records)
+    labels = np.reshape(best.labels, (200, 4))
+    assert labels[0, :2].tolist() == [nodes[0, 0].argmax(), -1]
+    for scores, chosen in zip(nodes[1:joined], labels[1:], strict=False):
+        problem = scores, table, edges
+        assert oracle.scores_of(*problem, chosen) == pytest.approx(oracle.best_score(*problem))
+    np.testing.assert_array_equal(labels[joined:], nodes[joined:].argmax(-1))
+
+
 def test_every_component_meets_the_tolerance():
     chain = np.array([[2.0, 0], [0, 0], [0, 1.5]]), 3 * np.eye(2), dalcrf.chain_edges(3)
     nodes = np.concatenate([chain[0], np.zeros((100_000, 2))])
