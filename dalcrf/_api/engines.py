@@ -1,7 +1,7 @@
 """Which engine or learner answers, and which entropy a user gets who names none.
 
-The choices follow from the graph and from the platform. That of a learner also reads the features: whether all
-edges have the same, and whether dense ones are large. Only the choice of an entropy changes the answer.
+The choices follow from the graph and from the platform. That of a learner also reads the features: whether
+all edges have the same, and whether dense ones are large. Only the choice of an entropy changes the answer.
 """
 
 from collections.abc import Sequence

@@ -277,7 +277,7 @@ def _on_trees(backend: Backend, task: Task, plan: Plan, looped: Mask) -> Labels:
                 return labels
     return as_array(backend.call(best_labels, plan.schedule, scores.nodes, scores.pairs))
 
+
 def _entries_per_edge(task: Task) -> list[int]:
     """Count an edge's entries in each array of scores that the edges do not share."""
     return [array[..., 0].size for array in jax.tree.leaves(task.groups[0].scores) if array.shape[-1] > 1]
-

@@ -227,7 +227,8 @@ class EngineOracle(Oracle):
         xp = backend.xp
         # A traced mask leaves its nodes in their planned components, to whose values they must add nothing.
         nodes = xp.where(weights[0] > 0, scores[0], 0)
-        lowered, peaks = zip(*map(max_normalise, (nodes, *scores[1:])), strict=True)
+        # A copy has the clique axis last in memory too, which NumPy's maxima need to be quick.
+        lowered, peaks = zip(*(max_normalise(tables.copy()) for tables in (nodes, *scores[1:])), strict=True)
         task = self.task.with_cliques(scores=(Tabled(tables.astype(dtype, copy=False)) for tables in lowered))
         task = task.with_cliques(weight=(weight.astype(dtype) for weight in weights))
         request = Request(np.array(self.tolerance, dtype), _MOST_EPOCHS, _SEED, multipliers=memory)

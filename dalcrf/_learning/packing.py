@@ -124,8 +124,6 @@ def pack(task: Task, placement: Placement, blocks: int | None, in_chains: bool, 
     return with_oracles(task, [node_rows, edge_rows], take_rows(places[task.edges], edge_rows, -1), placement)
 
 
-
-
 def _enough_blocks(task: Task, nodes: int, edges: int, forest: bool) -> int:
     """Choose the number of blocks. Each keeps sums in the shape of the edge weights, and updates them all."""
     labels = task.num_labels

@@ -73,8 +73,10 @@ def read_archive(path: FilePath) -> tuple[dict[str, Any], dict[str, np.ndarray]]
         damage_reported(f"{path} is not a dalcrf file, or it is cut off or damaged"),
     ):
         with zipfile.ZipFile(file) as archive:
-            for member in archive.infolist():
-                if not _is_possible(member, os.path.getsize(path)):
+            length = os.path.getsize(path)
+            for member in archive.infolist():  # No checksum covers the sizes in the directory.
+                growth = 1 if member.compress_type == zipfile.ZIP_STORED else _MOST_DEFLATED
+                if member.comment or not member.file_size <= growth * member.compress_size <= growth * length:
                     raise ValueError(f"the entry of {member.filename} in its directory is wrong")
             size = sum(member.file_size for member in archive.infolist())
             require_memory(size, f"Loading {path}", "Load it on a larger machine.", on_host=True)
@@ -112,12 +114,6 @@ def _writable(path: FilePath) -> Path:
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     return target
-
-
-def _is_possible(member: zipfile.ZipInfo, length: int) -> bool:
-    """Say whether a member's sizes are possible in a file of this length. No checksum covers them."""
-    growth = 1 if member.compress_type == zipfile.ZIP_STORED else _MOST_DEFLATED
-    return member.file_size <= growth * member.compress_size <= growth * length and not member.comment
 
 
 class Checkpoint:
