@@ -9,7 +9,7 @@ from jax import Array
 
 from dalcrf._api.checks import Checks, Options, as_count, as_seed, marked
 from dalcrf._api.decode import allowed_labelling
-from dalcrf._api.engines import is_short_chain, plan_sampling, scopes_of, too_wide
+from dalcrf._api.engines import is_short_chain, plan_sampling, too_wide
 from dalcrf._api.infer import solve
 from dalcrf._api.inference_task import Posed, as_scores, hold, pose, unless_failed
 from dalcrf._data.arrays import (
@@ -30,7 +30,7 @@ from dalcrf._data.arrays import (
 from dalcrf._data.environment import entry_point, require_memory
 from dalcrf._data.pytree import Pytree, public
 from dalcrf._elimination import passes
-from dalcrf._elimination.engine import scores_of
+from dalcrf._elimination.engine import scores_of, with_partial_sums
 from dalcrf._elimination.plan import EliminationPlan
 from dalcrf._forests.host_chains import k_best_on_chain
 from dalcrf._forests.labellings import draw_on_forest, k_best
@@ -102,9 +102,10 @@ def sample(
         raise TypeError("key must be a JAX key, such as jax.random.key(0), not None.")
     count = as_count(num_samples, "num_samples", 0)
     seed = as_seed(key)
-    posed = pose(Checks(), as_scores(options), Exact()).judged()
+    posed = pose(Checks(), as_scores(options), Exact() if sweeps is None else Bethe()).judged()
     task = posed.task
-    _require_room(task, count, 4 * task.num_labels, "num_samples")
+    drawn = with_partial_sums(task)
+    _require_room(drawn, count, 4 * drawn.num_labels, "num_samples")
     if sweeps is not None:
         steps = np.int32(as_count(sweeps, "sweeps", 1))
         allowed = allowed_labelling(posed, seed) if task.forbids else None
@@ -163,8 +164,9 @@ def _sample(
     """Draw exactly: by elimination, or on a forest from its ordered `scores`."""
     task = posed.task
     if isinstance(plan, EliminationPlan):
-        noise = _noise(backend, task, seed, count)
-        labels = passes.draw(plan, scores_of(backend, task), noise[:count, : task.num_nodes])[1]
+        drawn = with_partial_sums(task)
+        noise = _noise(backend, drawn, seed, count)[:count, : drawn.num_nodes]
+        labels = passes.draw(plan, scores_of(backend, drawn), noise)[1][:, : task.num_nodes]
     else:
         noise = _noise(backend, task, seed, count, len(scores.nodes))
         drawn = backend.call(draw_on_forest, plan, finite(scores.nodes), scores.pairs.finite(), noise)
@@ -294,7 +296,7 @@ def log_partition_bounds(
         (885, 923)
     """
     scores = as_scores(Options(**locals()))
-    wide = too_wide(scopes_of(scores.edges, scores.factors, scores.mask), *scores.nodes.shape)
+    wide = too_wide(scores.edges, scores.factors, scores.mask, scores.nodes.shape[1])
     lower = upper = np.zeros((), scores.nodes.dtype)
     if not wide.any() or (possibly(scores.mask) & ~wide).any():
         lower = upper = _maximum(pose(Checks(), scores._replace(mask=scores.mask & ~wide), Exact()))

@@ -3,6 +3,7 @@
 The choices follow from shapes and from the platform. Only the choice of an entropy changes the answer.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,12 +23,12 @@ from dalcrf._data.arrays import (
     possibly,
 )
 from dalcrf._data.edges import chain_edges
-from dalcrf._data.factors import Fixed, Table
+from dalcrf._data.factors import Count, Fixed, Table
 from dalcrf._data.graph import Graph
 from dalcrf._data.segments import links
 from dalcrf._data.sparse import SparseRows
 from dalcrf._elimination.engine import ExactEngine, is_small
-from dalcrf._elimination.pieces import live_edges, wide_nodes, with_loops
+from dalcrf._elimination.pieces import live_edges, spread_over_components, wide_nodes, with_loops
 from dalcrf._elimination.plan import EliminationPlan
 from dalcrf._forests.engine import ForestEngine
 from dalcrf._idal.base import CliqueSolver, UserSolver, plain_solver
@@ -41,6 +42,7 @@ from dalcrf._learning.packing import lie_in_chains
 from dalcrf._messages.engine import KINDS, MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Gini, Shannon, Shearer, TreeReweighted, WholeGraphEntropy
 from dalcrf._method.entropy import Entropy
+from dalcrf._method.partial_sums import LARGEST_ROW, as_partial_sums
 from dalcrf._planning.task import Task, are_alike
 from dalcrf._runtime.engine import HOST, Backend, Engine, Wanted, backend_for
 from dalcrf._runtime.placement import Learner, Placement
@@ -221,11 +223,29 @@ def scopes_of(edges: EdgeList, factors: Sequence[Fixed], mask: Mask) -> list[Sco
     return [live_edges(as_array(scopes), possibly(as_array(mask))) for scopes in groups]
 
 
-def too_wide(groups: Sequence[Scopes] | None, nodes: int, labels: int) -> Mask:
+def too_wide(edges: EdgeList, factors: Sequence[Fixed], mask: Mask, labels: int) -> Mask:
     """Mark the nodes of the components that `Exact` should not be asked for."""
+    sizes = np.full(len(mask), labels)
+    chains = []
+    tabled = []
+    for group in factors:
+        sums = as_partial_sums(group, factors, mask, labels, LARGEST_ROW)
+        if sums is None:
+            tabled.append(group)
+        else:
+            chains.append(sums.scopes(len(sizes)))
+            sizes = np.append(sizes, sums.sizes)
+    groups = scopes_of(edges, tabled, mask)
     if groups is None:
-        return np.ones(nodes, bool)
-    return wide_nodes(groups, nodes, labels, entries_in_all=_ENTRIES_TO_PREDICT)
+        return np.ones(len(mask), bool)
+    groups += chains
+    wide = wide_nodes(groups, len(sizes), sizes, entries_in_all=_ENTRIES_TO_PREDICT)
+    counts = [group for group in tabled if isinstance(group, Count)]
+    for nodes in itertools.chain(*(_scopes_by_length(group, mask) for group in counts)):
+        if labels ** nodes.shape[1] > LARGEST_ROW:
+            wide |= spread_over_components(np.isin(np.arange(len(sizes)), nodes), groups)
+    # A traced mask could not hide the wide components from the plan for the others.
+    return wide[: len(mask)] | (is_traced(mask) and wide.any())
 
 
 def _scopes_by_length(group: Fixed, mask: Mask) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """The `factors` of a call: their checks, their place in a task, and their marginals in its solution.
 
 A table over one node adds to that node's scores, and a table over two nodes is an edge. Each other `Table` is
-a group of the task. All constraints together are one `Counts`, or for `Exact` and `Bethe` are tables.
+a group of the task. All constraints together are one `Counts`, or for `Exact` and `Bethe` are tables. A
+long `Count` that `Exact` takes as `PartialSums` is the exception.
 """
 
 import math
@@ -174,7 +175,7 @@ def as_tables(group: Count | AllDifferent, name: str, labels: int, dtype: np.dty
         require_memory(
             8 * TABLE_COPIES * len(rows) * float(labels) ** min(length, 64),
             f"Writing row {rows[0]} of {name} as a table over {length} nodes, for Exact, Bethe or sample,",
-            _ADVICE,
+            f"Exact and sample need none if the weights are small whole numbers, and not traced. {_ADVICE}",
             on_host=not is_traced(group),
         )
         require_table_size(

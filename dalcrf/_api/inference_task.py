@@ -46,6 +46,7 @@ from dalcrf._data.segments import edge_weight
 from dalcrf._method.entropies import Bethe, Exact
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.pair_scores import PairScores, Tabled
+from dalcrf._method.partial_sums import as_partial_sums
 from dalcrf._method.roundoff import accurate_sum
 from dalcrf._planning.task import Task, inference_task
 from dalcrf._runtime.driver import RUNNING, Status
@@ -87,7 +88,7 @@ class Posed(NamedTuple):
     largest: Scalar
 
     def under(self, entropy: Entropy) -> "Posed":
-        """Return the same problem under another entropy."""
+        """Return the same problem under another entropy. Constraints keep the form that they have."""
         checked = Checks().entropy(entropy, self.task.dtype, self.task.num_labels)
         return self._replace(task=self.task.replace(entropy=checked))
 
@@ -198,17 +199,23 @@ def pose(checks: Checks, scores: RawScores, entropy: Any, weight: PerClique = No
     )
 
     # Each factor adds to the nodes, or joins the edges, or forms a group, or stays a constraint.
-    factors = {
-        f"factors[{place}]": checked_group(checks, group, f"factors[{place}]", weight, labels)
-        for place, group in enumerate(scores.factors)
-    }
+    given = {f"factors[{place}]": group for place, group in enumerate(scores.factors)}
+    factors = {name: checked_group(checks, group, name, weight, labels) for name, group in given.items()}
     tables = [group for group in factors.values() if isinstance(group, Table)]
     constraints = {
         name: group for name, group in factors.items() if not isinstance(group, Table) and len(group.nodes)
     }
-    while constraints and isinstance(entropy, Exact | Bethe):
-        name, group = constraints.popitem()
-        tables += as_tables(group, name, labels, dtype)
+    chains = []
+    for name in [*constraints] if isinstance(entropy, Exact | Bethe) else ():
+        sums = (
+            as_partial_sums(given[name], scores.factors, weight > 0, labels)
+            if isinstance(entropy, Exact)
+            else None
+        )
+        if sums is None:
+            tables += as_tables(constraints.pop(name), name, labels, dtype)
+        else:
+            chains.append(sums)
     for table in tables:
         nodes = onto_nodes(nodes, table, weight)
     groups = [onto_edges(edges, pairs, [table for table in tables if is_edges(table, labels)], labels)]
@@ -218,7 +225,7 @@ def pose(checks: Checks, scores: RawScores, entropy: Any, weight: PerClique = No
         if len(table.shape) > 1 and not is_edges(table, labels)
     ]
     all_scopes, all_scores = zip(*groups, strict=True)
-    checks.even_weights(entropy, weight, *all_scopes)
+    checks.even_weights(entropy, weight, *all_scopes, *(sums.nodes for sums in chains))
 
     arrays = jax.tree.leaves(constant((nodes, all_scores)))
     sizes = [abs(array).max(where=array > -np.inf, initial=0) for array in arrays]
@@ -243,7 +250,7 @@ def pose(checks: Checks, scores: RawScores, entropy: Any, weight: PerClique = No
     with np.errstate(over="ignore"):
         largest = largest / as_array(constant(task.entropy.strength)).clip(max=1)
     return Posed(
-        task=task,
+        task=task.replace(partial_sums=tuple(chains)),
         shift=shift,
         rounding=rounding,
         verdict=checks.verdict(),

@@ -111,13 +111,13 @@ class ModelScores(NamedTuple):
 
     def _by_entropy(self) -> dict[type[Entropy], "ModelScores"]:
         """Give each component to `Exact` or to a relaxation. Each entropy gets the others' nodes masked."""
+        wide = too_wide(self.edges, self.factors, as_array(self.mask), self.nodes.shape[1])
+        if not wide.any():
+            return {Exact: self}
         groups = scopes_of(self.edges, self.factors, self.mask)
         if groups is None:
             return {Shannon if self.factors else TreeReweighted: self}
         live = possibly(as_array(self.mask))
-        wide = too_wide(groups, *self.nodes.shape)
-        if not wide.any():
-            return {Exact: self}
         in_factors = np.isin(np.arange(len(live)), np.concatenate([[-1], *groups[1:]], axis=None))
         factored = spread_over_components(in_factors, groups)
         looped = with_loops(groups, len(live))

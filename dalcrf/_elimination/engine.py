@@ -5,14 +5,26 @@ from typing import Self
 import jax
 import numpy as np
 
-from dalcrf._data.arrays import FORBIDDEN, Labels, Tensor, as_array, cliques_first, possibly, scale
+from dalcrf._data.arrays import (
+    FORBIDDEN,
+    Labels,
+    Tensor,
+    as_array,
+    cliques_first,
+    namespace,
+    pad_axis,
+    pad_rows,
+    possibly,
+    scale,
+)
 from dalcrf._data.pytree import static
-from dalcrf._data.segments import sum_by
+from dalcrf._data.segments import at_nodes, sum_by
 from dalcrf._elimination.passes import log_partition, marginals
 from dalcrf._elimination.plan import EliminationPlan, plan_elimination
 from dalcrf._kernels.platforms import runs_on_accelerator
+from dalcrf._method.pair_scores import Tabled
 from dalcrf._method.roundoff import accurate_sum
-from dalcrf._planning.task import TABLE_COPIES, Task
+from dalcrf._planning.task import TABLE_COPIES, Group, Task
 from dalcrf._runtime.driver import Status
 from dalcrf._runtime.engine import HOST, Backend, Engine, Request, Solution, Wanted
 
@@ -27,7 +39,7 @@ class ExactEngine(Engine):
 
     Attributes:
         plan: It covers every edge that a traced mask might keep.
-        components: Each node's component under the same edges.
+        components: The component of each node, and of each partial sum, under the same edges.
         evaluations: About how often the plan will be used.
     """
 
@@ -36,19 +48,20 @@ class ExactEngine(Engine):
     evaluations: int = static(default=1)
 
     def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Self:
-        # Each entry is held in float64, and has its position beside it.
-        numbers = 16 / task.dtype.itemsize * TABLE_COPIES * task.num_entries
-        task.require_memory(
-            numbers, "Pass fewer examples at a time, or use fewer labels.", on_host=backend is HOST
-        )
+        _require_room(task, 0, "Pass fewer examples at a time, or use fewer labels.", on_host=backend is HOST)
         most_live = task.with_weight(possibly(task.weight > 0).astype(task.dtype))
+        most_allowed = np.where(possibly(task.node_scores > FORBIDDEN), 0, -np.inf)
+        widest = with_partial_sums(most_live.with_node_scores(most_allowed))
         return self.replace(
-            plan=plan_elimination(task, passes=_MARGINALS * self.evaluations),
-            components=most_live.by_component().components,
+            plan=plan_elimination(widest, passes=_MARGINALS * self.evaluations),
+            components=widest.by_component().components,
         )
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         xp = backend.xp
+        count = task.num_nodes
+        cliques = task.cliques
+        task = with_partial_sums(task)
         scores = scores_of(backend, task)
         solve = log_partition if request.wanted is Wanted.VALUE else marginals
         work = self.plan.work()
@@ -72,11 +85,51 @@ class ExactEngine(Engine):
         value = task.entropy.strength * accurate_sum(weight * xp.where(infeasible, 0, values))[0]
         return Solution(
             value=value.astype(task.dtype),
-            tables=[rows.astype(task.dtype, copy=False) for rows in tables],
-            components=self.components,
-            infeasible=infeasible,
+            tables=[
+                rows[: len(group), *map(slice, group.table)].astype(task.dtype, copy=False)
+                for rows, group in zip(tables, cliques, strict=False)
+            ],
+            components=self.components[:count],
+            infeasible=infeasible[:count],
             status=status,
         )
+
+
+def with_partial_sums(task: Task) -> Task:
+    """Put the partial sums of a task's counts after its nodes, and their links after its groups.
+
+    All nodes get as many labels as the largest sum has values, and those that they gain are forbidden.
+    """
+    labels = task.num_labels
+    for sums in task.partial_sums:
+        width = max(task.num_labels, sums.largest)
+        _require_room(
+            task,
+            len(sums.links) * labels * sums.largest**2 + (task.num_nodes + sums.sizes.size) * width,
+            f"The partial sums of a Count take up to {sums.largest:,} values. Divide its weights and bounds "
+            "by a common factor, or use dalcrf.Shearer() for approximate marginals.",
+            on_host=True,
+        )
+        xp = namespace(task.cliques[0], sums)
+        row_weight = at_nodes(task.weight, sums.nodes).max(1)
+        weight = xp.append(task.weight, row_weight.repeat(sums.sizes.shape[1]))
+        sum_scores = xp.where(np.arange(width) < sums.sizes.reshape(-1, 1), 0, -np.inf)
+        scores = xp.vstack([pad_axis(task.node_scores, 1, width, -np.inf), sum_scores])
+        nodes = Group.of_scores(np.arange(len(weight))[:, None], Tabled(scores.T), weight)
+
+        # A link stays live beside a masked node, and passes its sum on.
+        scopes = sums.scopes(task.num_nodes)
+        link_weight, node_weight, _ = at_nodes(weight, scopes.T)
+        tables = xp.where(sums.allowed(node_weight > 0, labels), 0, -np.inf)
+        links = Group.of_scores(scopes, Tabled(tables), weight).replace(weight=link_weight)
+        task = task.replace(cliques=(nodes, *task.groups, links), labels=pad_rows(task.labels, len(weight)))
+    return task.replace(counts=None, partial_sums=())
+
+
+def _require_room(task: Task, more_entries: int, advice: str, *, on_host: bool) -> None:
+    """Refuse tables that do not fit. Each entry is held in float64, and has its position beside it."""
+    entries = task.num_entries + more_entries
+    task.require_memory(16 / task.dtype.itemsize * TABLE_COPIES * entries, advice, on_host=on_host)
 
 
 def is_small(task: Task) -> bool:

@@ -32,12 +32,18 @@ class EliminationOrder(NamedTuple):
         width: The most neighbours that a node has when it is eliminated.
         effort: The work of finding the order.
         nodes: First to last. In a hopeless order they may be a part of the graph only.
+        largest_bits: log₂ of the entries in the largest clique.
     """
 
     bits: float
     width: int
     effort: float
     nodes: list[int]
+    largest_bits: float
+
+    def fits(self, entries: float) -> bool:
+        """Say whether no clique has more entries, whatever the rounding of their logarithms."""
+        return self.largest_bits <= math.log2(entries) + 1e-9
 
     @property
     def entries(self) -> float:
@@ -58,15 +64,15 @@ def find_order(links: np.ndarray, sizes: np.ndarray, uses: float, budget: float)
     return search(links.astype(np.int32).tobytes(), tuple(sizes.tolist()), uses, budget)
 
 
-def fixed_orders(adjacency: csr_array, labels: int, most_entries: int) -> Iterator[EliminationOrder]:
+def fixed_orders(adjacency: csr_array, sizes: np.ndarray, most_entries: float) -> Iterator[EliminationOrder]:
     """Yield the first two orders that `find_order` tries, or none if a patch already needs a larger table."""
     count = adjacency.shape[0]
     if count > 2 * _SMALL_PATCH:
         patch = _patch(adjacency, count // 8 + _SMALL_PATCH)
-        orders = fixed_orders(adjacency[patch][:, patch], labels, most_entries)
-        if all(labels ** (order.width + 1) > most_entries for order in orders):
+        orders = fixed_orders(adjacency[patch][:, patch], sizes[patch], most_entries)
+        if not any(order.fits(most_entries) for order in orders):
             return
-    yield from itertools.islice(_orders(adjacency, [math.log2(labels)] * count), 2)
+    yield from itertools.islice(_orders(adjacency, np.log2(sizes).tolist()), 2)
 
 
 def adjacency_of(links: np.ndarray, count: int) -> csr_array:
@@ -188,4 +194,5 @@ def _measure(nodes: list[int], neighbours: list[list[int]], bits: list[float]) -
         width=max(widths),
         effort=_PER_NEIGHBOUR * (sum(widths) + 2 * len(nodes)),
         nodes=nodes,
+        largest_bits=max(cliques),
     )

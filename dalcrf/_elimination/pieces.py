@@ -81,11 +81,14 @@ def all_pairs(groups: Sequence[Scopes]) -> np.ndarray:
     return pairs[np.minimum(*pairs.T) >= 0]
 
 
-def wide_nodes(groups: Sequence[Scopes], count: int, labels: int, *, entries_in_all: int = 0) -> Mask:
+def wide_nodes(
+    groups: Sequence[Scopes], count: int, labels: int | np.ndarray, *, entries_in_all: int = 0
+) -> Mask:
     """Mark the nodes of the components that are not narrow. Only a component's own shape decides.
 
     Args:
         count: The number of nodes.
+        labels: The number of labels of all nodes, or of each.
         entries_in_all: A component is narrow too if all its tables together have no more.
     """
     component, looped = find_loops(groups, count)
@@ -96,12 +99,12 @@ def wide_nodes(groups: Sequence[Scopes], count: int, labels: int, *, entries_in_
     for pieces in connected_pieces(looped & ~wide, [nodes for nodes in groups if nodes.shape[1] <= HOPELESS]):
         size = len(pieces.scopes[0])
         if size > 1:
-            most_ends = max(nodes.shape[1] for nodes in pieces.scopes if len(nodes))
-            largest = max(LARGEST_TABLE, labels**most_ends)
+            sizes = np.broadcast_to(labels, count)[pieces.rows[0]].max(0)
+            largest = max(sizes[nodes].prod(1, float).max(initial=LARGEST_TABLE) for nodes in pieces.scopes)
             adjacency = adjacency_of(all_pairs(pieces.scopes), size)
             wide[pieces.rows[0]] = not any(
-                labels ** (order.width + 1) <= largest or order.bits <= math.log2(max(entries_in_all, 1))
-                for order in fixed_orders(adjacency, labels, max(largest, entries_in_all))
+                order.fits(largest) or order.bits <= math.log2(max(entries_in_all, 1))
+                for order in fixed_orders(adjacency, sizes, max(largest, entries_in_all))
             )
     return wide
 

@@ -1,5 +1,6 @@
 """Hard constraints lower ≤ Bμ ≤ upper on the nodes' tables: more rows of A, with one multiplier each."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -140,10 +141,13 @@ class Counts(Pytree):
         )
 
     def broken(self, labels: Labels) -> Mask:
-        """Mark the rows that a labelling breaks."""
+        """Mark the rows that a labelling breaks, or that each of several does."""
         assert self.given is not None
-        counted = at_nodes(labels, self.nodes) == self.labels
+        counted = self.labels == at_nodes(labels.T, self.nodes).T
+        shape = *labels.shape[:-1], len(self.lower)
+        size = math.prod(shape)
+        places = at_nodes(np.arange(size).reshape(shape).T, self.rows).T
         below, above = self.given.breaches(
-            lambda weights: sum_by(self.rows, weights * counted, len(self.lower))
+            lambda weights: sum_by(places, weights * counted, size).reshape(shape)
         )
         return below | above

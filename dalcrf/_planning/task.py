@@ -40,6 +40,7 @@ from dalcrf._data.sparse import Overflow, Rows, SparseRows, overflow_of, stored_
 from dalcrf._method.counts import Counts
 from dalcrf._method.entropy import Entropy
 from dalcrf._method.pair_scores import PairScores, Tabled
+from dalcrf._method.partial_sums import PartialSums
 from dalcrf._method.regulariser import Regulariser
 from dalcrf._method.roundoff import forbidden_below
 
@@ -150,6 +151,7 @@ class Task(Pytree):
         entropy: The entropy h of each clique's table.
         regulariser: The regulariser r of the weights.
         counts: In inference, any hard constraints.
+        partial_sums: Under `Exact`, the chains by which elimination meets the `counts`.
         forbids: Whether the scores of an edge or factor may forbid an entry. If not, no program checks that.
         components: Each node's connected component, where no weights join them. Each is then judged alone.
         columns: The names of the features, as in `Graph`.
@@ -160,6 +162,7 @@ class Task(Pytree):
     entropy: Entropy
     regulariser: Regulariser
     counts: Counts | None = None
+    partial_sums: tuple[PartialSums, ...] = ()
     forbids: bool = static(default=False)
     components: Labels = None
     columns: tuple[Names, ...] = static(default=())
@@ -300,7 +303,7 @@ class Task(Pytree):
         weight = xp.concatenate([group.weight for group in self.cliques])
         forbidden = (terms == -np.inf).any(-1)
         if self.counts is not None:
-            forbidden |= self.counts.broken(labels).any()
+            forbidden |= self.counts.broken(labels).any(-1)
         # A score of -inf must not meet a weight's derivative.
         total = (weight * xp.where(terms > -np.inf, terms, 0)).sum(-1)
         return total + xp.where(forbidden, -np.inf, 0).astype(self.dtype)

@@ -150,7 +150,7 @@ def test_a_broken_constraint_never_passes_for_an_answer():
         ({"entropy": dalcrf.TreeReweighted()}, ValueError, "TreeReweighted is for nodes and edges"),
         ({"entropy": dalcrf.QuadraticTRW()}, ValueError, "cannot take other factors"),
         ({"slots": 4}, ValueError, "slots is for nodes and edges"),
-        ({"entropy": dalcrf.Exact()}, MemoryError, r"row 0 of factors\[0\] as a table over 60 nodes"),
+        ({"entropy": dalcrf.Bethe()}, MemoryError, r"row 0 of factors\[0\] as a table over 60 nodes"),
     ],
 )
 def test_what_cannot_take_a_constraint_says_so(options, error, message):
