@@ -238,12 +238,9 @@ class CRF(nnx.Module):
         batch = _restricted(self._batch(logits, options))
         self._choose_entropy(batch)
         _, result = solve(lambda *scores, **options: (None, function(*scores, **options)), batch)
-        return jax.device_put(
-            as_array(result.nodes).reshape(*batch.shape, self.num_labels)
-        ), result
+        return jax.device_put(as_array(result.nodes).reshape(*batch.shape, self.num_labels)), result
 
     @entry_point
-
     def _decode(self, logits: Any, options: dict) -> tuple[Array, Decoding]:
         batch = _restricted(self._batch(logits, options, "known", "init"))
         best = together(decode, batch)
