@@ -213,11 +213,10 @@ def pose(checks: Checks, scores: RawScores, entropy: Any, weight: PerClique = No
             else None
         )
         if sums is None:
-            group = constraints.pop(name)
-            # A masked node takes its edges with it, so AllDifferent can do without a mask that may be traced.
-            tables += as_tables(
-                given[name] if isinstance(group, AllDifferent) else group, name, labels, dtype
-            )
+            checked = constraints.pop(name)
+            # A masked node takes its edges with it, so AllDifferent needs no mask, which may be traced.
+            group = given[name]
+            tables += as_tables(group if isinstance(group, AllDifferent) else checked, name, labels, dtype)
         else:
             chains.append(sums)
     for table in tables:
