@@ -93,7 +93,7 @@ def test_marginals_and_losses_match_enumeration():
             score = scores[np.ravel_multi_index(labels, [3] * NODES)]
             loss = dalcrf.loss(nodes, pairs, edges, labels, entropy=EXACT, **problem)
             assert loss == pytest.approx(logsumexp(scores) - score, abs=1e-8)
-    assert 3 < infeasible < 30
+    assert 5 < infeasible < 40
 
 
 @pytest.mark.parametrize(
