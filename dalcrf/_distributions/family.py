@@ -25,6 +25,7 @@ from dalcrf._data.arrays import (
     Tensor,
     as_array,
     constant,
+    is_traced,
     namespace,
     nan_unless,
 )
@@ -74,9 +75,14 @@ class Family(Pytree):
         xp = namespace(self, labelling)
         incomplete = xp.stack([((part < 0) & self._live()).any() for part in parts]).any()
         centred = self._centred()
+
+        def summed() -> Array:
+            return centred._each(Family._held_log_partition, labelling, batch)
+
+        # Without the checkpoint, a gradient fills this branch's working memory even if it is not taken.
         kept = if_any(
             incomplete,
-            lambda: centred._each(Family._held_log_partition, labelling, batch),
+            jax.checkpoint(summed) if is_traced(incomplete) else summed,
             lambda: centred._each(type(self)._score, labelling, batch, compiled=bool(batch)),
         )
         return nan_unless(checks.valid, -self._not_negative(centred.log_partition() - kept))

@@ -45,7 +45,7 @@ from dalcrf._data.pytree import public
 from dalcrf._distributions.batches import in_batch
 from dalcrf._distributions.family import Family, Theta
 from dalcrf._forests.labellings import draw_on_forest, k_best
-from dalcrf._forests.passes import best_labels, sweep
+from dalcrf._forests.passes import best_labels
 from dalcrf._forests.schedule import in_lanes
 from dalcrf._forests.sum_product import Forest, log_marginals
 from dalcrf._kernels.maxima import log_sum_exp, log_sum_product, max_product, top
@@ -220,7 +220,7 @@ class SegmentDistribution(Family):
         entered += jnp.where(positions > 0, self._transitions[0, before, labels], 0)
         terms = jnp.where(live, self._nodes[positions, labels] + jnp.where(starts, entered, 0), 0)
         broken = live & ((remaining >= longest) | (~starts & (labels != before)))
-        return nan_unless(self._validity(), jnp.where(broken.any(), -np.inf, terms.sum()))
+        return jnp.where(broken.any(), -np.inf, terms.sum())
 
     def _chain(self) -> Forest:
         """Lay the member out as a chain of states. A position that is padding keeps one state."""
@@ -241,11 +241,32 @@ class SegmentDistribution(Family):
         )
 
     def _log_partition(self) -> Scalar:
-        chain = self._chain()
-        upward = sweep(chain.schedule, chain.nodes, chain.pairs, upward=True, soft=True)
-        first = log_sum_exp((chain.nodes + upward.received)[0, :, None])
-        value = accurate_sum(jnp.append(upward.offsets, first))[0]
-        return nan_unless(self._validity(), jnp.where(value < FORBIDDEN / 2, -np.inf, value))
+        """Go back from the end. These are the messages of `_chain`, with fewer copies of the scores."""
+        length, longest, labels = self._segments.shape
+        live = self._live()
+        transitions = finite(self._transitions)
+        at_end = np.where(np.arange(longest) == 0, 0, FORBIDDEN).astype(transitions.dtype)[:, None]
+
+        @jax.checkpoint
+        def step(later: tuple[Array, Array], position: tuple) -> tuple[tuple[Array, Array], Scalar]:
+            """For each state and for each new segment, carry the logarithm of the mass from there on."""
+            states, starting = later
+            nodes, segments, table, is_live, goes_on = position
+            table = transitions[0] if table is None else table
+            ending = log_sum_product(starting[:, None], table.T[..., None]).T
+            states = jnp.where(goes_on, jnp.concatenate([ending, states[:-1]]), at_end) + nodes
+            peak = top(top(states))
+            states = jnp.where(states <= FORBIDDEN / 2, FORBIDDEN, states - peak)
+            starting = log_sum_exp(states + jnp.where(is_live & (states > FORBIDDEN), segments, 0))
+            return (states, starting), peak
+
+        tables = transitions if len(transitions) > 1 else None
+        positions = self._nodes, self._segments, tables, live, pad_rows(live[1:], length)
+        start = jnp.zeros_like(self._segments[0]), jnp.zeros_like(self._segments[0, 0])
+        (_, starting), peaks = lax.scan(step, start, positions, reverse=True)
+        terms = jnp.where(live, peaks.at[0].add(log_sum_exp(starting[:, None])[0]), 0)
+        value = jnp.where(terms.min() < FORBIDDEN / 2, -np.inf, accurate_sum(terms)[0])
+        return nan_unless((self._nodes == self._nodes).all(), value)
 
     def _moments(self) -> tuple[Scalar, Theta]:
         log_partition, moments = super()._moments()
@@ -293,6 +314,7 @@ class SegmentDistribution(Family):
         remaining, labels = jnp.divmod(states[:-1], self._nodes.shape[1])
         starts = jnp.append(True, remaining[:-1] == 0)
         score = self._score((labels, starts)) - jnp.where(states[0] < 0, np.inf, 0)
+        score = nan_unless(self._validity(), score)
         shown = self._live() & (score > FORBIDDEN)
         return (jnp.where(shown, labels, -1), shown & starts), score
 

@@ -12,6 +12,7 @@ from dalcrf._data.arrays import (
     as_array,
     cliques_first,
     constant,
+    divide,
     pad_rows,
     scale,
 )
@@ -55,15 +56,17 @@ def _solve(
 ) -> tuple[Scalar, list[Array], Mask]:
     """Return the maximum, the wanted marginals, and a mark on a node of each tree that allows nothing."""
     forest = Forest(plan, scale(scores.nodes, 1 / strength), plan.arrange(scores.pairs.scaled(1 / strength)))
-    beliefs = sum_product(constant(forest))
-    tables = []
-    ones = jnp.ones_like(weight)  # The marginals are the gradient of log Z with no weights.
-    if request.wanted is Wanted.NODES:
-        tables = [forest_gradient(forest, ones, beliefs)[0]]
+    beliefs = None
+    if request.wanted is Wanted.TABLES:
+        beliefs = sum_product(constant(forest))
+        by_slot = jnp.broadcast_to(forest.pairs.tables(), (*forest.pairs.table, len(plan.edge)))
+        by_table = forest_gradient(forest.replace(pairs=Tabled(by_slot)), jnp.ones_like(weight), beliefs)
+        tables = [by_table.nodes, cliques_first(by_table.pairs.tables()[..., plan.slot])]
+    gradient = forest_gradient(forest, weight, beliefs)
+    if request.wanted is Wanted.VALUE:
+        tables = []
+    elif request.wanted is Wanted.NODES:
+        tables = [divide(gradient.nodes, weight[:, None])]
     elif request.wanted is Wanted.LOGARITHMS:
         tables = [log_marginals(forest)]
-    elif request.wanted is Wanted.TABLES:
-        by_slot = jnp.broadcast_to(forest.pairs.tables(), (*forest.pairs.table, len(plan.edge)))
-        nodes, pairs = forest_gradient(forest.replace(pairs=Tabled(by_slot)), ones, beliefs)
-        tables = [nodes, cliques_first(pairs.tables()[..., plan.slot])]
-    return strength * forest_value(forest, weight, beliefs), tables, beliefs.values < FORBIDDEN / 2
+    return strength * forest_value(forest, weight, gradient), tables, gradient.values < FORBIDDEN / 2

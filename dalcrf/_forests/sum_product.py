@@ -4,7 +4,6 @@ The marginals are the gradient of log Z. So their own derivative is a symmetric 
 differentiation through the messages serves reverse mode as well. The `Beliefs` themselves have no derivative.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,13 +13,13 @@ import numpy as np
 from dalcrf._data.arrays import FORBIDDEN, NodeRows, PerClique, Scalar, Tables, constant
 from dalcrf._data.pytree import Pytree
 from dalcrf._forests.passes import Pass, sweep
+from dalcrf._forests.products import by_products
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule
 from dalcrf._kernels.maxima import log_sum_exp, top
-from dalcrf._method.pair_scores import PairScores
+from dalcrf._kernels.platforms import if_any
+from dalcrf._method.pair_scores import PairScores, Tabled
 from dalcrf._method.roundoff import accurate_sum, epsilon
-from dalcrf._runtime.derivatives import first_order_only, self_adjoint, with_derivative
-
-Slopes = tuple[NodeRows, PairScores]
+from dalcrf._runtime.derivatives import self_adjoint, with_derivative
 
 
 class Forest(Pytree):
@@ -53,6 +52,20 @@ class Beliefs(NamedTuple):
     nodes: Tables
     at_earlier: Tables
     at_later: Tables
+    values: PerClique
+
+
+class Gradient(NamedTuple):
+    """The gradient of Σ weight · log Z.
+
+    Attributes:
+        nodes: [nodes, K], the marginals times the weights.
+        pairs: Likewise, in the shape of the pair scores.
+        values: [nodes], the gradient in the weights. Their sum over a tree is its log Z.
+    """
+
+    nodes: NodeRows
+    pairs: PairScores
     values: PerClique
 
 
@@ -119,53 +132,66 @@ def _edge_terms(plan: Schedule, beliefs: Beliefs, pairs: PairScores) -> PerCliqu
     return jnp.where(plan.live, log_sum_exp(totals), 0)
 
 
-def forest_value(forest: Forest, weight: PerClique, beliefs: Beliefs) -> Scalar:
-    """Return log Z, with a weight for each node that is constant within a tree."""
-    value = accurate_sum(constant(weight) * beliefs.values)[0]
-    return with_derivative(value, _value_tangent, (forest, weight), beliefs)
+def forest_gradient(forest: Forest, weight: PerClique, beliefs: Beliefs | None = None) -> Gradient:
+    """Return the gradient of Σ weight · log Z, where the weight is constant within a tree.
 
-
-def forest_gradient(forest: Forest, weight: PerClique, beliefs: Beliefs) -> Slopes:
-    """Return the gradient of `forest_value` in the scores. No table is formed that they do not have.
-
-    With weights of 1 and a table for each slot, these are the marginals.
+    No table is formed that the scores do not have. Any `beliefs` that are at hand save their passes.
     """
-    slopes = _slopes(constant(forest), beliefs, constant(weight))
-    return with_derivative(slopes, _gradient_tangent, (forest, weight), beliefs)
+    fixed = constant((forest, weight))
+    gradient = _gradient(*fixed) if beliefs is None else _from_beliefs(*fixed, beliefs)
+    return with_derivative(gradient, _gradient_tangent, (forest, weight))
 
 
-def _value_tangent(inputs: Weighted, tangents: Weighted, beliefs: Beliefs) -> Scalar:
-    change, weight_change = tangents
-    products = jax.tree.map(jnp.multiply, forest_gradient(*inputs, beliefs), (change.nodes, change.pairs))
-    values = with_derivative(beliefs.values, _values_tangent, inputs[0], beliefs)
-    return sum(product.sum() for product in jax.tree.leaves(products)) + (values * weight_change).sum()
+def forest_value(forest: Forest, weight: PerClique, gradient: Gradient) -> Scalar:
+    """Return Σ weight · log Z."""
+    value = accurate_sum(constant(weight * gradient.values))[0]
+    return with_derivative(value, _value_tangent, (forest, weight), constant(gradient))
 
 
-def _values_tangent(forest: Forest, change: Forest, beliefs: Beliefs) -> PerClique:
-    """Return a change of the `values` that adds up to that of each tree's log Z."""
-    forest, beliefs = first_order_only((forest, beliefs))
-    on_edges = jax.jvp(partial(_edge_terms, forest.schedule, beliefs), (forest.pairs,), (change.pairs,))[1]
-    return (beliefs.nodes.T * change.nodes).sum(1) + forest.schedule.onto_later(on_edges)
+def _gradient(forest: Forest, weight: PerClique) -> Gradient:
+    """Take matrix products where they apply and are right, and otherwise messages."""
+    pairs = forest.pairs
+    if not (forest.schedule.lanes and isinstance(pairs, Tabled) and pairs.values.shape[-1] == 1):
+        return _from_beliefs(forest, weight, sum_product(forest))
+
+    def flat(gradient: Gradient) -> Gradient:
+        """XLA would give the nodes the layout that messages prefer, and so transpose them twice."""
+        return gradient._replace(nodes=gradient.nodes.ravel())
+
+    values, nodes, table, safe = by_products(forest.schedule, forest.nodes, pairs.values[..., 0], weight)
+    gradient = if_any(
+        ~safe,
+        lambda: flat(_from_beliefs(forest, weight, sum_product(forest))),
+        lambda: flat(Gradient(nodes=nodes, pairs=Tabled(table[..., None]), values=values)),
+    )
+    return gradient._replace(nodes=gradient.nodes.reshape(nodes.shape))
 
 
-def _gradient_tangent(inputs: Weighted, tangents: Weighted, beliefs: Beliefs) -> Slopes:
-    forest, weight = inputs
-    change, weight_change = tangents
-    fixed = constant(forest)
-
-    def slopes(nodes: NodeRows, pairs: PairScores) -> Slopes:
-        moved = Forest(fixed.schedule, nodes, pairs)
-        return _slopes(moved, sum_product(moved), weight)
-
-    def curvature(direction: Slopes) -> Slopes:
-        return jax.jvp(slopes, (fixed.nodes, fixed.pairs), direction)[1]
-
-    by_scores = self_adjoint(curvature, (change.nodes, change.pairs), forest)
-    _, by_weight = jax.jvp(partial(_slopes, forest, beliefs), (weight,), (weight_change,))
-    return jax.tree.map(jnp.add, by_scores, by_weight)
-
-
-def _slopes(forest: Forest, beliefs: Beliefs, weight: PerClique) -> Slopes:
+def _from_beliefs(forest: Forest, weight: PerClique, beliefs: Beliefs) -> Gradient:
     plan = forest.schedule
     on_pairs = jax.grad(lambda pairs: (weight[plan.later] * _edge_terms(plan, beliefs, pairs)).sum())
-    return (beliefs.nodes * weight).T, on_pairs(forest.pairs)
+    return Gradient(nodes=(beliefs.nodes * weight).T, pairs=on_pairs(forest.pairs), values=beliefs.values)
+
+
+def _direction(tangents: Weighted) -> Gradient:
+    """Arrange a change of the scores and the weights as their gradient is."""
+    change, weight_change = tangents
+    return Gradient(nodes=change.nodes, pairs=change.pairs, values=weight_change)
+
+
+def _value_tangent(inputs: Weighted, tangents: Weighted, gradient: Gradient) -> Scalar:
+    gradient = with_derivative(gradient, _gradient_tangent, inputs)
+    products = jax.tree.map(jnp.multiply, gradient, _direction(tangents))
+    return sum(product.sum() for product in jax.tree.leaves(products))
+
+
+def _gradient_tangent(inputs: Weighted, tangents: Weighted) -> Gradient:
+    forest, weight = constant(inputs)
+
+    def gradient(nodes: NodeRows, pairs: PairScores, weight: PerClique) -> Gradient:
+        return _gradient(Forest(forest.schedule, nodes, pairs), weight)
+
+    def curvature(direction: Gradient) -> Gradient:
+        return jax.jvp(gradient, (forest.nodes, forest.pairs, weight), tuple(direction))[1]
+
+    return self_adjoint(curvature, _direction(tangents), inputs[0])

@@ -201,12 +201,13 @@ def _log(mass: Array) -> Array:
 
 
 @jax.custom_jvp
-def _reciprocal(mass: Array) -> Array:
+def reciprocal(mass: Array) -> Array:
+    """Return 1 / mass, with a derivative that does not form 1 / mass²."""
     return 1 / mass
 
 
-_log.defjvps(lambda tangent, _, mass: tangent * _reciprocal(mass))
-_reciprocal.defjvps(lambda tangent, reciprocal, _: -(tangent * reciprocal) * reciprocal)
+_log.defjvps(lambda tangent, _, mass: tangent * reciprocal(mass))
+reciprocal.defjvps(lambda tangent, inverse, _: -(tangent * inverse) * inverse)
 
 
 def _top_two(vectors: Tables) -> tuple[PerClique, PerClique]:

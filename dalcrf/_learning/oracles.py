@@ -134,10 +134,11 @@ class ForestOracle(Oracle):
         weight, edge_weight = weights
         forest = Forest(self.schedule.replace(live=edge_weight > 0), scores[0].T, Tabled(scores[1]))
         beliefs = sum_product(constant(forest))
-        nodes, pairs = forest_gradient(forest, weight, beliefs)
+        gradient = forest_gradient(forest, weight, beliefs)
+        nodes, pairs, _ = gradient
         lost = value_rounding(forest, beliefs)
         return Expectation(
-            value=forest_value(forest, weight, beliefs),
+            value=forest_value(forest, weight, gradient),
             gradient=(nodes.T, pairs.tables()),
             rounding=(weight * lost).sum(),
             gap=(edge_weight * disagreement_cost(forest, beliefs, lost)).sum(),

@@ -29,6 +29,7 @@ from dalcrf._data.arrays import (
 )
 from dalcrf._data.pytree import Pytree
 from dalcrf._kernels.maxima import log_sum_product, log_sum_rows, max_product, top, unless_forbidden
+from dalcrf._kernels.platforms import any_member
 from dalcrf._kernels.tables import scaled
 
 
@@ -126,7 +127,8 @@ class PairScores(Pytree):
         if surely(live.all() & (live.size > 0)):
             return self
         xp = namespace(self, live)
-        return jax.tree.map(lambda x: xp.where(live.any() if x.shape[-1] == 1 else live, x, 0), self)
+        used = live.any() if xp is np else any_member(live.any())  # Under `vmap`, a shared table stays one.
+        return jax.tree.map(lambda x: xp.where(used if x.shape[-1] == 1 else live, x, 0), self)
 
     def finite(self) -> Self:
         """Put `FORBIDDEN` in the place of -inf."""

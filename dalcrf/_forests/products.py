@@ -1,0 +1,123 @@
+"""log Z and its gradient on chains that share one table, by matrix products of exponentials.
+
+No step takes an exponential or a logarithm, which makes this twice as quick as messages on a CPU. But a sum
+may underflow, so the result says whether it is right. Arrays are [positions, chains, K].
+
+The table gets a column of ones. So the product that gives a position's message also gives its total, which
+saves each step half of its kernels.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from dalcrf._data.arrays import FORBIDDEN, Flag, NodeRows, PerClique
+from dalcrf._forests.schedule import Schedule
+from dalcrf._kernels.fusion import materialised, unfused
+from dalcrf._kernels.maxima import reciprocal
+from dalcrf._kernels.platforms import if_any
+
+_SAFE = 1e-28  # What underflows is lost in the rounding of a sum this large.
+
+_product = partial(jnp.matmul, precision="highest")
+
+
+def by_products(
+    schedule: Schedule, scores: NodeRows, table: Array, weight: PerClique
+) -> tuple[PerClique, NodeRows, Array, Flag]:
+    """Solve chains in lanes, whose best scores are 0.
+
+    Returns:
+        Each node's share of log Z; the weighted marginals of the nodes, and those of the edges summed; and
+        whether nothing that matters has underflowed.
+    """
+    chains = schedule.width
+
+    def by_position(rows: Array) -> Array:
+        return rows.reshape(chains, -1, rows.shape[-1]).swapaxes(0, 1)
+
+    def by_node(rows: Array) -> Array:
+        return rows.swapaxes(0, 1).reshape(-1, rows.shape[-1])
+
+    live = schedule.live.reshape(-1, chains, 1).astype(scores.dtype)
+    follows = jnp.pad(live, [(1, 0), (0, 0), (0, 0)])
+    goes_on = jnp.pad(live, [(0, 1), (0, 0), (0, 0)])
+    pairs = jnp.pad(jnp.exp(table), [(0, 0), (0, 1)], constant_values=1)
+    factors = unfused(jnp.exp(unfused(by_position(scores))))
+    beliefs, sums = _recurrence(_belief, False, pairs, (factors, follows))
+    ratios, after = _recurrence(_ratio, True, pairs.T, (jnp.roll(beliefs, -1, 0), sums, goes_on))
+
+    # Rounding lets the marginals' total drift along a chain, so each position is normalised again.
+    marginals = beliefs * after
+    share = materialised(
+        by_position(weight[:, None]) * reciprocal(_product(marginals, jnp.ones_like(pairs[:, :1])))
+    )
+    on_edges = pairs * jnp.einsum("tck,tcl->kl", unfused(beliefs), ratios * share, precision="highest")
+
+    safe = _loses_nothing(sums, follows, by_position(scores), table) & (scores.max() < 1) & (table.max() < 1)
+    return by_node(jnp.log(sums[..., -1:]))[:, 0], by_node(unfused(marginals * share)), on_edges[:, :-1], safe
+
+
+def _belief(sums_before: Array, factors: Array, follows: Array) -> Array:
+    """Return a position's factors times the message from the one before."""
+    message = sums_before[..., :-1] * reciprocal(sums_before[..., -1:])
+    return factors * jnp.where(follows > 0, message, 1)
+
+
+def _ratio(after_next: Array, next_belief: Array, sums: Array, goes_on: Array) -> Array:
+    """Return the next position's marginal over this one's sums. A chain's last position takes its total."""
+    marginal = jnp.concatenate([goes_on * next_belief * after_next, 1 - goes_on], -1)
+    return marginal * reciprocal(jnp.where(sums > 0, sums, 1))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _recurrence(
+    vector_of: Callable[..., Array], reverse: bool, matrix: Array, rows: tuple
+) -> tuple[Array, Array]:
+    """Return each position's vector, and its product with the matrix.
+
+    The vector is `vector_of` the last product and of the position's own `rows`.
+    """
+
+    def step(product: Array, row: tuple) -> tuple[Array, tuple[Array, Array]]:
+        vector = vector_of(product, *row)
+        product = _product(vector, matrix)
+        return product, (vector, product)
+
+    start = jnp.ones_like(rows[0], shape=(rows[0].shape[1], matrix.shape[1]))
+    return lax.scan(step, start, rows, reverse=reverse)[1]
+
+
+@_recurrence.defjvp
+def _recurrence_jvp(vector_of: Callable[..., Array], reverse: bool, primals: tuple, tangents: tuple) -> tuple:
+    """Keep the matrix's tangent out of the loop. Under `vmap`, each member of the batch has its own."""
+    matrix, rows = primals
+    matrix_change, row_changes = tangents
+    vectors, products = _recurrence(vector_of, reverse, matrix, rows)
+
+    def step(carry: tuple[Array, Array], turn: tuple) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        last, change = carry
+        product, source, row, row_change = turn
+        vector_change = jax.jvp(vector_of, (last, *row), (change, *row_change))[1]
+        change = _product(vector_change, matrix) + source
+        return (product, change), (vector_change, change)
+
+    start = jnp.ones_like(products[0]), jnp.zeros_like(products[0])
+    turns = products, _product(vectors, matrix_change), rows, row_changes
+    return (vectors, products), lax.scan(step, start, turns, reverse=reverse)[1]
+
+
+def _loses_nothing(sums: Array, follows: Array, scores: Array, table: Array) -> Flag:
+    """Say whether each of the sums is large, or has no term that is allowed. Only a total must have one."""
+
+    def are_empty() -> Flag:
+        reached = (follows == 0) | (jnp.roll(sums[..., :-1], 1, 0) > 0)
+        possible = reached & (scores > FORBIDDEN / 2)
+        terms = jnp.matmul(possible.astype(sums.dtype), (table > FORBIDDEN / 2).astype(sums.dtype))
+        return ((sums[..., :-1] > _SAFE) | (terms == 0)).all() & (sums[..., -1] > _SAFE).all()
+
+    return if_any(~(sums.min() > _SAFE), are_empty, lambda: np.True_)
