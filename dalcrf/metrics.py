@@ -45,7 +45,6 @@ __all__ = [
     "token_accuracy_scorer",
 ]
 
-_TAG = re.compile(r"O|([BIMESLU])(?:-(.+))?")
 
 
 class _Comparison:
@@ -149,6 +148,7 @@ def span_f1(
     truth: Iterable[Any],
     predicted: Iterable[Any],
     *,
+    strict: bool = False,
     ignore_label: Any = None,
     classes: Any = None,
     sample_weight: Any = None,
@@ -159,17 +159,25 @@ def span_f1(
     BMES all work. An "I-NP" that continues no span starts one. With no spans on either side the score is 0.
     A span weighs the mean of its tokens' weights.
 
+    Args:
+        strict: Whether to leave out the spans that are ill-formed, on both sides, as seqeval's strict mode
+            does. A span must then start with B, S or U. If the true tags mark ends, it must also end with E,
+            L, S or U. True tags that mark no starts, as in IOB1, are refused.
+
     Example:
-        >>> span_f1([["B-PER", "I-PER", "O", "B-LOC"]], [["B-PER", "O", "O", "I-LOC"]])
-        0.5
+        >>> truth, predicted = [["B-PER", "I-PER", "O", "B-LOC"]], [["B-PER", "O", "O", "I-LOC"]]
+        >>> span_f1(truth, predicted), span_f1(truth, predicted, strict=True)
+        (0.5, 0.0)
     """
-    return _report(_Comparison(truth, predicted, ignore_label, classes, sample_weight))["micro"]["f1"]
+    nodes = _Comparison(truth, predicted, ignore_label, classes, sample_weight)
+    return _report(nodes, strict)["micro"]["f1"]
 
 
 def span_report(
     truth: Iterable[Any],
     predicted: Iterable[Any],
     *,
+    strict: bool = False,
     ignore_label: Any = None,
     classes: Any = None,
     sample_weight: Any = None,
@@ -186,7 +194,7 @@ def span_report(
         {'precision': 1.0, 'recall': 0.5, 'f1': 0.6666666666666666, 'support': 2}
     """
     nodes = _Comparison(truth, predicted, ignore_label, classes, sample_weight)
-    return _report(nodes, int if sample_weight is None else float)
+    return _report(nodes, strict, int if sample_weight is None else float)
 
 
 def _examples(labels: Any) -> tuple[list[np.ndarray], bool]:
@@ -229,26 +237,27 @@ def _refuse_mismatch(true: list[Any], guessed: list[Any], ignore_label: Any, cla
     refuse_doubtful(true + guessed, ignore_label, classes)
 
 
-def _report(nodes: _Comparison, support_type: type = float) -> dict[str, dict[str, float]]:
+def _report(nodes: _Comparison, strict: bool, support_type: type = float) -> dict[str, dict[str, float]]:
     """Find the spans by the rules of conlleval, and return the figures of `span_report`."""
     used = set(_in_use(nodes.names, np.append(nodes.true, nodes.guessed)))
     # The last tag stands for a missing prediction.
-    tags = [name if name in used else "O" for name in nodes.names] + ["O"]
-    prefixes, type_names = np.transpose([*map(_parsed, tags)])
-    types, type_codes = np.unique(type_names, return_inverse=True)
-    is_open = np.isin(prefixes, list("BIM"))  # The tag may have a next one in its span.
-    continues = np.isin(prefixes, list("IMEL"))
+    tags = SpanTags([name if name in used else "O" for name in nodes.names] + ["O"])
+    types = tags.names
+    follows = np.diff(nodes.examples, prepend=-1) == 0
+    may_start = may_end = ~tags.among("O")
+    if strict:
+        _require_marked_starts(tags, nodes.true, follows)
+        may_start = tags.among("BSU")
+        if tags.among("ELSU")[nodes.true].any():
+            may_end = tags.among("ELSU")
     totals = np.append(0, nodes.weight.cumsum())
 
     def spans(codes: np.ndarray) -> np.ndarray:
         """Give the first node of each span the number end · types + type, and every other node 0."""
-        inside = (prefixes != "O")[codes]
-        node_types = type_codes[codes]
-        same_example_and_type = np.diff(nodes.examples * len(types) + node_types, prepend=-1) == 0
-        joined = same_example_and_type & is_open[np.roll(codes, 1)] & continues[codes]
-        last = np.flatnonzero(inside & ~np.roll(joined, -1))
+        first, last = tags.spans(codes, follows)
+        well_formed = may_start[codes[first]] & may_end[codes[last]]
         numbers = np.zeros(len(codes), int)
-        numbers[inside & ~joined] = (last + 1) * len(types) + node_types[last]
+        numbers[first] = well_formed * ((last + 1) * len(types) + tags.types[codes[last]])
         return numbers
 
     def weight_by_type(numbers: np.ndarray) -> np.ndarray:
@@ -271,17 +280,17 @@ def _report(nodes: _Comparison, support_type: type = float) -> dict[str, dict[st
     return report | {"micro": micro, "macro": macro | {"support": micro["support"]}}
 
 
-def _parsed(tag: Any) -> tuple[str, str]:
-    """Split a tag into its prefix and its type."""
-    text = tag.decode() if isinstance(tag, bytes) else str(tag)
-    if text != text.strip():
+
+
+def _require_marked_starts(tags: SpanTags, codes: np.ndarray, follows: np.ndarray) -> None:
+    """Refuse true tags whose spans all start unmarked, but for those that touch another of their type."""
+    types = tags.types[codes]
+    apart = ~tags.among("O")[codes] & ~(follows & (types == np.roll(types, 1)))
+    if apart.any() and not tags.among("BSU")[codes[apart]].any():
         raise ValueError(
-            f"The tag {text!r} has space around it, and would not equal {text.strip()!r}. Strip it."
+            "strict=True counts only spans that start with B, S or U, but the true tags start them "
+            "otherwise, as IOB1 does. Leave out strict, or convert the tags to BIO."
         )
-    match = _TAG.fullmatch(text)
-    if match is None:
-        raise ValueError(f"Spans need tags such as 'O', 'B-NP' and 'I-NP', but got {tag!r}.")
-    return match[1] or "O", match[2] or "_"
 
 
 def _score(metric: Callable[..., float], estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import seqeval.metrics
+import seqeval.scheme
 from PIL import Image
 from sklearn.base import BaseEstimator
 from sklearn.metrics import accuracy_score, jaccard_score
@@ -159,6 +160,31 @@ def test_the_report_is_seqevals(tags):
     assert [name.removesuffix(" avg") for name in expected] == [*report, "weighted"]
     for ours, other in zip(report.values(), expected.values(), strict=False):
         assert [*ours.values()] == pytest.approx([*other.values()])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tags"),
+    [("IOB2", "O B-A I-A B-B I-B"), ("IOBES", "O B-A I-A E-A S-A B-B E-B"), ("BILOU", "O B I L U")],
+)
+def test_the_strict_report_is_seqevals(scheme, tags):
+    rng = np.random.default_rng(0)
+    truth = [rng.choice(tags.split(), n % 9).tolist() for n in range(300)]
+    predicted = [[tag if rng.random() < 0.7 else str(rng.choice(tags.split())) for tag in row] for row in truth]
+    options = {"mode": "strict", "scheme": getattr(seqeval.scheme, scheme), "output_dict": True}
+    expected = seqeval.metrics.classification_report(truth, predicted, **options)
+    report = metrics.span_report(truth, predicted, strict=True)
+    assert [name.removesuffix(" avg") for name in expected] == [*report, "weighted"]
+    for ours, other in zip(report.values(), expected.values(), strict=False):
+        assert [*ours.values()] == pytest.approx([*other.values()])
+    assert metrics.span_f1(truth, predicted, strict=True) == report["micro"]["f1"]
+    assert report != metrics.span_report(truth, predicted)
+
+
+def test_strict_scores_read_bmes_and_refuse_iob1():
+    assert metrics.span_f1([[*"BMESBE"]], [[*"BMESBM"]], strict=True) == 0.8
+    assert metrics.span_f1([["O"]], [["I-A"]], strict=True) == 0
+    with pytest.raises(ValueError, match="IOB1"):
+        metrics.span_f1([["I-A", "B-A", "O", "I-B"]], [["O"] * 4], strict=True)
 
 
 def test_a_scorer_finds_the_ignored_label_inside_a_search():

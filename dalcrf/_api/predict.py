@@ -83,8 +83,9 @@ class ModelScores(NamedTuple):
     def marginals(self, entropy: Entropy, **options: Any) -> tuple[NodeRows, Scalar]:
         """Return the nodes' marginals, and `infer`'s value. The options are `infer`'s."""
         if self.lengths is not None and is_likelihood(entropy):
-            nodes, value = sum_over_chains(self.nodes, self.pairs, self.lengths, float(entropy.strength))
-            return nodes.astype(self.nodes.dtype), value
+            strength = float(entropy.strength)
+            sums = sum_over_chains(self.nodes, self.pairs, self.lengths, strength)
+            return sums.nodes.astype(self.nodes.dtype), strength * sums.bounds.sum()
         result = infer_nodes(
             self.nodes,
             self.pairs,

@@ -50,11 +50,13 @@ from dalcrf._method.model import Model
 class CRFClassifier(Estimator):
     """Label every node of each example: the tokens of sentences, the pixels of images, or any graph's nodes.
 
-    An example is a `Graph`, or a sentence as sklearn-crfsuite takes it: a list with a dict of features per
-    token, whose values are numbers, booleans, text, vectors, lists of text or nested dicts. A sentence is a
-    chain; `(tokens, edges)` puts its tokens on any other graph. Features that training never saw are
-    ignored. An example's labels are a list or array of any one type. For `dalcrf.grid` and
-    `dalcrf.image.region_graph` they may have the image's shape, and predictions always do.
+    An example is a `Graph`, a table or a sentence. A table is an array [steps, features] or a data frame, and
+    stands for its `dalcrf.chain`. A frame's columns are matched by name when predicting. A sentence is as
+    sklearn-crfsuite takes it: a list with a dict of features per token, whose values are numbers, booleans,
+    text, vectors, lists of text or nested dicts. It is a chain; `(tokens, edges)` puts its tokens on any
+    other graph. Features of tokens that training never saw are ignored. An example's labels are a list or
+    array of any one type. For `dalcrf.grid` and `dalcrf.image.region_graph` they may have the image's shape,
+    and predictions always do.
 
     None, NaN, pandas' NA and negative numbers mean that a node's label is not known, and a set that it is one
     of those. Learning sums over such labels, as `dalcrf.fit_latent` does.
@@ -71,7 +73,7 @@ class CRFClassifier(Estimator):
         fit_intercept: Whether to give nodes a last feature that is always 1. It is regularised too.
         class_weight: A dict from labels to weights, or "balanced" for the inverse of their frequencies.
             `predict_proba` multiplies each node's marginals by them and normalises, `predict` chooses by
-            those as under `method="marginal"`, and the fit and `predict_top_k` stay as they are.
+            those as under `method="marginal"`. The fit and all other probabilities stay as they are.
         ignore_label: The label of void nodes, such as 255. They are dropped, with their edges.
         constraints: "BIO", "IOB1", "BILOU", "IOBES", "BMES", or a list of the pairs of labels that an edge
             may have. They apply when predicting. Training labels that break them are refused.
@@ -279,16 +281,49 @@ class CRFClassifier(Estimator):
         ]
 
     @called_by("estimator")
+    def predict_spans(self, X: Any, *, known: Any = None, allowed: Any = None) -> list[list[Span]]:
+        """Return, for each chain, the spans of its predicted tags as (start, stop, type, probability).
+
+        Spans are read as `metrics.span_f1` reads them, and `stop` is past the last token. The probability is
+        that of all the allowed taggings that have just this span, in the CRF of `predict_top_k`. Graphs are
+        refused unless they are what `dalcrf.chain(features)` makes. See `predict`.
+
+        Example:
+            >>> crf = CRFClassifier.from_weights({("york", "B-LOC"): 2.0, ("in", "O"): 9.0}, {})
+            >>> [(start, stop, name, probability)] = crf.predict_spans([[["in"], ["york"]]])[0]
+            >>> start, stop, name, round(probability, 2)
+            (1, 2, 'LOC', 0.88)
+        """
+        return [*Tagging(self, X, known, allowed).spans()]
+
+    @called_by("estimator")
+    def score_samples(self, X: Any, y: Any = None) -> np.ndarray:
+        """Return log p(y | x) for each example, in the CRF of `predict_top_k` and under the `constraints`.
+
+        It is exact, and refuses a graph that is too wide for `Exact`. Labels that are missing, ignored or
+        given as sets are summed over. Labels that are not allowed give -inf.
+
+        Args:
+            y: The labels, in the form that `fit` takes. The default is the predicted ones, which is what
+                a `Pipeline` or a search scores, since they pass no labels.
+
+        Example:
+            >>> crf = CRFClassifier.from_weights({}, {}, classes=["a", "b"])
+            >>> np.exp(crf.score_samples([[{}, {}], [{}, {}]], [["a", "b"], ["a", None]])).round(2).tolist()
+            [0.25, 0.5]
+        """
+        tagging = Tagging(self, X)
+        examples = tagging.examples
+        labels = self._true_labels(map(self._labels, examples, tagging.codes()) if y is None else y, examples)
+        return tagging.log_probabilities(node_targets(labels, examples, self.classes_.tolist(), self.ignore_label, "y"))
+
+    @called_by("estimator")
     def score(self, X: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Return the share of labelled nodes, or pixels, that are predicted right. Any of a set is right."""
         tagging = Tagging(self, X)
         examples = tagging.examples
         classes = self.classes_.tolist()
-        labels = read_labels(y, examples, "y")
-        if self.classes is None:
-            refuse_negative_classes(labels.values, self.ignore_label)
-        refuse_doubtful(labels.values, self.ignore_label, classes)
-        truths, candidates = encode(labels, classes, self.ignore_label)
+        truths, candidates = encode(self._true_labels(y, examples), classes, self.ignore_label)
         weights = sample_weights(sample_weight, [*map(label_shapes, examples)])
         has_class: Any = candidates.any(1)
         right = among_classes = labelled = 0.0
@@ -307,7 +342,8 @@ class CRFClassifier(Estimator):
         """{(feature, label): weight}, without zeros. The intercept is the feature "(intercept)".
 
         A feature of that name gets a backslash before it.
-        Features of graphs are named by their column, or by (node type, column) if there are several types.
+        Features of graphs are named by their column: by its name if a data frame gave each its own, and
+        otherwise by its number. With several node types they are (node type, column).
         """
         return _as_dict(*self._named_rows(None), self.classes_.tolist())
 
@@ -342,6 +378,14 @@ class CRFClassifier(Estimator):
             for label, column in zip(self.classes_.tolist(), weights.T, strict=True)
         }
 
+    def _true_labels(self, y: Any, examples: list[Example]) -> IndexedLabels:
+        """Read the labels to score, and refuse those that could be read two ways."""
+        labels = read_labels(y, examples, "y")
+        if self.classes is None:
+            refuse_negative_classes(labels.values, self.ignore_label)
+        refuse_doubtful(labels.values, self.ignore_label, self.classes_.tolist())
+        return labels
+
     def _axis_names(self) -> AxisNames:
         features = _feature_names(self.vocabulary_, self.n_features_in_)
         return AxisNames(features, range(len(self.model_.edge_weights)), self.classes_.tolist())
@@ -349,7 +393,10 @@ class CRFClassifier(Estimator):
     def _named_rows(self, width: int | None) -> tuple[np.ndarray, Sequence[Any]]:
         """Return the weights of the first features, with one node type below another, and each row's name."""
         weights = np.asarray(self.model_.node_weights)[:, :width]
-        names = self._axis_names().features[: weights.shape[1]]
+        count = self.n_features_in_
+        columns = positions(node_columns(self.model_)[:count])
+        has_names = len(columns) == count > 0
+        names = _feature_names(columns if has_names else self.vocabulary_, count)[: weights.shape[1]]
         if len(weights) > 1:
             names = [*itertools.product(range(len(weights)), names)]
         return np.concatenate(weights), names

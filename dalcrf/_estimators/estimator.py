@@ -144,6 +144,8 @@ class Estimator(BaseEstimator):
             raise TypeError(f"init must be a Model or a fitted {type(self).__name__}, not {init!r}.")
         model = init.model_
         features, edge_types, labels = map(_places, names, init._axis_names())
+        if node_columns(graph) and node_columns(model):
+            features = _places(node_columns(graph), node_columns(model))
         features = features[: graph.node_features.shape[1]]
         return Model(
             _take(model.node_weights, range(graph.num_node_types), features, labels),
@@ -232,8 +234,8 @@ def _with_intercept(graph: Graph) -> Graph:
         columns = _append(rows.columns, rows.width)
         rows = rows.replace(columns=columns, values=_append(rows.values, 1), width=rows.width + 1)
         return graph.replace(node_features=rows)
-    names, *others = graph.columns or [None]
-    columns = graph.columns if names is None else ((*names, INTERCEPT), *others)
+    names = node_columns(graph)
+    columns = ((*names, INTERCEPT), *graph.columns[1:]) if names else graph.columns
     return graph.replace(node_features=_append(rows, 1), columns=columns)
 
 

@@ -1,6 +1,7 @@
 """The examples of `CRFClassifier`, and what is said of their nodes: labels, candidates and weights.
 
-An example is a `Graph`, or a `Sentence` of feature dicts. The labels of an image may go by node or by pixel.
+An example is a `Graph`, or a `Sentence` of feature dicts. An array or a data frame becomes the graph of a
+chain. The labels of an image may go by node or by pixel.
 """
 
 import itertools
@@ -13,7 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dalcrf._data.edges import as_edges
-from dalcrf._data.graph import Graph
+from dalcrf._data.graph import Graph, chain
 from dalcrf._data.sparse import overflow_of, stored_values
 from dalcrf._estimators.features import Sentence, is_token
 from dalcrf._estimators.labels import (
@@ -42,12 +43,12 @@ IGNORED = -2
 
 def as_examples(X: Any) -> list[Example]:
     """Return a list in which all are graphs, or all are sentences."""
-    if isinstance(X, Graph | Mapping | str) or not np.iterable(X):
+    if isinstance(X, Graph | Mapping | str) or not np.iterable(X) or hasattr(X, "columns"):
         raise TypeError(f"X must be a list of examples, not one {type(X).__name__}. Put it in a list.")
     examples = [*map(_as_example, X, itertools.count())]
     for number, example in enumerate(examples):
         if isinstance(example, Graph) != isinstance(examples[0], Graph):
-            raise TypeError(f"Examples 0 and {number} mix a Graph with a list of feature dicts.")
+            raise TypeError(f"Examples 0 and {number} mix a Graph or an array with a list of feature dicts.")
     return examples
 
 
@@ -59,6 +60,19 @@ def length(example: Example) -> int:
 def are_chains(examples: list[Example]) -> bool:
     """Say whether all are sentences with no edges of their own."""
     return all(isinstance(example, Sentence) and example.edges is None for example in examples)
+
+
+def is_plain_chain(example: Example) -> bool:
+    """Say whether an example is a chain with no mask, whose edges all have the model's first table."""
+    if isinstance(example, Sentence):
+        return example.edges is None
+    edges = chain_edges(example.num_nodes)
+    return (
+        np.array_equal(example.edges, edges)
+        and np.array_equal(example.edge_features, np.ones((len(edges), 1)))
+        and bool(example.node_mask.all())
+        and not (example.factors or example.edge_types.any())
+    )
 
 
 def prediction_size(example: Example, labels: int, tables: bool) -> int:
@@ -85,10 +99,10 @@ def shaped(example: Example, values: np.ndarray) -> np.ndarray:
 def sentence_edges(sentences: list[Sentence]) -> np.ndarray:
     """Return the edges of the sentences' union."""
     lengths = [*map(length, sentences)]
-    chain = np.arange(max(lengths))[:, None] + [0, 1]
+    longest = np.arange(max(lengths))[:, None] + [0, 1]
     starts = itertools.accumulate(lengths, initial=0)
     edges = [
-        start + (chain[:count][:-1] if sentence.edges is None else sentence.edges)
+        start + (longest[:count][:-1] if sentence.edges is None else sentence.edges)
         for sentence, count, start in zip(sentences, lengths, starts, strict=False)
     ]
     return np.concatenate(edges, dtype=np.int32)
@@ -124,6 +138,14 @@ def _as_example(example: Any, number: int) -> Example:
         return Sentence(example)
     if isinstance(example, Graph):
         return example
+    if _is_table(example):
+        try:
+            return chain(example)
+        except TypeError as error:
+            raise TypeError(
+                f"Example {number} is a table, and so a chain, whose {error} For features that are text, "
+                "write a data frame as .to_dict('records')."
+            ) from error
     if not _is_pair(example):
         return _as_sentence(example, number)
     tokens, edges = example
@@ -133,6 +155,13 @@ def _as_example(example: Any, number: int) -> Example:
     except (TypeError, ValueError) as error:
         raise ValueError(f"Example {number} is (tokens, edges), but its edges are wrong: {error}") from error
     return sentence._replace(edges=edges[edges[:, 0] >= 0])
+
+
+def _is_table(example: Any) -> bool:
+    """Say whether an example has two axes, and is no array with the names of each token's features."""
+    if len(getattr(example, "shape", ())) != 2:
+        return False
+    return not (isinstance(example, np.ndarray) and example.size and is_token(example[0]))
 
 
 def _is_pair(example: Any) -> bool:
@@ -154,13 +183,13 @@ def _as_sentence(example: Any, number: int) -> Sentence:
             return Sentence(tokens)
         description += f" that holds {reprlib.repr(others[0])}"
         advice = (
-            "Write a word as {'word': word}, and a data frame as .to_dict('records')."
+            "Write a word as {'word': word}."
             if isinstance(others[0], str)
-            else "For arrays of features, use dalcrf.chain, dalcrf.grid or dalcrf.Graph."
+            else "Put one array in a list. For other features, use dalcrf.chain, dalcrf.grid or dalcrf.Graph."
         )
     raise TypeError(
-        f"Example {number} {description}, but an example is a Graph, a list with a dict of features per "
-        f"token, or such a list and its edges. {advice}"
+        f"Example {number} {description}, but an example is a Graph, an array [steps, features], a list with a "
+        f"dict of features per token, or such a list and its edges. {advice}"
     )
 
 
@@ -174,6 +203,10 @@ class Targets(NamedTuple):
 
     codes: list[np.ndarray]
     candidates: np.ndarray
+
+    def of(self, examples: slice) -> np.ndarray:
+        """Return [nodes, K], the candidates of these examples end to end."""
+        return self.candidates[np.concatenate(self.codes[examples])]
 
 
 def label_shapes(example: Example) -> Shapes:

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dalcrf._api.distribution import top_k
+from dalcrf._api.infer import loss
 from dalcrf._api.pair_arguments import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, most_likely
 from dalcrf._data.graph import Graph, batch, in_column_order
@@ -30,6 +31,10 @@ from dalcrf._estimators.features import feature_rows
 from dalcrf._method.entropies import Exact
 
 
+Span: TypeAlias = tuple[int, int, str, float]
+"""A span's start, stop, type and probability."""
+
+
 class Tagging:
     """One call's examples, and all that rules labels out. A chunk is a slice of the examples."""
 
@@ -40,7 +45,7 @@ class Tagging:
         examples = as_examples(X)
         on_graphs = crf.vocabulary_ is None
         if examples and isinstance(examples[0], Graph) != on_graphs:
-            kind = "graphs" if on_graphs else "lists of feature dicts"
+            kind = "graphs or arrays" if on_graphs else "lists of feature dicts"
             raise TypeError(f"This CRFClassifier was fitted on {kind}, so it predicts only those.")
         classes = crf.classes_.tolist()
         if known is not None:
@@ -56,8 +61,7 @@ class Tagging:
 
     def codes(self) -> Iterator[np.ndarray]:
         """Yield the codes of each example's predicted labelling."""
-        jointly = self.crf._predicts_jointly()
-        return self._by_example(self._best if jointly else self._most_likely, np.zeros(0, int), jointly)
+        return self._by_example(self._predicted, np.zeros(0, int), self.crf._predicts_jointly())
 
     def marginals(self) -> Iterator[np.ndarray]:
         """Yield each example's marginals."""
@@ -83,6 +87,71 @@ class Tagging:
         probabilities = np.exp(np.minimum(totals - float(log_partition), 0) / float(strength))
         return zip(np.asarray(best.labels), probabilities.tolist(), strict=False)
 
+    def spans(self) -> Iterator[list[Span]]:
+        """Yield each chain's predicted spans."""
+        for number, example in enumerate(self.examples):
+            if not is_plain_chain(example):
+                raise ValueError(
+                    f"Spans need a sentence, an array or a data frame, but example {number} has edges, edge "
+                    "features, factors or a mask of its own."
+                )
+        solve = partial(self._spans, SpanTags(self.crf.classes_.tolist()))
+        return ([*filter(None, rows)] for rows in self._by_example(solve, np.zeros(0), jointly=False))
+
+    def log_probabilities(self, targets: Targets) -> np.ndarray:
+        """Return the log probability that each example's labels are among their candidates."""
+
+        def on_chains(chunk: slice, scores: ModelScores) -> np.ndarray:
+            held = _only(targets.of(chunk), scores.nodes)
+            bounds = self._chain_sums(chunk, scores.nodes).bounds
+            _require_feasible(chunk, bounds.sum() > -np.inf)
+            return self._chain_sums(chunk, held).bounds - bounds
+
+        if all(map(is_plain_chain, self.examples)):
+            values = [*map(np.sum, self._by_example(on_chains, np.zeros(0), jointly=False))]
+        else:
+            values = [self._log_probability(number, targets) for number in range(len(self.examples))]
+        return np.minimum(values, 0)
+
+    def _log_probability(self, number: int, targets: Targets) -> float:
+        """Sum over one example that may be any narrow graph."""
+        if not length(self.examples[number]):
+            return 0.0
+        chunk = slice(number, number + 1)
+        scores = self._scores(chunk)
+        if too_wide(scopes_of(scores.edges, scores.factors, scores.mask), *scores.nodes.shape).any():
+            raise ValueError(
+                f"Example {number} is too wide to sum over exactly. dalcrf.log_partition_bounds bounds its "
+                "log Z, and predict_proba gives the probabilities of single nodes."
+            )
+        exact = Exact(self.model.entropy.strength)
+        cost = loss(scores.nodes, scores.pairs, scores.edges, factors=scores.factors, entropy=exact, node_mask=scores.mask, allowed=targets.of(chunk))
+        return -float(cost) / float(exact.strength)
+
+    def _spans(self, tags: SpanTags, chunk: slice, scores: ModelScores) -> np.ndarray:
+        """Return an array of objects with each span at its first token, and None elsewhere."""
+        codes = self._predicted(chunk, scores)
+        positions = np.concatenate([np.arange(length(example)) for example in self.examples[chunk]])
+        follows = positions > 0
+        first, last = tags.spans(codes, follows)
+        types = tags.types[codes[first]]
+        table = self._chain_table() / float(self.model.entropy.strength)
+        probabilities = tags.probabilities((first, last, types), follows, self._chain_sums(chunk, scores.nodes), table)
+        columns = positions[first], positions[last] + 1, tags.names[types], probabilities
+        rows = np.full(len(codes), None)
+        rows[first] = np.fromiter(zip(*map(np.ndarray.tolist, columns), strict=True), object)
+        return rows
+
+    def _chain_table(self) -> np.ndarray:
+        """Return the scores of each edge of a plain chain."""
+        table = np.asarray(self.model.edge_weights, float)[0, 0]
+        return table if self.rules is None else _only(self.rules.pairs, table)
+
+    def _chain_sums(self, chunk: slice, nodes: np.ndarray) -> ChainSums:
+        """Sum over plain chains, given the scores of their nodes."""
+        lengths = np.array([*map(length, self.examples[chunk])])
+        return sum_over_chains(nodes, self._chain_table(), lengths, float(self.model.entropy.strength))
+
     def _by_example(self, solve: Callable, empty: np.ndarray, jointly: bool) -> Iterator[np.ndarray]:
         """Solve one chunk at a time, and deal the rows of the answer to its examples.
 
@@ -103,6 +172,9 @@ class Tagging:
             rows = solve(chunk, self._scores(chunk)) if ends[-1] else empty
             for start, end in itertools.pairwise(ends):
                 yield rows[start:end]
+
+    def _predicted(self, chunk: slice, scores: ModelScores) -> np.ndarray:
+        return (self._best if self.crf._predicts_jointly() else self._most_likely)(chunk, scores)
 
     def _best(self, chunk: slice, scores: ModelScores) -> np.ndarray:
         labels, feasible = scores.best(key=self.key)
@@ -130,7 +202,7 @@ class Tagging:
         nodes = scores.nodes
         pairs = scores.pairs
         if self.known is not None:
-            nodes = _only(self.known.candidates[np.concatenate(self.known.codes[chunk])], nodes)
+            nodes = _only(self.known.of(chunk), nodes)
         if self.allowed is not None:
             nodes = _only(np.concatenate(self.allowed[chunk]), nodes)
         if self.rules is not None:
@@ -156,9 +228,8 @@ class Tagging:
 
     def _graph_scores(self, graphs: list[Example], first: int) -> ModelScores:
         width = self.crf.n_features_in_
-        names, *others = self.model.columns or [None]
-        without_intercept = None if names is None else names[:width]
-        columns = without_intercept, *others
+        without_intercept = node_columns(self.model)[:width] or None
+        columns = without_intercept, *self.model.columns[1:]
         graph = batch(in_column_order(example, columns, "training") for example in graphs)
         _, given = graph.node_features.shape
         if given != width:

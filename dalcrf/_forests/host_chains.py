@@ -10,7 +10,7 @@ far apart for products, is summed in logarithms instead.
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ _WIDEST_TABLE = 150.0  # Within this no product leaves float64's range.
 _DRIFT = 200.0  # Beliefs are scaled back before their logarithms can move so far,
 _PERIOD = 6  # and at least once in so many steps.
 _SHORTEST_PIECE = 30
+_TINY = 1e-300
 FORGOTTEN = 1e-9
 """The relative change of a belief that ends the second walk. It bounds the error that each piece adds."""
 
@@ -30,12 +31,15 @@ class ChainSums(NamedTuple):
     Attributes:
         bounds: [nodes]. Their sum over a chain is its log Z.
         nodes: [nodes, K], the marginals.
-        pairs: [K, K], the weighted sum of the edges' marginals.
+        pairs: [K, K], the weighted sum of the edges' marginals. `sum_over_chains` may leave it out.
+        forward: Returns [nodes, K], each label's log probability given the scores of its node and of those
+            before it. Each row has a constant of its own, and that of a chain's last node means nothing.
     """
 
     bounds: np.ndarray
     nodes: np.ndarray
-    pairs: np.ndarray
+    forward: Callable[[], np.ndarray]
+    pairs: Any = None
 
 
 def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray) -> ChainSums | None:
@@ -85,7 +89,12 @@ def forward_backward(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray
     forward *= after * inverses  # An edge's table has the same total as its earlier node's.
     pairs = factors * (forward @ following.mT).sum(0)
     bounds = bounds + peaks + top * (before != 0)
-    return ChainSums(bounds=collected(bounds)[:, 0], nodes=collected(marginals), pairs=pairs)
+    return ChainSums(
+        bounds=collected(bounds)[:, 0],
+        nodes=collected(marginals),
+        forward=lambda: np.log(collected(forward).clip(_TINY)),
+        pairs=pairs,
+    )
 
 
 def _walk(
@@ -120,10 +129,8 @@ def _walk(
     return beliefs, masses
 
 
-def sum_over_chains(
-    scores: np.ndarray, table: np.ndarray, lengths: np.ndarray, strength: float
-) -> tuple[np.ndarray, float]:
-    """Return the marginals of chains of these lengths, and γ log Z. With no labelling, that is -inf.
+def sum_over_chains(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray, strength: float) -> ChainSums:
+    """Sum over chains of these lengths, with the scores divided by γ. With no labelling, log Z is -inf.
 
     Scores of -inf forbid. There must be a node, and nothing is checked.
     """
@@ -133,22 +140,26 @@ def sum_over_chains(
     if len(scores) > 4 * _SHORTEST_PIECE and (scores > -np.inf).any(1).all():
         sums = forward_backward(scores, table, ~np.isin(np.arange(len(scores)), [0, *ends]))
         if sums is not None:
-            return sums.nodes, strength * sums.bounds.sum()
-    marginals, values = zip(
+            return sums
+    bounds, marginals, forward = zip(
         *(_in_logarithms(chain, table) for chain in np.split(scores, ends[:-1])), strict=True
     )
-    return np.concatenate(marginals), strength * sum(values)
+    return ChainSums(
+        bounds=np.concatenate(bounds), nodes=np.concatenate(marginals), forward=lambda: np.concatenate(forward)
+    )
 
 
-def _in_logarithms(scores: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, float]:
+def _in_logarithms(scores: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return one chain's `bounds`, `nodes` and `forward`."""
     tables = np.stack([table, table.T], 1)
     terms = np.stack([scores, scores[::-1]], 1)
     messages = np.zeros_like(terms)  # Forward and backward, side by side.
     for sent, term, received in zip(messages, terms, messages[1:], strict=False):
         np.logaddexp.reduce(tables + (sent + term).T[..., None], out=received)
-    logs = scores + messages[:, 0] + messages[::-1, 1]
-    totals = np.logaddexp.reduce(logs, 1, keepdims=True)
-    return np.exp(logs - np.nan_to_num(totals)), totals.item(0)
+    forward = scores + messages[:, 0]
+    logs = forward + messages[::-1, 1]
+    totals = np.logaddexp.reduce(logs, 1)  # Each is log Z.
+    return totals / len(totals), np.exp(logs - np.nan_to_num(totals)[:, None]), forward
 
 
 def best_on_chains(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -13,14 +13,15 @@ def test_it_sums_over_every_labelling(length, scale):
     scores[0, 1] = table[0, 2] = table[2, 2] = table[1, 2] = -np.inf
     edges = np.c_[: length - 1, 1:length]
     expected = forests.exact(scores / 0.5, table / 0.5, edges, np.ones(length, bool))
-    marginals, value = sum_over_chains(scores, table, np.array([length]), 0.5)
-    assert value == pytest.approx(0.5 * expected[0])
-    np.testing.assert_allclose(marginals, expected[1], atol=1e-9)
+    sums = sum_over_chains(scores, table, np.array([length]), 0.5)
+    assert sums.bounds.sum() == pytest.approx(expected[0])
+    np.testing.assert_allclose(sums.nodes, expected[1], atol=1e-9)
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_chain_with_no_labelling_has_no_mass():
-    assert sum_over_chains(np.zeros((2, 2)), np.full((2, 2), -np.inf), np.array([2]), 1.0)[1] == -np.inf
+    sums = sum_over_chains(np.zeros((2, 2)), np.full((2, 2), -np.inf), np.array([2]), 1.0)
+    assert sums.bounds.sum() == -np.inf
 
 
 @pytest.mark.parametrize(("stickiness", "scale"), [(0, 1), (8, 0.1), (140, 0.01), (140, 300), (3, 1e4)])

@@ -1,4 +1,4 @@
-from experiments.accuracy import class_weights, sparse_labels
+from experiments.accuracy import class_weights, span_calibration, sparse_labels
 
 
 def test_the_default_on_a_wide_graph_of_labels_is_as_good_as_logistic_regression(optimised):
@@ -10,3 +10,8 @@ def test_the_default_on_a_wide_graph_of_labels_is_as_good_as_logistic_regression
 def test_a_light_outside_finds_more_entities(data):
     plain, weighted, _ = class_weights.entities(data, quick=False)
     assert weighted["span F1"] >= 0.18 and weighted["recall"] >= 2 * plain["recall"]
+
+
+def test_spans_are_right_about_as_often_as_their_probabilities_say(data):
+    *bins, total = span_calibration.reliability(*span_calibration.outcomes(data, quick=True))
+    assert sum(row["spans"] for row in bins) == total["spans"] > 1000 and total["calibration error"] < 0.1
