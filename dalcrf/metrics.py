@@ -15,7 +15,6 @@ the estimator.
 """
 
 import itertools
-import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -34,6 +33,7 @@ from dalcrf._estimators.labels import (
     refuse_negative_classes,
     sample_weights,
 )
+from dalcrf._estimators.spans import SpanTags
 
 __all__ = [
     "mean_iou",
@@ -44,7 +44,6 @@ __all__ = [
     "token_accuracy",
     "token_accuracy_scorer",
 ]
-
 
 
 class _Comparison:
@@ -278,8 +277,6 @@ def _report(nodes: _Comparison, strict: bool, support_type: type = float) -> dic
     micro = figures(*counts.sum(0).tolist())
     macro = {name: sum(row[name] for row in report.values()) / max(len(report), 1) for name in micro}
     return report | {"micro": micro, "macro": macro | {"support": micro["support"]}}
-
-
 
 
 def _require_marked_starts(tags: SpanTags, codes: np.ndarray, follows: np.ndarray) -> None:

@@ -169,7 +169,9 @@ def test_the_report_is_seqevals(tags):
 def test_the_strict_report_is_seqevals(scheme, tags):
     rng = np.random.default_rng(0)
     truth = [rng.choice(tags.split(), n % 9).tolist() for n in range(300)]
-    predicted = [[tag if rng.random() < 0.7 else str(rng.choice(tags.split())) for tag in row] for row in truth]
+    predicted = [
+        [tag if rng.random() < 0.7 else str(rng.choice(tags.split())) for tag in row] for row in truth
+    ]
     options = {"mode": "strict", "scheme": getattr(seqeval.scheme, scheme), "output_dict": True}
     expected = seqeval.metrics.classification_report(truth, predicted, **options)
     report = metrics.span_report(truth, predicted, strict=True)

@@ -25,7 +25,7 @@ def reordered(table: Tensor, names: Names, wanted: Names, subject: str, source: 
     places = {name: place for place, name in enumerate(names)}
     return table[:, np.array([places[name] for name in wanted])]
 
+
 def node_columns(owner: Any) -> tuple[str, ...]:
     """Return the names of a graph's or a model's node features, which are empty if it has none."""
     return (owner.columns[0] or ()) if owner.columns else ()
-

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dalcrf._api.checks import as_count
+from dalcrf._data.columns import node_columns
 from dalcrf._data.environment import called_by
 from dalcrf._data.graph import batch
 from dalcrf._data.pytree import public
@@ -33,6 +34,7 @@ from dalcrf._estimators.features import Sentence, learn_vocabulary, spelling_of
 from dalcrf._estimators.labels import (
     NO_LABEL,
     VOID,
+    IndexedLabels,
     find_classes,
     positions,
     refuse_doubtful,
@@ -40,7 +42,7 @@ from dalcrf._estimators.labels import (
     require_classes,
     sample_weights,
 )
-from dalcrf._estimators.tagging import Tagging
+from dalcrf._estimators.tagging import Span, Tagging
 from dalcrf._method.entropies import Exact
 from dalcrf._method.model import Model
 
@@ -315,7 +317,9 @@ class CRFClassifier(Estimator):
         tagging = Tagging(self, X)
         examples = tagging.examples
         labels = self._true_labels(map(self._labels, examples, tagging.codes()) if y is None else y, examples)
-        return tagging.log_probabilities(node_targets(labels, examples, self.classes_.tolist(), self.ignore_label, "y"))
+        return tagging.log_probabilities(
+            node_targets(labels, examples, self.classes_.tolist(), self.ignore_label, "y")
+        )
 
     @called_by("estimator")
     def score(self, X: Any, y: Any, *, sample_weight: Any = None) -> float:

@@ -13,6 +13,7 @@ from dalcrf._api.checks import as_count
 from dalcrf._api.engines import choose_entropy
 from dalcrf._api.fit import fit_latent
 from dalcrf._api.predict import ModelScores, checked_method, model_scores
+from dalcrf._data.columns import node_columns
 from dalcrf._data.environment import called_by, memory_limit
 from dalcrf._data.graph import Graph
 from dalcrf._data.sparse import SparseRows

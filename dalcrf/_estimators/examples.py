@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from scipy.sparse import csr_array
 
-from dalcrf._data.edges import as_edges
+from dalcrf._data.edges import as_edges, chain_edges
 from dalcrf._data.graph import Graph, chain
 from dalcrf._data.sparse import overflow_of, stored_values
 from dalcrf._estimators.features import Sentence, is_token
@@ -185,11 +185,11 @@ def _as_sentence(example: Any, number: int) -> Sentence:
         advice = (
             "Write a word as {'word': word}."
             if isinstance(others[0], str)
-            else "Put one array in a list. For other features, use dalcrf.chain, dalcrf.grid or dalcrf.Graph."
+            else "Put one array in a list, or use dalcrf.chain, dalcrf.grid or dalcrf.Graph."
         )
     raise TypeError(
-        f"Example {number} {description}, but an example is a Graph, an array [steps, features], a list with a "
-        f"dict of features per token, or such a list and its edges. {advice}"
+        f"Example {number} {description}, but an example is a Graph, an array [steps, features], a list "
+        f"with a dict of features per token, or such a list and its edges. {advice}"
     )
 
 

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
+from dalcrf._data.arrays import FORBIDDEN
+from dalcrf._forests.host_chains import ChainSums
+
 _TAG = re.compile(r"O|([BIMESLU])(?:-(.+))?")
 
 
@@ -77,7 +80,6 @@ class SpanTags:
                 mass[longer] = step_back(last[longer] - distance, tags, mass[longer])
             probabilities[types == span_type] = (mass - step_back(first, tags, mass)).sum(1)
         return probabilities.clip(0, 1)
-
 
 
 def _parsed(tag: Any) -> tuple[str, str]:

@@ -2,23 +2,28 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dalcrf._api.distribution import top_k
+from dalcrf._api.engines import scopes_of, too_wide
 from dalcrf._api.infer import loss
 from dalcrf._api.pair_arguments import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, most_likely
+from dalcrf._data.columns import node_columns
 from dalcrf._data.graph import Graph, batch, in_column_order
 from dalcrf._estimators.constraints import read_constraints
 from dalcrf._estimators.estimator import LENIENCY, chunks
 from dalcrf._estimators.examples import (
     Example,
+    Targets,
     allowed_labels,
     are_chains,
     as_examples,
+    is_plain_chain,
     length,
     node_targets,
     prediction_size,
@@ -28,8 +33,9 @@ from dalcrf._estimators.examples import (
     sentence_graph,
 )
 from dalcrf._estimators.features import feature_rows
+from dalcrf._estimators.spans import SpanTags
+from dalcrf._forests.host_chains import ChainSums, sum_over_chains
 from dalcrf._method.entropies import Exact
-
 
 Span: TypeAlias = tuple[int, int, str, float]
 """A span's start, stop, type and probability."""
@@ -125,7 +131,15 @@ class Tagging:
                 "log Z, and predict_proba gives the probabilities of single nodes."
             )
         exact = Exact(self.model.entropy.strength)
-        cost = loss(scores.nodes, scores.pairs, scores.edges, factors=scores.factors, entropy=exact, node_mask=scores.mask, allowed=targets.of(chunk))
+        cost = loss(
+            scores.nodes,
+            scores.pairs,
+            scores.edges,
+            factors=scores.factors,
+            entropy=exact,
+            node_mask=scores.mask,
+            allowed=targets.of(chunk),
+        )
         return -float(cost) / float(exact.strength)
 
     def _spans(self, tags: SpanTags, chunk: slice, scores: ModelScores) -> np.ndarray:
@@ -136,7 +150,9 @@ class Tagging:
         first, last = tags.spans(codes, follows)
         types = tags.types[codes[first]]
         table = self._chain_table() / float(self.model.entropy.strength)
-        probabilities = tags.probabilities((first, last, types), follows, self._chain_sums(chunk, scores.nodes), table)
+        probabilities = tags.probabilities(
+            (first, last, types), follows, self._chain_sums(chunk, scores.nodes), table
+        )
         columns = positions[first], positions[last] + 1, tags.names[types], probabilities
         rows = np.full(len(codes), None)
         rows[first] = np.fromiter(zip(*map(np.ndarray.tolist, columns), strict=True), object)

@@ -10,6 +10,7 @@ far apart for products, is summed in logarithms instead.
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -145,7 +146,9 @@ def sum_over_chains(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray, 
         *(_in_logarithms(chain, table) for chain in np.split(scores, ends[:-1])), strict=True
     )
     return ChainSums(
-        bounds=np.concatenate(bounds), nodes=np.concatenate(marginals), forward=lambda: np.concatenate(forward)
+        bounds=np.concatenate(bounds),
+        nodes=np.concatenate(marginals),
+        forward=lambda: np.concatenate(forward),
     )
 
 

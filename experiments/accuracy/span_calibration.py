@@ -1,4 +1,4 @@
-"""How often a predicted span of CoNLL-2000's test set is right, by the probability that the tagger gives it."""
+"""How often a predicted span of CoNLL-2000's test set is right, by its probability."""
 
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,10 @@ def outcomes(folder: Path, quick: bool) -> tuple[np.ndarray, np.ndarray]:
 def is_span(tags: list[str], start: int, stop: int, name: str) -> bool:
     """Say whether well-formed BIO tags have just this span."""
     inside = f"I-{name}"
-    return tags[start:stop] == [f"B-{name}"] + [inside] * (stop - start - 1) and inside not in tags[stop : stop + 1]
+    return (
+        tags[start:stop] == [f"B-{name}"] + [inside] * (stop - start - 1)
+        and inside not in tags[stop : stop + 1]
+    )
 
 
 def reliability(probabilities: np.ndarray, right: np.ndarray) -> list[dict[str, Any]]:

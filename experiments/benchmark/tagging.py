@@ -39,7 +39,9 @@ def tagging(options: argparse.Namespace) -> Iterator[Row]:
     theirs = CRF(c2=1, max_iterations=20, all_possible_transitions=True).fit(train, tags)
     del train, tags
 
-    def compare(work: str, jobs: tuple[Job, Job], scale: float = 1, note: str = "", against: str = "sklearn-crfsuite") -> Row:
+    def compare(
+        work: str, jobs: tuple[Job, Job], scale: float = 1, note: str = "", against: str = "sklearn-crfsuite"
+    ) -> Row:
         turns = [[timed(job)[1] for job in jobs] for _ in range(options.runs)]
         own, other = (Timing(times).scaled(scale) for times in zip(*turns, strict=True))
         return row(against, work, own, other, note)
@@ -70,7 +72,10 @@ def tagging(options: argparse.Namespace) -> Iterator[Row]:
     for tagger in (ours, copy.copy(ours).set_params(constraints="BIO")):
         yield compare(
             f"the spans of {len(test):,} sentences, with constraints={tagger.constraints}",
-            (lambda crf=tagger: len(crf.predict_spans(test)), lambda crf=tagger: len(crf.predict_proba(test))),
+            (
+                lambda crf=tagger: len(crf.predict_spans(test)),
+                lambda crf=tagger: len(crf.predict_proba(test)),
+            ),
             against="predict_proba",
         )
     compileall.compile_dir(Path(dalcrf.__file__).parent, quiet=1)  # As pip does, and did for the peer.

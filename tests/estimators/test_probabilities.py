@@ -21,7 +21,7 @@ LENGTHS = [4, 1, 0, 3, 4, 2, 4, 4]
 
 
 def random_tagger(tags, scale=1.0, **options):
-    """Return a tagger, its sentences, their node scores and its table. Each token has a feature of its own."""
+    """Return a tagger, its sentences, their node scores and its table. No two tokens share a feature."""
     rng = np.random.default_rng(len(tags))
     table = (scale * rng.normal(size=(len(tags), len(tags)))).astype(np.float32)
     table[:, 2] += scale  # So that spans are long.
@@ -114,7 +114,9 @@ def test_spans_are_conditioned_on_known_tags():
     known = [[None, None, "I-B", None]]
     scores[0][2, :4] = -np.inf
     (spans,) = crf.predict_spans(sentences[:1], known=known)
-    assert_spans(spans, crf.predict(sentences[:1], known=known)[0], distribution(BIO, scores[0], table, "BIO"))
+    assert_spans(
+        spans, crf.predict(sentences[:1], known=known)[0], distribution(BIO, scores[0], table, "BIO")
+    )
     with pytest.raises(ValueError, match="No labelling"):
         crf.predict_spans(sentences[:1], known=[["I-B", None, None, None]])
 
@@ -174,7 +176,9 @@ def test_the_log_probability_is_exact_on_narrow_graphs_and_refuses_wide_ones():
 
     expected = total(labels) - logsumexp([*map(total, itertools.product([0, 1], repeat=4))])
     padded = dalcrf.pad(graph, nodes=5)
-    np.testing.assert_allclose(crf.score_samples([graph, padded], [labels, [*labels, 1]]), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        crf.score_samples([graph, padded], [labels, [*labels, 1]]), expected, atol=1e-5
+    )
     assert crf.score_samples([padded]) == pytest.approx(crf.score_samples([graph], crf.predict([graph])))
     wide = dalcrf.Graph(np.ones((60, 2)), np.transpose(np.triu_indices(60, 1)), factors=[triple])
     with pytest.raises(ValueError, match="Example 1 is too wide"):

@@ -37,7 +37,8 @@ def test_columns_keep_their_names_and_are_matched_by_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("columns", "names"), [(["a", "a", "b"], [0, 1, 2]), (["a", "(intercept)", "b"], ["a", "\\(intercept)", "b"])]
+    ("columns", "names"),
+    [(["a", "a", "b"], [0, 1, 2]), (["a", "(intercept)", "b"], ["a", "\\(intercept)", "b"])],
 )
 def test_no_two_weights_share_a_name(columns, names):
     crf = CRFClassifier().fit([pd.DataFrame(ARRAYS[0], columns=columns)], STATES[:1])
