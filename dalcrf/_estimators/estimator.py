@@ -13,6 +13,7 @@ from dalcrf._api.checks import as_count
 from dalcrf._api.engines import choose_entropy
 from dalcrf._api.fit import fit_latent
 from dalcrf._api.predict import ModelScores, checked_method, model_scores
+from dalcrf._data.columns import node_columns
 from dalcrf._data.environment import called_by, memory_limit
 from dalcrf._data.graph import Graph
 from dalcrf._data.sparse import SparseRows
@@ -144,6 +145,8 @@ class Estimator(BaseEstimator):
             raise TypeError(f"init must be a Model or a fitted {type(self).__name__}, not {init!r}.")
         model = init.model_
         features, edge_types, labels = map(_places, names, init._axis_names())
+        if node_columns(graph) and node_columns(model):
+            features = _places(node_columns(graph), node_columns(model))
         features = features[: graph.node_features.shape[1]]
         return Model(
             _take(model.node_weights, range(graph.num_node_types), features, labels),
@@ -232,8 +235,8 @@ def _with_intercept(graph: Graph) -> Graph:
         columns = _append(rows.columns, rows.width)
         rows = rows.replace(columns=columns, values=_append(rows.values, 1), width=rows.width + 1)
         return graph.replace(node_features=rows)
-    names, *others = graph.columns or [None]
-    columns = graph.columns if names is None else ((*names, INTERCEPT), *others)
+    names = node_columns(graph)
+    columns = ((*names, INTERCEPT), *graph.columns[1:]) if names else graph.columns
     return graph.replace(node_features=_append(rows, 1), columns=columns)
 
 
