@@ -12,7 +12,7 @@ import scipy.sparse
 
 import dalcrf
 from dalcrf import chain_edges, grid_edges
-from dalcrf._data import environment
+from dalcrf._data import memory
 from dalcrf.factors import AllDifferent, Learned, Table
 
 # What XLA takes while it compiles, whatever the problem. Its newer code generator takes twice as much.
@@ -76,7 +76,7 @@ def held(name):
 
 
 if __name__ == "__main__":
-    call, honest, estimates = CALLS[sys.argv[1]](), environment.require_memory, []
+    call, honest, estimates = CALLS[sys.argv[1]](), memory.require_memory, []
     for module in list(sys.modules.values()):
         if module.__name__.startswith("dalcrf") and vars(module).get("require_memory") is honest:
             module.require_memory = lambda size, *_, **__: estimates.append(float(size))

@@ -10,7 +10,8 @@ from dalcrf._api.checks import Checks, Options
 from dalcrf._api.inference_task import Posed, RawScores, as_scores, hold, pose, restrict, unless_failed
 from dalcrf._api.results import Outcome, warn_unless_converged
 from dalcrf._data.arrays import Labels, Scalar, Seed, as_array, constant, namespace, surely
-from dalcrf._data.environment import entry_point, for_caller, require_memory
+from dalcrf._data.environment import entry_point, for_caller
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import public
 from dalcrf._decoding.decoder import Plan, find_best, make_plan
 from dalcrf._decoding.rounds import Watch, decoding_bar

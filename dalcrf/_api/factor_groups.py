@@ -28,8 +28,8 @@ from dalcrf._data.arrays import (
     namespace,
 )
 from dalcrf._data.edges import bad_scopes
-from dalcrf._data.environment import require_memory
 from dalcrf._data.factors import AllDifferent, Count, Fixed, Learned, Table, as_groups, require_table_size
+from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import at_nodes, edge_weight, sum_by
 from dalcrf._method.counts import Counts, GivenNumbers
 from dalcrf._method.pair_scores import PairScores, Tabled

@@ -39,9 +39,9 @@ from dalcrf._data.arrays import (
     surely,
 )
 from dalcrf._data.edges import as_edges
-from dalcrf._data.environment import require_memory
 from dalcrf._data.factors import AllDifferent, Fixed, Table
 from dalcrf._data.graph import checked_mask
+from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import edge_weight
 from dalcrf._method.entropies import Bethe, Exact
 from dalcrf._method.entropy import Entropy

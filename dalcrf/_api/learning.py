@@ -17,7 +17,7 @@ from dalcrf._planning.blocks import Layout, Snapshot
 from dalcrf._planning.task import Task
 from dalcrf._planning.whitening import rotate_weights, whiten
 from dalcrf._runtime import driver
-from dalcrf._runtime.archive import Checkpoint
+from dalcrf._runtime.checkpoint import Checkpoint
 from dalcrf._runtime.derivatives import refused
 from dalcrf._runtime.driver import RUNNING, Status
 from dalcrf._runtime.engine import TRACE, Trace, backend_for

@@ -34,9 +34,10 @@ from dalcrf._data.arrays import (
     nan_unless,
     possibly,
 )
-from dalcrf._data.environment import called_by, entry_point, require_memory, warn
+from dalcrf._data.environment import called_by, entry_point, warn
 from dalcrf._data.factors import Fixed, Table
 from dalcrf._data.graph import Graph, in_column_order
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import public
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.sparse import SparseRows

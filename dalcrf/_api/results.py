@@ -12,7 +12,7 @@ from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._method.model import Model
 from dalcrf._method.problem import State
 from dalcrf._planning.blocks import Layout, Snapshot
-from dalcrf._runtime.archive import in_graph_order, stored_position
+from dalcrf._runtime.checkpoint import in_graph_order, stored_position
 from dalcrf._runtime.driver import Status
 
 

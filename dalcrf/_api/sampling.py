@@ -27,7 +27,8 @@ from dalcrf._data.arrays import (
     pad_rows,
     possibly,
 )
-from dalcrf._data.environment import entry_point, require_memory
+from dalcrf._data.environment import entry_point
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, public
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import scores_of, with_partial_sums

@@ -8,7 +8,7 @@ import scipy.sparse
 from jaxtyping import Float, Int
 
 from dalcrf._data.arrays import Tensor, as_floats, namespace, pad_lanes, take_rows
-from dalcrf._data.environment import require_memory
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, public, static
 
 # Rows are all padded to the longest unless that takes this many entries, and this many for each non-zero.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dalcrf._data.arrays import FORBIDDEN, Labels, cliques_first
-from dalcrf._data.environment import memory_limit
+from dalcrf._data.memory import memory_limit
 from dalcrf._decoding.highs import INFEASIBLE, HighsSolution, Program
 from dalcrf._method.counts import Counts
 from dalcrf._method.roundoff import epsilon

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from dalcrf._data.arrays import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
-from dalcrf._data.environment import memory_limit
+from dalcrf._data.memory import memory_limit
 from dalcrf._decoding.integer_program import branch_and_cut
 from dalcrf._elimination.engine import scores_of
 from dalcrf._elimination.passes import draw

@@ -29,7 +29,8 @@ from dalcrf._data.arrays import (
     namespace,
     nan_unless,
 )
-from dalcrf._data.environment import entry_point, require_memory
+from dalcrf._data.environment import entry_point
+from dalcrf._data.memory import require_memory
 from dalcrf._data.missing import as_codes
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._distributions.batches import Query, Shape, as_arrays, edge_places, for_each, lifted, reordered

@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from dalcrf._data.arrays import FORBIDDEN, Mask, Tensor, possibly
-from dalcrf._data.environment import memory_limit
+from dalcrf._data.memory import memory_limit
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._elimination.contraction import Tree, contraction_tree
 from dalcrf._elimination.order import HOPELESS, EliminationOrder, find_order

@@ -264,11 +264,11 @@ class CRFClassifier(Estimator):
     def predict_top_k(
         self, X: Any, k: int, *, known: Any = None, allowed: Any = None
     ) -> list[list[tuple[np.ndarray, float]]]:
-        """Return the `k` best labellings of each chain or tree, best first, or all if there are fewer.
+        """Return the `k` best labellings of each example, best first, or all if there are fewer.
 
         Each comes with its probability in the exact CRF that has the model's weights. Those add up to
-        `predict_proba` if `entropy_` is `Exact` or `TreeReweighted`. Examples with loops are refused. See
-        `predict`.
+        `predict_proba` if `entropy_` is `Exact`, or on chains and trees `TreeReweighted`. An example that is
+        too wide for `Exact` is refused. See `predict`.
 
         Example:
             >>> crf = CRFClassifier().fit([[{"word": "in"}, {"word": "york"}]], [["O", "B-LOC"]])

@@ -14,8 +14,9 @@ from dalcrf._api.engines import choose_entropy
 from dalcrf._api.fit import fit_latent
 from dalcrf._api.predict import ModelScores, checked_method, model_scores
 from dalcrf._data.columns import node_columns
-from dalcrf._data.environment import called_by, memory_limit
+from dalcrf._data.environment import called_by
 from dalcrf._data.graph import Graph
+from dalcrf._data.memory import memory_limit
 from dalcrf._data.sparse import SparseRows
 from dalcrf._estimators.certificate import FitCertificate
 from dalcrf._estimators.labels import NO_LABEL, as_weights, positions, require_classes

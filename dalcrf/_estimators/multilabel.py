@@ -17,8 +17,9 @@ from dalcrf._api.predict import ModelScores, most_likely
 from dalcrf._data.arrays import as_floats, refuse
 from dalcrf._data.columns import Names, column_names, reordered
 from dalcrf._data.edges import as_edges
-from dalcrf._data.environment import called_by, require_memory
+from dalcrf._data.environment import called_by
 from dalcrf._data.graph import Graph, check_rows
+from dalcrf._data.memory import require_memory
 from dalcrf._data.missing import as_codes
 from dalcrf._data.pytree import public
 from dalcrf._estimators.estimator import INTERCEPT, LENIENCY, AxisNames, Estimator, chunks, class_weights

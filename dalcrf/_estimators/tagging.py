@@ -8,14 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from dalcrf._api.pair_arguments import forbid_pairs
-from dalcrf._api.predict import ModelScores, is_likelihood, most_likely
-from dalcrf._api.sampling import top_k
-from dalcrf._api.distribution import top_k
 from dalcrf._api.engines import scopes_of, too_wide
 from dalcrf._api.infer import loss
 from dalcrf._api.pair_arguments import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, most_likely
+from dalcrf._api.sampling import top_k
 from dalcrf._data.columns import node_columns
 from dalcrf._data.graph import Graph, batch, in_column_order
 from dalcrf._estimators.constraints import read_constraints
@@ -82,12 +79,12 @@ class Tagging:
             return [(np.zeros(0, int), 1.0)]
         chunk = slice(number, number + 1)
         scores = self._scores(chunk)
-        if scores.factors:
-            raise ValueError(f"Example {number} cannot be ranked: it has factors, and is no chain or tree.")
         try:
-            best = top_k(scores.nodes, scores.pairs, scores.edges, k, node_mask=scores.mask)
-        except ValueError as error:
-            raise ValueError(f"Example {number} cannot be ranked: {error}") from error
+            best = top_k(
+                scores.nodes, scores.pairs, scores.edges, k, factors=scores.factors, node_mask=scores.mask
+            )
+        except MemoryError as error:
+            raise MemoryError(f"Example {number} cannot be ranked. {error}") from error
         totals = np.asarray(best.scores, float)
         totals = totals[totals > -np.inf]  # The forbidden labellings come last.
         _require_feasible(chunk, len(totals))

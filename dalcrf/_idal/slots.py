@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.arrays import AtEnds, Count, Flag, Kept, NodeRows, PerClique, Tables, divide
-from dalcrf._data.environment import memory_limit
+from dalcrf._data.memory import memory_limit
 from dalcrf._data.pytree import static
 from dalcrf._idal.base import CliqueSolver, PlainSolver
 from dalcrf._idal.solver import BlockIDAL, with_fresh_marginals

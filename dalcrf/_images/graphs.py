@@ -11,8 +11,9 @@ from jaxtyping import Array, Int
 from dalcrf._api.checks import Checks
 from dalcrf._data.arrays import EdgeList, Tensor, as_array, as_floats, namespace, pad_rows
 from dalcrf._data.edges import as_size, paired
-from dalcrf._data.environment import require_memory, usual_settings
+from dalcrf._data.environment import usual_settings
 from dalcrf._data.graph import Graph
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import public, static
 from dalcrf._images.pixels import (
     Shape,

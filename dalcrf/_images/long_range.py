@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from dalcrf._data.arrays import Scalar, Tensor, as_array, constant, namespace, pad_rows
-from dalcrf._data.environment import require_memory
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._images.pixels import GOLDEN, Bands, Pixels, as_rows, standardised, three_if_grey
 from dalcrf._kernels.fusion import out_of_place, unfused

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from dalcrf._data.arrays import Kept, Tables
-from dalcrf._data.environment import require_memory
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, public, static
 from dalcrf._kernels.features import Features
 from dalcrf._kernels.fusion import unfused

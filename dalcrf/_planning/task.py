@@ -24,8 +24,8 @@ from dalcrf._data.arrays import (
     surely,
 )
 from dalcrf._data.columns import Names
-from dalcrf._data.environment import require_memory
 from dalcrf._data.graph import Graph
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import (
     at_nodes,

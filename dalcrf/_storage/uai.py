@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Float, Int
 
-from dalcrf._data.environment import require_memory
 from dalcrf._data.factors import Table, require_table_size
+from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import public
 from dalcrf._storage.text import FilePath, format_suffix, read_lines
 

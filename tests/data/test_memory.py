@@ -5,18 +5,18 @@ import types
 import psutil
 import pytest
 
-from dalcrf._data import environment
+from dalcrf._data import memory
 
 
 @pytest.fixture
 def groups(tmp_path, monkeypatch):
     """Stand-ins for the files in which Linux describes a process's control groups."""
     monkeypatch.delenv("DALCRF_MEMORY_LIMIT_GB", raising=False)
-    monkeypatch.setattr(environment, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(environment, "_GROUPS", tmp_path)
-    environment._machine_limit.cache_clear()
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    memory._machine_limit.cache_clear()
     yield tmp_path
-    environment._machine_limit.cache_clear()
+    memory._machine_limit.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -33,14 +33,14 @@ def test_a_control_group_lowers_the_limit(groups, own, files):
         (groups / name).parent.mkdir(parents=True, exist_ok=True)
         (groups / name).write_text(text)
     with pytest.raises(MemoryError, match="limit is 0.00 GB"):
-        environment.require_memory(3e6, "This", "", on_host=True)
-    assert environment.memory_limit(on_host=True) == 2e6
+        memory.require_memory(3e6, "This", "", on_host=True)
+    assert memory.memory_limit(on_host=True) == 2e6
 
 
 def test_a_system_with_neither_groups_nor_ulimit_has_its_ram(groups, monkeypatch):
     monkeypatch.delattr(psutil, "RLIMIT_AS", raising=False)
     monkeypatch.delattr("os.sysconf")
-    assert environment.memory_limit(on_host=True) == psutil.virtual_memory().total
+    assert memory.memory_limit(on_host=True) == psutil.virtual_memory().total
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
@@ -59,5 +59,5 @@ dalcrf.fit(dalcrf.chain([[1.0]] * 501), [0] * 501, num_labels=1000, entropy=dalc
 def test_a_device_that_reports_a_limit_of_zero_has_none(monkeypatch):
     device = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 0})
     monkeypatch.delenv("DALCRF_MEMORY_LIMIT_GB", raising=False)
-    monkeypatch.setattr(environment, "current_device", lambda: device)
-    assert environment.memory_limit() == float("inf")
+    monkeypatch.setattr(memory, "current_device", lambda: device)
+    assert memory.memory_limit() == float("inf")

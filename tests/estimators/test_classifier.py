@@ -611,8 +611,10 @@ def test_the_top_k_are_the_best_valid_taggings_with_their_probabilities(tagger, 
         np.testing.assert_allclose([value for _, value in top], values[:5], rtol=1e-4)
     assert [own.tolist() for own, _ in empty] == [[]]
     assert len(crf.predict_top_k(sentences[1:], 5, known=[["O", "B-X", None, "O"]])[0]) == 3
-    with pytest.raises(ValueError, match="Example 1 cannot be ranked.*loops"):
-        crf.predict_top_k([sentences[0], (sentences[1], [[0, 1], [1, 2], [2, 0]])], 2)
+    (with_a_loop,) = crf.predict_top_k([(sentences[1], [[0, 1], [1, 2], [2, 0]])], 81)
+    assert sum(value for _, value in with_a_loop) == pytest.approx(1, abs=1e-4)
+    with pytest.raises(MemoryError, match="Example 1 cannot be ranked.*too wide"):
+        crf.predict_top_k([sentences[0], (sentences[1] * 400, dalcrf.grid_edges(40, 40))], 2)
 
 
 def test_a_warm_start_matches_features_and_classes_by_name(tagger):

@@ -13,7 +13,7 @@ from flax import nnx
 
 import dalcrf
 from dalcrf._api import learning
-from dalcrf._data import environment
+from dalcrf._data import memory
 from dalcrf._estimators.multilabel import label_edges
 from dalcrf._runtime.host import one_blas_thread
 
@@ -96,7 +96,7 @@ def test_work_on_the_host_ignores_a_small_accelerator(monkeypatch):
         def memory_stats(self):
             return {"bytes_limit": 1}
 
-    monkeypatch.setattr(environment, "current_device", Small)
+    monkeypatch.setattr(memory, "current_device", Small)
     assert dalcrf.fit(dalcrf.Graph(NODES, LOOP), LABELS, entropy=dalcrf.Exact()).converged
     assert dalcrf.infer(NODES, PAIRS, LOOP, entropy=dalcrf.Exact()).converged
     assert len(label_edges("tree", np.eye(4, dtype=int), np.ones(4))) == 3
