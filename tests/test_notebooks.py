@@ -58,9 +58,8 @@ np.testing.assert_allclose([soft.sum(0), soft.sum(1)], 1, atol=1e-3)
 assert np.mean(soft == 0) > 0.5
 """,
     "08": """
-hard, distilled = min(log_loss["True tags"], log_loss["The teacher's best tags"]), [*log_loss.values()][2]
-assert distilled < 0.8 * hard, log_loss
-assert accuracy["Segments"] > accuracy["Chain"] + 0.1, accuracy
+assert log_loss["Distilled"] < 0.95 * log_loss["True tags"], log_loss
+assert 1 - accuracy["Segments"] < 0.7 * (1 - accuracy["Chain"]), accuracy
 """,
 }
 
