@@ -1,7 +1,7 @@
 """log Z and its gradient on chains that share one table, by matrix products of exponentials.
 
-No step takes an exponential or a logarithm, which makes this twice as quick as messages on a CPU. But a sum
-may underflow, so the result says whether it is right. Arrays are [positions, chains, K].
+No step takes an exponential or a logarithm, which makes this twice as quick as messages on a CPU. If a sum
+comes near underflow, all is done again in logarithms. Arrays are [positions, chains, K].
 
 The table gets a column of ones. So the product that gives a position's message also gives its total, which
 saves each step half of its kernels.
@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import FORBIDDEN, Flag, NodeRows, PerClique
+from dalcrf._data.arrays import FORBIDDEN, Flag, NodeRows, PerClique, finite
 from dalcrf._forests.schedule import Schedule
 from dalcrf._kernels.fusion import materialised, unfused
-from dalcrf._kernels.maxima import reciprocal
+from dalcrf._kernels.maxima import reciprocal, top
 from dalcrf._kernels.platforms import if_any
 
 _SAFE = 1e-28  # What underflows is lost in the rounding of a sum this large.
@@ -26,15 +26,12 @@ _SAFE = 1e-28  # What underflows is lost in the rounding of a sum this large.
 _product = partial(jnp.matmul, precision="highest")
 
 
-def by_products(
-    schedule: Schedule, scores: NodeRows, table: Array, weight: PerClique
-) -> tuple[PerClique, NodeRows, Array, Flag]:
-    """Solve chains in lanes, whose best scores are 0.
+Sums = tuple[Array, Array, Array]
+"""The weighted marginals of the nodes, those of the edges summed, and each node's share of log Z."""
 
-    Returns:
-        Each node's share of log Z; the weighted marginals of the nodes, and those of the edges summed; and
-        whether nothing that matters has underflowed.
-    """
+
+def sum_in_lanes(schedule: Schedule, scores: NodeRows, table: Array, weight: PerClique) -> Sums:
+    """Solve chains in lanes. That is quick if the best scores are near 0."""
     chains = schedule.width
 
     def by_position(rows: Array) -> Array:
@@ -43,23 +40,48 @@ def by_products(
     def by_node(rows: Array) -> Array:
         return rows.swapaxes(0, 1).reshape(-1, rows.shape[-1])
 
-    live = schedule.live.reshape(-1, chains, 1).astype(scores.dtype)
-    follows = jnp.pad(live, [(1, 0), (0, 0), (0, 0)])
-    goes_on = jnp.pad(live, [(0, 1), (0, 0), (0, 0)])
-    pairs = jnp.pad(jnp.exp(table), [(0, 0), (0, 1)], constant_values=1)
-    factors = unfused(jnp.exp(unfused(by_position(scores))))
+    follows = jnp.pad(schedule.live.reshape(-1, chains, 1).astype(scores.dtype), [(1, 0), (0, 0), (0, 0)])
+    problem = unfused(by_position(scores)), table, follows, by_position(weight[:, None])
+    quick, safe = _by_products(*problem)
+    nodes, edges, values = if_any(~safe, lambda: _in_logarithms(*problem), lambda: quick)
+    return by_node(nodes), edges, by_node(values)[:, 0]
+
+
+def _by_products(scores: Array, table: Array, follows: Array, weight: Array) -> tuple[Sums, Flag]:
+    """Also say whether nothing that matters has underflowed. `follows` is 1 where an edge leads in."""
+    peaks = top(table)  # A label that is all but forbidden to follow any other then needs no small sum.
+    pairs = jnp.pad(jnp.exp(table - peaks), [(0, 0), (0, 1)], constant_values=1)
+    factors = unfused(jnp.exp(scores + follows * peaks))
     beliefs, sums = _recurrence(_belief, False, pairs, (factors, follows))
-    ratios, after = _recurrence(_ratio, True, pairs.T, (jnp.roll(beliefs, -1, 0), sums, goes_on))
+    following = jax.tree.map(lambda rows: jnp.roll(rows, -1, 0), (beliefs, follows))
+    ratios, after = _recurrence(_ratio, True, pairs.T, (sums, *following))
 
     # Rounding lets the marginals' total drift along a chain, so each position is normalised again.
     marginals = beliefs * after
-    share = materialised(
-        by_position(weight[:, None]) * reciprocal(_product(marginals, jnp.ones_like(pairs[:, :1])))
-    )
+    share = materialised(weight * reciprocal(_product(marginals, jnp.ones_like(pairs[:, :1]))))
     on_edges = pairs * jnp.einsum("tck,tcl->kl", unfused(beliefs), ratios * share, precision="highest")
 
-    safe = _loses_nothing(sums, follows, by_position(scores), table) & (scores.max() < 1) & (table.max() < 1)
-    return by_node(jnp.log(sums[..., -1:]))[:, 0], by_node(unfused(marginals * share)), on_edges[:, :-1], safe
+    safe = _loses_nothing(sums, follows, scores, table) & (scores.max() < 1) & (peaks.max() < 1)
+    return (marginals * share, on_edges[:, :-1], jnp.log(sums[..., -1:])), safe
+
+
+def _in_logarithms(scores: Array, table: Array, follows: Array, weight: Array) -> Sums:
+    """Differentiate the forward algorithm. It is seldom needed, so it is written to compile soon."""
+
+    def value(scores: Array, table: Array) -> tuple[Array, Array]:
+        @jax.checkpoint
+        def step(last: Array, position: tuple[Array, Array]) -> tuple[Array, Array]:
+            row, joined = position
+            message = jax.nn.logsumexp(last[..., None] + table, 1)
+            belief = finite(row + jnp.where(joined > 0, message, 0))
+            total = jax.nn.logsumexp(belief, 1, keepdims=True)
+            return belief - total, total
+
+        totals = lax.scan(step, jnp.zeros_like(scores[0]), (scores, follows))[1]
+        return (weight * totals).sum(), totals
+
+    (nodes, edges), totals = jax.grad(value, (0, 1), has_aux=True)(scores, table)
+    return nodes, edges, totals
 
 
 def _belief(sums_before: Array, factors: Array, follows: Array) -> Array:
@@ -68,7 +90,7 @@ def _belief(sums_before: Array, factors: Array, follows: Array) -> Array:
     return factors * jnp.where(follows > 0, message, 1)
 
 
-def _ratio(after_next: Array, next_belief: Array, sums: Array, goes_on: Array) -> Array:
+def _ratio(after_next: Array, sums: Array, next_belief: Array, goes_on: Array) -> Array:
     """Return the next position's marginal over this one's sums. A chain's last position takes its total."""
     marginal = jnp.concatenate([goes_on * next_belief * after_next, 1 - goes_on], -1)
     return marginal * reciprocal(jnp.where(sums > 0, sums, 1))

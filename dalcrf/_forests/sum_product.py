@@ -13,10 +13,9 @@ import numpy as np
 from dalcrf._data.arrays import FORBIDDEN, NodeRows, PerClique, Scalar, Tables, constant
 from dalcrf._data.pytree import Pytree
 from dalcrf._forests.passes import Pass, sweep
-from dalcrf._forests.products import by_products
+from dalcrf._forests.products import sum_in_lanes
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule
 from dalcrf._kernels.maxima import log_sum_exp, top
-from dalcrf._kernels.platforms import if_any
 from dalcrf._method.pair_scores import PairScores, Tabled
 from dalcrf._method.roundoff import accurate_sum, epsilon
 from dalcrf._runtime.derivatives import self_adjoint, with_derivative
@@ -149,22 +148,12 @@ def forest_value(forest: Forest, weight: PerClique, gradient: Gradient) -> Scala
 
 
 def _gradient(forest: Forest, weight: PerClique) -> Gradient:
-    """Take matrix products where they apply and are right, and otherwise messages."""
+    """Pass messages, unless these are chains in lanes that share one table."""
     pairs = forest.pairs
     if not (forest.schedule.lanes and isinstance(pairs, Tabled) and pairs.values.shape[-1] == 1):
         return _from_beliefs(forest, weight, sum_product(forest))
-
-    def flat(gradient: Gradient) -> Gradient:
-        """XLA would give the nodes the layout that messages prefer, and so transpose them twice."""
-        return gradient._replace(nodes=gradient.nodes.ravel())
-
-    values, nodes, table, safe = by_products(forest.schedule, forest.nodes, pairs.values[..., 0], weight)
-    gradient = if_any(
-        ~safe,
-        lambda: flat(_from_beliefs(forest, weight, sum_product(forest))),
-        lambda: flat(Gradient(nodes=nodes, pairs=Tabled(table[..., None]), values=values)),
-    )
-    return gradient._replace(nodes=gradient.nodes.reshape(nodes.shape))
+    nodes, table, values = sum_in_lanes(forest.schedule, forest.nodes, pairs.values[..., 0], weight)
+    return Gradient(nodes=nodes, pairs=Tabled(table[..., None]), values=values)
 
 
 def _from_beliefs(forest: Forest, weight: PerClique, beliefs: Beliefs) -> Gradient:

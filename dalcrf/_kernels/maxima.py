@@ -51,8 +51,7 @@ def log_sum_rows(scores: Array) -> Array:
     """
 
     def below_peak(scores: Array) -> Array:
-        difference = scores - peaks
-        return jnp.where(difference > 0, difference - constant(difference), difference)
+        return _at_most_zero(scores - peaks)
 
     if len(scores) > _UNROLLED:
         peaks = largest(scores.reshape(len(scores), -1)).reshape(scores.shape[1:])
@@ -62,6 +61,15 @@ def log_sum_rows(scores: Array) -> Array:
     return peaks + jnp.log(
         apart(functools.reduce(jnp.add, (jnp.exp(below_peak(row)) for row in scores))) + _SAFE
     )
+
+
+@jax.custom_jvp
+def _at_most_zero(array: Array) -> Array:
+    """Take away what only rounding can have made positive. The correction has no derivative."""
+    return jnp.where(array > 0, 0, array)
+
+
+_at_most_zero.defjvps(lambda tangent, *_: tangent)
 
 
 def exp_less_tangent(array: Array) -> Array:
