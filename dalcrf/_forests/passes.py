@@ -14,7 +14,7 @@ from jax import Array, lax
 from dalcrf._data.arrays import FORBIDDEN, Count, Labels, Mask, NodeRows, PerClique, Tables, Tensor
 from dalcrf._forests.schedule import Schedule
 from dalcrf._kernels.fusion import materialised
-from dalcrf._kernels.maxima import top
+from dalcrf._kernels.maxima import max_product, top
 from dalcrf._kernels.sweeps import window
 from dalcrf._kernels.tables import first_largest
 from dalcrf._method.pair_scores import PairScores
@@ -100,8 +100,40 @@ def labels_of(totals: NodeRows) -> Labels:
 def best_labels(schedule: Schedule, scores: NodeRows, pairs: PairScores) -> Labels:
     """Return labels that are the best on every component with no loop. `pairs` is in the edges' order."""
     pairs = schedule.arrange(pairs)
+    table = schedule.shared_table(pairs)
+    if table is not None:
+        return _best_in_lanes(schedule, scores, table)
     beliefs = scores + sweep(schedule, scores, pairs, upward=True).received
     return labels_of(backtrack(schedule, beliefs, pairs))
+
+
+def _best_in_lanes(schedule: Schedule, scores: NodeRows, table: Array) -> Labels:
+    """Do the same in steps of at most eight kernels, which XLA runs on a CPU at half the overhead."""
+    lanes = schedule.width
+    labels = len(table)
+    by_position = scores.reshape(lanes, -1, labels).transpose(1, 2, 0)
+    live = schedule.live.reshape(-1, lanes)
+    with_zeros = jnp.pad(table, [(0, 1), (0, 0)])  # That row gives the sender's peak, or follows no edge.
+
+    def send(message: Tables, turn: tuple[Tables, Mask]) -> tuple[Tables, Tables]:
+        row, joined = turn
+        belief = row + jnp.where(joined, message[:-1] - message[-1], 0)
+        return max_product(belief, with_zeros.T[..., None]), belief
+
+    def choose(before: Labels, turn: tuple[Tables, Mask]) -> tuple[Labels, Labels]:
+        belief, joined = turn
+        chosen = (
+            (belief + with_zeros.at[jnp.where(joined, before, labels)].get(mode="promise_in_bounds").T)
+            .argmax(0)
+            .astype(np.int32)
+        )
+        return chosen, chosen
+
+    start = jnp.zeros((labels + 1, lanes), scores.dtype)
+    beliefs = lax.scan(send, start, (by_position, jnp.pad(live, [(0, 1), (0, 0)])), reverse=True)[1]
+    return lax.scan(choose, jnp.zeros(lanes, np.int32), (beliefs, jnp.pad(live, [(1, 0), (0, 0)])))[
+        1
+    ].T.ravel()
 
 
 def propagate(

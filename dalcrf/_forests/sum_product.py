@@ -149,11 +149,11 @@ def forest_value(forest: Forest, weight: PerClique, gradient: Gradient) -> Scala
 
 def _gradient(forest: Forest, weight: PerClique) -> Gradient:
     """Pass messages, unless these are chains in lanes that share one table."""
-    pairs = forest.pairs
-    if not (forest.schedule.lanes and isinstance(pairs, Tabled) and pairs.values.shape[-1] == 1):
+    table = forest.schedule.shared_table(forest.pairs)
+    if table is None:
         return _from_beliefs(forest, weight, sum_product(forest))
-    nodes, table, values = sum_in_lanes(forest.schedule, forest.nodes, pairs.values[..., 0], weight)
-    return Gradient(nodes=nodes, pairs=Tabled(table[..., None]), values=values)
+    nodes, pairs, values = sum_in_lanes(forest.schedule, forest.nodes, table, weight)
+    return Gradient(nodes=nodes, pairs=Tabled(pairs[..., None]), values=values)
 
 
 def _from_beliefs(forest: Forest, weight: PerClique, beliefs: Beliefs) -> Gradient:
