@@ -12,7 +12,7 @@ from jax import Array, lax
 
 import dalcrf
 from experiments.benchmark.clock import Row, Timing, row, timed
-from experiments.benchmark.layer import forward_algorithm
+from experiments.benchmark.layer import forward_algorithm, true_score
 
 _CHAINS = (32, 50, 9), (32, 128, 45)  # The batch, the length and the labels.
 _SEGMENTS = 32, 128, 10, 20  # The batch, the length, the longest segment and the labels.
@@ -27,6 +27,23 @@ def by_turns(losses: dict[str, Callable[..., Array]], *arguments: object, runs: 
     return dict(zip(losses, map(Timing, zip(*turns[1:], strict=True)), strict=True))
 
 
+def by_products(table: Array, logits: Array, labels: Array, mask: Array) -> Array:
+    """Return what `forward_algorithm` does, by matrix products with no guard against underflow."""
+    peaks = lax.stop_gradient(logits.max(2))
+    factors = jnp.exp(logits - peaks[..., None]).swapaxes(0, 1)
+    pairs = jnp.exp(table)
+
+    def step(belief: Array, turn: tuple[Array, Array]) -> tuple[Array, Array]:
+        factor, live = turn
+        following = (belief @ pairs) * factor
+        total = following.sum(1)
+        return jnp.where(live[:, None], following / total[:, None], belief), jnp.where(live, total, 1)
+
+    last, totals = lax.scan(step, factors[0], (factors[1:], mask.T[1:]))
+    log_partition = jnp.log(totals).sum() + jnp.log(last.sum(1)).sum() + (peaks * mask).sum()
+    return log_partition - true_score(table, logits, labels, mask)
+
+
 def chain_losses(length: int, labels: int) -> dict[str, Callable[..., Array]]:
     """Each takes the logits, the table, the true labels, the mask, and a teacher's logits."""
     edges = dalcrf.chain_edges(length)
@@ -34,6 +51,9 @@ def chain_losses(length: int, labels: int) -> dict[str, Callable[..., Array]]:
 
     def crf(logits: Array, table: Array, mask: Array) -> dalcrf.Distribution:
         return dalcrf.Distribution(logits, table, edges, node_mask=mask)
+
+    def one_loss(logits: Array, table: Array, truth: Array, mask: Array) -> Array:
+        return dalcrf.loss(logits, table, edges, truth, node_mask=mask, entropy=dalcrf.Exact())
 
     def member(logits: Array, table: Array, mask: Array) -> Array:
         return crf(logits, table, mask).log_partition()
@@ -45,6 +65,10 @@ def chain_losses(length: int, labels: int) -> dict[str, Callable[..., Array]]:
     return {
         "the layer's loss": lambda x, table, y, mask, _: layer.loss(x, y, mask=mask, edge_scores=table),
         "a plain scan": lambda x, table, y, mask, _: forward_algorithm(table, x, y, mask),
+        "a scan of matrix products": lambda x, table, y, mask, _: by_products(table, x, y, mask),
+        "vmap(loss)": lambda x, table, y, mask, _: jax.vmap(one_loss, (0, None, 0, 0))(
+            x, table, y, mask
+        ).sum(),
         "log_partition": lambda x, table, y, mask, _: member(x, table, mask).sum(),
         "log_partition under vmap": lambda x, table, y, mask, _: jax.vmap(member, (0, None, 0))(
             x, table, mask

@@ -36,9 +36,12 @@ def forward_algorithm(table: Array, logits: Array, labels: Array, mask: Array) -
         return jnp.where(turn[1][:, None], following, totals), None
 
     totals = lax.scan(step, logits[:, 0], (logits.swapaxes(0, 1)[1:], mask.T[1:]))[0]
+    return jax.nn.logsumexp(totals, axis=1).sum() - true_score(table, logits, labels, mask)
+
+
+def true_score(table: Array, logits: Array, labels: Array, mask: Array) -> Array:
     on_nodes = jnp.take_along_axis(logits, labels[..., None], 2)[..., 0]
-    truth = (on_nodes * mask).sum() + (table[labels[:, :-1], labels[:, 1:]] * mask[:, 1:]).sum()
-    return jax.nn.logsumexp(totals, axis=1).sum() - truth
+    return (on_nodes * mask).sum() + (table[labels[:, :-1], labels[:, 1:]] * mask[:, 1:]).sum()
 
 
 def viterbi(table: Array, logits: Array, mask: Array) -> Array:

@@ -56,7 +56,7 @@ def truths(theta, other):
 
 def test_every_method_matches_enumeration():
     theta = draw(0)
-    truth = jax.jit(truths)(theta, draw(1))
+    truth = truths(theta, draw(1))
     assert_close(answers(theta, draw(1)), truth)
     p = dalcrf.SegmentDistribution(*theta, lengths=LENGTHS)
     assert_close(p.marginals(), np.exp(truth[0]))

@@ -63,3 +63,8 @@ def test_a_budget_stays_exact():
 def test_a_layer_with_the_default_entropy():
     layer, logits, marginals = stored("layer")
     np.testing.assert_allclose(layer.marginals(logits), marginals, atol=0.01)
+
+
+def test_distributions_keep_their_values():
+    for distribution, log_partition in stored("distributions").values():
+        np.testing.assert_allclose(distribution.log_partition(), log_partition, rtol=1e-5)
