@@ -6,6 +6,7 @@ import pytest
 from scipy.special import logsumexp
 
 import dalcrf
+from tests.distributions import enumeration
 
 LENGTH, LABELS = 2000, 4
 EDGES = dalcrf.chain_edges(LENGTH)
@@ -48,3 +49,38 @@ def test_sums_are_right_near_underflow_and_do_not_drift(case):
     assert value == pytest.approx(true_value, rel=1e-5, abs=1e-3)
     for ours, truth in zip(slopes, true_slopes, strict=True):
         np.testing.assert_allclose(ours, truth, rtol=2e-4, atol=1e-5)
+
+
+def test_random_masked_chains_of_any_scale_match_enumeration():
+    edges = np.vstack([dalcrf.chain_edges(4), 4 + dalcrf.chain_edges(4)])
+
+    @jax.jit
+    def answers(nodes, table, mask):
+        out = dalcrf.infer(nodes, table, edges, node_mask=mask, entropy=dalcrf.Exact())
+        p = dalcrf.Distribution(nodes, table, edges, node_mask=mask)
+        return out.status, p.log_partition(), p.marginals(), p.argmax()
+
+    for seed in range(150):
+        rng = np.random.default_rng(seed)
+        nodes, table = (
+            np.where(
+                rng.random(shape) < rng.choice([0, 0.3]),
+                rng.choice([-np.inf, -1e4]),
+                rng.choice([1, 15, 40, 300]) * rng.normal(size=shape),
+            ).astype("f4")
+            for shape in [(8, 3), (3, 3)]
+        )
+        mask = (rng.random(8) < 0.85) | (np.arange(8) == 0)
+        status, value, marginals, best = answers(nodes, table, mask)
+        every, scores = enumeration.graph_scores(nodes.astype(float), table.astype(float), edges, mask)
+        if scores.max() == -np.inf:
+            assert value == -np.inf and status == int(dalcrf.Status.INFEASIBLE)
+            continue
+        rounding = 1e-5 + 1e-6 * max(
+            np.abs(array[array > -np.inf]).max() for array in (nodes, np.append(table, 0))
+        )
+        assert value == pytest.approx(logsumexp(scores), abs=8 * float(rounding))
+        np.testing.assert_allclose(
+            marginals, np.exp(enumeration.log_marginals(every, scores, 3)), atol=rounding
+        )
+        assert scores[(every == np.asarray(best)).all(1)] >= scores.max() - 8 * rounding
