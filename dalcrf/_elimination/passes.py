@@ -31,7 +31,7 @@ _AT_ONCE = 1 << 22  # NumPy takes as many members at a time as have so many entr
 _MANY_ENTRIES = 5e7  # A run with fewer needs no progress bar.
 _DELAY = 3  # The seconds after which a bar appears.
 
-Operands = list[list[Tensor]]
+Operands = list[tuple[Tensor, Tensor]]
 """The two operands of each step that eliminates a node. A pass back uses them up."""
 
 Tick = Callable[[float], object]
@@ -135,7 +135,7 @@ def _upward(
         if step.node is None:
             table = (small + large).reshape(shape)
         else:
-            operands.append([small, large])
+            operands.append((small, large))
             table = eliminate(xp, step, small, large, maximum=maximum).reshape(shape)
             if xp is not np:  # float32 could not hold the differences beside a growing total.
                 axes = [axis for axis, length in enumerate(shape) if length != MEMBERS]
@@ -167,9 +167,8 @@ def _downward(
             pair = sum_to_operands(step, marginal, add_logs)
         elif step.node is None:
             pair = sum_to_operands(step, marginal)
-        else:
-            small, large = operands.pop()
-            pair = marginalise(xp, step, small, large, marginal)
+        else:  # The operands get no name, so that they are freed before their marginals are reshaped.
+            pair = marginalise(xp, step, *operands.pop(), marginal)
         for (number, axes, _), table in zip(step.operands, pair, strict=True):
             back = sorted(range(len(axes)), key=axes.__getitem__)
             tables[number] = table.reshape([tree.shapes[number][axis] for axis in axes]).transpose(back)
