@@ -17,7 +17,7 @@ from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.maxima import max_product, top
 from dalcrf._kernels.sweeps import window
 from dalcrf._kernels.tables import first_largest
-from dalcrf._method.pair_scores import PairScores
+from dalcrf._method.pair_scores import PairScores, Tabled
 
 Records: TypeAlias = tuple[Array, ...]
 Sent: TypeAlias = tuple[Tables, Records]
@@ -100,9 +100,8 @@ def labels_of(totals: NodeRows) -> Labels:
 def best_labels(schedule: Schedule, scores: NodeRows, pairs: PairScores) -> Labels:
     """Return labels that are the best on every component with no loop. `pairs` is in the edges' order."""
     pairs = schedule.arrange(pairs)
-    table = schedule.shared_table(pairs)
-    if table is not None:
-        return _best_in_lanes(schedule, scores, table)
+    if schedule.lanes and isinstance(pairs, Tabled) and pairs.values.shape[-1] == 1:
+        return _best_in_lanes(schedule, scores, pairs.values[..., 0])
     beliefs = scores + sweep(schedule, scores, pairs, upward=True).received
     return labels_of(backtrack(schedule, beliefs, pairs))
 

@@ -11,7 +11,7 @@ from dalcrf._data.arrays import Count, EdgeList, Labels, Mask, Tensor, is_traced
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
 from dalcrf._messages.timetable import has_hubs
-from dalcrf._method.pair_scores import PairScores, Tabled
+from dalcrf._method.pair_scores import PairScores
 from dalcrf._planning.orders import breadth_first
 from dalcrf._planning.scores import Scores
 from dalcrf._planning.task import Task, bucket
@@ -72,12 +72,13 @@ class Schedule(Pytree):
 
     def arrange(self, pairs: PairScores) -> PairScores:
         """Put the edges' scores in their slots."""
-        return pairs.map_edges(lambda array: jnp.asarray(array)[..., self.edge])
 
-    def shared_table(self, pairs: PairScores) -> Tensor | None:
-        """Return the [K, K] scores of all edges, if they have only the one table and lie in lanes."""
-        is_shared = isinstance(pairs, Tabled) and pairs.values.shape[-1] == 1
-        return pairs.tables()[..., 0] if self.lanes and is_shared else None
+        def in_slots(array: Tensor) -> Tensor:
+            if self.lanes:  # The gradient of a lookup would be a scatter.
+                return array.reshape(*array.shape[:-1], self.width, -1).swapaxes(-1, -2).reshape(array.shape)
+            return jnp.asarray(array)[..., self.edge]
+
+        return pairs.map_edges(in_slots)
 
     def onto_later(self, values: Tensor) -> Tensor:
         """Sum a value for each slot over the live edges to each node from earlier ones."""

@@ -12,8 +12,8 @@ import numpy as np
 
 from dalcrf._data.arrays import FORBIDDEN, NodeRows, PerClique, Scalar, Tables, constant
 from dalcrf._data.pytree import Pytree
+from dalcrf._forests.lanes import sum_in_lanes
 from dalcrf._forests.passes import Pass, sweep
-from dalcrf._forests.products import sum_in_lanes
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule
 from dalcrf._kernels.maxima import log_sum_exp, top
 from dalcrf._method.pair_scores import PairScores, Tabled
@@ -148,12 +148,11 @@ def forest_value(forest: Forest, weight: PerClique, gradient: Gradient) -> Scala
 
 
 def _gradient(forest: Forest, weight: PerClique) -> Gradient:
-    """Pass messages, unless these are chains in lanes that share one table."""
-    table = forest.schedule.shared_table(forest.pairs)
-    if table is None:
+    """Pass messages, unless these are chains in lanes with plain tables."""
+    if not (forest.schedule.lanes and isinstance(forest.pairs, Tabled)):
         return _from_beliefs(forest, weight, sum_product(forest))
-    nodes, pairs, values = sum_in_lanes(forest.schedule, forest.nodes, table, weight)
-    return Gradient(nodes=nodes, pairs=Tabled(pairs[..., None]), values=values)
+    nodes, pairs, values = sum_in_lanes(forest.schedule, forest.nodes, forest.pairs.values, weight)
+    return Gradient(nodes=nodes, pairs=Tabled(pairs), values=values)
 
 
 def _from_beliefs(forest: Forest, weight: PerClique, beliefs: Beliefs) -> Gradient:

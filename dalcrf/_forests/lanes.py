@@ -1,10 +1,11 @@
-"""log Z and its gradient on chains that share one table, by matrix products of exponentials.
+"""log Z and its gradient on chains of one length, in a trace.
 
-No step takes an exponential or a logarithm, which makes this twice as quick as messages on a CPU. If a sum
-comes near underflow, all is done again in logarithms. Arrays are [positions, chains, K].
+If they share one table, each step is a matrix product of exponentials. No step takes an exponential or a
+logarithm, which makes it twice as quick as messages on a CPU. If a sum comes near underflow, or each edge has
+its own table, the steps are in logarithms. Arrays are [positions, chains, K].
 
-The table gets a column of ones. So the product that gives a position's message also gives its total, which
-saves each step half of its kernels.
+The shared table gets a column of ones. So the product that gives a position's message also gives its total,
+which saves each step half of its kernels.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import FORBIDDEN, Flag, NodeRows, PerClique, finite
+from dalcrf._data.arrays import (
+    FORBIDDEN,
+    EdgeTables,
+    Flag,
+    NodeRows,
+    PerClique,
+    cliques_first,
+    cliques_last,
+    finite,
+)
 from dalcrf._forests.schedule import Schedule
 from dalcrf._kernels.fusion import materialised, unfused
 from dalcrf._kernels.maxima import reciprocal, top
@@ -27,11 +37,11 @@ _product = partial(jnp.matmul, precision="highest")
 
 
 Sums = tuple[Array, Array, Array]
-"""The weighted marginals of the nodes, those of the edges summed, and each node's share of log Z."""
+"""The weighted marginals of the nodes and of the edges, shaped as their scores, and the shares of log Z."""
 
 
-def sum_in_lanes(schedule: Schedule, scores: NodeRows, table: Array, weight: PerClique) -> Sums:
-    """Solve chains in lanes. That is quick if the best scores are near 0."""
+def sum_in_lanes(schedule: Schedule, scores: NodeRows, tables: EdgeTables, weight: PerClique) -> Sums:
+    """Solve chains in lanes, whose best scores are near 0. The tables and their marginals are in slots."""
     chains = schedule.width
 
     def by_position(rows: Array) -> Array:
@@ -41,10 +51,16 @@ def sum_in_lanes(schedule: Schedule, scores: NodeRows, table: Array, weight: Per
         return rows.swapaxes(0, 1).reshape(-1, rows.shape[-1])
 
     follows = jnp.pad(schedule.live.reshape(-1, chains, 1).astype(scores.dtype), [(1, 0), (0, 0), (0, 0)])
-    problem = unfused(by_position(scores)), table, follows, by_position(weight[:, None])
-    quick, safe = _by_products(*problem)
-    nodes, edges, values = if_any(~safe, lambda: _in_logarithms(*problem), lambda: quick)
-    return by_node(nodes), edges, by_node(values)[:, 0]
+    scores = unfused(by_position(scores))
+    weight = by_position(weight[:, None])
+    if tables.shape[-1] == 1:
+        problem = scores, tables[..., 0], follows, weight
+        quick, safe = _by_products(*problem)
+        nodes, edges, values = if_any(~safe, lambda: _in_logarithms(*problem), lambda: quick)
+    else:
+        by_edge = cliques_first(tables).reshape(-1, chains, *tables.shape[:2])
+        nodes, edges, values = _in_logarithms(scores, by_edge, follows, weight)
+    return by_node(nodes), cliques_last(edges.reshape(-1, *tables.shape[:2])), by_node(values)[:, 0]
 
 
 def _by_products(scores: Array, table: Array, follows: Array, weight: Array) -> tuple[Sums, Flag]:
@@ -65,22 +81,28 @@ def _by_products(scores: Array, table: Array, follows: Array, weight: Array) -> 
     return (marginals * share, on_edges[:, :-1], jnp.log(sums[..., -1:])), safe
 
 
-def _in_logarithms(scores: Array, table: Array, follows: Array, weight: Array) -> Sums:
-    """Differentiate the forward algorithm. It is seldom needed, so it is written to compile soon."""
+def _in_logarithms(scores: Array, tables: Array, follows: Array, weight: Array) -> Sums:
+    """Differentiate the forward algorithm. `tables` is [K, K], or [positions - 1, chains, K, K]."""
 
-    def value(scores: Array, table: Array) -> tuple[Array, Array]:
+    def normalised(belief: Array) -> tuple[Array, Array]:
+        total = jax.nn.logsumexp(belief, 1, keepdims=True)
+        return belief - total, total
+
+    def value(scores: Array, tables: Array) -> tuple[Array, Array]:
+        is_shared = tables.ndim == 2
+
         @jax.checkpoint
-        def step(last: Array, position: tuple[Array, Array]) -> tuple[Array, Array]:
-            row, joined = position
-            message = jax.nn.logsumexp(last[..., None] + table, 1)
-            belief = finite(row + jnp.where(joined > 0, message, 0))
-            total = jax.nn.logsumexp(belief, 1, keepdims=True)
-            return belief - total, total
+        def step(last: Array, position: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+            row, joined, table = position
+            message = jax.nn.logsumexp(last[..., None] + (tables if table is None else table), 1)
+            return normalised(finite(row + jnp.where(joined > 0, message, 0)))
 
-        totals = lax.scan(step, jnp.zeros_like(scores[0]), (scores, follows))[1]
+        first, first_total = normalised(scores[0])
+        totals = lax.scan(step, first, (scores[1:], follows[1:], None if is_shared else tables))[1]
+        totals = jnp.concatenate([first_total[None], totals])
         return (weight * totals).sum(), totals
 
-    (nodes, edges), totals = jax.grad(value, (0, 1), has_aux=True)(scores, table)
+    (nodes, edges), totals = jax.grad(value, (0, 1), has_aux=True)(scores, tables)
     return nodes, edges, totals
 
 
