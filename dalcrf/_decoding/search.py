@@ -13,7 +13,8 @@ import scipy.sparse
 from dalcrf._data.arrays import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._data.memory import memory_limit
 from dalcrf._decoding.integer_program import branch_and_cut
-from dalcrf._elimination.engine import scores_of
+from dalcrf._decoding.persistency import forbidden_score, possible_labels
+from dalcrf._elimination.engine import is_small, scores_of
 from dalcrf._elimination.passes import draw
 from dalcrf._elimination.pieces import all_pairs
 from dalcrf._elimination.plan import plan_elimination
@@ -55,7 +56,7 @@ class Incumbent(NamedTuple):
 def eliminate(
     best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, *, quick: bool = False
 ) -> Incumbent:
-    """Solve those of the wanted components that have no counts and are narrow.
+    """Solve those of the wanted components that have no counts and are narrow, in their `possible_labels`.
 
     A `quick` try stands in for messages. So it solves all or none, and if messages could read all the
     scores, takes no longer than they would.
@@ -71,6 +72,9 @@ def eliminate(
         return best
     usable = np.isin(task.components, owners)
     subtask = task.part(usable)
+    if subtask.is_pairwise and is_small(subtask):
+        possible = possible_labels(scores_of(HOST, subtask), subtask.edges)
+        subtask = subtask.with_node_scores(np.where(possible, subtask.node_scores, -np.inf))
     plan = plan_elimination(subtask, budget=budget, whole=quick)
     if not plan.batches:
         return best
@@ -120,10 +124,7 @@ def improve(task: Task, labels: Labels, seed: Seed, deadline: float) -> Labels:
     count = len(labels)
     ends = tuple(all_pairs(task.scopes).T)
     scores = scores_of(HOST, task)
-    # A forbidden entry costs more than all others together, so that fewer of them is a gain.
-    floor = (
-        2 * sum(len(tables) * tables.min(where=tables > FORBIDDEN / 2, initial=0) for tables in scores) - 1
-    )
+    floor = forbidden_score(scores)  # So that fewer forbidden entries is a gain.
     nodes, *factors = (tables.clip(floor) for tables in scores)
 
     def total(labels: Labels) -> float:
