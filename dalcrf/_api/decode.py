@@ -9,11 +9,12 @@ from jax import Array
 from dalcrf._api.checks import Checks, Options
 from dalcrf._api.inference_task import Posed, RawScores, as_scores, hold, pose, restrict, unless_failed
 from dalcrf._api.results import Outcome, warn_unless_converged
-from dalcrf._data.arrays import Labels, Scalar, Seed, as_array, constant, namespace, surely
+from dalcrf._data.arrays import Labels, Scalar, Scopes, Seed, as_array, constant, namespace, surely
 from dalcrf._data.environment import entry_point, for_caller
 from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import public
-from dalcrf._decoding.decoder import Plan, find_best, make_plan
+from dalcrf._decoding.decoder import Best, Plan, find_best, make_plan
+from dalcrf._decoding.matching import best_matching, matching_rows
 from dalcrf._decoding.rounds import Watch, decoding_bar
 from dalcrf._method.entropies import Gini
 from dalcrf._runtime.driver import RUNNING, Status
@@ -70,6 +71,7 @@ def decode(
     messages (TRW-S), which keep K numbers for each edge. Where a gap remains it anneals, solves narrow parts
     exactly, and branches and cuts. It works under `jit` and `vmap`. There, nodes and edges alone get
     messages and annealing, on the device, and a problem with `factors` calls back to the host for the rest.
+    Rows of `AllDifferent` alone, which share no node, are solved as assignment problems, with no callback.
 
     Args:
         allowed: [nodes, K] booleans, the labels that each node may take.
@@ -108,7 +110,12 @@ def decode(
     request = checks.request(options, nodes.dtype, zero=False)
     seconds = checks.number(time_limit, "time_limit", nodes.dtype, zero=True)
     seconds = None if surely(seconds == 0) else seconds  # So that a traced call holds no callback.
-    result = _solve(pose(checks, scores._replace(nodes=nodes), Gini()), init, request, seconds, progress)
+    rows = None if len(scores.edges) else matching_rows(scores.factors, nodes.shape[1])
+    if rows is None:
+        result = _solve(pose(checks, scores._replace(nodes=nodes), Gini()), init, request, seconds, progress)
+    else:
+        posed = pose(checks, scores._replace(nodes=nodes, factors=()), Gini())
+        result = backend_for(posed).enter(_answer_matching, posed, rows)
     advice = "The bound holds, and a better labelling may exist. " + for_caller(
         "Raise time_limit, or try another key.",
         predict="Try another key, or pass the model's scores to decode, which can search for longer.",
@@ -159,7 +166,6 @@ def _answer(
     watch: Watch,
 ) -> Decoding:
     task = posed.task
-    xp = backend.xp
     valid = posed.verdict == RUNNING
     task = (
         task.replace(components=plan.components[: task.num_nodes])
@@ -167,9 +173,19 @@ def _answer(
         else task.by_component()
     )
     request = request.replace(max_epochs=request.max_epochs * valid)
-    seconds = None if seconds is None else xp.where(valid, seconds, 0)
+    seconds = None if seconds is None else backend.xp.where(valid, seconds, 0)
     best = find_best(backend, *constant((task, plan, init, request, seconds)), watch)
-    infeasible = posed.infeasible(task.components, best.infeasible)
+    return _as_decoding(backend, posed, best)
+
+
+def _answer_matching(backend: Backend, posed: Posed, rows: Scopes) -> Decoding:
+    return _as_decoding(backend, posed, best_matching(backend, constant(posed.task), rows))
+
+
+def _as_decoding(backend: Backend, posed: Posed, best: Best) -> Decoding:
+    task = posed.task
+    xp = backend.xp
+    infeasible = posed.infeasible(best.components, best.infeasible)
     status = posed.status(best.status, infeasible)
     # Taken from the scores themselves, so that it has their derivative.
     score = task.score(best.labels) + posed.shift
@@ -180,7 +196,7 @@ def _answer(
         (unless_failed(status, bound, -np.inf), unless_failed(status, gap, np.inf)), task
     )
     return Decoding(
-        labels=xp.where((task.weight > 0) & valid & ~infeasible, best.labels, -1),
+        labels=xp.where((task.weight > 0) & (posed.verdict == RUNNING) & ~infeasible, best.labels, -1),
         score=unless_failed(status, score, -np.inf),
         bound=bound,
         optimal=best.optimal & (status == int(Status.CONVERGED)),

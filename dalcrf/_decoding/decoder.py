@@ -72,6 +72,7 @@ class Best(NamedTuple):
         bound: No labelling scores more.
         exact: Whether the task is a forest, so that the labelling's own score is the bound.
         optimal: Whether every component's bound proves its labels best.
+        components: The number of each node's component.
         infeasible: Marks a node of each component that allows nothing.
     """
 
@@ -79,6 +80,7 @@ class Best(NamedTuple):
     bound: Scalar
     exact: Flag
     optimal: Flag
+    components: Labels
     infeasible: Mask
     epochs: Count
     status: Count
@@ -209,6 +211,7 @@ def find_best(
         bound=bound + error,
         exact=~hard.any(),
         optimal=verdict.optimal.all(),
+        components=task.components,
         infeasible=best.bounds[:count] < FORBIDDEN / 1e6,
         epochs=epochs,
         status=xp.where(verdict.converged.all(), np.int32(Status.CONVERGED), shortfall),

@@ -38,7 +38,9 @@ from dalcrf._runtime.host import is_shown
 SMALL = 2500
 """Up to this many cliques, it costs little to go far beyond the tolerance."""
 
-_ROUNDING = 256  # A bound's allowance for its own rounding stays below so many ε of its size.
+ROUNDING = 256
+"""A bound's allowance for its own rounding stays below so many ε of its size."""
+
 _UNPAID = 0.01  # A unit is too coarse if the mean loss of a clique is less than this share of it.
 _FINER = 0.1  # The next unit then comes from the margins below this share.
 _FINEST = 3e4  # The least unit, in rounding errors of the mean loss that no labelling avoids.
@@ -131,7 +133,7 @@ class StoppingRule:
         too_coarse = wanted & (loss < _UNPAID * unit)
         _, unit = self.backend.repeat(lambda carry: carry[0].any(), refine, (too_coarse, unit))
         unit = xp.maximum(unit, xp.where(wanted, _FINEST * epsilon(bounds) * least_loss, 0))
-        rounding = xp.minimum(-_ROUNDING * epsilon(bounds) * bound, _UNPAID * unit)
+        rounding = xp.minimum(-ROUNDING * epsilon(bounds) * bound, _UNPAID * unit)
         return Gaps(
             bound=bound, gap=gap, unit=unit, tolerances=gap / unit / self._tolerance, proved=gap <= rounding
         )

@@ -1,4 +1,4 @@
-"""Hard constraints: Sudokus beside AD3, and matchings beside SciPy and Clarabel."""
+"""Hard constraints: Sudokus beside AD3, and matchings beside SciPy, optax and Clarabel."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 import cvxpy as cp
 import jax
 import numpy as np
+from optax.assignment import hungarian_algorithm
 from scipy.optimize import linear_sum_assignment
 
 import dalcrf
@@ -52,16 +53,38 @@ def match(scores: np.ndarray, solve: str) -> Job:
     return lambda: np.asarray(dalcrf.infer(scores, factors=rules).nodes)
 
 
-def matchings(options: argparse.Namespace) -> Iterator[Row]:
-    """Find the best assignment, its sparse marginals, and their gradient."""
+def match_many(peer: bool) -> Job:
+    """Solve 16 matchings in one program, and return their scores."""
+    scores = jax.device_put(np.random.default_rng(0).normal(size=(16, 30, 30)).astype(np.float32))
+    rules = [dalcrf.factors.AllDifferent([np.arange(30)])]
+
+    def best_score(scores: jax.Array) -> jax.Array:
+        if peer:
+            return scores[hungarian_algorithm(-scores)].sum()
+        return dalcrf.decode(scores, factors=rules).score
+
+    program = jax.jit(jax.vmap(best_score))
+    return lambda: np.asarray(program(scores))
+
+
+def assignments(options: argparse.Namespace) -> Iterator[Row]:
+    """Find the best matching, on the host and in a trace."""
     rng = np.random.default_rng(0)
-    for size in (20,) if options.quick else (20, 50, 100, 200):
+    for size in (20,) if options.quick else (20, 100, 200, 500, 1000):
         scores = rng.normal(size=(size, size))
         ours = measure(partial(match, scores, "decode"), options.runs)
         best, theirs = repeated(partial(linear_sum_assignment, scores, maximize=True), options.runs)
         note = "the same" if (ours.result == best[1]).all() else "another"
         yield row("SciPy", f"the best {size}×{size} matching", ours, theirs, note)
 
+    ours, theirs = (measure(partial(match_many, peer), options.runs) for peer in (False, True))
+    note = "the same scores" if np.allclose(ours.result, theirs.result) else "other scores"
+    yield row("optax", "16 matchings of 30×30, under jit and vmap", ours, theirs, note)
+
+
+def matchings(options: argparse.Namespace) -> Iterator[Row]:
+    """Find the sparse marginals of a matching, and their gradient."""
+    rng = np.random.default_rng(0)
     size = 20 if options.quick else 100
     scores, mu = rng.normal(size=(size, size)), cp.Variable((size, size), nonneg=True)
     objective = cp.Maximize(cp.sum(cp.multiply(scores, mu)) - cp.sum_squares(mu))
@@ -90,4 +113,4 @@ def matchings(options: argparse.Namespace) -> Iterator[Row]:
     )
 
 
-PARTS = {"sudokus": sudokus, "matchings": matchings}
+PARTS = {"sudokus": sudokus, "assignments": assignments, "matchings": matchings}

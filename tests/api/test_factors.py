@@ -140,7 +140,7 @@ def test_constraints_that_nothing_meets_are_infeasible_in_their_component_alone(
 
 def test_a_broken_constraint_never_passes_for_an_answer():
     with pytest.warns(dalcrf.ConvergenceWarning):
-        best = dalcrf.decode([[0, 1.0], [0, 1.0]], factors=matching(2), time_limit=0)
+        best = dalcrf.decode([[0, 1.0], [0, 1.0]], factors=[Count([[0, 1]], 1)], time_limit=0)
     assert best.score == -np.inf and not best.converged and not best.optimal and best.bound >= 1
 
 
