@@ -62,7 +62,9 @@ def checked_group(checks: Checks, group: Fixed, name: str, weight: PerClique, la
     A table with a masked node gets scores of 0, unless they are shared. In a constraint, a masked node
     becomes -1, and a `Count` gives -1 the label 0 and the weight 0.
     """
-    nodes = checks.scopes(group.nodes, len(weight), name, ragged=not isinstance(group, Table))
+    nodes = group.nodes
+    if is_traced(nodes):  # `within` has checked the others.
+        nodes = checks.scopes(nodes, len(weight), name, ragged=not isinstance(group, Table))
     if isinstance(group, Table):
         if max(group.shape) > labels:
             raise ValueError(

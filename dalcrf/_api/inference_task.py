@@ -228,7 +228,8 @@ def pose(checks: Checks, scores: RawScores, entropy: Any, weight: PerClique = No
         if len(table.shape) > 1 and not is_edges(table, labels)
     ]
     all_scopes, all_scores = zip(*groups, strict=True)
-    checks.even_weights(entropy, weight, *all_scopes, *(sums.nodes for sums in chains))
+    if not surely((weight == weight[:1]).all()):
+        checks.even_weights(entropy, weight, *all_scopes, *(sums.nodes for sums in chains))
 
     arrays = jax.tree.leaves(constant((nodes, all_scores)))
     sizes = [abs(array).max(where=array > -np.inf, initial=0) for array in arrays]

@@ -1,12 +1,13 @@
 """Exact marginals beside pyAgrum, and best labellings beside toulbar2, on the UAI networks.
 
-Every time is a first call in a new process, on one thread, from arrays in memory.
+Every time is a first call in a new process, on one thread, from arrays in memory. `queries` adds later calls.
 """
 
 import argparse
 import resource
 import subprocess
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,21 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import dalcrf
-from experiments.benchmark.clock import Job, Row, Time, Timing, in_new_process, peak_bytes, timed
+from experiments.benchmark.clock import (
+    Job,
+    Row,
+    Time,
+    Timing,
+    in_new_process,
+    measure,
+    peak_bytes,
+    row,
+    timed,
+)
 from experiments.common import data
 
-MARGINALS = (
-    "alarm",
-    "hepar2",
-    "pathfinder",
-    "win95pts",
-    "CSP_13",
-    "Pedigree_12",
-    "Promedus_11",
-    "Promedus_24",
-    "relational_3",
-)
+SMALL = ("alarm", "hepar2", "pathfinder", "win95pts")
+MARGINALS = (*SMALL, "CSP_13", "Pedigree_12", "Promedus_11", "Promedus_24", "relational_3")
 LABELLINGS = ("Promedas_61", "Promedas_69", "wcsp_11", "wcsp_13")
 _MEMORY, _SECONDS = 8e9, 20  # For pyAgrum, and for toulbar2.
 
@@ -60,7 +62,7 @@ def pyagrum(folder: Path, name: str) -> Job:
         factor = model.addFactor([str(node) for node in scope])
         axes = [scope.index(int(own)) for own in factor.names[::-1]]
         factor.fillWith(np.exp(table - table.max()).transpose(axes).ravel().tolist())
-    held = {str(node): int(row.argmax()) for node, row in enumerate(nodes) if np.isfinite(row).sum() == 1}
+    held = {str(node): int(own.argmax()) for node, own in enumerate(nodes) if np.isfinite(own).sum() == 1}
     resource.setrlimit(resource.RLIMIT_AS, (int(_MEMORY) + 3 * 2**30,) * 2)
 
     def job() -> str:
@@ -123,11 +125,11 @@ def _compare(
     for name in names[3:4] if options.quick else names:
         runs = [in_new_process(_first_call, ours, options.data, name) for _ in range(options.runs)]
         own = Timing([run[1] for run in runs])
-        row = {"network": name, "dalcrf": str(own), answer: runs[0][0], "peak GB": f"{runs[0][2] / 1e9:.1f}"}
+        line = {"network": name, "dalcrf": str(own), answer: runs[0][0], "peak GB": f"{runs[0][2] / 1e9:.1f}"}
         try:
             runs = [in_new_process(_first_call, theirs, options.data, name)]
         except subprocess.CalledProcessError:
-            yield row | {theirs.__name__: "failed"}
+            yield line | {theirs.__name__: "failed"}
             continue
         # A long run is not repeated.
         runs += [
@@ -135,14 +137,22 @@ def _compare(
             for _ in range((options.runs - 1) * (runs[0][1].wall < 5))
         ]
         other = Timing([run[1] for run in runs])
-        yield row | {
+        yield line | {
             theirs.__name__: str(other),
             "its answer": runs[0][0],
             "ratio": f"{other.wall / own.wall:.3g}×",
         }
 
 
+def queries(options: argparse.Namespace) -> Iterator[Row]:
+    """Ask a small Bayesian network for all marginals, again and again."""
+    for name in SMALL[: 1 if options.quick else None]:
+        ours, theirs = (measure(partial(side, options.data, name), options.runs) for side in (exact, pyagrum))
+        yield row("pyAgrum", f"all marginals of {name}", ours, theirs)
+
+
 PARTS = {
+    "queries": queries,
     "marginals": lambda options: _compare(options, MARGINALS, exact, pyagrum, "error of marginals; of log Z"),
     "labellings": lambda options: _compare(options, LABELLINGS, decode, toulbar2, "score"),
 }
