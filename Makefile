@@ -1,12 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint floors
+# Python compiles a module when it is first imported, and keeps the result. pip would compile them all.
+INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+# Two workers fill two cores, so BLAS gets no threads.
+pytest floors: export OMP_NUM_THREADS ?= 1
+
+.PHONY: demo test pytest lint floors
 
 demo: .venv/.package
 	$(BIN)/python -m dalcrf
 
-test: lint
+test: .venv/.test
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
+pytest: .venv/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/.test
@@ -22,14 +32,15 @@ floors: .venv-floors/.test
 .venv-floors/.test: pyproject.toml
 	$(PYTHON) -m venv .venv-floors
 	sed -n 's/^ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > .venv-floors/floors.txt
-	.venv-floors/bin/python -m pip install --quiet -c .venv-floors/floors.txt -e ".[test]"
+	.venv-floors/bin/python $(INSTALL) -c .venv-floors/floors.txt -e ".[test]"
 	touch $@
 
 .venv/.package: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -e .
+	$(BIN)/python $(INSTALL) -e .
 	touch $@
 
-.venv/.test: .venv/.package
-	$(BIN)/python -m pip install --quiet -e ".[test]"
-	touch $@
+.venv/.test: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) -e ".[test]"
+	touch $@ .venv/.package
