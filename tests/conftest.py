@@ -21,8 +21,14 @@ for name, value, kind in [
 # The workers keep the cores busy, so a program need not be split among threads. The older code generator is
 # the one that dalcrf asks for from the host. It also halves the compiling under `jax.jit`.
 older = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1" + older)
+# Hoisting values out of loops takes a seventh of the compiling, which small problems never earn back.
+NO_HOISTING = " --xla_disable_hlo_passes=while-loop-invariant-code-motion"
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1" + older + NO_HOISTING)
 gc.set_threshold(200_000, 50, 1000)  # JAX keeps millions of objects, which each full collection would visit.
+
+
+def pytest_unconfigure():
+    gc.freeze()  # Python ends with full collections.
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +49,8 @@ def float64():
 
 @pytest.fixture
 def optimised(monkeypatch):
-    """Turn LLVM's optimiser on, in subprocesses too, for a test that runs longer than it compiles."""
+    """Turn LLVM's optimiser on, for a test that runs longer than it compiles. Subprocesses get all passes."""
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(NO_HOISTING, ""))
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)

@@ -67,8 +67,9 @@ def test_derivatives_are_finite_differences(entropy, float64):
         out = dalcrf.infer(nodes, factors=groups, entropy=entropy, tolerance=1e-11, max_epochs=5000)
         return (weights * out.nodes).sum() + out.value + out.factors[0][0, 1].sum() + out.factors[4].sum()
 
-    ends = [output(*(x + step * d for x, d in zip(point, direction, strict=True))) for step in (1e-4, -1e-4)]
-    gradient = jax.jit(jax.grad(output, (0, 1)))(*point)
+    run = jax.jit(jax.value_and_grad(output, (0, 1)))
+    ends = [run(*(x + step * d for x, d in zip(point, direction, strict=True)))[0] for step in (1e-4, -1e-4)]
+    gradient = run(*point)[1]
     assert sum(map(np.vdot, gradient, direction)) == pytest.approx(float(ends[0] - ends[1]) / 2e-4, rel=2e-3)
 
 

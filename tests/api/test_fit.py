@@ -176,7 +176,7 @@ def test_shannon_without_edges_is_logistic_regression():
     np.testing.assert_allclose(result.model.node_weights[0], reference.coef_.T, atol=5e-3)
 
 
-def test_wide_sparse_features_fit_like_their_dense_columns():
+def test_wide_sparse_features_fit_like_their_dense_columns(optimised):
     rng = np.random.default_rng(0)
     columns, labels = rng.integers(5, size=1000), rng.integers(2, size=1000)
     wide = scipy.sparse.csr_array((np.ones(1000), (np.arange(1000), columns * 200_000)), (1000, 1_000_000))
@@ -247,7 +247,8 @@ def test_no_inner_step_copies_all_the_tables(solver, monkeypatch):
     programs = []
 
     def advance(*arguments):
-        programs.append(jax.jit(driver.advance).lower(*arguments).compile().as_text())
+        lowered = jax.jit(driver.advance).lower(*arguments)
+        programs.append(lowered.compile({"xla_disable_hlo_passes": "none"}).as_text())  # As users have it.
         raise StopIteration
 
     monkeypatch.setattr(Placement, "advance", staticmethod(advance))

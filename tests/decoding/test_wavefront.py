@@ -28,7 +28,7 @@ def pairs_and_tables(kind, rng, edges):
     ("kind", "shape", "connectivity"),
     [("potts", (16, 19), 4), ("linear", (19, 16), 4), ("scaled", (16, 17), 8), ("tables", (17, 16), 8)],
 )
-def test_messages_alone_reach_the_best_labelling_of_an_image(kind, shape, connectivity):
+def test_messages_alone_reach_the_best_labelling_of_an_image(kind, shape, connectivity, optimised):
     rng = np.random.default_rng(0)
     edges = rng.permutation(dalcrf.grid_edges(*shape, connectivity=connectivity))[:-20]
     nodes = connectivity / 2 * rng.normal(size=(np.prod(shape), LABELS))

@@ -1,5 +1,8 @@
 """A slice of the soak, in which each option appears at least once."""
 
+from unittest import mock
+
+import jax
 import numpy as np
 import pytest
 
@@ -8,6 +11,14 @@ from experiments import device
 from experiments.soak import __main__ as soak
 
 SLICE = [form for forms in soak.forms().values() for form in soak.covering(forms)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def programs_are_kept():
+    """The soak empties JAX's caches after each derivative. For a slice, once at the end is enough."""
+    with mock.patch.object(jax, "clear_caches"):
+        yield
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize("form", SLICE, ids=lambda form: "-".join(filter(None, form)))
@@ -34,7 +45,9 @@ def test_the_soak_notices_an_upper_bound_that_is_slightly_low(monkeypatch):
     assert any("returned_weights" in fault for fault in faults)
 
 
-def test_the_check_of_a_device_soaks_and_times(capsys):
+def test_the_check_of_a_device_soaks_and_times(capsys, monkeypatch):
+    # The slice has compiled these.
+    monkeypatch.setattr(soak, "covering", lambda forms: [form for form in SLICE if form in forms])
     assert device.main(["--side", "6", "--only", "infer"]) == 0
     printed = capsys.readouterr().out
     assert "0 false claims" in printed and printed.count("| infer |") == 2

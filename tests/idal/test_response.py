@@ -1,5 +1,7 @@
 """Derivatives of marginals in float32, where the linear solve is badly conditioned."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,32 +63,33 @@ def test_a_solve_that_fails_gives_nan_in_its_own_component(monkeypatch):
     np.testing.assert_allclose(slope[:3, 0], 1 / 20, rtol=1e-3)
 
 
-def relative_error_of_gradient(function, *arguments):
-    """Compare float32 at the default tolerance with a tight solve in float64."""
-    found = jax.jit(jax.grad(function))(*arguments)
+EDGES, LABELS = dalcrf.grid_edges(16, 16), np.arange(256) // 64
+NODES, WEIGHTS = np.random.default_rng(1).normal(size=(2, 256, 4)).astype(np.float32)
+
+
+def probed(name, nodes, **options):
+    if name == "infer":
+        return (WEIGHTS * dalcrf.infer(nodes, np.eye(4), EDGES, **options).nodes).sum()
+    if name == "hessian":
+        return (WEIGHTS * jax.grad(dalcrf.loss)(nodes, np.eye(4), EDGES, LABELS, **options)).sum()
+    if name == "matching":
+        matching = [dalcrf.factors.AllDifferent([np.arange(32)])]
+        soft = dalcrf.infer(nodes.reshape(32, 32), factors=matching, **options).nodes
+        return (WEIGHTS.reshape(32, 32) * soft).sum()
+    graph = dalcrf.Graph(nodes + np.eye(4)[LABELS], EDGES)
+    return (WEIGHTS[:4] * dalcrf.fit(graph, LABELS, **options).model.node_weights[0]).sum()
+
+
+@functools.cache
+def tight_gradient(name):
     with jax.enable_x64(True):
-        tight = jax.grad(lambda *given: function(*given, tolerance=1e-13, max_epochs=20_000))
-        true = np.asarray(jax.jit(tight)(*(np.asarray(array, float) for array in arguments)))
-    return np.linalg.norm(np.asarray(found) - true) / np.linalg.norm(true)
+        tight = functools.partial(probed, name, tolerance=1e-13, max_epochs=20_000)
+        return np.asarray(jax.jit(jax.grad(tight))(NODES.astype(float)))
 
 
 @pytest.mark.parametrize("name", ["infer", "hessian", "fit", "matching"])
-def test_derivatives_at_the_default_tolerance_wait_for_the_support_to_settle(name, optimised):
-    edges, labels = dalcrf.grid_edges(16, 16), np.arange(256) // 64
-    nodes, weights = np.random.default_rng(1).normal(size=(2, 256, 4)).astype(np.float32)
-
-    def function(nodes, **options):
-        if name == "infer":
-            return (weights * dalcrf.infer(nodes, np.eye(4), edges, **options).nodes).sum()
-        if name == "hessian":
-            return (weights * jax.grad(dalcrf.loss)(nodes, np.eye(4), edges, labels, **options)).sum()
-        if name == "matching":
-            matching = [dalcrf.factors.AllDifferent([np.arange(32)])]
-            return (
-                weights.reshape(32, 32)
-                * dalcrf.infer(nodes.reshape(32, 32), factors=matching, **options).nodes
-            ).sum()
-        graph = dalcrf.Graph(nodes + np.eye(4)[labels], edges)
-        return (weights[:4] * dalcrf.fit(graph, labels, **options).model.node_weights[0]).sum()
-
-    assert relative_error_of_gradient(function, nodes) < 0.02
+def test_derivatives_at_the_default_tolerance_wait_for_the_support_to_settle(name):
+    found = np.asarray(jax.jit(jax.grad(functools.partial(probed, name)))(NODES))
+    # The loss's gradient is the marginals less a constant.
+    true = tight_gradient("infer" if name == "hessian" else name)
+    assert np.linalg.norm(found - true) / np.linalg.norm(true) < 0.02

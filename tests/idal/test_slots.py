@@ -167,7 +167,7 @@ def test_slots_that_cannot_be_used_are_refused(options, message):
 
 
 def test_labels_that_never_occur_keep_tables_whole():
-    graph = dalcrf.grid(np.random.default_rng(0).normal(size=(30, 30, 2)))
+    graph = dalcrf.grid(np.random.default_rng(0).normal(size=(23, 23, 2)))
     with pytest.warns(dalcrf.ConvergenceWarning):
-        few, many = (dalcrf.fit(graph, np.arange(900) % n, num_labels=100, max_epochs=0) for n in (1, 100))
+        few, many = (dalcrf.fit(graph, np.arange(529) % n, num_labels=100, max_epochs=0) for n in (1, 100))
     assert few._state.kept is None and many._state.kept is not None

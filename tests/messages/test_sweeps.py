@@ -99,7 +99,6 @@ def test_a_hub_of_thousands_keeps_the_softmax(entropy):
 def test_derivatives_of_factors_and_their_weights(float64, name):
     nodes, (triples, *others) = factor_oracle.random_problem(0, constrained=False)
 
-    @jax.jit
     def outputs(nodes, scores, weight):
         factors = [triples.replace(scores=scores), *others]
         options = {"entropy": getattr(dalcrf, name)(), "tolerance": 1e-13, "sample_weight": weight}
@@ -110,8 +109,11 @@ def test_derivatives_of_factors_and_their_weights(float64, name):
     point = nodes, triples.scores, np.full(6, 1.5)
     weight_change = rng.normal(size=6) if name == "Shearer" else np.ones(6)
     change = rng.normal(size=nodes.shape), rng.normal(size=triples.scores.shape), weight_change
-    after, before = (outputs(*(x + t * d for x, d in zip(point, change, strict=True))) for t in (1e-3, -1e-3))
-    np.testing.assert_allclose(jax.jvp(outputs, point, change)[1], (after - before) / 2e-3, atol=1e-3)
+    along = jax.jit(lambda *point: jax.jvp(outputs, point, change))
+    after, before = (
+        along(*(x + t * d for x, d in zip(point, change, strict=True)))[0] for t in (1e-3, -1e-3)
+    )
+    np.testing.assert_allclose(along(*point)[1], np.subtract(after, before) / 2e-3, atol=1e-3)
 
 
 def test_many_labels_need_no_room_for_tables(monkeypatch):

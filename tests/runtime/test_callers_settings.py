@@ -71,6 +71,7 @@ def test_keys_of_any_kind(kind):
         draw(jax.random.split(jax.random.key(1, impl=kind)))
 
 
+@threadpoolctl.threadpool_limits.wrap(limits=2)
 def test_blas_gets_its_threads_back_when_the_first_thread_to_limit_them_leaves_first():
     def threads():
         return [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]

@@ -1,5 +1,6 @@
 """JAX's own ways to shard. The number of devices is fixed at start-up, so the test runs this file anew."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -15,9 +16,11 @@ import dalcrf
 BATCH, ALL = PartitionSpec("batch"), PartitionSpec()
 
 
-def test_explicit_axes_set_mesh_and_shard_map_give_the_values_of_one_device():
+@pytest.fixture(scope="module")
+def passed():
     settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    subprocess.run([sys.executable, __file__], env=os.environ | settings, check=True, timeout=600)
+    command = [sys.executable, __file__]
+    return subprocess.check_output(command, env=os.environ | settings, text=True, timeout=600).split()
 
 
 def check_the_layer(mesh):
@@ -103,6 +106,17 @@ def check_a_partitioned_kernel(mesh):
     assert float(loss) == pytest.approx(np.log(8))
 
 
+CHECKS = check_the_layer, check_fit, check_vmap, check_a_partitioned_kernel
+
+
+# Workers take the files with the fewest tests last. As a single test, this would leave one of them idle.
+@pytest.mark.parametrize("check", CHECKS)
+def test_explicit_axes_set_mesh_and_shard_map_give_the_values_of_one_device(check, passed):
+    assert check.__name__ in passed
+
+
 if __name__ == "__main__":
-    for check in (check_the_layer, check_fit, check_vmap, check_a_partitioned_kernel):
+    gc.set_threshold(200_000, 50, 1000)  # As in conftest.py.
+    for check in CHECKS:
         check(jax.make_mesh((2,), ("batch",)))
+        print(check.__name__)

@@ -71,7 +71,7 @@ def test_empty_and_one_node_examples(nodes):
         assert_allclose(out.nodes, softmax(scores, 1) if nodes else scores, rtol=1e-6)
 
 
-def test_a_chain_of_a_million_nodes():
+def test_a_chain_of_a_million_nodes(optimised):
     count, table = 1_000_000, np.array([[0.3, -1.0], [0.5, 0.1]])
     out = infer(np.zeros((count, 2)), table, dalcrf.chain_edges(count))
     (values, right), (_, left) = np.linalg.eig(np.exp(table)), np.linalg.eig(np.exp(table.T))
