@@ -153,7 +153,7 @@ class BlockIDAL(CliqueSolver):
                 _EdgeMemory(_marginals(state, tables), lowest, coupling=jnp.full_like(lowest, 3))
                 for (tables, _), lowest in zip(state.groups, least, strict=True)
             ),
-            counts=count_memory(problem, state),
+            counts=count_memory(state),
             drift=Drift(errors[1:], zero),
         )
         return state.replace(memory=memory)
@@ -182,14 +182,11 @@ class BlockIDAL(CliqueSolver):
                 edge_step, blocks[index], (shared[index + 1], received), seed[0], group.used
             )
 
-        def sweep_nodes(received: NodeRows) -> tuple[Tensor, SharedWeights]:
-            node_step = partial(_node_step, problem, rows_by_block(received, len(state.nodes)))
-            return sweep(node_step, state.nodes, shared[0], ~seed[1], problem.nodes.used)
-
         if problem.counts is None:
-            nodes, shared[0] = sweep_nodes(received)
+            node_step = partial(_node_step, problem, rows_by_block(received, len(state.nodes)))
+            nodes, shared[0] = sweep(node_step, state.nodes, shared[0], ~seed[1], problem.nodes.used)
         else:
-            nodes, state = step_under_counts(problem, state, limits, received, sweep_nodes)
+            nodes, state = step_under_counts(problem, state, received)
 
         variables, groups = zip(*blocks, strict=True)
         _, errors, curvature, _ = zip(*shared, strict=True)

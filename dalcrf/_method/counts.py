@@ -92,11 +92,6 @@ class Counts(Pytree):
         entries = self.weights * at_nodes(multipliers, self.rows)
         return sum_by(self.nodes * shape[1] + self.labels, entries, shape[0] * shape[1]).reshape(shape)
 
-    def multiplier_step(self, multipliers: PerRow, sums: PerRow, penalty_weight: PerRow) -> PerRow:
-        """Return (r - clip(r, lower, upper)) / ρ, with r = Bμ + ρξ."""
-        above, below = (multipliers + penalty_weight * (sums - bound) for bound in (self.upper, self.lower))
-        return above.clip(min=0) + below.clip(max=0)
-
     def support(self, multipliers: PerRow) -> PerRow:
         """Return max(ξ · lower, ξ · upper), which the upper bound gains."""
         return multipliers * jnp.where(multipliers > 0, self.upper, self.lower)

@@ -145,7 +145,9 @@ class Shannon(Entropy):
 
     def _response(self, tables: Array, change: Array, degrees: Array) -> Array:
         mean, mass = totals(tables * change, tables)
-        return tables * (change - mean / mass) / self._temperature(degrees)
+        change -= mean / mass
+        # In a table that is nearly one-hot, the rounding of that mean outweighs the whole response.
+        return tables * (change - total(tables * change) / mass) / self._temperature(degrees)
 
     def _support(self, tables: Array, noise: Array) -> Array:
         return tables
