@@ -153,7 +153,7 @@ class BlockIDAL(CliqueSolver):
                 _EdgeMemory(_marginals(state, tables), lowest, coupling=jnp.full_like(lowest, 3))
                 for (tables, _), lowest in zip(state.groups, least, strict=True)
             ),
-            counts=count_memory(state),
+            counts=count_memory(problem.counts),
             drift=Drift(errors[1:], zero),
         )
         return state.replace(memory=memory)

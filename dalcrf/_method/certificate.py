@@ -306,7 +306,7 @@ def _edge_terms(
 def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> _Terms:
     """Return the terms of hard constraints. They have no repair, so each pays as a skipped edge does."""
     support = counts.support(multipliers)
-    slack = support - multipliers * counts.sums(rows)
+    slack = support - multipliers * counts.accurate_sums(rows)
     violation = counts.violation(rows)
     return _Terms(
         primal=support,

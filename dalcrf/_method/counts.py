@@ -12,7 +12,7 @@ from dalcrf._data.arrays import Labels, Mask, NodeRows, Tensor, namespace
 from dalcrf._data.factors import Count
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import at_nodes, sum_by
-from dalcrf._method.roundoff import epsilon, exact_parts
+from dalcrf._method.roundoff import accurate_sums_by, epsilon, exact_parts
 
 PerRow = Float[Tensor, " rows"]
 
@@ -84,8 +84,21 @@ class Counts(Pytree):
 
     def sums(self, tables: NodeRows) -> PerRow:
         """Apply B."""
-        entries = namespace(self, tables).asarray(tables)[self.nodes, self.labels]
-        return sum_by(self.rows, self.weights * entries, len(self.lower))
+        return self._add_up(self._terms(tables))
+
+    def accurate_sums(self, tables: NodeRows) -> PerRow:
+        """Apply B with one rounding error a row. In `sums`, a long row loses its small terms."""
+        return accurate_sums_by(self._add_up, self.rows, self._terms(tables))
+
+    def sizes(self, tables: NodeRows) -> PerRow:
+        """Apply |B|."""
+        return self._add_up(abs(self._terms(tables)))
+
+    def _terms(self, tables: NodeRows) -> Tensor:
+        return self.weights * namespace(self, tables).asarray(tables)[self.nodes, self.labels]
+
+    def _add_up(self, terms: Tensor) -> PerRow:
+        return sum_by(self.rows, terms, len(self.lower))
 
     def adjoint(self, multipliers: PerRow, shape: tuple[int, ...]) -> NodeRows:
         """Apply Bᵀ, giving node rows of this shape."""
@@ -101,8 +114,8 @@ class Counts(Pytree):
 
         Where that bound is 0, the row's lightest weight takes its place.
         """
-        sums = self.sums(tables)
-        cancelled = self.replace(weights=abs(self.weights)).sums(tables) - abs(sums)
+        sums = self.accurate_sums(tables)
+        cancelled = self.sizes(tables) - abs(sums)
         rounding = epsilon(sums) * cancelled.clip(max=1)  # Heavy terms that cancel can hide light ones.
 
         def share(excess: PerRow, bound: PerRow) -> PerRow:
