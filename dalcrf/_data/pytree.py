@@ -38,15 +38,19 @@ class Pytree:
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]
         traced = [field.name for field in fields if field.name not in fixed]
+        keys = [*map(jax.tree_util.GetAttrKey, traced)]
 
         def flatten(self: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
-            leaves = [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in traced]
-            return leaves, tuple(getattr(self, name) for name in fixed)
+            return [vars(self)[name] for name in traced], tuple(getattr(self, name) for name in fixed)
+
+        def flatten_with_keys(self: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            leaves, constants = flatten(self)
+            return [*zip(keys, leaves, strict=True)], constants
 
         def unflatten(constants: Any, leaves: Any) -> Pytree:
             return cls._assemble(**dict(zip(fixed + traced, (*constants, *leaves), strict=True)))
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     @classmethod
     def _assemble(cls, **fields: Any) -> Self:
