@@ -16,12 +16,19 @@ _SPARSE = 0.05  # Dense features with a smaller share of non-zeros are stored as
 def design_matrix(group: Group) -> Any:
     """Return a group's features in its weight's type, with a column for each type and feature."""
     types, width = group.shape[:2]
-    matrix = group.features.tocsr() if isinstance(group.features, SparseRows) else group.features
-    if types > 1 or scipy.sparse.issparse(matrix) or np.count_nonzero(matrix) < _SPARSE * matrix.size:
-        matrix = scipy.sparse.csr_array(matrix)
-        columns = matrix.indices + width * np.repeat(group.types, np.diff(matrix.indptr))
-        matrix = scipy.sparse.csr_array((matrix.data, columns, matrix.indptr), (len(group), types * width))
-    return matrix.astype(group.weight.dtype, copy=False)
+    features = group.features
+    if isinstance(features, SparseRows):
+        stored = features.tocsr()
+        values, columns, starts = stored.data, stored.indices, stored.indptr
+    elif types > 1 or np.count_nonzero(features) < _SPARSE * features.size:
+        rows, columns = features.nonzero()
+        values = features[rows, columns]
+        starts = rows.searchsorted(np.arange(len(group) + 1))
+    else:
+        return features.astype(group.weight.dtype, copy=False)
+    columns = columns + width * np.repeat(group.types, np.diff(starts))
+    values = values.astype(group.weight.dtype, copy=False)
+    return scipy.sparse.csr_array((values, columns, starts), (len(group), types * width))
 
 
 class HostFeatures:
@@ -62,4 +69,6 @@ class HostFeatures:
 def design_matrices(group: Group, blocks: np.ndarray) -> list:
     """Return each block's rows of the `design_matrix`. Padding has weight 0, so it may repeat any row."""
     matrix = design_matrix(group) if len(group) else np.zeros((1, math.prod(group.shape[:2])))
+    if np.array_equal(blocks, [np.arange(matrix.shape[0])]):
+        return [matrix]
     return [matrix[rows] for rows in blocks.clip(max=matrix.shape[0] - 1)]

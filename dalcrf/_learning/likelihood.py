@@ -10,7 +10,7 @@ w. That is `fit`'s problem with soft labels, and the gap is the one of that prob
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import starmap
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import jax
@@ -67,6 +67,8 @@ class Likelihood:
         self.strength = float(task.entropy.strength)
         self.regulariser = jax.tree.map(float, task.regulariser)
         self.allowed = allowed
+        self.shapes = task.weight_shapes
+        self.spans = [*starmap(slice, pairwise(accumulate(map(math.prod, self.shapes), initial=0)))]
         # The two terms nearly cancel, so both must give an edge the same mean of its ends' weights.
         self.task = task = task.with_weight(task.weight.astype(np.float64))
         packing = in_one_block(task, Oracle())
@@ -83,14 +85,13 @@ class Likelihood:
         # The curvature is taken to be diagonal in the whitened features.
         self.whitened = whiten(task)
         matrices = map(design_matrices, self.whitened.cliques, packing.feature_rows)
-        self.squares = [*map(HostFeatures, (matrix**2 for (matrix,) in matrices), task.weight_shapes)]
+        self.squares = [*map(HostFeatures, (matrix**2 for (matrix,) in matrices), self.shapes)]
         self.multipliers = None, None
         self.by_messages = isinstance(engine, MessageEngine)
 
     def split(self, flat: np.ndarray) -> Weights:
         """View a flat vector in the shapes of the weights."""
-        shapes = self.task.weight_shapes
-        return tuple(map(np.reshape, np.split(flat, np.cumsum([*map(math.prod, shapes[:-1])])), shapes))
+        return tuple(flat[span].reshape(shape) for span, shape in zip(self.spans, self.shapes, strict=True))
 
     def join(self, weights: Iterable[np.ndarray]) -> np.ndarray:
         """Project weights onto their ties, and flatten them."""
