@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from dalcrf._api.checks import Checks, zero_unless
-from dalcrf._api.decode import decode
+from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.engines import scopes_of, too_wide
 from dalcrf._api.factor_groups import within
 from dalcrf._api.infer import infer_nodes
@@ -70,12 +70,16 @@ class ModelScores(NamedTuple):
     lengths: np.ndarray | None = None
     factors: tuple[Fixed, ...] = ()
 
+    def decoded(self, **options: Any) -> Decoding:
+        """Call `decode` with these options."""
+        return decode(
+            self.nodes, self.pairs, self.edges, factors=self.factors, node_mask=self.mask, **options
+        )
+
     def best(self, **options: Any) -> tuple[Labels, Flag]:
         """Return the best labelling, and whether any may be allowed. The options are `decode`'s."""
         if self.lengths is None:
-            best = decode(
-                self.nodes, self.pairs, self.edges, factors=self.factors, node_mask=self.mask, **options
-            )
+            best = self.decoded(**options)
             return best.labels, best.status != Status.INFEASIBLE
         labels = best_on_chains(self.nodes, self.pairs, self.lengths)
         score = self.nodes[np.arange(len(labels)), labels].sum() + self.pairs[*labels[self.edges].T].sum()

@@ -16,6 +16,7 @@ Arguments = ParamSpec("Arguments")
 
 _LIBRARIES = "dalcrf", "jax", "contextlib"
 _caller = contextvars.ContextVar("caller", default="")
+_held: contextvars.ContextVar[list | None] = contextvars.ContextVar("held_warnings", default=None)
 
 
 def current_device() -> jax.Device:  # type: ignore[valid-type]
@@ -32,6 +33,19 @@ def usual_settings() -> Iterator[None]:
     """
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
         yield
+
+
+def with_callers_settings(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Let other threads run a function with this one's precision, device and context variables."""
+    context = contextvars.copy_context()
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def in_thread(*arguments: object) -> Tree:
+        with jax.enable_x64(x64), jax.default_device(device), usual_settings():
+            return context.copy().run(function, *arguments)
+
+    return in_thread
 
 
 def entry_point(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
@@ -92,8 +106,23 @@ def for_caller(advice: str, **by_caller: str) -> str:
     return by_caller.get(_caller.get(), advice)
 
 
+@contextlib.contextmanager
+def held_warnings() -> Iterator[list]:
+    """Give a list that takes the arguments of each `warn`. Python's own filters are shared by all threads."""
+    held: list = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the caller's own line, however deep in the package or in JAX the cause was found."""
+    held = _held.get()
+    if held is not None:
+        held.append((message, category))
+        return
     frame = sys._getframe()
     level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:

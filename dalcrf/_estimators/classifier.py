@@ -45,6 +45,7 @@ from dalcrf._estimators.labels import (
 from dalcrf._estimators.tagging import Span, Tagging
 from dalcrf._method.entropies import Exact
 from dalcrf._method.model import Model
+from dalcrf._runtime.threads import checked_jobs
 
 
 @public()
@@ -93,6 +94,8 @@ class CRFClassifier(Estimator):
             features and classes. It changes the time taken, and not the optimum.
         random_state: The seed of the solver's order of steps: an integer, a `RandomState` or None.
         progress: As in `dalcrf.fit`.
+        n_jobs: The most threads that predict at once, which changes no answer. None and -1 take every core,
+            or one inside a parallel search, and -2 all but one.
 
     Attributes:
         classes_: The labels, in the order of the model's.
@@ -118,6 +121,7 @@ class CRFClassifier(Estimator):
     constraints: Any = None
     classes: Any = None
     min_count: int = 1
+    n_jobs: int | None = None
 
     vocabulary_: dict[str, int] | None = field(init=False)
     spelling_ = "unescaped"  # Files of format 1 name no spelling.
@@ -130,6 +134,7 @@ class CRFClassifier(Estimator):
             init: Weights to start from, even from other examples: a `Model` of this fit's shapes, or a
                 fitted `CRFClassifier`, whose features and classes are matched by name.
         """
+        checked_jobs(self.n_jobs)
         examples = as_examples(X)
         labels = read_labels(y, examples, "y")
         class_array = find_classes(labels.values, labels.dtype, self.ignore_label, self.classes)
@@ -240,6 +245,9 @@ class CRFClassifier(Estimator):
     @called_by("estimator")
     def predict(self, X: Any, *, known: Any = None, allowed: Any = None) -> np.ndarray:
         """Return an array of objects, with each example's array of labels. Any number takes bounded memory.
+
+        Pictures that are too wide to solve exactly get `decode` without its search, unless they have factors
+        or constraints. They warn only if the bound is more than 0.01 γ a pixel above their score.
 
         Args:
             known: Labels to hold fixed, in the form that `fit` takes. Nodes with no label are predicted.

@@ -216,13 +216,22 @@ def listed_weights(class_weight: Any, classes: list[Any]) -> np.ndarray:
     return weights
 
 
+def room_for_numbers(*, on_host: bool) -> float:
+    """Count the scores and features that predictions in progress may hold together."""
+    return memory_limit(on_host=on_host) / _BYTES_PER_NUMBER
+
+
 def chunks(sizes: Sequence[int], *, on_host: bool = False) -> list[slice]:
-    """Cut examples, each of so many numbers, into runs that are predicted in bounded memory."""
-    budget = min(_CHUNK_NUMBERS, memory_limit(on_host=on_host) / _BYTES_PER_NUMBER)
+    """Cut examples, each of so many numbers, into runs that are predicted in bounded memory.
+
+    The runs are about equal, so that they share their compiled programs and keep threads busy for as long.
+    """
+    budget = min(_CHUNK_NUMBERS, room_for_numbers(on_host=on_host))
+    equal_share = sum(sizes) / (sum(sizes) // max(budget, 1) + 1)
     starts = []
     total = np.inf  # So the first example starts a run.
     for position, size in enumerate(sizes):
-        if total + size > budget:
+        if total + size > budget or total >= equal_share:
             starts.append(position)
             total = 0
         total += size

@@ -15,6 +15,7 @@ from dalcrf._estimators.labels import positions
 _UNSEEN = -1
 _TEXT = (str, bytes)
 _NUMBERS = {float, bool, int}
+_FEW_PRODUCTS = 20_000  # NumPy adds up so many in the time that making a sparse array takes.
 
 
 class Sentence(NamedTuple):
@@ -29,6 +30,26 @@ class Sentence(NamedTuple):
     tokens: list[Any]
     edges: np.ndarray | None = None
     from_crfsuite: bool = False
+
+
+class TokenRows(NamedTuple):
+    """The entries of a CSR matrix with a row per token."""
+
+    values: np.ndarray
+    columns: np.ndarray
+    ends: np.ndarray
+
+    def sparse(self, width: int) -> csr_array:
+        """Return the matrix."""
+        return csr_array(self, (len(self.ends) - 1, width))
+
+    @np.errstate(all="ignore")  # The caller refuses scores that are not finite.
+    def times(self, weights: np.ndarray) -> np.ndarray:
+        """Multiply by [features, K]. `reduceat` cannot sum an empty row."""
+        starts = self.ends[:-1]
+        if len(self.values) * weights.shape[1] > _FEW_PRODUCTS or (starts == self.ends[1:]).any():
+            return self.sparse(len(weights)) @ weights
+        return np.add.reduceat(weights.take(self.columns, 0) * self.values[:, None], starts)
 
 
 def is_token(token: Any) -> bool:
@@ -79,7 +100,7 @@ def learn_vocabulary(
     spelling = "crfsuite" if any(sentence.from_crfsuite for sentence in sentences) else "escaped"
     seen: dict[str, int] = collections.defaultdict(itertools.count().__next__)
     entries = _entries(sentences, spelling, lambda names, _: map(seen.__getitem__, names))
-    rows = csr_array(entries, (len(repeats), len(seen)))
+    rows = entries.sparse(len(seen))
     rows.sum_duplicates()
     names = list(seen)
     if min_count > 1:
@@ -91,7 +112,7 @@ def learn_vocabulary(
     return positions(names), spelling, rows[:, [seen[name] for name in names]]
 
 
-def feature_rows(sentences: list[Sentence], vocabulary: dict[str, int], spelling: str) -> csr_array:
+def feature_rows(sentences: list[Sentence], vocabulary: dict[str, int], spelling: str) -> TokenRows:
     """Return a row per token, without the features that the vocabulary gives no column."""
 
     def look_up(names: list[str], from_crfsuite: bool) -> Iterable[int]:
@@ -110,15 +131,16 @@ def feature_rows(sentences: list[Sentence], vocabulary: dict[str, int], spelling
     if spelling == EITHER:
         _, ours, _ = _entries(sentences, "escaped", look_up)
         columns = np.where(columns == _UNSEEN, ours, columns)
-    kept = columns != _UNSEEN
-    ends -= np.flatnonzero(~kept).searchsorted(ends)
-    return csr_array((values[kept], columns[kept], ends), (len(ends) - 1, len(vocabulary)))
+    (kept,) = (columns != _UNSEEN).nonzero()
+    return TokenRows(
+        values=values[kept], columns=columns[kept], ends=kept.searchsorted(ends).astype(np.int32)
+    )
 
 
 def _entries(
     sentences: list[Sentence], spelling: str, look_up: Callable[[list[str], bool], Iterable[int]]
-) -> tuple[np.ndarray, ...]:
-    """Return the values, columns and row ends of a CSR matrix with a row per token.
+) -> TokenRows:
+    """Return a row per token.
 
     Args:
         look_up: Gives the columns of a sentence's features, from their names and its `from_crfsuite`.
@@ -151,9 +173,12 @@ def _entries(
             ends.append(first + len(names))
         columns += look_up(names, from_crfsuite)
     data = np.ones(len(columns), np.float32)
-    with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
-        data[list(values)] = list(values.values())
-    return data, np.fromiter(columns, np.int32, len(columns)), np.array(ends, np.int32)
+    if values:
+        with np.errstate(over="ignore"):  # What is not finite is refused later, with its place.
+            data[list(values)] = list(values.values())
+    return TokenRows(
+        values=data, columns=np.fromiter(columns, np.int32, len(columns)), ends=np.array(ends, np.int32)
+    )
 
 
 def _flatten(name: str, value: Any, spelling: str) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """Applying a fitted `CRFClassifier` to examples, as many at a time as fit in bounded memory."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,9 +15,10 @@ from dalcrf._api.pair_arguments import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, most_likely
 from dalcrf._api.sampling import top_k
 from dalcrf._data.columns import node_columns
+from dalcrf._data.environment import held_warnings, warn
 from dalcrf._data.graph import Graph, batch, in_column_order
 from dalcrf._estimators.constraints import read_constraints
-from dalcrf._estimators.estimator import LENIENCY, chunks
+from dalcrf._estimators.estimator import LENIENCY, chunks, room_for_numbers
 from dalcrf._estimators.examples import (
     Example,
     Targets,
@@ -34,11 +36,19 @@ from dalcrf._estimators.examples import (
 )
 from dalcrf._estimators.features import feature_rows
 from dalcrf._estimators.spans import SpanTags
-from dalcrf._forests.host_chains import ChainSums, sum_over_chains
+from dalcrf._forests.host_chains import ChainSums, best_on_chains, sum_over_chains
+from dalcrf._images.graphs import GridGraph
 from dalcrf._method.entropies import Exact
+from dalcrf._runtime.driver import Status
+from dalcrf._runtime.threads import checked_jobs, in_threads, thread_count
 
 Span: TypeAlias = tuple[int, int, str, float]
 """A span's start, stop, type and probability."""
+
+_WIDE_BITS = 30  # Elimination cannot solve a picture whose shorter side has more labellings than 2 to this.
+_HARMLESS_GAP = (
+    0.01  # For each pixel, in units of γ. On pictures a smaller gap does not show in the accuracy.
+)
 
 
 class Tagging:
@@ -59,18 +69,24 @@ class Tagging:
             known = node_targets(labels, examples, classes, crf.ignore_label, "known")
         self.crf = crf
         self.model = crf.model_
-        self.key = crf._key()
+        self.n_jobs = checked_jobs(crf.n_jobs)
         self.examples = examples
         self.known = known
         self.allowed = None if allowed is None else [*allowed_labels(allowed, examples, classes)]
         self.rules = None if crf.constraints is None else read_constraints(crf.constraints, classes)
 
-    def codes(self) -> Iterator[np.ndarray]:
-        """Yield the codes of each example's predicted labelling."""
-        return self._by_example(self._predicted, np.zeros(0, int), self.crf._predicts_jointly())
+    def codes(self) -> list[np.ndarray]:
+        """List the codes of each example's predicted labelling."""
+        jointly = self.crf._predicts_jointly()
+        allows_all = self.known is None and self.allowed is None and self.rules is None
+        if jointly and allows_all and len(self.examples) == 1 and are_chains(self.examples):
+            # The edges and the checks of the general path would be a quarter of one sentence's time.
+            nodes, table = self._token_scores(self.examples, 0)
+            return [best_on_chains(nodes, table, np.array([len(nodes)]))]
+        return self._by_example(self._predicted, np.zeros(0, int), jointly)
 
-    def marginals(self) -> Iterator[np.ndarray]:
-        """Yield each example's marginals."""
+    def marginals(self) -> list[np.ndarray]:
+        """List each example's marginals."""
         return self._by_example(self._marginals, np.asarray(self.model.node_weights)[0, :0], jointly=False)
 
     def ranked(self, number: int, k: int) -> Iterable[tuple[np.ndarray, float]]:
@@ -145,7 +161,7 @@ class Tagging:
     def _spans(self, tags: SpanTags, chunk: slice, scores: ModelScores) -> np.ndarray:
         """Return an array of objects with each span at its first token, and None elsewhere."""
         codes = self._predicted(chunk, scores)
-        positions = np.concatenate([np.arange(length(example)) for example in self.examples[chunk]])
+        positions = np.concatenate([*map(np.arange, self._lengths(chunk))])
         follows = positions > 0
         first, last = tags.spans(codes, follows)
         types = tags.types[codes[first]]
@@ -165,40 +181,75 @@ class Tagging:
 
     def _chain_sums(self, chunk: slice, nodes: np.ndarray) -> ChainSums:
         """Sum over plain chains, given the scores of their nodes."""
-        lengths = np.array([*map(length, self.examples[chunk])])
-        return sum_over_chains(nodes, self._chain_table(), lengths, float(self.model.entropy.strength))
+        strength = float(self.model.entropy.strength)
+        return sum_over_chains(nodes, self._chain_table(), self._lengths(chunk), strength)
 
-    def _by_example(self, solve: Callable, empty: np.ndarray, jointly: bool) -> Iterator[np.ndarray]:
-        """Solve one chunk at a time, and deal the rows of the answer to its examples.
+    def _lengths(self, chunk: slice) -> np.ndarray:
+        return np.array([*map(length, self.examples[chunk])])
+
+    def _by_example(self, solve: Callable, empty: np.ndarray, jointly: bool) -> list[np.ndarray]:
+        """Solve chunk by chunk, and deal the rows of each answer to its examples.
+
+        The chunks do not depend on the threads, so neither do the answers.
 
         Args:
             empty: The answer for a chunk with no nodes.
             jointly: Whether `solve` needs no marginals.
         """
-        slices = [slice(0, 1)]
-        if len(self.examples) != 1:
-            # NumPy solves chains with no table for each edge.
-            on_host = are_chains(self.examples) and (jointly or is_likelihood(self.model.entropy))
-            sizes = [
-                prediction_size(example, self.model.num_labels, not on_host) for example in self.examples
-            ]
-            slices = chunks(sizes, on_host=on_host)
-        for chunk in slices:
+
+        def answers(chunk: slice) -> list[np.ndarray]:
             ends = [0, *itertools.accumulate(map(length, self.examples[chunk]))]
             rows = solve(chunk, self._scores(chunk)) if ends[-1] else empty
-            for start, end in itertools.pairwise(ends):
-                yield rows[start:end]
+            return [rows[start:end] for start, end in itertools.pairwise(ends)]
+
+        if len(self.examples) == 1:
+            return answers(slice(0, 1))
+        # NumPy solves chains with no table for each edge.
+        on_host = are_chains(self.examples) and (jointly or is_likelihood(self.model.entropy))
+        sizes = [prediction_size(example, self.model.num_labels, not on_host) for example in self.examples]
+        slices = chunks(sizes, on_host=on_host)
+        largest = max([1, *(sum(sizes[chunk]) for chunk in slices)])
+        threads = min(len(slices), thread_count(self.n_jobs), room_for_numbers(on_host=on_host) / largest)
+        return [*itertools.chain(*in_threads(answers, slices, threads))]
 
     def _predicted(self, chunk: slice, scores: ModelScores) -> np.ndarray:
         return (self._best if self.crf._predicts_jointly() else self._most_likely)(chunk, scores)
 
     def _best(self, chunk: slice, scores: ModelScores) -> np.ndarray:
-        labels, feasible = scores.best(key=self.key)
+        if (
+            self.rules is None
+            and not scores.factors
+            and all(map(self._is_wide_picture, self.examples[chunk]))
+        ):
+            return self._without_search(chunk, scores)
+        labels, feasible = scores.best(key=self.crf._key())
         _require_feasible(chunk, feasible)
         return np.asarray(labels)
 
+    def _is_wide_picture(self, example: Example) -> bool:
+        if not isinstance(example, GridGraph):
+            return False
+        return example.num_nodes * math.log2(self.model.num_labels) > _WIDE_BITS * max(example.shape)
+
+    def _without_search(self, chunk: slice, scores: ModelScores) -> np.ndarray:
+        """Decode pictures, in which the search would take seconds to change a few pixels."""
+        with held_warnings() as held:
+            best = scores.decoded(key=self.crf._key(), time_limit=0)
+        _require_feasible(chunk, best.status != Status.INFEASIBLE)
+        if not float(best.gap) <= _HARMLESS_GAP * float(self.model.entropy.strength) * scores.mask.sum():
+            for warning in held:
+                warn(*warning)
+        return np.asarray(best.labels)
+
+    def _numpy_can_sum(self, chunk: slice, scores: ModelScores) -> bool:
+        """Say whether graphs are chains of the model's table. Scores that overflowed are left to `infer`."""
+        chains = len(scores.edges) > 0 and all(map(is_plain_chain, self.examples[chunk]))
+        return chains and is_likelihood(self.model.entropy) and scores.nodes.max() < np.inf
+
     def _marginals(self, chunk: slice, scores: ModelScores) -> np.ndarray:
-        nodes, value = scores.predicted_marginals(self.model.entropy, leniency=LENIENCY, key=self.key)
+        if scores.lengths is None and self._numpy_can_sum(chunk, scores):
+            scores = scores._replace(pairs=self._chain_table(), lengths=self._lengths(chunk))
+        nodes, value = scores.predicted_marginals(self.model.entropy, leniency=LENIENCY, key=self.crf._key())
         _require_feasible(chunk, float(value) != -np.inf)
         return self.crf._tilted(np.array(nodes))
 
@@ -226,17 +277,25 @@ class Tagging:
             pairs = forbid_pairs(pairs, self.rules.pairs)
         return scores._replace(nodes=nodes, pairs=pairs)
 
-    def _sentence_scores(self, sentences: list[Example], first: int) -> ModelScores:
-        """Score tokens without a `Graph`, which takes longer to build than a sentence does to tag."""
+    def _token_scores(self, sentences: list[Example], first: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the tokens' scores and the table of all edges. The sentences are numbered from `first`."""
         rows = feature_rows(sentences, self.crf.vocabulary_, self.crf.spelling_)
         width = self.crf.n_features_in_
         weights = np.asarray(self.model.node_weights)[0]
         pairs = np.asarray(self.model.edge_weights)[0, 0]
-        nodes = rows @ weights[:width] + weights[width:].sum(0)
-        mask = np.ones(len(nodes), bool)
-        if not np.isfinite(nodes.sum() + pairs.sum()):
-            refuse_non_finite(sentence_graph(sentences, rows), mask, sentences, first)
+        nodes = rows.times(weights[:width])
+        if len(weights) > width:
+            nodes += weights[width]
+        if not math.isfinite(nodes.sum() + pairs.sum()):
+            graph = sentence_graph(sentences, rows.sparse(width))
+            refuse_non_finite(graph, graph.node_mask, sentences, first)
             raise ValueError("The model's weights are not finite, or the features are too large for them.")
+        return nodes, pairs
+
+    def _sentence_scores(self, sentences: list[Example], first: int) -> ModelScores:
+        """Score tokens without a `Graph`, which takes longer to build than a sentence does to tag."""
+        nodes, pairs = self._token_scores(sentences, first)
+        mask = np.ones(len(nodes), bool)
         lengths = np.array([*map(length, sentences)]) if are_chains(sentences) else None
         return ModelScores(
             nodes=nodes, pairs=pairs, edges=sentence_edges(sentences), mask=mask, lengths=lengths

@@ -4,8 +4,8 @@ A tagger answers one sentence in tens of microseconds, which is less than schedu
 
 For sums, the chains lie end to end, and are cut into pieces of one length that step side by side. Each piece
 first guesses the message that enters it, and is walked again from the true one until it has forgotten the
-guess. So a few long chains cost what many short ones do. A short sentence, or a table whose scores are too
-far apart for products, is summed in logarithms instead.
+guess. So a few long chains cost what many short ones do. A short sentence is summed in logarithms instead. So
+are chains whose node scores press for a pair that the table forbids, or scores too low for products.
 """
 
 import itertools
@@ -22,6 +22,7 @@ _DRIFT = 200.0  # Beliefs are scaled back before their logarithms can move so fa
 _PERIOD = 6  # and at least once in so many steps.
 _SHORTEST_PIECE = 30
 _TINY = 1e-300
+_NEGLIGIBLE = 1e-40  # A probability that a result may be off by, and so may show as 0.
 FORGOTTEN = 1e-9
 """The relative change of a belief that ends the second walk. It bounds the error that each piece adds."""
 
@@ -139,7 +140,7 @@ def sum_over_chains(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray, 
     table = table.astype(np.float64) / strength
     ends = np.cumsum(lengths[lengths > 0])
     if len(scores) > 4 * _SHORTEST_PIECE and (scores > -np.inf).any(1).all():
-        sums = forward_backward(scores, table, ~np.isin(np.arange(len(scores)), [0, *ends]))
+        sums = _by_products(scores, table, ~np.isin(np.arange(len(scores)), [0, *ends]))
         if sums is not None:
             return sums
     bounds, marginals, forward = zip(
@@ -150,6 +151,20 @@ def sum_over_chains(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray, 
         nodes=np.concatenate(marginals),
         forward=lambda: np.concatenate(forward),
     )
+
+
+def _by_products(scores: np.ndarray, table: np.ndarray, incoming: np.ndarray) -> ChainSums | None:
+    """Raise the pairs that are too low for `forward_backward`, and return None if that changes its sums.
+
+    Only labellings with such a pair gain. Their probability is at most the expected number of those pairs.
+    """
+    floor = table.max() - (_WIDEST_TABLE - 1)
+    sums = forward_backward(scores, table.clip(floor), incoming)
+    if sums is None:
+        return None
+    leaked = sums.pairs[table < floor].sum()
+    sums.nodes[(sums.nodes <= 2 * leaked) | (scores == -np.inf)] = 0  # What is ruled out gets exactly 0.
+    return sums if leaked < _NEGLIGIBLE else None
 
 
 def _in_logarithms(scores: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -185,13 +200,16 @@ def best_on_chains(scores: np.ndarray, table: np.ndarray, lengths: np.ndarray) -
 
 def _viterbi(totals: np.ndarray, table: np.ndarray) -> np.ndarray:
     """Decode one chain, adding to its scores in place. It spares the look-ups that many chains need."""
-    columns = table.T.copy()
-    rows = list(totals)
-    for later, earlier in itertools.pairwise(rows[::-1]):
-        earlier += np.maximum.reduce(columns + later[:, None])
-    labels = [rows[0].argmax()]
-    for row in rows[1:]:
-        labels.append((row + table[labels[-1]]).argmax())
+    row_starts = np.arange(0, table.size, len(table))
+    choices = []  # For each label of a node, the best one of the next. `argmax` is far quicker than `max`.
+    for later, earlier in itertools.pairwise(totals[::-1]):
+        candidates = table + later
+        choice = candidates.argmax(1)
+        earlier += candidates.take(row_starts + choice)
+        choices.append(choice)
+    labels = [totals[0].argmax()]
+    for choice in reversed(choices):
+        labels.append(choice[labels[-1]])
     return np.array(labels, np.int32)
 
 

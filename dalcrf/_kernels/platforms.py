@@ -5,6 +5,7 @@ makes the host wait at each conditional, and at each turn of a loop of unknown l
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 
 import jax
@@ -34,6 +35,7 @@ _FEWER_PASSES = {"xla_backend_optimization_level": 1}
 # A program holds hundreds of memory maps on CPU, and a process that has 65,530 crashes on Linux.
 _MOST_PROGRAMS = 100
 _traced: list[str] = []
+_looking_up = threading.Lock()  # Threads that get the same jitted function wait for one compilation.
 
 
 def by_platform(on_cpu: Callable[[], Tree], on_accelerator: Callable[[], Tree]) -> Tree:
@@ -85,10 +87,11 @@ def compiled(
     """
     brief = brief and not jax.config.read("jax_disable_most_optimizations")  # That asks for fewer still.
     options = _CPU_OPTIONS | (_BLOCKWISE if blockwise else {}) | (_FEWER_PASSES if brief else {})
-    if len(_traced) >= _MOST_PROGRAMS:
-        _jitted.cache_clear()
-        _traced.clear()
-    return _jitted(function, tuple(options.items()) if current_device().platform == "cpu" else (), donate)
+    with _looking_up:
+        if len(_traced) >= _MOST_PROGRAMS:
+            _jitted.cache_clear()
+            _traced.clear()
+        return _jitted(function, tuple(options.items()) if current_device().platform == "cpu" else (), donate)
 
 
 @functools.cache

@@ -128,6 +128,8 @@ def _pack(value: Any, arrays: dict) -> Any:
         return {kind: named({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})}
     if kind in _ESTIMATORS and cls is public_object(kind):
         parameters = value.get_params(deep=False)
+        if parameters.get("n_jobs") is None:  # The first readers of format 4 do not know it.
+            parameters.pop("n_jobs", None)
         return {kind: {"parameters": named(parameters), "fitted": named(_fitted(vars(value)))}}
     advice = (
         "Save model.replace(entropy=dalcrf.Gini()) and put yours back after loading, or use pickle."
