@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dalcrf._api.checks import Checks, zero_unless
+from dalcrf._api.checks import Checks, with_defaults, zero_unless
 from dalcrf._api.decode import Decoding, decode
 from dalcrf._api.engines import scopes_of, too_wide
 from dalcrf._api.factor_groups import within
-from dalcrf._api.infer import infer_nodes
-from dalcrf._api.inference_task import hold, restrict
+from dalcrf._api.infer import infer, infer_nodes
+from dalcrf._api.inference_task import as_scores, hold, pose, restrict
 from dalcrf._api.learning_task import checked_cliques, require_graph
 from dalcrf._api.pair_arguments import structured_pairs
 from dalcrf._data.arrays import (
+    FORBIDDEN,
     EdgeList,
     Flag,
     Labels,
@@ -41,7 +42,10 @@ from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import public
 from dalcrf._data.segments import multiply_by
 from dalcrf._data.sparse import SparseRows
+from dalcrf._elimination.engine import scores_of
+from dalcrf._elimination.passes import log_partition
 from dalcrf._elimination.pieces import spread_over_components, with_loops
+from dalcrf._elimination.plan import plan_elimination
 from dalcrf._forests.host_chains import best_on_chains, sum_over_chains
 from dalcrf._kernels.features import Features
 from dalcrf._learning.host_features import design_matrix
@@ -51,7 +55,7 @@ from dalcrf._method.model import Model
 from dalcrf._planning.blocks import features_in_blocks
 from dalcrf._planning.task import TABLE_COPIES, Group, are_alike
 from dalcrf._runtime.driver import Status
-from dalcrf._runtime.engine import TRACE
+from dalcrf._runtime.engine import HOST, TRACE
 
 
 class ModelScores(NamedTuple):
@@ -114,6 +118,21 @@ class ModelScores(NamedTuple):
             )
         results = [scores.marginals(kind(entropy.strength), **options) for kind, scores in shares.items()]
         return jax.tree.map(lambda first, *others: sum(others, first), *results)
+
+    def log_partition_shares(self, entropy: Exact, candidates: Mask) -> np.ndarray:
+        """Eliminate on the host, over all labels and over the [nodes, K] `candidates`. Return [2, nodes].
+
+        Each row's sum over a component is its log Z, less a constant that the two rows share.
+        """
+        options = with_defaults(
+            infer, self.nodes, self.pairs, self.edges, factors=self.factors, node_mask=self.mask
+        )
+        task = pose(Checks(), as_scores(options), entropy).task
+        plan = plan_elimination(task, passes=2)
+        nodes, *tables = scores_of(HOST, task)
+        held = np.where(candidates, nodes, -np.inf)
+        shares = np.array([log_partition(plan, [rows, *tables])[0] for rows in (nodes, held)])
+        return np.where(shares > FORBIDDEN / 2, shares, -np.inf)
 
     def _by_entropy(self) -> dict[type[Entropy], "ModelScores"]:
         """Give each component to `Exact` or to a relaxation. Each entropy gets the others' nodes masked."""

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from dalcrf._api.engines import scopes_of, too_wide
+from dalcrf._api.engines import too_wide
 from dalcrf._api.infer import loss
 from dalcrf._api.pair_arguments import forbid_pairs
 from dalcrf._api.predict import ModelScores, is_likelihood, most_likely
@@ -45,6 +45,7 @@ from dalcrf._runtime.threads import checked_jobs, in_threads, thread_count
 Span: TypeAlias = tuple[int, int, str, float]
 """A span's start, stop, type and probability."""
 
+_FEW_NODES = 500  # Examples up to this size are eliminated together. A larger tree repays compiling.
 _WIDE_BITS = 30  # Elimination cannot solve a picture whose shorter side has more labellings than 2 to this.
 _HARMLESS_GAP = (
     0.01  # For each pixel, in units of γ. On pictures a smaller gap does not show in the accuracy.
@@ -122,18 +123,34 @@ class Tagging:
 
     def log_probabilities(self, targets: Targets) -> np.ndarray:
         """Return the log probability that each example's labels are among their candidates."""
+        exact = Exact(self.model.entropy.strength)
+        on_chains = all(map(is_plain_chain, self.examples))
 
-        def on_chains(chunk: slice, scores: ModelScores) -> np.ndarray:
-            held = _only(targets.of(chunk), scores.nodes)
-            bounds = self._chain_sums(chunk, scores.nodes).bounds
-            _require_feasible(chunk, bounds.sum() > -np.inf)
-            return self._chain_sums(chunk, held).bounds - bounds
+        def shares(chunk: slice, scores: ModelScores) -> np.ndarray:
+            candidates = targets.of(chunk)
+            if on_chains:
+                free = self._chain_sums(chunk, scores.nodes).bounds
+                held = self._chain_sums(chunk, _only(candidates, scores.nodes)).bounds
+            else:
+                self._refuse_wide(chunk, scores)
+                free, held = scores.log_partition_shares(exact, candidates)
+            _require_feasible(chunk, free.sum() > -np.inf)
+            return held - free
 
-        if all(map(is_plain_chain, self.examples)):
-            values = [*map(np.sum, self._by_example(on_chains, np.zeros(0), jointly=False))]
+        if on_chains or max(map(length, self.examples)) <= _FEW_NODES:
+            values = [*map(np.sum, self._by_example(shares, np.zeros(0), jointly=False))]
         else:
             values = [self._log_probability(number, targets) for number in range(len(self.examples))]
         return np.minimum(values, 0)
+
+    def _refuse_wide(self, chunk: slice, scores: ModelScores) -> None:
+        wide = too_wide(scores.edges, scores.factors, scores.mask, self.model.num_labels)
+        if wide.any():
+            number = chunk.start + self._lengths(chunk).cumsum().searchsorted(wide.argmax(), "right")
+            raise ValueError(
+                f"Example {number} is too wide to sum over exactly. dalcrf.log_partition_bounds bounds its "
+                "log Z, and predict_proba gives the probabilities of single nodes."
+            )
 
     def _log_probability(self, number: int, targets: Targets) -> float:
         """Sum over one example that may be any narrow graph."""
@@ -141,11 +158,7 @@ class Tagging:
             return 0.0
         chunk = slice(number, number + 1)
         scores = self._scores(chunk)
-        if too_wide(scopes_of(scores.edges, scores.factors, scores.mask), *scores.nodes.shape).any():
-            raise ValueError(
-                f"Example {number} is too wide to sum over exactly. dalcrf.log_partition_bounds bounds its "
-                "log Z, and predict_proba gives the probabilities of single nodes."
-            )
+        self._refuse_wide(chunk, scores)
         exact = Exact(self.model.entropy.strength)
         cost = loss(
             scores.nodes,

@@ -69,7 +69,13 @@ def tagging(options: argparse.Namespace) -> Iterator[Row]:
         ),
         1e3 / len(test),
     )
-    for tagger in (ours, copy.copy(ours).set_params(constraints="BIO")):
+    constrained = copy.copy(ours).set_params(constraints="BIO")
+    yield compare(
+        f"the marginals of {len(test):,} sentences, with constraints=BIO",
+        (lambda: len(constrained.predict_proba(test)), lambda: len(ours.predict_proba(test))),
+        against="no constraints",
+    )
+    for tagger in ours, constrained:
         yield compare(
             f"the spans of {len(test):,} sentences, with constraints={tagger.constraints}",
             (
