@@ -25,6 +25,10 @@ def _pictures(options: argparse.Namespace, split: Any, downscale: int, count: in
     return [dalcrf.grid(features.pixels(image), contrast=image) for image in images], masks
 
 
+def _counted(graphs: list) -> str:
+    return "{} of about {}×{}".format(len(graphs), *graphs[0].shape)
+
+
 def _segmenter(options: argparse.Namespace) -> dalcrf.CRFClassifier:
     def learn() -> dalcrf.CRFClassifier:
         crf = dalcrf.CRFClassifier(classes=range(21), latent=False, regularization=10.0, tolerance=0.03)
@@ -44,7 +48,7 @@ def pictures(options: argparse.Namespace) -> Iterator[Row]:
     crf = _segmenter(options)
     for downscale, count in (1, 1), (_SMALL, 20):
         graphs, masks = _pictures(options, "test", downscale, count)
-        work = f"predict, {len(graphs)} of {'×'.join(map(str, graphs[0].shape))}"
+        work = f"predict, {_counted(graphs)}"
         ours, *baselines = by_turns(partial(calling, pickle.dumps((crf, graphs)), "predict"), options)
         truth = np.concatenate(masks, axis=None)
         accuracies = [
@@ -62,13 +66,13 @@ def _beside(against: str, work: str, jobs: tuple[Job, Job], runs: int) -> Row:
 
 
 def threads(options: argparse.Namespace) -> Iterator[Row]:
-    """Predict small pictures on every core, and on one."""
+    """Predict pictures on every core, and on one."""
     crf = _segmenter(options)
     serial = copy.copy(crf).set_params(n_jobs=1)
-    graphs, _ = _pictures(options, "test", _SMALL, 72)
-    for method in "predict", "predict_proba":
+    for method, downscale, count in ("predict", 1, 8), ("predict", _SMALL, 72), ("predict_proba", _SMALL, 72):
+        graphs, _ = _pictures(options, "test", downscale, count)
         jobs = partial(getattr(crf, method), graphs), partial(getattr(serial, method), graphs)
-        yield _beside("n_jobs=1", f"{method}, {len(graphs)} small pictures", jobs, options.runs)
+        yield _beside("n_jobs=1", f"{method}, {_counted(graphs)}", jobs, options.runs)
 
 
 def probabilities(options: argparse.Namespace) -> Iterator[Row]:
