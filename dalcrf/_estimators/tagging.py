@@ -1,4 +1,4 @@
-"""Applying a fitted `CRFClassifier` to examples, as many at a time as fit in bounded memory."""
+"""Applying a fitted `CRFClassifier` to examples, in chunks that fit in bounded memory and run in threads."""
 
 import itertools
 import math

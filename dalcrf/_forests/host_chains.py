@@ -5,7 +5,7 @@ A tagger answers one sentence in tens of microseconds, which is less than schedu
 For sums, the chains lie end to end, and are cut into pieces of one length that step side by side. Each piece
 first guesses the message that enters it, and is walked again from the true one until it has forgotten the
 guess. So a few long chains cost what many short ones do. A short sentence is summed in logarithms instead. So
-are chains whose node scores press for a pair that the table forbids, or scores too low for products.
+are chains that would gain from a pair of labels that the table forbids, or scores too low for products.
 """
 
 import itertools
