@@ -96,9 +96,16 @@ def log_sum_exp(scores: Array) -> Array:
 def max_product(vectors: Tables, tables: EdgeTables) -> Tables:
     """Return the maximum over k of vectors[k] + tables[k, l]."""
     vectors = materialised(vectors)[:, None]
-    if 21 < len(vectors) <= 32:  # On CPU, XLA does not vectorise one maximum over so many rows.
+    if 16 < len(vectors) <= 32:  # On CPU, XLA does not vectorise one maximum over so many rows.
         return jnp.maximum(top(vectors[:16] + tables[:16]), top(vectors[16:] + tables[16:]))
     return top(vectors + tables)
+
+
+def max_product_apart(vectors: Tables, tables: EdgeTables) -> Tables:
+    """Return `max_product` for tables that are still to be formed, which gets a kernel of its own."""
+    totals = constant(unfused(materialised(vectors)[:, None] + tables))
+    best = functools.reduce(lambda a, b: jnp.where(a > b, a, b), list(totals))
+    return materialised(jnp.maximum(best, FORBIDDEN))
 
 
 def log_sum_product(vectors: Tables, tables: EdgeTables) -> Tables:

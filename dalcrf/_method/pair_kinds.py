@@ -4,6 +4,7 @@ from collections.abc import Callable
 from operator import itemgetter, mul
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -30,6 +31,7 @@ from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.maxima import (
     best_at_a_distance,
     best_nearby,
+    max_product_apart,
     potts_max_message,
     potts_product,
     top,
@@ -194,6 +196,12 @@ class Combination(PairScores):
         return self._combined(
             lambda table: xp.stack([xp.asarray(table).T[labels[1]].T, xp.asarray(table)[labels[0]].T])
         )
+
+    def message(self, sent: Tables, backward: bool | Mask, *, soft: bool = False) -> Tables:
+        if soft or not isinstance(backward, bool) or self.labels > 32:
+            return super().message(sent, backward, soft=soft)
+        oriented = jax.tree.map(materialised, self.with_axis_last(0) if backward else self)
+        return max_product_apart(sent, oriented.cooled(1.0))
 
     def cooled(self, temperature: PerClique | float) -> EdgeTables:
         # This shares its loop with what uses it, which a matrix product would not.
