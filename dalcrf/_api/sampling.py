@@ -24,6 +24,7 @@ from dalcrf._data.arrays import (
     constant,
     finite,
     namespace,
+    pad_lanes,
     pad_rows,
     possibly,
 )
@@ -37,6 +38,7 @@ from dalcrf._elimination.ranking import k_best_by_elimination
 from dalcrf._forests.host_chains import k_best_on_chain
 from dalcrf._forests.labellings import draw_on_forest, k_best
 from dalcrf._forests.schedule import Schedule, ordered_scores
+from dalcrf._kernels.platforms import if_any
 from dalcrf._messages.conditionals import gibbs, mean_field_bound
 from dalcrf._messages.engine import MessageEngine
 from dalcrf._method.entropies import Bethe, Exact, Shearer, TreeReweighted
@@ -109,8 +111,8 @@ def sample(
     _require_room(drawn, count, 4 * drawn.num_labels, "num_samples")
     if sweeps is not None:
         steps = np.int32(as_count(sweeps, "sweeps", 1))
-        allowed = allowed_labelling(posed, seed) if task.forbids else None
-        return _by_conditionals(_gibbs, constant(posed), allowed, seed, steps, count=count)
+        posed = constant(posed)
+        return _by_conditionals(_gibbs, posed, _starts(posed, seed, count), seed, steps)
     backend = backend_for(posed, seed)
     plan = plan_sampling(task)
     if plan is None:
@@ -189,44 +191,43 @@ def _sample(
     return _shown(posed, labels, allowed)
 
 
-def _by_conditionals(function: Callable[..., Array], posed: Posed, *arguments: Any, **static: int) -> Array:
+def _by_conditionals(function: Callable[..., Array], posed: Posed, *arguments: Any) -> Array:
     """Run Gibbs sampling or mean field, which visit the nodes in the order of belief propagation."""
     posed = posed.under(Bethe())
     backend = backend_for(posed, arguments)
     plan = MessageEngine().plan_inference(backend, posed.task, Wanted.VALUE)
-    return backend.enter(function, posed, plan, *arguments, **static)
+    return backend.enter(function, posed, plan, *arguments)
+
+
+def _starts(posed: Posed, seed: Seed, count: int) -> Tensor:
+    """Draw each node alone. A component whose draw is forbidden gets an allowed labelling in its place."""
+    task = posed.task
+    size = task.num_nodes
+    backend = backend_for(posed, seed)
+    xp = backend.xp
+    drawn = (task.node_scores + _noise(backend, task, ~seed, count)[:count, :size]).argmax(2).astype(np.int32)
+    if not task.forbids:
+        return drawn
+    forbidden = xp.concatenate(task.terms(drawn), 1) <= FORBIDDEN
+
+    def repaired() -> Tensor:
+        # Each draw's components have numbers of their own.
+        components = task.by_component().components + size * np.arange(count, dtype=np.int32)[:, None]
+        firsts = xp.concatenate([group.nodes[:, 0].clip(0) for group in task.cliques])
+        broken = marked(xp.asarray(components)[:, firsts], forbidden, count * size)
+        return xp.where(broken[components], allowed_labelling(posed, seed), drawn)
+
+    return if_any(forbidden.any(), repaired, lambda: drawn)
 
 
 def _gibbs(
-    backend: Backend,
-    posed: Posed,
-    plan: MessageEngine,
-    allowed: Labels | None,
-    seed: Seed,
-    sweeps: Count,
-    *,
-    count: int,
+    backend: Backend, posed: Posed, plan: MessageEngine, starts: Labels, seed: Seed, sweeps: Count
 ) -> Tensor:
-    """Start from draws of the nodes alone, or from the `allowed` labelling where a draw is forbidden."""
-    xp = backend.xp
     task = posed.task
-    timetable = plan.timetable
-    size = task.num_nodes
-    root = timetable.root[:size]
-    noise = _noise(backend, task, ~seed, count)[:count, :size]
-    starts = (task.node_scores + noise).argmax(2).astype(np.int32)
-    if allowed is not None:
-        rooted = task.replace(components=root)
-
-        def repaired(labels: Labels) -> Labels:
-            forbidden = (score <= FORBIDDEN for score in rooted.terms(labels))
-            return xp.where(rooted.per_component(forbidden, size)[root] > 0, allowed, labels)
-
-        starts = _each_row(repaired, starts, task)
-    starts = xp.pad(starts, [(0, 0), (0, len(timetable.root) - size)])
-    key = as_key(seed)
-    labels = as_array(backend.call(gibbs, plan.potentials(task), timetable, starts, key, sweeps))[:, :size]
-    return _shown(posed, labels, _each_row(task.score, labels, task) > FORBIDDEN)
+    starts = pad_lanes(starts, len(plan.timetable.root))
+    ends = backend.update(gibbs, starts, plan.potentials(task), plan.timetable, as_key(seed), sweeps)
+    labels = as_array(ends)[:, : task.num_nodes]
+    return _shown(posed, labels, task.score(labels) > FORBIDDEN)
 
 
 def _noise(backend: Backend, task: Task, seed: Seed, count: int, nodes: int | None = None) -> Tensor:
@@ -281,13 +282,6 @@ def _top_k(
         labels=_shown(posed, labels[order], totals > -np.inf),
         scores=xp.where(status == int(Status.INVALID), np.nan, totals + posed.shift),
     )
-
-
-def _each_row(function: Callable[[Labels], Tensor], rows: Tensor, task: Task) -> Tensor:
-    """Apply a function of one labelling to each row. On the host, this compiles nothing."""
-    if namespace(task, rows) is np and len(rows):
-        return np.stack([function(row) for row in rows])
-    return as_array(jax.vmap(function)(rows))
 
 
 def _shown(posed: Posed, labels: Tensor, allowed: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import Count, Flag, Labels, PerClique, Scalar, Tables, constant, pad_rows
+from dalcrf._data.arrays import Count, Flag, Labels, NodeRows, PerClique, Scalar, Tables, constant, pad_lanes
+from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 from dalcrf._kernels.sweeps import in_pieces
-from dalcrf._kernels.tables import add_in_lanes, first_largest, lanes, largest, outer, sums, total
+from dalcrf._kernels.tables import IN_BOUNDS, contract, lanes, largest, outer, sums, total
 from dalcrf._messages.sweep import (
     DEAD,
     Network,
@@ -53,20 +54,21 @@ def mean_field_bound(potentials: Potentials, timetable: Timetable, start: Labels
     return jnp.where(value > DEAD, value - (2 + most_ends) * exp_log_error(value) * rounding, -np.inf)
 
 
-def gibbs(potentials: Potentials, timetable: Timetable, starts: Labels, key: Array, sweeps: Count) -> Labels:
+def gibbs(starts: Labels, potentials: Potentials, timetable: Timetable, key: Array, sweeps: Count) -> Labels:
     """Run a chain from each row of `starts`, and return where each ends."""
     sweeper = Sweeper.of(Network.of(potentials, timetable))
     scores = potentials.scores
 
-    def given(labels: Labels, cliques: TemperedCliques) -> Tables:
+    def given(labels: Labels, cliques: TemperedCliques) -> NodeRows:
+        matrices = cliques.matrices()
         row = jnp.ravel_multi_index(
             list(lanes(labels, cliques.nodes)), cliques.scores.table[:-1], mode="clip"
         )
-        return jnp.take_along_axis(cliques.matrices(), row[None, None], 0, mode="promise_in_bounds")[0]
+        return matrices.at[row, :, np.arange(len(row)) % matrices.shape[-1]].get(**IN_BOUNDS)
 
     def sweep(key: Array, index: Count, labels: Labels) -> Labels:
-        noise = jax.random.gumbel(jax.random.fold_in(key, index), scores.shape[::-1], scores.dtype).T
-        return _sweep(sweeper, given, lambda logits: first_largest(logits - largest(logits) + noise), labels)
+        uniforms = jax.random.uniform(jax.random.fold_in(key, index), labels.shape, scores.dtype)
+        return _sweep(sweeper, given, partial(_draw, unfused(uniforms)), labels)
 
     def chain(start: tuple[Count, Labels]) -> Labels:
         index, labels = start
@@ -77,15 +79,23 @@ def gibbs(potentials: Potentials, timetable: Timetable, starts: Labels, key: Arr
     return lax.map(chain, (jnp.arange(len(starts)), starts), batch_size=together if together > 1 else None)
 
 
+def _draw(uniforms: PerClique, logits: Tables) -> Labels:
+    """Invert each node's cumulative distribution. Rounding cannot pick a label that has no probability."""
+    chances = softmax(logits).tables
+    before = contract("kl,ln->kn", jnp.tri(len(chances), k=-1, dtype=chances.dtype), chances)
+    places = jnp.arange(len(chances), dtype=chances.dtype)[:, None]
+    return largest(jnp.where((before <= uniforms) & (chances > 0), places, 0)).astype(np.int32)
+
+
 def _mean_field(potentials: Potentials, timetable: Timetable, start: Labels) -> Tables:
     """Improve each node's marginals in turn, from a labelling, until they settle."""
     sweeper = Sweeper.of(Network.of(potentials, timetable))
     scores = potentials.scores
 
-    def given(marginals: Tables, cliques: TemperedCliques) -> Tables:
+    def given(marginals: Tables, cliques: TemperedCliques) -> NodeRows:
         matrices = cliques.matrices()
         others = outer(*cliques.lines(marginals, cliques.nodes))
-        return sums((matrices * others.reshape(len(matrices), 1, -1),), 0)[0]
+        return unfused(sums((matrices * others.reshape(len(matrices), 1, -1),), 0)[0]).T
 
     def sweep(state: _Progress) -> _Progress:
         marginals, _, count = state
@@ -102,24 +112,25 @@ def _mean_field(potentials: Potentials, timetable: Timetable, start: Labels) -> 
 
 def _sweep(
     sweeper: Sweeper,
-    given: Callable[[Array, TemperedCliques], Tables],
+    given: Callable[[Array, TemperedCliques], NodeRows],
     choose: Callable[[Tables], Array],
     state: Array,
 ) -> Array:
     """Renew every node's part of `state`, its label or its marginals, a colour at a time.
 
     Args:
-        given: Scores the labels along some cliques' last axis, given the state of their other nodes.
+        given: Scores the labels of some cliques' last axis, a row each, given the state of their other nodes.
         choose: Turns the total scores of the nodes' labels into their new state.
     """
     network = sweeper.network
 
     def take_turn(turn: Count, state: Array) -> Array:
-        def add(sent: Window, scores: Tables) -> Tables:
-            terms = pad_rows(given(state, sent.cliques), len(scores))
-            return add_in_lanes(scores, sent.receivers, jnp.where(sent.wanted, terms, 0))
+        def add(sent: Window, scores: NodeRows) -> NodeRows:
+            terms = pad_lanes(given(state, sent.cliques), scores.shape[1])
+            receivers = jnp.where(sent.wanted, sent.receivers, len(scores))
+            return scores.at[receivers].add(terms, mode="drop", wrap_negative_indices=False)
 
-        scores = sweeper.each_window(add, turn, network.potentials.scores)
+        scores = sweeper.each_window(add, turn, network.potentials.scores.T).T
         return jnp.where(network.timetable.colour == turn, choose(scores), state)
 
     return network.timetable.each_turn(take_turn, state)
