@@ -135,7 +135,8 @@ def potts_product(vectors: Tables, equal: PerClique, unequal: PerClique, *, soft
     highest, rest = sums((jnp.where(alone, terms, 0), jnp.where(alone, 0, terms)), 0)
     others = jnp.where(alone, rest, highest + (rest - terms) * materialised(_exp(second - first)))
     best = constant(best)
-    return best + _log(_exp(stay - best) + others * _exp(move - best) + _SAFE)
+    staying, moving = (unfused(_exp(out_of_place(unfused(score - best)))) for score in (stay, move))
+    return best + unfused(_log(out_of_place(unfused(staying + others * moving + _SAFE))))
 
 
 def potts_max_message(vectors: Tables, equal: PerClique, unequal: PerClique) -> tuple[Tables, PerClique]:
