@@ -5,6 +5,7 @@ are an entropy's `value` and `conjugate`.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ from dalcrf._method.regulariser import tie
 from dalcrf._planning.blocks import Layout, in_blocks
 from dalcrf._planning.task import Group
 from dalcrf._runtime.derivatives import diagnostic
+from dalcrf._runtime.engine import backend_for
 
 __all__ = [
     "Certificate",
@@ -63,8 +65,12 @@ def consistency(node_tables: Any, edge_tables: Any, edges: Any) -> Float[Array, 
 @usual_settings()
 def consistency_adjoint(multipliers: Any, edges: Any, num_nodes: int) -> tuple[Array, Array]:
     """Apply Aᵀ to multipliers [edges, 2, K], giving node tables and edge tables."""
-    edges = as_edges(edges, num_nodes)
-    multipliers = jnp.where(edges[..., None] >= 0, jnp.asarray(multipliers), 0)
+    return _consistency_adjoint(jnp.asarray(multipliers), as_edges(edges, num_nodes), num_nodes)
+
+
+@partial(jax.jit, static_argnums=2)
+def _consistency_adjoint(multipliers: Array, edges: Array, num_nodes: int) -> tuple[Array, Array]:
+    multipliers = jnp.where(edges[..., None] >= 0, multipliers, 0)
     on_nodes = jnp.zeros((num_nodes, multipliers.shape[2]), multipliers.dtype).at[edges].add(-multipliers)
     return on_nodes, multipliers[:, 0, :, None] + multipliers[:, 1, None]
 
@@ -74,13 +80,14 @@ def moments(
     graph: Graph, node_tables: Any, edge_tables: Any, *, pairwise: str | Sequence[str] = "full"
 ) -> Weights:
     """Apply Ψ: sum features ⊗ tables over the live cliques of each type, giving the shapes of the weights."""
-
-    def moment(group: Group, tables: Any) -> Array:
-        tables = cliques_last(_with_shape(tables, len(group), *group.table))
-        return tie(features_of(group).outer_sum(tables, group.weight), group.ties)
-
     nodes = jnp.asarray(node_tables)
-    return tuple(map(moment, _groups(graph, nodes, pairwise), (nodes, edge_tables)))
+    return tuple(map(_moment, _groups(graph, nodes, pairwise), (nodes, jnp.asarray(edge_tables))))
+
+
+@jax.jit
+def _moment(group: Group, tables: Array) -> Array:
+    tables = cliques_last(_with_shape(tables, len(group), *group.table))
+    return tie(features_of(group).outer_sum(tables, group.weight), group.ties)
 
 
 @usual_settings()
@@ -88,19 +95,21 @@ def moments_adjoint(
     graph: Graph, weights: Any, *, pairwise: str | Sequence[str] = "full"
 ) -> tuple[Array, Array]:
     """Apply Ψᵀ to (node weights, edge weights), giving scores without offsets. Masked cliques get 0."""
-
-    def scores(group: Group, weights: Array) -> Array:
-        return zero_unless(group.weight > 0, weigh_features(group, tie(weights, group.ties)))
-
     node_weights, edge_weights = map(jnp.asarray, weights)
     nodes, edges, *_ = _groups(graph, node_weights, pairwise)
-    return scores(nodes, node_weights), scores(edges, edge_weights)
+    return _scores(nodes, node_weights), _scores(edges, edge_weights)
+
+
+@jax.jit
+def _scores(group: Group, weights: Array) -> Array:
+    return zero_unless(group.weight > 0, weigh_features(group, tie(weights, group.ties)))
 
 
 def _groups(graph: Graph, like: Array, pairwise: Any) -> tuple[Group, ...]:
     """Return a graph's cliques with weights of 0 and 1, for arrays `like` one whose last axis is K."""
     weight = as_array(graph.node_mask).astype(float_type(like, graph.node_features, graph.edge_features))
-    return checked_cliques(Checks(), graph.replace(node_offsets=None), weight, like.shape[-1], pairwise)
+    groups = checked_cliques(Checks(), graph.replace(node_offsets=None), weight, like.shape[-1], pairwise)
+    return backend_for(groups, like).put(groups)
 
 
 def _with_shape(tables: Any, *shape: int) -> Array:
@@ -121,7 +130,7 @@ def project_simplex(points: Any) -> Array:
         [0.75, 0.25, 0.0]
     """
     points = jnp.asarray(as_floats(points, "points"))
-    return project(points.reshape(-1, points.shape[-1]).T).T.reshape(points.shape)
+    return jax.jit(project)(points.reshape(-1, points.shape[-1]).T).T.reshape(points.shape)
 
 
 @usual_settings()
@@ -141,6 +150,11 @@ def augmented_dual(
     An edge's weight multiplies its terms in Aμ too.
     """
     problem, state, valid = _as_block(graph, labels, node_tables, edge_tables, multipliers, **objective)
+    return _augmented_dual(problem, state, valid, penalty)
+
+
+@jax.jit
+def _augmented_dual(problem: Problem, state: State, valid: Flag, penalty: Any) -> Array:
     nodes, edges, multipliers = _rows(state)
     value = Objective(problem).augmented_dual(nodes, edges, multipliers, penalty)
     return jnp.where(valid, value, jnp.nan)
@@ -191,4 +205,4 @@ def _as_block(graph: Graph, labels: Any, *tables: Any, **objective: Any) -> tupl
     checks = Checks()
     task = learning_task(checks, training_set(checks, options), options)
     state = Layout.whole(task).partition(State(nodes, edges, multipliers, None))
-    return *jax.tree.map(jnp.asarray, (in_blocks(task), state)), checks.valid
+    return *backend_for(task, state).put(jax.tree.map(jnp.asarray, (in_blocks(task), state))), checks.valid

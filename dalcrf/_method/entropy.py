@@ -29,6 +29,7 @@ from dalcrf._data.arrays import (
     cliques_first,
     cliques_last,
     constant,
+    nan_unless,
     refuse,
 )
 from dalcrf._data.environment import usual_settings
@@ -96,18 +97,16 @@ class Entropy(Pytree):
         clique's.
         """
         tables, degrees, shape = _inward(tables, degrees)
-        return self.height(tables, degrees).reshape(shape[:-1][:1])
+        return jax.jit(type(self).height)(self, tables, degrees).reshape(shape[:-1][:1])
 
     @usual_settings()
     def conjugate(self, scores: Any, *, degrees: Any = None) -> tuple[Array, Array]:
         """Return f(z) = max ⟨z, μ⟩ + h(μ) over the simplex, and the maximiser. Shapes are as in `value`."""
         scores, degrees, shape = _inward(as_floats(scores, "scores"), degrees)
-        scores = jnp.maximum(scores, FORBIDDEN)
-        best = self._maximiser(scores, degrees)
+        value, best = _conjugate(self, scores, degrees)
         for failed, message in curvature_faults(self, len(scores), scores.dtype, (scores.ndim - 1,)):
             refuse(failed, message)
-            best *= jnp.where(failed.any(), jnp.nan, 1)
-        value = total(jnp.where(best > 0, scores, 0) * best) + self.height(best, degrees)
+            value, best = (nan_unless(~failed.any(), part) for part in (value, best))
         return value.reshape(shape[:-1][:1]), cliques_first(best).reshape(shape)
 
     def gradient(self, tables: Array, degrees: Array) -> Array:
@@ -181,6 +180,13 @@ class Entropy(Pytree):
         # Shortened steps leave traces on entries that have dropped out. Guessing those doubles the passes.
         trace = min(1e-3, 0.5 / math.prod(tables.shape[:-1]))
         return above_threshold(points, tables > trace)
+
+
+@jax.jit
+def _conjugate(entropy: Entropy, scores: Array, degrees: Array) -> tuple[Array, Array]:
+    scores = jnp.maximum(scores, FORBIDDEN)
+    best = entropy._maximiser(scores, degrees)
+    return total(jnp.where(best > 0, scores, 0) * best) + entropy.height(best, degrees), best
 
 
 def centre(change: Array, support: Array) -> Array:

@@ -142,3 +142,14 @@ def test_a_batch_of_nodes_is_not_read_as_tables():
     for method in (dalcrf.Gini().conjugate, dalcrf.Shannon().value):
         with pytest.raises(ValueError, match="use jax.vmap"):
             method(np.zeros((2, 5, 3)))
+
+
+def test_the_gradient_of_scores_on_a_large_graph_with_constant_edge_features():
+    """XLA crashed on a sum whose every operand was a constant or a broadcast."""
+    graph = dalcrf.Graph(np.ones((57 * 83, 1)), dalcrf.grid_edges(57, 83))
+    weights = np.random.default_rng(0).normal(size=(1, 1, 9, 9)).astype(np.float32)
+
+    def squares(weights):
+        return (ops.moments_adjoint(graph, (weights[0, :, :1], weights))[1] ** 2).sum()
+
+    np.testing.assert_allclose(jax.jit(jax.grad(squares))(weights), 2 * graph.num_edges * weights, rtol=1e-3)
