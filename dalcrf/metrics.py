@@ -77,7 +77,7 @@ class _Comparison:
         weight = np.concatenate(sample_weights(weights, [[labels.shape] for labels in truth]), None)
         names, places, _ = index_labels(truth + predicted)
         names += set(members(names)).difference(names)
-        true, guessed = np.concatenate(places, None).reshape(2, -1)
+        true, guessed = np.concatenate(places, None, dtype=np.intp).reshape(2, -1)
         classes = set(map(plain, () if classes is None else classes))
         if not classes:
             refuse_negative_classes(_in_use(names, true), ignore_label)
@@ -85,10 +85,12 @@ class _Comparison:
         void = np.array(
             [(is_ignored if name in classes else is_void)(name, ignore_label) for name in names], bool
         )
-        kept = ~void[true]
+        if void.any():
+            guessed[void[guessed]] = len(names)
+        kept = ~void[true] if void.any() else np.s_[:]
         self.names = names
         self.true = true = true[kept]
-        self.guessed = guessed = np.where(void[guessed], len(names), guessed)[kept]
+        self.guessed = guessed = guessed[kept]
         self.weight = weight[kept]
         self.examples = np.arange(len(truth), dtype=np.int32).repeat([labels.size for labels in truth])[kept]
         if not self.weight.any():
@@ -210,7 +212,9 @@ def _is_label(entry: Any) -> bool:
 
 def _in_use(names: list[Any], places: np.ndarray) -> list[Any]:
     """List the names at these places, each once."""
-    return [*itertools.compress(names, np.bincount(places))]
+    used = np.zeros(len(names) + 1, bool)
+    used[places] = True
+    return [*itertools.compress(names, used)]
 
 
 def _refuse_mismatch(true: list[Any], guessed: list[Any], ignore_label: Any, classes: set[Any]) -> None:

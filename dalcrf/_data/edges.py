@@ -115,8 +115,9 @@ def edges_from_adjacency(matrix: Any) -> tuple[Int[np.ndarray, "edges 2"], Float
             f"matrix must have shape [nodes, nodes], but has shape {list(matrix.shape)}. "
             "A list of edges needs no converting: Graph takes [edges, 2]."
         )
-    entries = scipy.sparse.coo_array(matrix, copy=True)
-    entries.sum_duplicates()
+    compressed = scipy.sparse.csr_array(matrix, copy=True)
+    compressed.sum_duplicates()
+    entries = compressed.tocoo()
     kept = (entries.data != 0) & (entries.row != entries.col)
     rows = entries.row[kept]
     columns = entries.col[kept]
@@ -128,7 +129,7 @@ def edges_from_adjacency(matrix: Any) -> tuple[Int[np.ndarray, "edges 2"], Float
             "Only 0 means that there is no edge."
         ),
     )
-    keys = np.minimum(rows, columns).astype(np.int64) * matrix.shape[0] + np.maximum(rows, columns)
-    keys, edge, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    edges = paired(*np.divmod(keys, matrix.shape[0])).astype(np.int32)
-    return edges, (np.bincount(edge, values) / counts).astype(values.dtype)
+    ends = np.minimum(rows, columns), np.maximum(rows, columns)
+    totals = scipy.sparse.csr_array((values.astype(float), ends), matrix.shape).tocoo()
+    counts = scipy.sparse.csr_array((np.ones(len(values)), ends), matrix.shape)
+    return paired(*totals.coords).astype(np.int32), (totals.data / counts.data).astype(values.dtype)

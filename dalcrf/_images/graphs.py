@@ -74,11 +74,12 @@ class RegionGraph(Graph):
 def majority(labels: np.ndarray, segments: np.ndarray, regions: int) -> np.ndarray:
     """Return each region's commonest label that is not negative, or -1. A tie goes to the smaller."""
     voters = labels >= 0
-    classes, choices = np.unique(labels[voters], return_inverse=True)
-    # Column 0 gets no votes, so it wins only in a region where nobody voted.
-    ballots = np.ones(len(choices), np.int32), (segments[voters], choices + 1)
-    votes = scipy.sparse.csr_array(ballots, shape=(regions, len(classes) + 1))
-    return np.append(np.int32(-1), classes)[np.ravel(votes.argmax(axis=1))]
+    ballots = np.ones(voters.sum(), np.int32), (segments[voters], labels[voters])
+    votes = scipy.sparse.csr_array(ballots, shape=(regions, int(labels.max(initial=0)) + 1)).tocoo()
+    order = np.lexsort((-votes.col, votes.data))
+    winners = np.full(regions, -1, np.int32)
+    winners[votes.row[order]] = votes.col[order]  # The last that is written to a region stays.
+    return winners
 
 
 def _per_node(values: Any, graph: Graph) -> Any:

@@ -125,8 +125,8 @@ def similarity(colours: Pixels, ordinary: Mask, edges: EdgeList) -> PerClique:
     β is 1 / (2 mean ‖difference‖²), with the mean over the edges between `ordinary` pixels.
     """
     first, second = edges.T
-    colours = _within_one(colours)
-    squares = ((colours[first] - colours[second]) ** 2).sum(1)
+    planes = _planes(colours)
+    squares = ((planes.take(first, 1) - planes.take(second, 1)) ** 2).sum(0)
     mean = _mean(squares, ordinary[first] & ordinary[second])
     return namespace(mean).exp(-squares / (2 * _positive(mean)))
 
@@ -134,7 +134,7 @@ def similarity(colours: Pixels, ordinary: Mask, edges: EdgeList) -> PerClique:
 def standardised(image: Bands) -> Pixels:
     """Centre each band, and divide all by one deviation. Outliers count in neither."""
     pixels, ordinary = clip_outliers(image)
-    planes = _within_one(pixels).T.copy()  # NumPy sums long rows far sooner than short ones.
+    planes = _planes(pixels)
     planes = planes - _mean(planes, ordinary)[:, None]
     return (planes / _positive(_mean(planes**2, ordinary).mean()) ** 0.5).T
 
@@ -188,9 +188,9 @@ def _bulk(pixels: Pixels, live: Mask) -> tuple[Tensor, Tensor]:
     return centre, distances[-1 - len(distances) // 100]
 
 
-def _within_one(values: Tensor) -> Tensor:
-    """Remove the scale, since squares would leave float32's range at an extreme one."""
-    return values / _positive(abs(constant(values)).max(initial=0))
+def _planes(pixels: Pixels) -> Tensor:
+    """Return [bands, pixels], which NumPy sums far sooner. The scale goes, or squares could overflow."""
+    return pixels.T.copy() / _positive(abs(constant(pixels)).max(initial=0))
 
 
 def _mean(values: Tensor, counted: Mask) -> Tensor:
