@@ -7,7 +7,7 @@ from functools import partial
 
 import jax
 
-from experiments.benchmark import first_calls
+from experiments.benchmark import growth
 from experiments.benchmark.clock import timed
 from experiments.common import cli
 from experiments.soak import __main__ as soak
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print(f"\n{len(faults)} false claims.\n")
 
     def seconds(name: str) -> dict[str, object]:
-        job = partial(timed, first_calls.job(name, (options.side, options.side)))
+        job = partial(timed, growth.job(name, (options.side, options.side)))
         return {"call": name, "first call, s": job()[1].wall, "compiled, s": job()[1].wall}
 
     cli.print_table(map(seconds, filter(wanted, _CALLS)))

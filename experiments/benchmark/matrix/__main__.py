@@ -27,7 +27,7 @@ def _options(arguments: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--resume", action="store_true", help="skip the cells that are in that file")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no cell after so many")
-    parser.add_argument("--cap", type=float, default=60, help="the most seconds for one cell")
+    parser.add_argument("--cap", type=float, default=30, help="the most seconds for one cell")
     parser.add_argument("--every-size", action="store_true", help="give every door both sizes")
     parser.add_argument("--revision", help="a git revision of the package, to time in place of this one")
     return parser.parse_args(arguments)

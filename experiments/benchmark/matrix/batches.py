@@ -103,7 +103,7 @@ def works() -> Iterator[Work]:
     on_chains = partial(_layered, chains)
     on_grid = partial(_layered, grid)
     for name, call, function, sibling, doors in [
-        ("loss", _layer_loss, "log Z", "loss grid Shearer", BATCHED),
+        ("loss", _layer_loss, "log Z", "infer grid Shearer", BATCHED),
         ("marginals", lambda given: given.layer(given.logits), "marginals", "infer grid Shearer", BATCHED),
         ("decode", lambda given: given.layer.decode(given.logits), "Viterbi", "decode grid", _DISCRETE),
     ]:

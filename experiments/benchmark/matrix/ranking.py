@@ -12,7 +12,7 @@ _FLOOR = 1e-3  # A yardstick counts as at least so many seconds, or the checks o
 def ranked(chosen: list[Cell], known: dict[str, Cell], results: dict[str, Result]) -> list[dict[str, object]]:
     """Make a row for each chosen cell that has a result. Those with no ratio lead, and then the worst."""
     rows = [_row(cell, known, results) for cell in chosen if cell.name in results]
-    return sorted(rows, key=lambda row: -row.get("behind", math.inf))
+    return sorted(rows, key=lambda row: math.inf if row["behind"] == "" else row["behind"], reverse=True)
 
 
 def _row(cell: Cell, known: dict[str, Cell], results: dict[str, Result]) -> dict[str, object]:
@@ -22,7 +22,7 @@ def _row(cell: Cell, known: dict[str, Cell], results: dict[str, Result]) -> dict
         for other in beside(cell, known)
         if other.name in results and results[other.name].first is not None
     }
-    row: dict[str, object] = {"cell": cell.name}
+    row: dict[str, object] = {"cell": cell.name, "behind": "", "ms": "", "yardstick": "", "its ms": ""}
     if result.later is not None:
         row["ms"] = 1e3 * result.later
     if result.later is not None and allowances:

@@ -1,7 +1,10 @@
 """Timing cells in a second process, which the first watches for its memory and ends if it takes too long."""
 
 import contextlib
+import ctypes
+import gc
 import multiprocessing
+import platform
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -79,11 +82,19 @@ def _serve(pipe: Connection) -> None:
             name = pipe.recv()
             try:
                 job = cells[name].job()
-                jax.clear_caches()
+                _forget()
                 pipe.send(None)
                 pipe.send(_calls(name, job))
             except Exception as error:
                 pipe.send(Result(name, note=f"{type(error).__name__}: {error}".splitlines()[0]))
+
+
+def _forget() -> None:
+    """Drop the compiled programs, and hand back free memory, in which a cell could grow unseen."""
+    jax.clear_caches()
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _calls(name: str, job: Job) -> Result:

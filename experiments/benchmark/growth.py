@@ -1,22 +1,21 @@
-"""The wait for a first call, on grids with 5 labels. The jobs use the released API alone."""
+"""How often a growing grid with 5 labels compiles. The jobs use the released API alone."""
 
 import argparse
 from collections.abc import Iterator
-from functools import partial
 
 import jax
 import numpy as np
 
 import dalcrf
-from experiments.benchmark.clock import Job, Row, alone, figure, in_new_process, timed, with_baseline
+from experiments.benchmark.clock import Job, Row, figure, in_new_process, timed
 
 _LABELS = 5
 _ON_HOST = ("fit", "fit, TreeReweighted", "infer", "infer, TreeReweighted", "decode")
-_UNDER_JIT = ("gradient of loss", "gradient of a marginal", "decode under jit", "infer under jit")
+_UNDER_JIT = ("gradient of loss", "gradient of a marginal")
 _ESTIMATORS = ("CRFClassifier", "MultiLabelCRF")
 
 
-def job(name: str, shape: tuple[int, int] = (10, 10)) -> Job:
+def job(name: str, shape: tuple[int, int]) -> Job:
     """Prepare one call. A fit has four grids."""
     rng, edges, size = np.random.default_rng(0), dalcrf.grid_edges(*shape), shape[0] * shape[1]
     nodes, table = rng.normal(size=(size, _LABELS)).astype(np.float32), np.eye(_LABELS, dtype=np.float32)
@@ -35,18 +34,9 @@ def job(name: str, shape: tuple[int, int] = (10, 10)) -> Job:
         "CRFClassifier": lambda _: dalcrf.CRFClassifier(**options).fit(graphs, masks).predict(graphs),
         "MultiLabelCRF": lambda _: dalcrf.MultiLabelCRF(**options).fit(*rows).predict(rows[0]),
     }
-    call = calls[name.removesuffix(", TreeReweighted").removesuffix(" under jit")]
+    call = calls[name.removesuffix(", TreeReweighted")]
     call = jax.jit(call) if name in _UNDER_JIT else call
     return lambda: np.asarray(call(nodes))
-
-
-def waits(options: argparse.Namespace) -> Iterator[Row]:
-    """Time each call in a new process with no compilation cache."""
-    cases = [(name, (10, 10)) for name in _ON_HOST + _UNDER_JIT] + [("infer under jit", (256, 256))]
-    for name, shape in cases[:1] if options.quick else cases:
-        work = f"{name}, {shape[0]}×{shape[1]}"
-        ours, rows = with_baseline(work, partial(job, name, shape), options)
-        yield from rows or [alone(work, ours)]
 
 
 def growth(options: argparse.Namespace) -> Iterator[Row]:
@@ -70,4 +60,4 @@ def _compilations(name: str, widths: list[int]) -> int:
     return len(compiling - {widths[0]})
 
 
-PARTS = {"first": waits, "growth": growth}
+PARTS = {"growth": growth}
