@@ -29,7 +29,7 @@ from dalcrf._data.arrays import (
 from dalcrf._forests.schedule import Schedule
 from dalcrf._kernels.fusion import materialised, unfused
 from dalcrf._kernels.maxima import reciprocal, top
-from dalcrf._kernels.platforms import if_any
+from dalcrf._kernels.platforms import by_platform, if_any
 
 _SAFE = 1e-28  # What underflows is lost in the rounding of a sum this large.
 
@@ -55,8 +55,13 @@ def sum_in_lanes(schedule: Schedule, scores: NodeRows, tables: EdgeTables, weigh
     weight = by_position(weight[:, None])
     if tables.shape[-1] == 1:
         problem = scores, tables[..., 0], follows, weight
-        quick, safe = _by_products(*problem)
-        nodes, edges, values = if_any(~safe, lambda: _in_logarithms(*problem), lambda: quick)
+        careful = partial(_in_logarithms, *problem)
+
+        def on_cpu() -> Sums:
+            quick, safe = _by_products(*problem)
+            return if_any(~safe, careful, lambda: quick)
+
+        nodes, edges, values = by_platform(on_cpu, careful)
     else:
         by_edge = cliques_first(tables).reshape(-1, chains, *tables.shape[:2])
         nodes, edges, values = _in_logarithms(scores, by_edge, follows, weight)
@@ -81,6 +86,7 @@ def _by_products(scores: Array, table: Array, follows: Array, weight: Array) -> 
     return (marginals * share, on_edges[:, :-1], jnp.log(sums[..., -1:])), safe
 
 
+@jax.jit
 def _in_logarithms(scores: Array, tables: Array, follows: Array, weight: Array) -> Sums:
     """Differentiate the forward algorithm. `tables` is [K, K], or [positions - 1, chains, K, K]."""
 

@@ -8,11 +8,10 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 from threadpoolctl import ThreadpoolController
 
 from dalcrf._data.arrays import Tree
-from dalcrf._data.environment import current_device, usual_settings
+from dalcrf._data.environment import with_callers_settings
 from dalcrf._runtime.driver import Run
 
 _pools = functools.cache(ThreadpoolController)
@@ -85,12 +84,6 @@ def one_blas_thread() -> Iterator[None]:
 
 def side_by_side(first: Callable[[], Tree], second: Callable[[], Tree]) -> tuple[Tree, Tree]:
     """Run two solves at once. Each of them keeps to one core, and lets go of Python's lock."""
-    device = current_device()
-
-    def in_other_thread() -> Tree:
-        with jax.default_device(device), usual_settings():
-            return second()
-
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(in_other_thread)
+        other = pool.submit(with_callers_settings(second))
         return first(), other.result()

@@ -85,7 +85,7 @@ def test_the_chain_loss_has_no_conditional_on_its_scores_for_cuda():
     slope = jax.grad(lambda logits, labels: layer.loss(logits, labels))
     arguments = np.zeros((3, 7, 4), np.float32), np.zeros((3, 7), int)
     # Only a CPU's quick product, which needs the conditional, multiplies matrices.
-    product = re.compile(r"dot_general.*\(tensor<4x4xf32>, tensor<4x\d+xf32>\)")
+    product = re.compile(r"dot_general.*\(tensor<3x4xf32>, tensor<4x5xf32>\)")
     assert product.search(jax.jit(slope).lower(*arguments).as_text())
     assert not product.search(for_cuda(slope, *arguments))
 
