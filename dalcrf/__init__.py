@@ -7,12 +7,13 @@ from dalcrf._data.importing import collector_paused as _collector_paused
 
 with _collector_paused():
     from dalcrf import factors, ops, pairs
+    from dalcrf._api.bounds import log_partition_bounds
     from dalcrf._api.decode import Decoding, decode
     from dalcrf._api.fit import fit, fit_latent
     from dalcrf._api.infer import Inference, infer, loss, loss_with_info
     from dalcrf._api.predict import marginals, predict, scores
     from dalcrf._api.results import ConvergenceWarning, FitResult, Interrupted, LatentResult
-    from dalcrf._api.sampling import TopK, log_partition_bounds, sample, top_k
+    from dalcrf._api.sampling import TopK, sample, top_k
     from dalcrf._data.edges import chain_edges, edges_from_adjacency
     from dalcrf._data.graph import Graph, batch, chain, pad
     from dalcrf._distributions.graphs import Distribution

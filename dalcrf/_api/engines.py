@@ -23,7 +23,7 @@ from dalcrf._data.arrays import (
     namespace,
     possibly,
 )
-from dalcrf._data.edges import chain_edges
+from dalcrf._data.edges import is_chain
 from dalcrf._data.factors import Count, Fixed, Table
 from dalcrf._data.graph import Graph
 from dalcrf._data.segments import links
@@ -180,8 +180,7 @@ def plan_sampling(task: Task) -> EliminationPlan | None:
 
 def is_short_chain(task: Task, count: int) -> bool:
     """Say whether a task is one chain, of which NumPy lists so many labellings before XLA would compile."""
-    short = task.num_nodes > 0 and count * task.num_entries <= _FEW_TO_COMPILE
-    return short and np.array_equal(task.edges, chain_edges(task.num_nodes))
+    return count * task.num_entries <= _FEW_TO_COMPILE and is_chain(task.edges, task.num_nodes)
 
 
 def choose_entropy(

@@ -37,6 +37,11 @@ def as_edges(edges: Any, nodes: int) -> EdgeList:
     return edges
 
 
+def is_chain(edges: EdgeList, nodes: int) -> bool:
+    """Say whether concrete edges join each of so many nodes to the next, in order."""
+    return len(edges) == nodes - 1 and np.array_equal(edges, chain_edges(nodes))
+
+
 def bad_edges(edges: EdgeList, nodes: int) -> Mask:
     """Mark the edges that are neither padding nor a pair of different nodes."""
     first, second = edges.T

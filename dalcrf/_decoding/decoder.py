@@ -267,7 +267,7 @@ def _on_trees(backend: Backend, task: Task, plan: Plan, looped: Mask) -> Labels:
     if backend is HOST:
         first, second = ends = scores.ends[in_trees].T
         count = task.num_nodes
-        is_quick = task.num_entries <= _FEW_ENTRIES and plan.schedule.level.max() < _LONGEST_CHAIN
+        is_quick = task.num_entries <= _FEW_ENTRIES and plan.schedule.level[:count].max() < _LONGEST_CHAIN
         if is_quick and (second == first + 1).all() and not _entries_per_edge(task):
             lengths = np.diff(np.delete(np.arange(count + 1), second))
             labels[:count] = best_on_chains(task.node_scores, scores.pairs.tables()[..., 0], lengths)

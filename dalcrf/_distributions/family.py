@@ -102,11 +102,9 @@ class Family(Pytree):
     def edge_marginals(self) -> Array:
         """Return [..., edges, K, K], the probability of each pair of labels on each edge."""
         tables = self._each(type(self)._edge_marginals)
-        return (
-            tables
-            if self._source is None
-            else jax.device_put(reordered(tables, edge_places(self._source), 2))
-        )
+        if self._source is None:
+            return tables
+        return jax.device_put(reordered(tables, edge_places(self._source), 2))
 
     @entry_point
     def entropy(self) -> Array:

@@ -104,6 +104,7 @@ class CRFClassifier(Estimator):
         certificate_: The fit's `status`, `converged`, `primal`, `dual`, `gap`, `epochs` and `history`.
             With missing labels they mean what they do in `dalcrf.fit_latent`. None after `from_weights`.
         vocabulary_: The row of each named feature in the node weights, or None if fitted on graphs.
+        searches_pictures_: Whether `predict` runs `decode`'s search on wide pictures. `fit` sets it to False.
         spelling_: How the names in `vocabulary_` are spelled. "escaped" gives `{"w=a": "b"}` the name
             `w\\=a=b`. Taggers of file format 1 are "unescaped", and those fitted on an `ItemSequence` are
             "crfsuite", with a colon between key and value. After `from_weights` it may be "either".
@@ -125,6 +126,7 @@ class CRFClassifier(Estimator):
 
     vocabulary_: dict[str, int] | None = field(init=False)
     spelling_ = "unescaped"  # Files of format 1 name no spelling.
+    searches_pictures_ = True  # So files that lack this keep their predictions.
 
     def fit(self, X: Any, y: Any, *, sample_weight: Any = None, init: Any = None) -> Self:
         """Learn from a list of examples and a list of their labels. A fit that fails changes nothing.
@@ -186,6 +188,7 @@ class CRFClassifier(Estimator):
         self.n_features_in_ = width
         self.vocabulary_ = vocabulary
         self.spelling_ = spelling
+        self.searches_pictures_ = False
         self.class_weight_ = by_class
         return self
 

@@ -47,9 +47,7 @@ Span: TypeAlias = tuple[int, int, str, float]
 
 _FEW_NODES = 500  # Examples up to this size are eliminated together. A larger tree repays compiling.
 _WIDE_BITS = 30  # Elimination cannot solve a picture whose shorter side has more labellings than 2 to this.
-_HARMLESS_GAP = (
-    0.01  # For each pixel, in units of γ. On pictures a smaller gap does not show in the accuracy.
-)
+_HARMLESS_GAP = 0.01  # For each pixel, in units of γ. A smaller gap does not show in a picture's accuracy.
 
 
 class Tagging:
@@ -229,11 +227,9 @@ class Tagging:
         return (self._best if self.crf._predicts_jointly() else self._most_likely)(chunk, scores)
 
     def _best(self, chunk: slice, scores: ModelScores) -> np.ndarray:
-        if (
-            self.rules is None
-            and not scores.factors
-            and all(map(self._is_wide_picture, self.examples[chunk]))
-        ):
+        has_only_pairs = self.rules is None and not scores.factors
+        are_pictures = all(map(self._is_wide_picture, self.examples[chunk]))
+        if has_only_pairs and are_pictures and not self.crf.searches_pictures_:
             return self._without_search(chunk, scores)
         labels, feasible = scores.best(key=self.crf._key())
         _require_feasible(chunk, feasible)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dalcrf._data.arrays import Count, EdgeList, Labels, Mask, Tensor, is_traced, namespace, pad_rows, surely
+from dalcrf._data.edges import is_chain
 from dalcrf._data.pytree import Pytree, static
 from dalcrf._data.segments import sum_by
 from dalcrf._messages.timetable import has_hubs
@@ -202,7 +203,11 @@ def _by_levels(edges: EdgeList, live: Mask, num_nodes: int, widths: tuple[int, .
 
 def ordered_scores(backend: Backend, task: Task) -> tuple[Scores, Schedule]:
     """Pad and order a max-normalised task. Concrete edges are ordered on the host, even for a trace."""
-    scores = Scores.of(task).padded(*task.padded_sizes(backend.bucketed)[:2])
+    nodes, rows = task.padded_sizes(backend.bucketed)[:2]
+    if backend.bucketed and task.num_nodes > 1 and task.weight.all() and is_chain(task.edges, task.num_nodes):
+        scores = Scores.of(task).padded(nodes, nodes - 1)  # One lane takes any chain of up to this length.
+        return scores, in_lanes(1, nodes).replace(live=scores.live)
+    scores = Scores.of(task).padded(nodes, rows)
     edges = pad_rows(task.edges, len(scores.ends), -1)
     live = edges[:, 0] >= 0 if surely(task.weight.all()) else scores.live
     # Spare slots for huge tables would take more memory than the few that are live.

@@ -123,6 +123,9 @@ def test_wide_pictures_get_no_search_and_warn_only_of_a_large_gap(monkeypatch):
     crf.model_ = crf.model_.replace(entropy=dalcrf.Shearer(1e3))
     with warnings.catch_warnings(action="error"):
         assert crf.predict([frustrated])[0].tolist() == labels.tolist()
+    del crf.searches_pictures_  # As in a file of an earlier release, which must still search.
+    with pytest.raises(TypeError, match="not callable"):
+        crf.predict([frustrated])
 
 
 def chain_marginals(scores, table):

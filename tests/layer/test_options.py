@@ -152,7 +152,10 @@ def test_contrast_reads_a_list_of_palette_images_as_colours():
         (lambda: layer().loss([LOGITS[0], LOGITS[1, :3]], LABELS), "Pad them"),
         (lambda: layer(boundaries=True)(LOGITS, edges=[[0, 1]]), "for chains"),
         (lambda: layer()(LOGITS[None], skip_masked=True), "for chains"),
-        (lambda: layer(constraints=ALLOWED)(LOGITS, edge_scores=dalcrf.pairs.Potts(1)), "takes the place"),
+        (
+            lambda: layer(constraints=ALLOWED)(LOGITS, edge_scores=dalcrf.pairs.Potts(1)),
+            "cannot go with constraints",
+        ),
         (lambda: layer(connectivity=8)(LOGITS), "for grids and volumes"),
         (lambda: layer()(LOGITS[None], connectivity=6), "4 or 8 for an image"),
     ],

@@ -51,6 +51,18 @@ def test_sums_are_right_near_underflow_and_do_not_drift(case):
         np.testing.assert_allclose(ours, truth, rtol=2e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(LABELS, LABELS), (699, LABELS, LABELS)])
+def test_a_long_chain_on_the_host_is_padded_into_one_lane(shape):
+    """The same chain with its edges in another order is solved by levels."""
+    rng = np.random.default_rng(0)
+    nodes, tables = rng.normal(size=(700, LABELS)), rng.normal(size=shape)
+    chains = (tables, EDGES[:699]), (tables if len(shape) == 2 else tables[::-1], EDGES[698::-1])
+    ours, other = (dalcrf.Distribution(nodes, *chain) for chain in chains)
+    np.testing.assert_allclose(ours.marginals(), other.marginals(), atol=1e-5)
+    assert ours.log_partition() == pytest.approx(other.log_partition(), rel=1e-6)
+    assert (ours.argmax() == other.argmax()).all()
+
+
 def test_random_masked_chains_of_any_scale_match_enumeration():
     edges = np.vstack([dalcrf.chain_edges(4), 4 + dalcrf.chain_edges(4)])
 
