@@ -16,7 +16,7 @@ from dalcrf._forests.schedule import Schedule
 from dalcrf._kernels.fusion import materialised
 from dalcrf._kernels.maxima import max_product, top
 from dalcrf._kernels.sweeps import window
-from dalcrf._kernels.tables import first_largest
+from dalcrf._kernels.tables import IN_BOUNDS, first_largest
 from dalcrf._method.pair_scores import PairScores, Tabled
 
 Records: TypeAlias = tuple[Array, ...]
@@ -121,18 +121,16 @@ def _best_in_lanes(schedule: Schedule, scores: NodeRows, table: Array) -> Labels
 
     def choose(before: Labels, turn: tuple[Tables, Mask]) -> tuple[Labels, Labels]:
         belief, joined = turn
-        chosen = (
-            (belief + with_zeros.at[jnp.where(joined, before, labels)].get(mode="promise_in_bounds").T)
-            .argmax(0)
-            .astype(np.int32)
-        )
+        rows = with_zeros.at[jnp.where(joined, before, labels)].get(**IN_BOUNDS)
+        chosen = (belief + rows.T).argmax(0).astype(np.int32)
         return chosen, chosen
 
+    goes_on = jnp.pad(live, [(0, 1), (0, 0)])
+    follows = jnp.pad(live, [(1, 0), (0, 0)])
     start = jnp.zeros((labels + 1, lanes), scores.dtype)
-    beliefs = lax.scan(send, start, (by_position, jnp.pad(live, [(0, 1), (0, 0)])), reverse=True)[1]
-    return lax.scan(choose, jnp.zeros(lanes, np.int32), (beliefs, jnp.pad(live, [(1, 0), (0, 0)])))[
-        1
-    ].T.ravel()
+    _, beliefs = lax.scan(send, start, (by_position, goes_on), reverse=True)
+    _, chosen = lax.scan(choose, jnp.zeros(lanes, np.int32), (beliefs, follows))
+    return chosen.T.ravel()
 
 
 def propagate(

@@ -59,7 +59,7 @@ def test_a_long_chain_on_the_host_is_padded_into_one_lane(shape):
     chains = (tables, EDGES[:699]), (tables if len(shape) == 2 else tables[::-1], EDGES[698::-1])
     ours, other = (dalcrf.Distribution(nodes, *chain) for chain in chains)
     np.testing.assert_allclose(ours.marginals(), other.marginals(), atol=1e-5)
-    assert ours.log_partition() == pytest.approx(other.log_partition(), rel=1e-6)
+    assert ours.log_partition() == pytest.approx(float(other.log_partition()), rel=1e-6)
     assert (ours.argmax() == other.argmax()).all()
 
 
