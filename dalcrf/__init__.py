@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from dalcrf._estimators.classifier import CRFClassifier
     from dalcrf._estimators.multilabel import MultiLabelCRF
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 # These load scikit-learn, matplotlib or flax, so they are imported on first use.
 _LAZY_MODULES = ("datasets", "image", "io", "metrics", "nn", "plot")
