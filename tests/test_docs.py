@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import dalcrf
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "experiments" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "experiments" / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def each(pages):
@@ -28,6 +30,11 @@ def test_links_lead_to_a_file_and_a_heading(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_changelog_starts_with_this_version():
+    headings = re.findall(r"^## (.*)", prose(ROOT / "CHANGELOG.md"), re.MULTILINE)
+    assert headings[0] == dalcrf.__version__
 
 
 def blocks(page):
