@@ -325,5 +325,8 @@ def _scorer(metric: Callable[..., float]) -> Callable[..., float]:
 
 
 token_accuracy_scorer = _scorer(token_accuracy)
+"""`token_accuracy`, for `scoring=`."""
 mean_iou_scorer = _scorer(mean_iou)
+"""`mean_iou`, for `scoring=`."""
 span_f1_scorer = _scorer(span_f1)
+"""`span_f1`, for `scoring=`."""

@@ -22,15 +22,12 @@ class ConvergenceWarning(UserWarning):
 
 
 class Outcome(Pytree):
-    """The part of a result that says how the solve ended.
-
-    Attributes:
-        gap: The upper bound less the lower bound.
-        epochs: Passes over the cliques.
-    """
+    """The part of a result that says how the solve ended."""
 
     gap: Array
+    """The upper bound less the lower bound."""
     epochs: Array
+    """Passes over the cliques."""
     _code: Array
 
     @property

@@ -153,6 +153,7 @@ class Learned(Pytree):
     nodes: Int[Tensor, "factors n"]
     features: Float[Tensor, "factors features"]
     columns: Names = static(default=None)
+    """The names of the features, if they came from data frames."""
 
     def __init__(self, nodes: Any, features: Any = None) -> None:
         nodes = _as_scopes(nodes, "Learned")

@@ -73,6 +73,7 @@ class Graph(Pytree):
     num_edge_types: int = static()
     factors: tuple[Learned, ...] = dataclasses.field(default=(), kw_only=True)
     columns: tuple[Names, ...] = static(default=(), kw_only=True)
+    """The names of the features, if they came from data frames."""
 
     @usual_settings()
     def __init__(

@@ -41,6 +41,14 @@ class Status(enum.IntEnum):
 
     A status hashes as its integer, so to look one up in a set or dict of texts, use `str(status)`.
 
+    Attributes:
+        CONVERGED: It met the tolerance.
+        OUT_OF_EPOCHS: It reached `max_epochs`.
+        STALLED: The gap stopped falling.
+        NON_FINITE: The numbers overflowed.
+        INFEASIBLE: No labelling is allowed.
+        INVALID: Traced input failed a check.
+
     Example:
         >>> str(Status.OUT_OF_EPOCHS), Status.CONVERGED == "converged"
         ('out of epochs', True)
