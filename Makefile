@@ -8,10 +8,14 @@ unexport PYTHONDONTWRITEBYTECODE
 # Two workers fill two cores, so BLAS gets no threads.
 pytest floors: export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test pytest lint floors
+.PHONY: demo docs test pytest lint floors
 
 demo: .venv/.package
 	$(BIN)/python -m dalcrf
+
+# The manual, as build/site/index.html. A broken link, or a public name that the reference lacks, fails it.
+docs: .venv/.docs
+	$(BIN)/mkdocs build
 
 test: .venv/.test
 	$(MAKE) --no-print-directory -j 2 lint pytest
@@ -24,6 +28,7 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build
 
 # The tests, on the oldest versions that pyproject.toml allows. Those have wheels for Python 3.11.
 floors: .venv-floors/.test
@@ -40,7 +45,12 @@ floors: .venv-floors/.test
 	$(BIN)/python $(INSTALL) -e .
 	touch $@
 
+.venv/.docs: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) -e ".[docs]"
+	touch $@ .venv/.package
+
 .venv/.test: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) -e ".[test]"
-	touch $@ .venv/.package
+	$(BIN)/python $(INSTALL) -e ".[test,docs]"
+	touch $@ .venv/.docs .venv/.package
