@@ -15,7 +15,7 @@ validation:
 theme:
   name: material
   font: false  # Its fonts would come from the network.
-  features: [navigation.tabs, navigation.footer]
+  features: [navigation.tabs, navigation.sections, navigation.footer]
 
 markdown_extensions:
   - pymdownx.highlight
