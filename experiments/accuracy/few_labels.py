@@ -1,12 +1,15 @@
-"""Few labels on one large graph: `CRFClassifier` at its defaults and other λ, beside the features alone."""
+"""Few labels on one large graph: `CRFClassifier` beside the features alone, and beside label spreading."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from sklearn.linear_model import LogisticRegression
+from sklearn.semi_supervised import LabelSpreading
 
 import dalcrf
 from experiments.common import cli, data
@@ -14,6 +17,12 @@ from experiments.common import cli, data
 REGULARIZATIONS = (1.0, 0.1, 10.0)
 HOMOPHILIES = (0.8, 0.6, 0.2, 0.02)
 SEEDS = (1, 2, 3)
+SPREADS = (0.5, 0.9, 0.99)
+TUNING_DRAW = 0
+TEST_DRAWS = (1, 2, 3, 4, 5)
+
+Method = Callable[[np.ndarray, float], np.ndarray]
+"""From the known labels, with -1 for the others, and one setting to a label for each node."""
 
 
 def accuracies(graph: data.Citations, regularizations: tuple[float, ...]) -> dict[str, float]:
@@ -54,6 +63,71 @@ def rows(folder: Path, quick: bool) -> Iterator[dict[str, Any]]:
         }
 
 
+def draw_labels(graph: data.Citations, seed: int, per_class: int = 5) -> np.ndarray:
+    """Reveal some labels of each class, from nodes that are for neither validation nor test."""
+    rng = np.random.default_rng(seed)
+    known = np.full_like(graph.labels, -1)
+    for label in np.unique(graph.labels):
+        candidates = np.flatnonzero((graph.labels == label) & ~graph.val & ~graph.test)
+        known[rng.choice(candidates, per_class, replace=False)] = label
+    return known
+
+
+def methods(graph: data.Citations) -> dict[str, tuple[Method, tuple[float, ...]]]:
+    """Return each method, with the values that its setting may take."""
+    count = len(graph.labels)
+    links = scipy.sparse.csr_matrix((np.ones(len(graph.edges), np.float32), graph.edges.T), (count, count))
+    links = links + links.T
+    around = scipy.sparse.csr_array(links) + scipy.sparse.eye_array(count, dtype=np.float32)
+    mean = around / around.sum(1)[:, None]
+    averaged = mean @ (mean @ graph.features)
+
+    def spreading(known: np.ndarray, alpha: float) -> np.ndarray:
+        spreader = LabelSpreading(kernel=lambda *_: links, alpha=alpha, max_iter=2000)
+        return spreader.fit(graph.features, known).transduction_
+
+    def logistic(features: Any, known: np.ndarray, regularization: float) -> np.ndarray:
+        classifier = LogisticRegression(C=1 / regularization, max_iter=1000)
+        return classifier.fit(features[known >= 0], known[known >= 0]).predict(features)
+
+    def crf(features: Any, pairwise: str, known: np.ndarray, regularization: float) -> np.ndarray:
+        examples = [dalcrf.Graph(features, graph.edges)]
+        estimator = dalcrf.CRFClassifier(regularization=regularization, pairwise=pairwise, method="marginal")
+        return estimator.fit(examples, [known]).predict(examples, known=[known])[0]
+
+    return {
+        "logistic regression": (partial(logistic, graph.features), REGULARIZATIONS),
+        "label spreading": (spreading, SPREADS),
+        "CRF, untuned": (partial(crf, graph.features, "full"), (1.0,)),
+        "CRF": (partial(crf, graph.features, "full"), REGULARIZATIONS),
+        "CRF, Potts": (partial(crf, graph.features, "potts"), REGULARIZATIONS),
+        "logistic regression, averaged features": (partial(logistic, averaged), REGULARIZATIONS),
+        "CRF, Potts, averaged features": (partial(crf, averaged, "potts"), REGULARIZATIONS),
+    }
+
+
+def five_a_class(graph: data.Citations, quick: bool) -> Iterator[dict[str, Any]]:
+    """Choose each method's setting on one draw and the validation nodes. Test it on other draws."""
+
+    def accuracy(method: Method, seed: int, nodes: np.ndarray, setting: float) -> float:
+        return float((method(draw_labels(graph, seed), setting) == graph.labels)[nodes].mean())
+
+    for name, (method, settings) in methods(graph).items():
+        chosen = settings[0]
+        if len(settings) > 1 and not quick:
+            chosen = max(settings, key=partial(accuracy, method, TUNING_DRAW, graph.val))
+        draws = {
+            f"draw {seed}": accuracy(method, seed, graph.test, chosen)
+            for seed in TEST_DRAWS[: 1 if quick else None]
+        }
+        yield {"method": name, "setting": chosen, "mean": np.mean([*draws.values()]), **draws}
+
+
 if __name__ == "__main__":
-    arguments = cli.parser(__doc__).parse_args()
-    cli.print_table(rows(arguments.data, arguments.quick))
+    parser = cli.parser(__doc__)
+    parser.add_argument("--five", action="store_true", help="Cora from five labels a class")
+    arguments = parser.parse_args()
+    if arguments.five:
+        cli.print_table(five_a_class(data.cora(arguments.data), arguments.quick))
+    else:
+        cli.print_table(rows(arguments.data, arguments.quick))
