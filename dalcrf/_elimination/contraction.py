@@ -61,13 +61,20 @@ class Tree(NamedTuple):
 
     Attributes:
         sizes: Each node's number of labels.
+        factors: The nodes of each factor. The nodes' own scores come first.
+        order: The nodes, as they are eliminated.
         shapes: Each table's, with an axis for each node.
     """
 
     sizes: tuple[int, ...]
-    leaves: int
+    factors: tuple[Scope, ...]
+    order: Scope
     shapes: tuple[tuple[int, ...], ...]
     steps: tuple[Step, ...]
+
+    @property
+    def leaves(self) -> int:
+        return len(self.factors)
 
     def stored(self) -> int:
         """Count the entries that a member needs: the tables that a pass back reads, and working copies."""
@@ -110,7 +117,9 @@ def contraction_tree(factors: list[Scope], labels: list[int], order: list[int], 
             scopes.append(sum(step.kept, ()))
             file(step.result)
     shapes = tuple(tuple(sizes[node] for node in scope) for scope in scopes)
-    return Tree(sizes=tuple(labels), leaves=zero, shapes=shapes, steps=tuple(steps))
+    return Tree(
+        sizes=tuple(labels), factors=tuple(factors), order=tuple(order), shapes=shapes, steps=tuple(steps)
+    )
 
 
 def _step(

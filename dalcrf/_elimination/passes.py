@@ -1,8 +1,8 @@
 """The passes over a plan: up to log Z or the best score, and back down to marginals or labels.
 
 All take `scores`: the nodes' [nodes, K], and then each group's. NumPy works in float64, and if any input is
-traced the same code emits JAX. A piece's value stands at its first node, and is below `FORBIDDEN / 2` if it
-allows nothing. Its marginals and labels then mean nothing.
+traced the same code emits JAX, but for the pieces that are `rolled`. A piece's value stands at its first
+node, and is below `FORBIDDEN / 2` if it allows nothing. Its marginals and labels then mean nothing.
 """
 
 import contextlib
@@ -14,9 +14,9 @@ import numpy as np
 
 from dalcrf._data.arrays import FORBIDDEN, Namespace, PerClique, Tensor, constant, namespace
 from dalcrf._data.segments import sum_by
+from dalcrf._elimination import rolled
 from dalcrf._elimination.contraction import (
     MEMBERS,
-    AddUp,
     Scope,
     Tree,
     eliminate,
@@ -31,8 +31,8 @@ _AT_ONCE = 1 << 22  # NumPy takes as many members at a time as have so many entr
 _MANY_ENTRIES = 5e7  # A run with fewer needs no progress bar.
 _DELAY = 3  # The seconds after which a bar appears.
 
-Operands = list[tuple[Tensor, Tensor]]
-"""The two operands of each step that eliminates a node. A pass back uses them up."""
+Operands = list[tuple[Tensor, Tensor]] | rolled.Eliminated
+"""The two operands of each step that eliminates a node, which a pass back uses up, or the rolled buckets."""
 
 Tick = Callable[[float], object]
 
@@ -62,7 +62,7 @@ def log_marginals(
     With `maximum`, these are each piece's best score, and how far below it the best with each label lies.
     """
     xp = namespace(plan, scores)
-    way_back = partial(_downward, add_logs=partial(log_total, maximum=maximum))
+    way_back = partial(_downward, in_logarithms=True, maximum=maximum)
     values, leaves = _up_and_back(xp, plan, scores, way_back, passes=2, maximum=maximum)
     flat = _scattered(xp, leaves, sum(tables.size for tables in scores), values.dtype)
     logs = flat[: plan.allowed.size].reshape(plan.allowed.shape)
@@ -122,6 +122,8 @@ def _upward(
     xp: Namespace, tree: Tree, entries: Tensor, tick: Tick, *, maximum: bool
 ) -> tuple[Tensor, Operands]:
     """Take the leaves' [entries, members]. Return each member's value, and what a pass back reads."""
+    if xp is not np and (layout := rolled.lay_out(tree, entries.shape[1])) is not None:
+        return rolled.upward(layout, entries, maximum=maximum)
     shapes = tree.shapes[: tree.leaves]
     leaves = xp.split(entries, np.cumsum([-math.prod(shape) for shape in shapes[:-1]], dtype=int))
     tables = {number: leaf.reshape(shapes[number]) for number, leaf in enumerate(leaves)}
@@ -148,19 +150,31 @@ def _upward(
 
 
 def _downward(
-    xp: Namespace, batch: PieceBatch, operands: Operands, tick: Tick, add_logs: AddUp | None = None
+    xp: Namespace,
+    batch: PieceBatch,
+    operands: Operands,
+    tick: Tick,
+    *,
+    in_logarithms: bool = False,
+    maximum: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the positions of the leaves' entries and their marginals, both [entries, members].
 
-    Given a function that adds up logarithms, the marginals are logarithms.
+    In logarithms, only those of the nodes are sure to be there.
     """
+    if isinstance(operands, rolled.Eliminated):
+        if not in_logarithms:
+            return batch.positions, operands.marginals(len(batch.positions))
+        logs = operands.node_log_marginals(maximum=maximum)
+        return batch.positions[: len(logs)], logs
     tree = batch.tree
     members = batch.nodes.shape[1]
-    certain = 1 if add_logs is None else 0
+    add_logs = partial(log_total, maximum=maximum)
+    certain = 0 if in_logarithms else 1
     tables = {tree.steps[-1].result: xp.full(members, certain, operands[-1][1].dtype)}
     for step in reversed(tree.steps):
         marginal = tables.pop(step.result).reshape(1, *step.shape)
-        if add_logs is not None:
+        if in_logarithms:
             if step.node is not None:
                 joint = xp.add(*operands.pop())
                 marginal = marginal + (joint - add_logs(joint, (0,)))
@@ -185,6 +199,8 @@ def _backtrack(
     ranks = {MEMBERS: np.arange(members, dtype=np.int32)[None]}
     if noise is not None:
         noise = noise[:, batch.nodes].transpose(1, 3, 0, 2)
+    if isinstance(operands, rolled.Eliminated):
+        return batch.nodes, operands.backtrack(noise)
 
     def index(nodes: Scope) -> Tensor:
         flat: Tensor = 0
