@@ -32,7 +32,7 @@ from dalcrf._elimination import passes
 from dalcrf._elimination.engine import scores_of, with_partial_sums
 from dalcrf._elimination.plan import EliminationPlan
 from dalcrf._elimination.ranking import k_best_by_elimination
-from dalcrf._forests.host_chains import k_best_on_chain
+from dalcrf._forests.host_chains import k_best_on_chains
 from dalcrf._forests.labellings import draw_on_forest, k_best
 from dalcrf._forests.schedule import Schedule, ordered_scores
 from dalcrf._kernels.platforms import if_any
@@ -246,7 +246,8 @@ def _k_best_on_forest(backend: Backend, task: Task, scores: Scores, plan: Schedu
     if backend is HOST and is_short_chain(task, count):
         edges = task.groups[0]
         tables = cliques_first(np.where(edges.weight > 0, edges.scores.tables(), 0))
-        return k_best_on_chain(nodes[: task.num_nodes], tables, count)
+        incoming = np.pad(tables, [(1, 0), (0, 0), (0, 0)])
+        return k_best_on_chains(nodes[: task.num_nodes], incoming, np.array([task.num_nodes]), count)[0]
     ranks = backend.xp.arange(count, dtype=np.int32)
     return as_array(backend.call(k_best, plan, nodes, scores.pairs.finite(), ranks))
 

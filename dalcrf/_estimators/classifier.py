@@ -287,10 +287,10 @@ class CRFClassifier(Estimator):
             [['B-LOC'], ['O']]
         """
         tagging = Tagging(self, X, known, allowed)
-        k = as_count(k, "k", 1)
+        rankings = tagging.ranked(as_count(k, "k", 1))
         return [
-            [(self._labels(example, codes), probability) for codes, probability in tagging.ranked(number, k)]
-            for number, example in enumerate(tagging.examples)
+            [(self._labels(example, codes), probability) for codes, probability in ranking]
+            for example, ranking in zip(tagging.examples, rankings, strict=True)
         ]
 
     @called_by("estimator")

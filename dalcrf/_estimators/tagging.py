@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -36,7 +36,7 @@ from dalcrf._estimators.examples import (
 )
 from dalcrf._estimators.features import feature_rows
 from dalcrf._estimators.spans import SpanTags
-from dalcrf._forests.host_chains import ChainSums, best_on_chains, sum_over_chains
+from dalcrf._forests.host_chains import ChainSums, best_on_chains, k_best_on_chains, sum_over_chains
 from dalcrf._images.graphs import GridGraph
 from dalcrf._method.entropies import Exact
 from dalcrf._runtime.driver import Status
@@ -44,6 +44,9 @@ from dalcrf._runtime.threads import checked_jobs, in_threads, thread_count
 
 Span: TypeAlias = tuple[int, int, str, float]
 """A span's start, stop, type and probability."""
+
+Ranking: TypeAlias = list[tuple[np.ndarray, float]]
+"""The codes of an example's best labellings, each with its probability."""
 
 _FEW_NODES = 500  # Examples up to this size are eliminated together. A larger tree repays compiling.
 _WIDE_BITS = 30  # Elimination cannot solve a picture whose shorter side has more labellings than 2 to this.
@@ -88,10 +91,37 @@ class Tagging:
         """List each example's marginals."""
         return self._by_example(self._marginals, np.asarray(self.model.node_weights)[0, :0], jointly=False)
 
-    def ranked(self, number: int, k: int) -> Iterable[tuple[np.ndarray, float]]:
-        """List the codes of an example's best labellings, each with its probability."""
+    def ranked(self, k: int) -> list[Ranking]:
+        """List each example's k best labellings."""
+        sizes = [k * prediction_size(example, self.model.num_labels, True) for example in self.examples]
+        if all(map(is_plain_chain, self.examples)) and 0 < max([0, *sizes]) <= room_for_numbers(on_host=True):
+            return self._in_chunks(partial(self._ranked_chains, k), sizes, on_host=True)
+        return [self._ranked_graph(k, number) for number in range(len(self.examples))]
+
+    def _ranked_chains(self, k: int, chunk: slice) -> list[Ranking]:
+        """Rank the labellings of plain chains, side by side."""
+        rankings = [_ranking_of_nothing() for _ in self.examples[chunk]]
+        numbers = np.flatnonzero(self._lengths(chunk))
+        if not len(numbers):
+            return rankings
+        nodes = self._scores(chunk).nodes
+        lengths = self._lengths(chunk)[numbers]
+        firsts = lengths.cumsum() - lengths
+        table = self._chain_table()
+        codes, totals = k_best_on_chains(
+            nodes, np.broadcast_to(table, (len(nodes), *table.shape)), lengths, k
+        )
+        _require_feasible(chunk, np.isfinite(totals[0]).all())
+        log_partitions = np.add.reduceat(self._chain_sums(chunk, nodes).bounds, firsts)
+        probabilities = np.exp(np.minimum(totals / float(self.model.entropy.strength) - log_partitions, 0))
+        for number, rows, chances in zip(numbers, np.hsplit(codes, firsts[1:]), probabilities.T, strict=True):
+            rankings[number] = [*zip(rows[rows[:, 0] >= 0], chances.tolist(), strict=False)]
+        return rankings
+
+    def _ranked_graph(self, k: int, number: int) -> Ranking:
+        """Rank the labellings of one example, which may be any narrow graph."""
         if not length(self.examples[number]):
-            return [(np.zeros(0, int), 1.0)]
+            return _ranking_of_nothing()
         chunk = slice(number, number + 1)
         scores = self._scores(chunk)
         try:
@@ -106,7 +136,7 @@ class Tagging:
         strength = self.model.entropy.strength
         _, log_partition = scores.marginals(Exact(strength))
         probabilities = np.exp(np.minimum(totals - float(log_partition), 0) / float(strength))
-        return zip(np.asarray(best.labels), probabilities.tolist(), strict=False)
+        return [*zip(np.asarray(best.labels), probabilities.tolist(), strict=False)]
 
     def spans(self) -> Iterator[list[Span]]:
         """Yield each chain's predicted spans."""
@@ -201,8 +231,6 @@ class Tagging:
     def _by_example(self, solve: Callable, empty: np.ndarray, jointly: bool) -> list[np.ndarray]:
         """Solve chunk by chunk, and deal the rows of each answer to its examples.
 
-        The chunks do not depend on the threads, so neither do the answers.
-
         Args:
             empty: The answer for a chunk with no nodes.
             jointly: Whether `solve` needs no marginals.
@@ -218,6 +246,10 @@ class Tagging:
         # NumPy solves chains with no table for each edge.
         on_host = are_chains(self.examples) and (jointly or is_likelihood(self.model.entropy))
         sizes = [prediction_size(example, self.model.num_labels, not on_host) for example in self.examples]
+        return self._in_chunks(answers, sizes, on_host=on_host)
+
+    def _in_chunks(self, answers: Callable[[slice], list], sizes: list[int], *, on_host: bool) -> list:
+        """Join the answers for all chunks. Those do not depend on the threads, so neither do the answers."""
         slices = chunks(sizes, on_host=on_host)
         largest = max([1, *(sum(sizes[chunk]) for chunk in slices)])
         threads = min(len(slices), thread_count(self.n_jobs), room_for_numbers(on_host=on_host) / largest)
@@ -320,6 +352,10 @@ class Tagging:
             raise ValueError(f"The examples have {given} node features, but training had {width}.")
         refuse_non_finite(graph, graph.node_mask, graphs, first)
         return self.crf._model_scores(graph)
+
+
+def _ranking_of_nothing() -> Ranking:
+    return [(np.zeros(0, int), 1.0)]
 
 
 def _only(allowed: np.ndarray, scores: Any) -> np.ndarray:

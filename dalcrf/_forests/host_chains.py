@@ -237,22 +237,45 @@ def _viterbi_side_by_side(totals: np.ndarray, table: np.ndarray, lengths: np.nda
     return labels
 
 
-def k_best_on_chain(scores: np.ndarray, tables: np.ndarray, count: int) -> np.ndarray:
-    """Return the `count` best labellings of one chain, best first, and rows of -1 past the last.
+def k_best_on_chains(
+    scores: np.ndarray, tables: np.ndarray, lengths: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `count` best labellings of chains that lie end to end, best first.
 
     Args:
         scores: [nodes, K]. Here and in the tables, -inf forbids.
-        tables: [nodes - 1, K, K]. Rows are the earlier label.
+        tables: [nodes, K, K], of the edge that ends at each node. Rows are the earlier label.
+        lengths: The number of nodes in each chain, which is at least 1.
+
+    Returns:
+        The labels [count, nodes], and their scores [count, chains]. Past the last those are -1 and -inf.
     """
     labels = scores.shape[1]
-    # For each label of the latest node, the totals of the best paths that end in it.
-    totals = np.where(np.arange(count)[:, None] == 0, scores[0].astype(np.float64), -np.inf)
+    width = labels * count  # A path is named by its last label · count + its place among those that end so.
+    longest_first = np.argsort(-lengths, stable=True)
+    firsts = (np.cumsum(lengths) - lengths)[longest_first]
+    going_on = len(lengths) - np.bincount(lengths).cumsum()[1:-1]
+    steps = [firsts[:chains] + position for position, chains in enumerate(going_on, 1)]
+    row_starts = width * np.arange(len(lengths) * labels).reshape(-1, labels, 1)
+
+    # For each chain and each label of its latest node, the costs of the best paths that end there.
+    costs = np.full((len(lengths), labels, count), np.inf)
+    costs[..., 0] = -scores[firsts]
     sources = []
-    for row, table in zip(scores[1:], tables, strict=True):
-        extended = (totals[..., None] + table).reshape(-1, labels)
-        sources.append(np.argpartition(-extended, count - 1, 0)[:count])
-        totals = np.take_along_axis(extended, sources[-1], 0) + row
-    paths = [np.argsort(-totals, axis=None, kind="stable")[:count]]
-    for source in reversed(sources):
-        paths.append(source.take(paths[-1]))
-    return np.where(totals.take(paths[0]) > FORBIDDEN / 2, np.array(paths[::-1], np.int32) % labels, -1).T
+    for nodes in steps:
+        chains = len(nodes)
+        extended = np.subtract(costs[:chains, None], tables[nodes].mT[..., None], order="C")
+        source = extended.reshape(chains, labels, width).argpartition(count - 1)[..., :count].copy()
+        costs[:chains] = extended.take(row_starts[:chains] + source) - scores.take(nodes, 0)[..., None]
+        sources.append(source)
+
+    chain_starts = width * np.arange(len(lengths))
+    paths = costs.reshape(-1, width).argsort(stable=True)[:, :count].T
+    totals = -costs.take(chain_starts + paths)[:, longest_first.argsort()]
+    named = np.zeros((count, len(scores)), np.int32)
+    for nodes, source in zip(reversed(steps), reversed(sources), strict=True):
+        named[:, nodes] = later = paths[:, : len(nodes)]
+        later[:] = source.take(chain_starts[: len(nodes)] + later)
+    named[:, firsts] = paths
+    exists = totals > FORBIDDEN / 2
+    return np.where(exists.repeat(lengths, 1), named // count, -1), np.where(exists, totals, -np.inf)
