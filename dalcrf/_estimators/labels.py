@@ -46,7 +46,7 @@ def index_labels(arrays: list[np.ndarray]) -> IndexedLabels:
     seen: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
     places = []
     for number, labels in enumerate(arrays):
-        entries, inverse = (labels, ...) if labels.dtype == object else np.unique(labels, return_inverse=True)
+        entries, inverse = (labels, ...) if labels.dtype == object else _distinct(labels)
         try:
             indices = [*map(seen.__getitem__, entries.ravel().tolist())]
         except TypeError:
@@ -56,6 +56,15 @@ def index_labels(arrays: list[np.ndarray]) -> IndexedLabels:
         places.append(np.array(indices, np.int32)[inverse].reshape(labels.shape))
     dtypes = {labels.dtype for labels in arrays if labels.size}
     return IndexedLabels([*map(plain, seen)], places, dtypes.pop() if len(dtypes) == 1 else np.dtype(object))
+
+
+def _distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the different labels in order, and each label's place. Counting is far quicker than sorting."""
+    if labels.dtype.kind in "iu" and labels.size and labels.min() >= NO_LABEL and labels.max() < labels.size:
+        shifted = labels.astype(np.intp).ravel() - NO_LABEL
+        present = np.bincount(shifted) > 0
+        return np.flatnonzero(present) + NO_LABEL, (present.cumsum() - 1).take(shifted)
+    return np.unique(labels, return_inverse=True)
 
 
 def positions(names: Iterable[Any]) -> dict[Any, int]:
