@@ -12,7 +12,7 @@ import scipy.sparse
 
 from dalcrf._data.arrays import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._data.memory import memory_limit
-from dalcrf._decoding.integer_program import branch_and_cut
+from dalcrf._decoding.integer_program import branch_and_cut, meet_counts
 from dalcrf._decoding.persistency import forbidden_score, possible_labels
 from dalcrf._elimination.engine import is_small, scores_of
 from dalcrf._elimination.passes import draw
@@ -24,6 +24,7 @@ from dalcrf._runtime.engine import HOST
 _ENTRIES_PER_SECOND = 2.5e8  # This turns the user's time limit into a budget for elimination.
 _QUICK, _QUICK_PER_SCORE = 7.5e6, 125  # The work that messages take: at least, and for each pair's score.
 _MOST_ENTRIES = 4e6  # In a component with more, setting up a search would use up its time.
+_MANY_ENTRIES = 2e4  # With more in its tables, branching may find no labelling that meets the counts.
 _BYTES_PER_ENTRY = 400
 _LEAST_SHARE = 0.1  # A component that still breaks a constraint gets this share of the time limit.
 _STEP, _STEP_PER_NODE = 7.5e6, 25_000  # The budget for solving one neighbourhood.
@@ -99,7 +100,8 @@ def search(best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, seed: See
         nodes = np.flatnonzero(inside)
         subtask = task.part(inside)
         labels = best.labels[nodes]
-        if subtask.score(labels) == -np.inf:
+        is_broken = subtask.score(labels) == -np.inf
+        if is_broken:
             share = max(share, _LEAST_SHARE * seconds)
         if share <= 0:
             continue
@@ -107,6 +109,8 @@ def search(best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, seed: See
         try:
             if subtask.counts is None:
                 labels = improve(subtask, labels, seed, begun + share / 2)
+            elif is_broken and subtask.num_entries - subtask.node_scores.size > _MANY_ENTRIES:
+                labels = meet_counts(subtask, labels, share / 2)
             labels, bound, solved = branch_and_cut(subtask, labels, begun + share)
         except MemoryError:  # The labelling that was found so far stays.
             bound = 0.0

@@ -185,3 +185,15 @@ def test_without_a_search_there_is_no_callback():
         "cpu",
         "cuda",
     )
+
+
+def test_a_picture_too_large_to_branch_on_still_meets_its_counts():
+    height, width, labels = 40, 60, 9
+    rng = np.random.default_rng(0)
+    nodes = rng.normal(size=(height * width, labels)) + 2 * (np.arange(labels) == 0)
+    scores = nodes, 0.8 * np.eye(labels), dalcrf.grid_edges(height, width)
+    rows = np.arange(height * width).reshape(height, width)
+    best = dalcrf.decode(*scores, factors=[Count(rows, 0, upper=2)], time_limit=4)
+    without_the_label = dalcrf.decode(*scores, allowed=np.tile(np.arange(labels) > 0, (len(nodes), 1)))
+    assert (np.asarray(best.labels)[rows] == 0).sum(1).max() <= 2
+    assert 0.8 * without_the_label.score < best.score <= best.bound
