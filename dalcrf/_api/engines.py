@@ -50,6 +50,7 @@ from dalcrf._runtime.placement import Learner, Placement
 _FEW_EXAMPLES = 32
 _LONG_EXAMPLE = 200
 _FEW_WEIGHTS = 1e6
+_FEW_NUMBERS = 160_000  # On chains with fewer node scores and weights, SDCA's steps are mostly overhead.
 _LARGE_FEATURE = 30.0  # A dense feature whose root mean square is above this slows SDCA.
 
 _FEW_TO_COMPILE = 1 << 24  # On chains with fewer entries in all, NumPy ends before any compiling would.
@@ -99,7 +100,8 @@ def choose_learner(
             return LBFGSLearner(engine, tolerance, allowed)
         return SDCALearner(solver, engine)
     numpy_can_sum = on_one_host and in_chains and are_alike(task.groups[0])
-    if allowed is not None or (on_one_host and _suits_lbfgs(task, numpy_can_sum)):
+    few_chains = numpy_can_sum and solver.blocks is None and _has_few_numbers(task)
+    if allowed is not None or few_chains or (on_one_host and _suits_lbfgs(task, numpy_can_sum)):
         whole_tables = CliqueEngine(BlockIDAL(solver), may_use_slots=False)
         return LBFGSLearner(None if numpy_can_sum else _engine(HOST, task, whole_tables), tolerance, allowed)
     if not whole_graph:
@@ -138,6 +140,10 @@ def _clique_engine(task: Task, solver: IDAL | UserSolver, slots: Any) -> CliqueE
     if slots is not None:
         steps = given_store(steps, task.entropy, as_count(slots, "slots", 4), task.num_labels)
     return CliqueEngine(steps, may_use_slots=slots is None and task.is_pairwise)
+
+
+def _has_few_numbers(task: Task) -> bool:
+    return task.num_nodes * task.num_labels + task.num_weights <= _FEW_NUMBERS
 
 
 def _suits_lbfgs(task: Task, on_chains: bool) -> bool:

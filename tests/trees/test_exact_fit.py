@@ -19,6 +19,12 @@ def fit(graph, labels, **options):
     return dalcrf.fit(graph, labels, **({"entropy": EXACT, "num_labels": 3} | options))
 
 
+@pytest.fixture(params=[dalcrf.IDAL(), dalcrf.IDAL(blocks=3)], ids=["L-BFGS", "SDCA"])
+def solver(request):
+    """Small chains are learned by L-BFGS, unless the solver asks for blocks."""
+    return request.param
+
+
 def problem(seed, kind):
     """Six examples with types, ties, weights, a masked node, offsets with -inf, and a margin."""
     rng, graphs, weight = np.random.default_rng(seed), [], []
@@ -70,22 +76,28 @@ def check(result, optimum, weights):
     assert_allclose(result.model.edge_weights, weights[1], atol=3e-3)
 
 
-@pytest.mark.parametrize("kind", ["chains", "typed chains", "trees", "loops"])
-def test_fit_reaches_the_optimum_and_every_certificate_brackets_it(kind, float64):
+@pytest.mark.parametrize(
+    ("kind", "blocks"),
+    [("chains", None), ("chains", 3), ("typed chains", None), ("trees", None), ("loops", None)],
+)
+def test_fit_reaches_the_optimum_and_every_certificate_brackets_it(kind, blocks, float64):
     for seed in range(1 if kind == "loops" else 3):
         graph, labels, options = problem(seed, kind)
-        check(fit(graph, labels, tolerance=1e-7, **options), *forests.learn(graph, labels, **options))
+        result = fit(graph, labels, tolerance=1e-7, solver=dalcrf.IDAL(blocks=blocks), **options)
+        check(result, *forests.learn(graph, labels, **options))
 
 
 @pytest.mark.parametrize("kind", ["chains", "trees"])
 @pytest.mark.parametrize("scale", [1.0, 40.0, 1e4])
 @pytest.mark.filterwarnings("ignore::dalcrf.ConvergenceWarning")
-def test_the_primal_is_the_likelihood_by_enumeration_at_any_weights(kind, scale):
+def test_the_primal_is_the_likelihood_by_enumeration_at_any_weights(kind, scale, solver):
     rng = np.random.default_rng(1)
     edges = dalcrf.chain_edges(7) if kind == "chains" else forests.random_forest(rng, 7, 7)
     graph, labels = dalcrf.Graph(rng.normal(size=(7, 2)), edges), rng.integers(3, size=7)
     weights = [(scale * rng.normal(size=shape)).astype("f4") for shape in [(1, 2, 3), (1, 1, 3, 3)]]
-    result = fit(graph, labels, init=dalcrf.Model(*weights), regularization=1 / scale, max_epochs=0)
+    result = fit(
+        graph, labels, init=dalcrf.Model(*weights), regularization=1 / scale, max_epochs=0, solver=solver
+    )
     scores = graph.node_features @ weights[0][0], weights[1][0, 0], edges, np.ones(7, bool)
     value = (
         forests.exact(*scores)[0]
@@ -96,13 +108,18 @@ def test_the_primal_is_the_likelihood_by_enumeration_at_any_weights(kind, scale)
     assert result.dual <= fit(graph, labels, regularization=1 / scale).primal
 
 
-def test_a_fit_on_chains_compiles_nothing_and_float32_reaches_a_millionth(caplog):
+def test_a_fit_on_chains_compiles_nothing_and_float32_reaches_a_millionth(caplog, solver):
     with jax.log_compiles():
-        result = fit(*sentences(0), tolerance=1e-6)
+        result = fit(*sentences(0), tolerance=1e-6, solver=solver)
     assert result.converged and "Compiling" not in caplog.text
     with jax.enable_x64(True):
         graph, labels = sentences(0)
-        best = fit(graph.replace(node_features=graph.node_features.astype(float)), labels, tolerance=1e-12)
+        best = fit(
+            graph.replace(node_features=graph.node_features.astype(float)),
+            labels,
+            tolerance=1e-12,
+            solver=solver,
+        )
     assert best.converged and float(result.dual) <= float(best.dual) <= float(best.primal) <= float(
         result.primal
     )
@@ -127,12 +144,12 @@ def test_a_solver_that_starts_out_wandering_recovers(monkeypatch):
     assert fit(dalcrf.chain(30 * np.eye(3)[labels] + 20 * rng.normal(size=(400, 3))), labels).converged
 
 
-def test_sparse_rows_fit_like_their_dense_columns():
+def test_sparse_rows_fit_like_their_dense_columns(solver):
     graph, labels = sentences(3)
     rows = np.where(np.abs(graph.node_features) > 0.7, graph.node_features, 0)
     types = {"node_types": np.arange(len(rows)) % 2}
     dense, sparse = (
-        fit(dalcrf.Graph(own, graph.edges, **types), labels, tolerance=1e-6)
+        fit(dalcrf.Graph(own, graph.edges, **types), labels, tolerance=1e-6, solver=solver)
         for own in (rows, scipy.sparse.csr_array(rows))
     )
     assert_allclose(sparse.primal, dense.primal, rtol=1e-5)
@@ -153,15 +170,15 @@ def test_empty_one_node_and_unlabelled_examples(nodes, labels):
     assert bool(result.model.node_weights.any()) == (nodes == 1)
 
 
-def test_a_fit_resumes_from_a_result_a_checkpoint_a_saved_model_and_another_entropy(tmp_path):
+def test_a_fit_resumes_from_a_result_a_checkpoint_a_saved_model_and_another_entropy(tmp_path, solver):
     graph, labels = sentences(5)
     # Only the weights are kept, and the gap that they prove alone can be wider.
-    first = fit(graph, labels, tolerance=1e-5, checkpoint=tmp_path / "state")
+    first = fit(graph, labels, tolerance=1e-5, checkpoint=tmp_path / "state", solver=solver)
     dalcrf.save(first.model, tmp_path / "model.npz")
     model = dalcrf.load(tmp_path / "model.npz")
     assert isinstance(model.entropy, dalcrf.TreeReweighted) and first.epochs > 0
     for start in ({"init": first}, {"init": model}, {"checkpoint": tmp_path / "state"}):
-        again = fit(graph, labels, **start)
+        again = fit(graph, labels, solver=solver, **start)
         assert again.converged and again.epochs == 0
         assert_allclose(again.primal, first.primal, rtol=1e-5)
     other = fit(graph, labels, entropy=dalcrf.Gini(1.0), init=first)
@@ -260,10 +277,10 @@ def test_a_fit_in_which_no_node_has_a_choice_converges(entropy):
         assert result.converged and result.dual <= 0 <= result.primal and result.gap <= 1e-3
 
 
-def test_one_long_sentence_among_short_ones_stays_in_numpy(monkeypatch):
+def test_one_long_sentence_among_short_ones_stays_in_numpy(monkeypatch, solver):
     monkeypatch.setattr("dalcrf._runtime.placement.Placement.advance", None)
     graph = dalcrf.batch(dalcrf.chain(np.ones((length, 1))) for length in [20] * 300 + [400])
-    assert fit(graph, np.arange(graph.num_nodes) % 3, tolerance=0.1).converged
+    assert fit(graph, np.arange(graph.num_nodes) % 3, tolerance=0.1, solver=solver).converged
 
 
 def test_bounds_on_loops_hold_after_a_start_whose_scores_are_in_the_thousands():
