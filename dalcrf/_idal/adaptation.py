@@ -29,6 +29,8 @@ _SETTLING = 100  # After so many epochs, that share has halved.
 _PROXIMAL = 0.007  # The least first σ, in units of 1 over the entropy's curvature.
 _PROXIMAL_OVER_BLOCKS = 0.09  # With few blocks, the first σ is this over their number instead.
 _LAG = 0.075  # σ holds while the weights' lag is below this share of the rest of the inner gap.
+_GROWN = 1.2  # A gap that grows by this factor in one chunk
+_RAISE = 4.0  # raises σ by this one, up to where it starts by default.
 
 _FIRST_LASTING = 0.15  # The share of a drift that is expected to last, with no trend to go by.
 _MOST_LASTING = 0.9  # The largest share that is ever expected to last.
@@ -154,18 +156,27 @@ def first_proximal(problem: Problem, cliques: Cliques) -> Scalar:
     return jnp.maximum(_PROXIMAL, _PROXIMAL_OVER_BLOCKS / cliques.blocks) * divide(weight, weighted, 1)
 
 
-def next_proximal(problem: Problem, audit: Audit, errors: Weights, proximal: Weights) -> Weights:
-    """Lower σ while the weights lag the steps' `errors` by too much."""
+def next_proximal(
+    problem: Problem, audit: Audit, errors: Weights, proximal: Weights, last_gap: Scalar
+) -> Weights:
+    """Lower σ while the weights lag the steps' `errors` by too much, and raise it if the gap has grown.
+
+    Under too low a σ the weights outrun the multipliers, and circle the optimum for ever.
+    """
     regulariser = problem.regulariser
     rest = audit.certificate.inner_gap - regulariser.gap(audit.weights, audit.errors)
     rest = rest.clip(0) + 1e-5 * abs(audit.certificate.primal)
+    has_grown = audit.certificate.gap > _GROWN * last_gap
 
-    def lowered(imbalance: Tensor, proximal: Scalar, gram: Tensor) -> Scalar:
+    def reviewed(cliques: Cliques, imbalance: Tensor, proximal: Scalar, gram: Tensor) -> Scalar:
         # Along a huge feature that lag is the noise of single steps, which a lower σ would not cure.
         lag = (imbalance**2 / 2 / (regulariser.strength + 1e-4 * proximal * gram)).sum()
-        return proximal * jnp.clip(divide(_LAG * rest, lag, 1) ** 0.25, 0.5, 1)
+        lowered = proximal * jnp.clip(divide(_LAG * rest, lag, 1) ** 0.25, 0.5, 1)
+        raised = first_proximal(problem, cliques).clip(proximal, _RAISE * proximal)
+        return jnp.where(has_grown, raised, lowered)
 
-    return tuple(map(lowered, regulariser.imbalance(audit.weights, errors), proximal, problem.gram))
+    imbalance = regulariser.imbalance(audit.weights, errors)
+    return tuple(map(reviewed, problem.cliques, imbalance, proximal, problem.gram))
 
 
 class Drift(NamedTuple):

@@ -86,6 +86,7 @@ class _EpochMemory(NamedTuple):
         errors: Ψ(μ - y) plus the forecast of its `drift`, as a running sum.
         curvature: The curvature that a block's steps meet through the weights that they share.
         proximal: σ.
+        gap: The gap at the last review of σ.
         age: The epochs since this solve began.
         least_penalty_weight: The lowest 1/ρ of each clique in each group.
         groups: What the cliques of each group keep.
@@ -95,6 +96,7 @@ class _EpochMemory(NamedTuple):
     errors: Weights
     curvature: Weights
     proximal: Weights
+    gap: Scalar
     age: Scalar
     least_penalty_weight: tuple[Tensor, ...]
     groups: tuple[_EdgeMemory, ...]
@@ -111,7 +113,7 @@ class IDAL(Pytree):
     Attributes:
         penalty: The largest ρ. Each edge lowers its own while it is slow to agree with its nodes.
         proximal: The first σ, the weight of the proximal term on w.
-        blocks: How many blocks to cut the nodes, and the edges, into.
+        blocks: How many blocks to cut the nodes and the edges into, or else the whole examples.
     """
 
     penalty: Scalar | float | None = None
@@ -147,6 +149,7 @@ class BlockIDAL(CliqueSolver):
                 for weights, sigma, cliques in zip(state.weights, proximal, problem.cliques, strict=True)
             ),
             proximal=proximal,
+            gap=zero + jnp.inf,
             age=zero,
             least_penalty_weight=least,
             groups=tuple(
@@ -197,14 +200,17 @@ class BlockIDAL(CliqueSolver):
     def review(self, problem: Problem, state: State, audit: Audit, steps: Count) -> State:
         memory = state.memory
         if problem.has_weights:
-            lowered = next_proximal(problem, audit, memory.drift.added(audit.errors), memory.proximal)
+            errors = memory.drift.added(audit.errors)
+            reviewed = next_proximal(problem, audit, errors, memory.proximal, memory.gap)
             due = (steps > 0) & (steps % CHUNK == 0)  # So that the path does not depend on the tolerance.
-            proximal, drift = jax.tree.map(
+            proximal, drift, gap = jax.tree.map(
                 partial(jnp.where, due),
-                (lowered, memory.drift.updated(audit)),
-                (memory.proximal, memory.drift),
+                (reviewed, memory.drift.updated(audit), audit.certificate.gap),
+                (memory.proximal, memory.drift, memory.gap),
             )
-            memory = memory._replace(errors=drift.added(audit.errors), proximal=proximal, drift=drift)
+            memory = memory._replace(
+                errors=drift.added(audit.errors), proximal=proximal, drift=drift, gap=gap
+            )
         return state.replace(weights=audit.weights, memory=memory)
 
 

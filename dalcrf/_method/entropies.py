@@ -15,6 +15,7 @@ from dalcrf._kernels.tables import edge_marginals, largest, scaled, spread, tota
 from dalcrf._method.entropy import Entropy, Move, centre
 
 _TINY = 1e-30
+_SMOOTHING = 0.03  # The share of its mass that a first table of Shannon's spreads over all entries.
 
 
 @public()
@@ -120,8 +121,9 @@ class Shannon(Entropy):
         return self.strength * self._share(degrees)
 
     def _start(self, truth: Array, allowed: Array) -> Array:
+        # No entry may start at 0. From uniform tables, rare labels would first throw the weights far off.
         uniform = allowed.astype(truth.dtype)
-        return uniform / total(uniform)
+        return (1 - _SMOOTHING) * truth + _SMOOTHING * uniform / total(uniform)
 
     def _prox(self, tables: Array, scores: Array, curvature: Array, degrees: Array) -> Move:
         whole = curvature + self._temperature(degrees)

@@ -15,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 import dalcrf
 from dalcrf import MultiLabelCRF
+from experiments.accuracy.sparse_labels import documents
 
 X = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1], [2, 1], [2, -1], [-2, 1], [-1, -2]], float)
 Y = np.c_[X > 0, X[:, 0] < 0].astype(int)
@@ -143,3 +144,9 @@ def test_errors_name_the_cause(crf, call, message):
 def test_the_certificate_can_be_plotted(crf):
     (gap, _) = dalcrf.plot.convergence(crf.certificate_).axes[0].lines
     assert gap.get_ydata()[-1] == pytest.approx(crf.certificate_.gap / crf.certificate_.primal)
+
+
+def test_many_rare_labels_take_few_epochs_at_any_strength():
+    X, y, *_ = documents(20, 500, 10, related=True)
+    for strength, most_epochs in (1.0, 60), (0.01, 200):
+        assert MultiLabelCRF(regularization=strength, max_epochs=most_epochs).fit(X, y).certificate_.converged
