@@ -59,7 +59,7 @@ def fit(
     is summed, and features are used as given, with no intercept and no scaling. It works under `jit`, `vmap`
     and `grad`: the model, `primal` and `dual` have the derivatives of the exact optimum.
 
-    The default entropy, `Gini`, is to the CRF what sparsemax is to softmax: its marginals have exact zeros.
+    The default entropy, `Gini`, is the quickest, and its marginals have exact zeros.
     `Exact()` learns the CRF itself, by maximum likelihood, as does `TreeReweighted()` on chains and trees.
     `Exact` plans from the edges and the factors' nodes, so in a trace those must be concrete.
 

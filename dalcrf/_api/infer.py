@@ -95,10 +95,10 @@ def infer(
     init: Inference | None = None,
     slots: int | None = None,
 ) -> Inference:
-    """Compute marginals: the structured counterpart of sparsemax, or with another entropy of softmax.
+    """Compute the marginals of the nodes, edges and factors.
 
-    The default entropy, `Gini`, is to the CRF what sparsemax is to softmax, and gives exact zeros. For the
-    CRF's own marginals pass `Exact()`, or on chains and trees `TreeReweighted()`, which is the same there.
+    The default entropy, `Gini`, gives exact zeros. For the CRF's own marginals pass `Exact()`, or on chains
+    and trees `TreeReweighted()`, which is the same there.
     On a graph that is too wide for `Exact`, those of `Bethe()` are mostly the nearest.
 
     It works under `jit` and `vmap`. The tables and the value have implicit derivatives in the scores and in
@@ -155,8 +155,7 @@ def loss(
     """Return `infer`'s value less the true labels' score: the structured counterpart of cross-entropy.
 
     It is summed over the graph, is never negative, has the gradient μ - y in the scores, and has a Hessian.
-    Under the default, `Gini`, it is to the CRF's log loss what the sparsemax loss is to cross-entropy. For
-    the log loss itself pass `Exact()`, or on chains and trees `TreeReweighted()`.
+    For the CRF's log loss pass `Exact()`, or on chains and trees `TreeReweighted()`.
 
     Args:
         labels: [nodes] integers. A negative label masks the node. Labels that are forbidden cost +inf.
