@@ -1,4 +1,4 @@
-"""`Exact` in a trace, on graphs with so many nodes that it scans over them. The host's float64 is the oracle."""
+"""`Exact` in a trace, on graphs so long that it scans over them. The host, in float64, is the oracle."""
 
 import jax
 import numpy as np
