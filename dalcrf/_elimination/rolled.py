@@ -193,7 +193,7 @@ class Eliminated(NamedTuple):
         return jax.linear_transpose(spread, like)(buckets)[0]
 
     def _downward(self, maximum: bool) -> Tensor:
-        """Return the log marginal of each bucket."""
+        """Return the log marginal of each bucket. A parent stays in its register until its last child."""
         *_, width, members = self.conditionals.shape
 
         def distribute(registers: Tensor, step: tuple[Buckets, Tensor]) -> tuple[Tensor, Tensor]:
@@ -240,15 +240,12 @@ def upward(layout: Layout, entries: Tensor, *, maximum: bool) -> tuple[Tensor, E
         conditionals, message = _normalised(scores + registers[bucket.register], maximum)
         peak = constant(message).max(0)  # float32 could not hold the differences beside a growing total.
         registers = registers.at[bucket.register].set(0)
-        return registers.at[bucket.parent_register].add((message - peak)[bucket.readers]), (
-            conditionals,
-            peak,
-        )
+        registers = registers.at[bucket.parent_register].add((message - peak)[bucket.readers])
+        return registers, (conditionals, peak)
 
     empty = layout.registers(entries.shape[1], 0, entries.dtype)
-    registers, (conditionals, peaks) = lax.scan(
-        eliminate, empty, (layout.buckets, layout.has_label, layout.by_bucket(entries))
-    )
+    steps = layout.buckets, layout.has_label, layout.by_bucket(entries)
+    registers, (conditionals, peaks) = lax.scan(eliminate, empty, steps)
     return jnp.maximum(registers[0, 0, 0] + peaks.sum(0), FORBIDDEN), Eliminated(layout, conditionals)
 
 
