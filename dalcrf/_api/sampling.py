@@ -224,8 +224,8 @@ def _gibbs(
 
 
 def _noise(backend: Backend, task: Task, seed: Seed, count: int, nodes: int | None = None) -> Tensor:
-    """Return Gumbel noise [samples, nodes, K]. By default both counts are rounded up, to share programs."""
-    samples = np.arange(bucket(count) if backend.bucketed else count, dtype=np.int32)
+    """Return Gumbel noise [samples, nodes, K]. Counts above 1 are rounded up, to share programs."""
+    samples = np.arange(bucket(count) if backend.bucketed and count > 1 else count, dtype=np.int32)
     like = np.zeros((nodes or bucket(task.num_nodes), task.num_labels), task.dtype)
     return as_array(backend.call(gumbel_noise, seed, samples, like))
 
