@@ -1,4 +1,4 @@
-"""The matrix's inputs, each in two sizes. They are synthetic, and no setting of dalcrf was chosen on them."""
+"""The matrix's inputs, each in two sizes. They are synthetic, and no other benchmark has them."""
 
 from functools import cache
 from typing import NamedTuple
