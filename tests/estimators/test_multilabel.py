@@ -146,7 +146,7 @@ def test_the_certificate_can_be_plotted(crf):
     assert gap.get_ydata()[-1] == pytest.approx(crf.certificate_.gap / crf.certificate_.primal)
 
 
-def test_many_rare_labels_take_few_epochs_at_any_strength():
+def test_many_rare_labels_take_few_epochs_at_any_strength(optimised):
     X, y, *_ = documents(20, 500, 10, related=True)
     for strength, most_epochs in (1.0, 60), (0.01, 200):
         assert MultiLabelCRF(regularization=strength, max_epochs=most_epochs).fit(X, y).certificate_.converged
