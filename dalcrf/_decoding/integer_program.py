@@ -168,7 +168,7 @@ def _add_counts(program: Program, variable: np.ndarray, counts: Counts) -> None:
     rows, weights, columns = (array[columns >= 0] for array in (counts.rows, weights, columns))
     large = np.bincount(rows, abs(weights) > _BASE, len(lower)) > 0
     numbers = np.zeros(len(lower), int)
-    numbers[~large] = program.add_rows((~large).sum(), lower=lower[~large], upper=upper[~large])
+    numbers[~large] = program.add_rows(int((~large).sum()), lower=lower[~large], upper=upper[~large])
     small = ~large[rows]
     program.add_entries(numbers[rows[small]], columns[small], weights[small])
     starts = np.searchsorted(rows, np.arange(len(lower) + 1))

@@ -96,7 +96,7 @@ def read_factors(
         axes = np.argsort(table.shape, kind="stable")
         shape = tuple(sorted(table.shape))
         scopes[shape].append(np.take(scope, axes))
-        tables[shape].append(table.transpose(axes))
+        tables[shape].append(table.transpose(axes.tolist()))
     # The constructor would round the scores to JAX's float type.
     return node_scores, [
         Table._assemble(nodes=np.array(scopes[shape], np.int32), scores=np.stack(tables[shape]))
