@@ -155,7 +155,7 @@ def _add_conflicts(program: Program, variable: np.ndarray, scopes: np.ndarray, b
     entries = entries[possible]
     columns = columns[possible]
     opens_row = np.diff(entries[:, :-1], axis=0, prepend=-1).any(1)
-    rows = program.add_rows(opens_row.sum(), lower=-np.inf, upper=scopes.shape[1] - 1)
+    rows = program.add_rows(int(opens_row.sum()), lower=-np.inf, upper=scopes.shape[1] - 1)
     program.add_entries(rows[np.cumsum(opens_row) - 1], columns[:, -1], 1)
     program.add_entries(rows[:, None], columns[opens_row, :-1], 1)
 
@@ -168,7 +168,7 @@ def _add_counts(program: Program, variable: np.ndarray, counts: Counts) -> None:
     rows, weights, columns = (array[columns >= 0] for array in (counts.rows, weights, columns))
     large = np.bincount(rows, abs(weights) > _BASE, len(lower)) > 0
     numbers = np.zeros(len(lower), int)
-    numbers[~large] = program.add_rows(int((~large).sum()), lower=lower[~large], upper=upper[~large])
+    numbers[~large] = program.add_rows((~large).sum(), lower=lower[~large], upper=upper[~large])
     small = ~large[rows]
     program.add_entries(numbers[rows[small]], columns[small], weights[small])
     starts = np.searchsorted(rows, np.arange(len(lower) + 1))
