@@ -31,6 +31,15 @@ def pytest_unconfigure():
     gc.freeze()  # Python ends with full collections.
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program keeps hundreds of memory maps, and Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data sets, which are not part of the repository."""

@@ -19,6 +19,7 @@ UNTIMED = {
     r"(TreeReweighted|Bethe|Exact)\.(value|conjugate)": "This entropy is no sum over single tables.",
     r".*_with_info": "It is its twin's solve, and returns the tables as `infer` does.",
     r"metrics\.\w+_scorer": "It is `predict` and then its metric.",
+    r"MultiLabelCRF\.decision_function": "It is `predict_proba` less a half.",
     r"ScalarIDAL.*|ops\.Objective.*": "It is the paper's solver, which the benchmark's own rows time.",
     r"datasets\..*|plot\..*": "It makes examples or pictures for the manual.",
 }
