@@ -100,8 +100,7 @@ def choose_learner(
             return LBFGSLearner(engine, tolerance, allowed)
         return SDCALearner(solver, engine)
     numpy_can_sum = on_one_host and in_chains and are_alike(task.groups[0])
-    few_chains = numpy_can_sum and solver.blocks is None and _has_few_numbers(task)
-    if allowed is not None or few_chains or (on_one_host and _suits_lbfgs(task, numpy_can_sum)):
+    if allowed is not None or (on_one_host and _suits_lbfgs(task, solver, numpy_can_sum)):
         whole_tables = CliqueEngine(BlockIDAL(solver), may_use_slots=False)
         return LBFGSLearner(None if numpy_can_sum else _engine(HOST, task, whole_tables), tolerance, allowed)
     if not whole_graph:
@@ -142,12 +141,11 @@ def _clique_engine(task: Task, solver: IDAL | UserSolver, slots: Any) -> CliqueE
     return CliqueEngine(steps, may_use_slots=slots is None and task.is_pairwise)
 
 
-def _has_few_numbers(task: Task) -> bool:
-    return task.num_nodes * task.num_labels + task.num_weights <= _FEW_NUMBERS
-
-
-def _suits_lbfgs(task: Task, on_chains: bool) -> bool:
+def _suits_lbfgs(task: Task, solver: IDAL, on_chains: bool) -> bool:
     """SDCA needs many examples, compiling unless they are chains, and dense features of a moderate size."""
+    numbers = task.num_nodes * task.num_labels + task.num_weights
+    if on_chains and solver.blocks is None and numbers <= _FEW_NUMBERS:
+        return True
     if not isinstance(task.entropy, WholeGraphEntropy | Shannon):
         return False
     dense = (group.features for group in task.cliques if not isinstance(group.features, SparseRows))

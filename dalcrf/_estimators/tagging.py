@@ -101,11 +101,12 @@ class Tagging:
     def _ranked_chains(self, k: int, chunk: slice) -> list[Ranking]:
         """Rank the labellings of plain chains, side by side."""
         rankings = [_ranking_of_nothing() for _ in self.examples[chunk]]
-        numbers = np.flatnonzero(self._lengths(chunk))
+        lengths = self._lengths(chunk)
+        numbers = np.flatnonzero(lengths)
         if not len(numbers):
             return rankings
         nodes = self._scores(chunk).nodes
-        lengths = self._lengths(chunk)[numbers]
+        lengths = lengths[numbers]
         firsts = lengths.cumsum() - lengths
         table = self._chain_table()
         codes, totals = k_best_on_chains(
