@@ -184,7 +184,8 @@ def plan_sampling(task: Task) -> EliminationPlan | None:
 
 def is_short_chain(task: Task, count: int) -> bool:
     """Say whether a task is one chain, of which NumPy lists so many labellings before XLA would compile."""
-    return count * task.num_entries <= _FEW_TO_COMPILE and is_chain(task.edges, task.num_nodes)
+    is_quick = is_small(task) and count * task.num_entries <= _FEW_TO_COMPILE
+    return is_quick and is_chain(task.edges, task.num_nodes)
 
 
 def choose_entropy(

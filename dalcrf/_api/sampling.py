@@ -31,9 +31,8 @@ from dalcrf._data.pytree import Pytree, public
 from dalcrf._elimination import passes
 from dalcrf._elimination.engine import scores_of, with_partial_sums
 from dalcrf._elimination.plan import EliminationPlan
-from dalcrf._elimination.ranking import k_best_by_elimination
 from dalcrf._forests.host_chains import k_best_on_chains
-from dalcrf._forests.labellings import draw_on_forest, k_best
+from dalcrf._forests.labellings import draw_on_forest, k_best, list_best
 from dalcrf._forests.schedule import Schedule, ordered_scores
 from dalcrf._kernels.platforms import if_any
 from dalcrf._messages.conditionals import gibbs
@@ -259,9 +258,8 @@ def _top_k(
     xp = backend.xp
     task = posed.task
     if isinstance(plan, EliminationPlan):
-        padded = k_best_by_elimination(
-            backend, plan, scores_of(backend, with_partial_sums(constant(task))), count
-        )
+        tables = scores_of(backend, with_partial_sums(constant(task)))
+        padded = list_best(backend, *passes.completion(plan, tables), tables[0], count)
     else:
         padded = _k_best_on_forest(backend, task, scores, plan, count)
     labels = padded[:, : task.num_nodes]

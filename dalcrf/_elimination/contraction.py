@@ -208,14 +208,14 @@ def sum_to_operands(step: Step, table: Tensor, add_up: AddUp = _sum) -> list[Ten
     return sums
 
 
-def log_total(table: Tensor, axes: Scope, *, maximum: bool) -> Tensor:
-    """Return log Σ exp over some axes, or the maximum. The axes stay, with length 1."""
+def log_softmax(table: Tensor, axes: Scope) -> tuple[Tensor, Tensor]:
+    """Take log Σ exp over some axes from a table. Return the rest, and that with its axes kept."""
     xp = namespace(table)
     peak = constant(table).max(axes, keepdims=True, initial=FORBIDDEN)
-    if maximum:
-        return peak
-    total = xp.exp(table - peak).sum(axes, keepdims=True)
-    return peak + xp.log(xp.where(total > 0, total, 1))
+    below = table - peak
+    total = xp.exp(below).sum(axes, keepdims=True)
+    log_total = xp.log(xp.where(total > 0, total, 1))
+    return below - log_total, peak + log_total
 
 
 def _softmax(xp: Namespace, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from dalcrf._data.arrays import FORBIDDEN, Mask, Tensor, constant
-from dalcrf._elimination.contraction import Scope, Tree
+from dalcrf._elimination.contraction import Scope, Tree, log_softmax
 
 _FEWEST_STEPS = 200  # Fewer take only seconds to compile when unrolled, and batches then run faster.
 _MOST_ENTRIES = 1 << 24  # In the padded buckets of all members.
@@ -78,6 +78,11 @@ class Layout(NamedTuple):
         members = tables[0].shape[-1]
         whole = jnp.broadcast_to(functools.reduce(jnp.add, tables), (*self.shape, members))
         return whole.reshape(self.shape[0], -1, members)
+
+    def node_entries(self, rows: Tensor) -> Tensor:
+        """Turn [buckets, K, ...] into [entries of the nodes, ...]."""
+        by_node = self.buckets.nodes.argsort()
+        return rows[by_node][self.has_label[by_node]]
 
     def registers(self, members: int, fill: float, dtype: Tensor) -> Tensor:
         """Return room for a bucket in each register."""
@@ -166,33 +171,29 @@ def _depth_first(order: Scope, parents: list[int]) -> tuple[np.ndarray, np.ndarr
 
 
 class Eliminated(NamedTuple):
-    """What the pass up leaves for the passes back.
+    """What the pass up leaves for the passes back. Its methods are those of `unrolled.Eliminated`.
 
     Attributes:
         conditionals: For each bucket, the log probability of each label given the separator. After a pass
             for the maximum, it is what the label loses.
+        like: The shape and type of the factors' entries.
     """
 
-    layout: Layout
+    values: Tensor
     conditionals: Tensor
+    layout: Layout
+    like: jax.ShapeDtypeStruct
 
-    def node_log_marginals(self, *, maximum: bool) -> Tensor:
-        """Return the log marginals of the first entries of the factors, which are the nodes'."""
-        _, logs = _normalised(jnp.moveaxis(self._downward(maximum), 2, 0), maximum)
-        by_node = self.layout.buckets.nodes.argsort()
-        return logs[by_node][self.layout.has_label[by_node]]
-
-    def marginals(self, count: int) -> Tensor:
-        """Return the marginals of all `count` entries of the factors."""
-
+    def marginals(self) -> Tensor:
         def spread(entries: Tensor) -> Tensor:
             return jax.vmap(self.layout.joined)(self.layout.by_bucket(entries))
 
-        buckets = jnp.exp(self._downward(maximum=False))
-        like = jax.ShapeDtypeStruct((count, buckets.shape[-1]), buckets.dtype)
-        return jax.linear_transpose(spread, like)(buckets)[0]
+        return jax.linear_transpose(spread, self.like)(jnp.exp(self._downward()))[0]
 
-    def _downward(self, maximum: bool) -> Tensor:
+    def node_log_marginals(self) -> Tensor:
+        return self.layout.node_entries(log_softmax(self._downward(), (2,))[1][:, :, 0])
+
+    def _downward(self) -> Tensor:
         """Return the log marginal of each bucket. A parent stays in its register until its last child."""
         *_, width, members = self.conditionals.shape
 
@@ -201,43 +202,45 @@ class Eliminated(NamedTuple):
             parent = registers[bucket.parent_register].reshape(-1, members)
             readers = bucket.readers.ravel()
             separator = jnp.maximum(jax.ops.segment_max(constant(parent), readers, width), FORBIDDEN)
-            if not maximum:
-                total = jax.ops.segment_sum(jnp.exp(parent - separator[readers]), readers, width)
-                separator += jnp.log(jnp.where(total > 0, total, 1))
+            total = jax.ops.segment_sum(jnp.exp(parent - separator[readers]), readers, width)
+            separator += jnp.log(jnp.where(total > 0, total, 1))
             return registers.at[bucket.register].set(separator + conditional), separator + conditional
 
         certain = self.layout.registers(members, -np.inf, self.conditionals.dtype).at[0, 0, 0].set(0)
         return lax.scan(distribute, certain, (self.layout.buckets, self.conditionals), reverse=True)[1]
 
-    def backtrack(self, noise: Tensor) -> Tensor:
-        """Choose each node's rank given the later nodes'. Return [nodes, samples, members].
-
-        Args:
-            noise: [nodes, K or more, samples, members], Gumbel's, or None for the best labelling.
-        """
+    def backtrack(self, noise: Tensor) -> tuple[Tensor, list[Tensor]]:
         count, labels, width, members = self.conditionals.shape
         if noise is None:
             noise = jnp.zeros((count, labels, 1, members), self.conditionals.dtype)
 
-        def choose(chosen: Tensor, step: tuple[Buckets, Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        def choose(chosen: Tensor, step: tuple[Buckets, Tensor, Tensor]) -> tuple[Tensor, tuple]:
             bucket, conditional, noise = step
             separator = bucket.readers.ravel()[chosen[bucket.parent_register]]
-            rank = (conditional[:, separator, np.arange(members)] + noise).argmax(0).astype(np.int32)
-            return chosen.at[bucket.register].set(rank * width + separator), rank
+            margins = conditional[:, separator, np.arange(members)]
+            rank = (margins + noise).argmax(0).astype(np.int32)
+            return chosen.at[bucket.register].set(rank * width + separator), (rank, margins)
 
         # Each register holds the entry that was chosen in its bucket.
-        chosen = jnp.zeros((self.layout.buckets.register.max() + 1, *noise.shape[2:]), np.int32)
-        steps = self.layout.buckets, self.conditionals, noise[self.layout.buckets.nodes, :labels]
-        return lax.scan(choose, chosen, steps, reverse=True)[1][self.layout.buckets.nodes.argsort()]
+        buckets = self.layout.buckets
+        chosen = jnp.zeros((buckets.register.max() + 1, *noise.shape[2:]), np.int32)
+        steps = buckets, self.conditionals, noise[buckets.nodes, :labels]
+        _, (ranks, margins) = lax.scan(choose, chosen, steps, reverse=True)
+        return ranks[buckets.nodes.argsort()], [self.layout.node_entries(margins)]
 
 
-def upward(layout: Layout, entries: Tensor, *, maximum: bool) -> tuple[Tensor, Eliminated]:
-    """Take the factors' [entries, members]. Return each member's value, and what a pass back reads."""
+def upward(layout: Layout, entries: Tensor, *, maximum: bool) -> Eliminated:
+    """Eliminate all nodes, given the factors' [entries, members]."""
 
     def eliminate(registers: Tensor, step: tuple) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         bucket, has_label, tables = step
         scores = jnp.where(has_label[:, None, None], layout.joined(tables), -np.inf)
-        conditionals, message = _normalised(scores + registers[bucket.register], maximum)
+        scores += registers[bucket.register]
+        if maximum:
+            message = scores.max(0, initial=FORBIDDEN)
+            conditionals = scores - message
+        else:
+            conditionals, (message,) = log_softmax(scores, (0,))
         peak = constant(message).max(0)  # float32 could not hold the differences beside a growing total.
         registers = registers.at[bucket.register].set(0)
         registers = registers.at[bucket.parent_register].add((message - peak)[bucket.readers])
@@ -246,15 +249,9 @@ def upward(layout: Layout, entries: Tensor, *, maximum: bool) -> tuple[Tensor, E
     empty = layout.registers(entries.shape[1], 0, entries.dtype)
     steps = layout.buckets, layout.has_label, layout.by_bucket(entries)
     registers, (conditionals, peaks) = lax.scan(eliminate, empty, steps)
-    return jnp.maximum(registers[0, 0, 0] + peaks.sum(0), FORBIDDEN), Eliminated(layout, conditionals)
-
-
-def _normalised(scores: Tensor, maximum: bool) -> tuple[Tensor, Tensor]:
-    """Take log Σ exp over the first axis, or the maximum, from the scores. Return the rest, and that."""
-    peak = (scores if maximum else constant(scores)).max(0, initial=FORBIDDEN)
-    below = scores - peak
-    if maximum:
-        return below, peak
-    total = jnp.exp(below).sum(0)
-    log_total = jnp.log(jnp.where(total > 0, total, 1))
-    return below - log_total, peak + log_total
+    return Eliminated(
+        values=jnp.maximum(registers[0, 0, 0] + peaks.sum(0), FORBIDDEN),
+        conditionals=conditionals,
+        layout=layout,
+        like=jax.ShapeDtypeStruct(entries.shape, entries.dtype),
+    )
