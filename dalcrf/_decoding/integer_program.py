@@ -48,7 +48,7 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> SearchResult:
             break
         seconds = seconds / (1 + hopeful)
         last_floor = 0.0 if hopeful else floor
-        answer = _solve(task, floor, seconds, urgent=score == -np.inf)
+        answer = solve_above(task, floor, seconds, urgent=score == -np.inf)
         reached = -np.inf if answer.values is None else float(task.score(answer.values))
         if reached > score:
             labels = answer.values
@@ -67,25 +67,7 @@ def branch_and_cut(task: Task, labels: Labels, deadline: float) -> SearchResult:
     return SearchResult(labels, max(bound, score), score == 0)
 
 
-def meet_counts(task: Task, labels: Labels, seconds: float) -> Labels:
-    """Look for a labelling that meets the counts, near one that does not. It may return the same.
-
-    Each node is scored as if its neighbours kept their labels, so the program has variables for nodes alone.
-    """
-    count = task.num_nodes
-    scores = np.array(task.node_scores, float)
-    for group in task.groups:
-        held = np.minimum(labels[group.nodes], np.subtract(group.table, 1)).T
-        for end, length in enumerate(group.table):
-            for label in range(length):
-                changed = np.where(np.arange(len(held))[:, None] == end, label, held)
-                scores[:, label] += np.bincount(group.nodes[:, end], group.scores.at(changed), count)
-    alone = task.replace(cliques=task.cliques[:1]).with_node_scores(scores)
-    found = _solve(alone, FORBIDDEN / 2, seconds, urgent=True).values
-    return labels if found is None or task.score(found) == -np.inf else found
-
-
-def _solve(task: Task, floor: float, seconds: float, *, urgent: bool) -> HighsSolution:
+def solve_above(task: Task, floor: float, seconds: float, *, urgent: bool) -> HighsSolution:
     """Solve with only the entries that score `floor` or more, and give labels as the answer's `values`.
 
     It is `urgent` while no allowed labelling is known.

@@ -3,6 +3,7 @@
 Each takes a max-normalised task that has its components, and a mask of the nodes of the wanted ones.
 """
 
+import contextlib
 import math
 import time
 from typing import NamedTuple
@@ -12,8 +13,9 @@ import scipy.sparse
 
 from dalcrf._data.arrays import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._data.memory import memory_limit
-from dalcrf._decoding.integer_program import branch_and_cut, meet_counts
+from dalcrf._decoding.integer_program import branch_and_cut
 from dalcrf._decoding.persistency import forbidden_score, possible_labels
+from dalcrf._decoding.repair import meet_counts
 from dalcrf._elimination.engine import is_small, scores_of
 from dalcrf._elimination.passes import draw
 from dalcrf._elimination.pieces import all_pairs
@@ -87,11 +89,16 @@ def eliminate(
 
 
 def search(best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, seed: Seed) -> Incumbent:
-    """Improve and bound the wanted components one by one, the smallest first."""
+    """Improve and bound the wanted components one by one, the smallest first.
+
+    One that is too large for that still gets labels that meet its counts.
+    """
     seconds = float(seconds)
     end = time.monotonic() + seconds
     owners, entries = _smallest_first(task, wanted)
-    owners = owners[entries <= min(_room(), _MOST_ENTRIES)]
+    searchable = entries <= min(_room(), _MOST_ENTRIES)
+    if task.counts is None:
+        owners = owners[searchable]
     for turn, owner in enumerate(owners):
         share = (end - time.monotonic()) / math.sqrt(len(owners) - turn)
         if share <= 0 and not task.forbids and task.counts is None:
@@ -106,15 +113,16 @@ def search(best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, seed: See
         if share <= 0:
             continue
         begun = time.monotonic()
-        try:
-            if subtask.counts is None:
-                labels = improve(subtask, labels, seed, begun + share / 2)
-            elif is_broken and subtask.num_entries - subtask.node_scores.size > _MANY_ENTRIES:
-                labels = meet_counts(subtask, labels, share / 2)
-            labels, bound, solved = branch_and_cut(subtask, labels, begun + share)
-        except MemoryError:  # The labelling that was found so far stays.
-            bound = 0.0
-            solved = False
+        is_large = not searchable[turn] or subtask.num_entries - subtask.node_scores.size > _MANY_ENTRIES
+        bound = 0.0
+        solved = False
+        with contextlib.suppress(MemoryError):  # The labelling that was found so far stays.
+            if subtask.counts is not None and is_broken and is_large:
+                labels = meet_counts(subtask, labels, share / 2 if searchable[turn] else 0)
+            if searchable[turn]:
+                if subtask.counts is None:
+                    labels = improve(subtask, labels, seed, begun + share / 2)
+                labels, bound, solved = branch_and_cut(subtask, labels, begun + share)
         bounds = best.bounds[nodes]
         if bound < bounds.sum(dtype=float):
             bounds = np.where(nodes == nodes[0], bound, 0)

@@ -197,3 +197,25 @@ def test_a_picture_too_large_to_branch_on_still_meets_its_counts():
     without_the_label = dalcrf.decode(*scores, allowed=np.tile(np.arange(labels) > 0, (len(nodes), 1)))
     assert (np.asarray(best.labels)[rows] == 0).sum(1).max() <= 2
     assert 0.8 * without_the_label.score < best.score <= best.bound
+
+
+def test_a_picture_too_large_to_search_meets_counts_that_overlap():
+    side, labels = 60, 25
+    rng = np.random.default_rng(0)
+    nodes = rng.normal(size=(side**2, labels)) + (np.arange(labels) == 0)
+    scores = nodes, dalcrf.pairs.Potts(0.8), dalcrf.grid_edges(side, side)
+    rows = np.arange(side**2).reshape(side, side)
+    costs = rng.random((1, side**2))
+    factors = [
+        Count(rows, 0, lower=5, upper=5),
+        Count(rows.T, 0, upper=6),
+        Count(rows.reshape(1, -1), 1, upper=20.5, weights=costs),
+        Count(rows.reshape(1, -1), 2, lower=400, upper=400),
+    ]
+    best = dalcrf.decode(*scores, factors=factors)
+    picture = np.asarray(best.labels)[rows]
+    assert ((picture == 0).sum(1) == 5).all() and (picture == 0).sum(0).max() <= 6
+    assert costs[0, picture.ravel() == 1].sum() <= 20.5 and (picture == 2).sum() == 400
+    assert (
+        0.9 * dalcrf.decode(*scores, allowed=np.tile(np.arange(labels) > 2, (side**2, 1))).score < best.score
+    )
