@@ -8,6 +8,7 @@ from dalcrf._method.counts import Counts
 from dalcrf._planning.task import Task
 
 _MOST_ROUNDS = 100
+_LAST_RESORT = 1e9  # What a change is charged for harming any row.
 
 
 def meet_counts(task: Task, labels: Labels, seconds: float) -> Labels:
@@ -50,6 +51,12 @@ def _cheapest_changes(counts: Counts, scores: NodeRows, labels: Labels) -> Label
         before, after = (abs(at - at.clip(*bounds)) for at in (sums, sums + steps))
         return urgency[rows] * (after - before)
 
+    def by_change(values: np.ndarray) -> NodeRows:
+        """Sum over the entries that each new label of each node would turn on or off."""
+        sums = np.zeros(scores.shape)
+        np.add.at(sums, (counts.nodes, counts.labels), values.astype(float))
+        return np.where(labels[:, None] == np.arange(sums.shape[1]), 0, sums + sums[nodes, labels, None])
+
     for _ in range(_MOST_ROUNDS):
         broken = counts.broken(labels)
         if not broken.any():
@@ -60,12 +67,11 @@ def _cheapest_changes(counts: Counts, scores: NodeRows, labels: Labels) -> Label
         is_counted = labels[counts.nodes] == counts.labels
         sums = np.bincount(counts.rows, counts.weights * is_counted)[counts.rows]
         steps = np.where(is_counted, -counts.weights, counts.weights)
-        harms = np.zeros(scores.shape)
-        np.add.at(harms, (counts.nodes, counts.labels), harm(counts.rows, sums, steps))
-        mended = -(harms + harms[nodes, labels, None])
-        mended[nodes, labels] = 0
+        harms = harm(counts.rows, sums, steps)
+        mended = -by_change(harms)
         helps = (mended > 0) & (scores > FORBIDDEN / 2)
-        prices = np.where(helps, (scores[nodes, labels, None] - scores) / np.where(helps, mended, 1), np.inf)
+        losses = scores[nodes, labels, None] - scores + _LAST_RESORT * (by_change(harms > 0) > 0)
+        prices = np.where(helps, losses / np.where(helps, mended, 1), np.inf)
         proposals = np.where(helps.any(1), prices.argmin(1), labels)
 
         # A proposal is taken if it would still help after all cheaper ones.

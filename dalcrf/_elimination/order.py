@@ -100,7 +100,7 @@ def _search(links: bytes, sizes: tuple[int, ...], uses: float, budget: float) ->
     effort = best.effort
     if uses * best.entries < effort:
         return best
-    for order in orders:
+    for order in itertools.islice(orders, len(sizes) ** 2):  # A small graph has few to find.
         best = min(best, order)
         effort += order.effort
         cost = uses * best.entries

@@ -1,11 +1,12 @@
 """The passes over a plan: up to log Z or the best score, and back down to marginals or labels.
 
 All take `scores`: the nodes' [nodes, K], and then each group's. NumPy works in float64, and if any input is
-traced the same code emits JAX, but for the pieces that are `rolled`. A piece's value stands at its first
+traced the passes are JAX's. `_upward` chooses among their three forms. A piece's value stands at its first
 node, and is below `FORBIDDEN / 2` if it allows nothing. Its marginals and labels then mean nothing.
 """
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from dalcrf._data.arrays import FORBIDDEN, Labels, Namespace, NodeRows, PerCliqu
 from dalcrf._data.memory import require_memory
 from dalcrf._data.segments import sum_by
 from dalcrf._elimination import rolled, unrolled
+from dalcrf._elimination.contraction import Tree
+from dalcrf._elimination.halves import sum_by_halves
 from dalcrf._elimination.plan import EliminationPlan, PieceBatch
 from dalcrf._elimination.unrolled import Tick
 from dalcrf._runtime.host import is_shown
@@ -27,6 +30,14 @@ Eliminated = rolled.Eliminated | unrolled.Eliminated
 
 Found = list[tuple[PieceBatch, Any]]
 """Each batch, with something that was found in it."""
+
+
+class Purpose(enum.Enum):
+    """What a pass up is for."""
+
+    SUMS = enum.auto()  # log Z and the marginals.
+    CONDITIONALS = enum.auto()  # Each node's log probabilities given the later nodes, however low.
+    MAXIMUM = enum.auto()
 
 
 def log_partition(plan: EliminationPlan, scores: list[Tensor]) -> tuple[PerClique, list[Tensor]]:
@@ -50,7 +61,12 @@ def log_marginals(plan: EliminationPlan, scores: list[Tensor]) -> tuple[PerCliqu
     """Return each piece's log Z, and the logarithms of the nodes' marginals, which never underflow."""
     xp = namespace(plan, scores)
     values, found = _up_and_back(
-        xp, plan, scores, lambda _, eliminated: eliminated.node_log_marginals(), passes=2
+        xp,
+        plan,
+        scores,
+        lambda _, eliminated: eliminated.node_log_marginals(),
+        passes=2,
+        purpose=Purpose.CONDITIONALS,
     )
     return values, [_node_scores(xp, plan, found, values.dtype)]
 
@@ -66,7 +82,9 @@ def draw(plan: EliminationPlan, scores: list[Tensor], noise: Tensor = None) -> t
     def ranks(batch: PieceBatch, eliminated: Eliminated) -> Tensor:
         return eliminated.backtrack(_noise_of(batch, noise))[0]
 
-    values, found = _up_and_back(xp, plan, scores, ranks, maximum=noise is None)
+    values, found = _up_and_back(
+        xp, plan, scores, ranks, purpose=Purpose.MAXIMUM if noise is None else Purpose.CONDITIONALS
+    )
     return values, _labels(xp, plan, found, 1 if noise is None else len(noise))
 
 
@@ -77,7 +95,7 @@ def completion(
     xp = namespace(plan, scores)
     entries = sum(batch.tree.stored() * batch.nodes.shape[1] for batch in plan.batches)
     require_memory(8 * entries, "Listing the best labellings", "Pass fewer examples at a time.", on_host=True)
-    values, kept = _up_and_back(xp, plan, scores, lambda _, eliminated: eliminated, maximum=True)
+    values, kept = _up_and_back(xp, plan, scores, lambda _, eliminated: eliminated, purpose=Purpose.MAXIMUM)
     order = xp.concatenate([batch.nodes[np.flip(batch.tree.order)].ravel() for batch in plan.batches])
 
     def complete(clamps: NodeRows) -> tuple[Labels, NodeRows]:
@@ -100,7 +118,7 @@ def _up_and_back(
     way_back: Callable[[PieceBatch, Eliminated], Any],
     *,
     passes: int = 1,
-    maximum: bool = False,
+    purpose: Purpose = Purpose.SUMS,
 ) -> tuple[PerClique, Found]:
     """Return the pieces' values, and what the `way_back` finds in each batch.
 
@@ -114,12 +132,7 @@ def _up_and_back(
     found = []
 
     def solve(batch: PieceBatch) -> None:
-        layout = None if xp is np else rolled.lay_out(batch.tree, batch.nodes.shape[1])
-        eliminated: Eliminated
-        if layout is None:
-            eliminated = unrolled.upward(xp, batch.tree, flat[batch.positions], tick, maximum=maximum)
-        else:
-            eliminated = rolled.upward(layout, flat[batch.positions], maximum=maximum)
+        eliminated = _upward(xp, batch.tree, flat[batch.positions], tick, purpose)
         values.append((batch.nodes[0], eliminated.values))
         found.append((batch, way_back(batch, eliminated)))
 
@@ -131,6 +144,16 @@ def _up_and_back(
                 some = slice(first, first + stride)
                 solve(PieceBatch(whole.nodes[:, some], whole.positions[:, some], whole.tree))
     return _scattered(xp, values, len(allowed), flat.dtype), found
+
+
+def _upward(xp: Namespace, tree: Tree, entries: Tensor, tick: Tick, purpose: Purpose) -> Any:
+    """Choose how to pass up a tree, given its leaves' [entries, members]."""
+    maximum = purpose is Purpose.MAXIMUM
+    if xp is np and purpose is Purpose.SUMS and (summed := sum_by_halves(tree, entries)):
+        return summed
+    if xp is not np and (layout := rolled.lay_out(tree, entries.shape[1])):
+        return rolled.upward(layout, entries, maximum=maximum)
+    return unrolled.upward(xp, tree, entries, tick, maximum=maximum)
 
 
 def _noise_of(batch: PieceBatch, noise: Tensor) -> Tensor:
