@@ -64,6 +64,7 @@ class Tree(NamedTuple):
         factors: The nodes of each factor. The nodes' own scores come first.
         order: The nodes, as they are eliminated.
         shapes: Each table's, with an axis for each node.
+        stored: The entries that a member needs: the tables that a pass back reads, and working copies.
     """
 
     sizes: tuple[int, ...]
@@ -71,19 +72,14 @@ class Tree(NamedTuple):
     order: Scope
     shapes: tuple[tuple[int, ...], ...]
     steps: tuple[Step, ...]
+    stored: int
 
     @property
     def leaves(self) -> int:
         return len(self.factors)
 
-    def stored(self) -> int:
-        """Count the entries that a member needs: the tables that a pass back reads, and working copies."""
-        read = [operand.table for step in self.steps if step.node is not None for operand in step.operands]
-        entries = [-math.prod(shape) for shape in self.shapes]
-        return sum(entries[table] for table in read) + 4 * max(entries) + 4 * sum(entries[: self.leaves])
 
-
-def contraction_tree(factors: list[Scope], labels: list[int], order: list[int], members: int) -> Tree:
+def contraction_tree(factors: tuple[Scope, ...], labels: Scope, order: Scope, members: int) -> Tree:
     """Put each table in the bucket of its first node, and empty the buckets in order, small tables first."""
     sizes = (*labels, MEMBERS)
     place = {node: at for at, node in enumerate([*order, MEMBERS])}
@@ -117,8 +113,15 @@ def contraction_tree(factors: list[Scope], labels: list[int], order: list[int], 
             scopes.append(sum(step.kept, ()))
             file(step.result)
     shapes = tuple(tuple(sizes[node] for node in scope) for scope in scopes)
+    entries = [*map(size, scopes)]
+    read = [operand.table for step in steps if step.node is not None for operand in step.operands]
     return Tree(
-        sizes=tuple(labels), factors=tuple(factors), order=tuple(order), shapes=shapes, steps=tuple(steps)
+        sizes=labels,
+        factors=factors,
+        order=order,
+        shapes=shapes,
+        steps=tuple(steps),
+        stored=sum(entries[table] for table in read) + 4 * max(entries) + 4 * sum(entries[:zero]),
     )
 
 

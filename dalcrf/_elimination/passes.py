@@ -93,7 +93,7 @@ def completion(
 ) -> tuple[Labels, Callable[[NodeRows], tuple[Labels, NodeRows]]]:
     """Pass up once for the best score. Return the two things that `labellings.list_best` asks for."""
     xp = namespace(plan, scores)
-    entries = sum(batch.tree.stored() * batch.nodes.shape[1] for batch in plan.batches)
+    entries = sum(batch.tree.stored * batch.nodes.shape[1] for batch in plan.batches)
     require_memory(8 * entries, "Listing the best labellings", "Pass fewer examples at a time.", on_host=True)
     values, kept = _up_and_back(xp, plan, scores, lambda _, eliminated: eliminated, purpose=Purpose.MAXIMUM)
     order = xp.concatenate([batch.nodes[np.flip(batch.tree.order)].ravel() for batch in plan.batches])
@@ -139,7 +139,7 @@ def _up_and_back(
     with _progress(xp, plan, passes) as tick:
         for whole in plan.batches:
             members = whole.nodes.shape[1]
-            stride = max(_AT_ONCE // whole.tree.stored(), 1) if xp is np and members > 1 else members
+            stride = max(_AT_ONCE // whole.tree.stored, 1) if xp is np and members > 1 else members
             for first in range(0, members, stride):
                 some = slice(first, first + stride)
                 solve(PieceBatch(whole.nodes[:, some], whole.positions[:, some], whole.tree))

@@ -23,6 +23,9 @@ from dalcrf._planning.task import Group, Task
 _PLAN_FACTOR = 15_000  # The work of planning for one factor.
 _PASS_FACTOR = 5000  # The work of a pass for one factor, beside that for the entries.
 _BRIEF_SEARCH = 1.25e7
+_REMEMBERED = 2000  # The most factors in a tree that is kept, as its order is. Each takes about a kilobyte.
+
+_remembered_tree = functools.lru_cache(32)(contraction_tree)
 
 
 class PieceBatch(Pytree):
@@ -122,11 +125,12 @@ def _tree(pieces: Pieces, labels: np.ndarray, order: EliminationOrder, *, refuse
     limit = memory_limit(on_host=True)
     need = f"2^{order.bits + 3:.0f} bytes"
     if order.bits <= HOPELESS:
-        factors = [
+        factors = tuple(
             tuple(node for node in row if node >= 0) for rows in pieces.scopes for row in rows.tolist()
-        ]
-        tree = contraction_tree(factors, labels.tolist(), order.nodes, len(pieces.rows[0]))
-        size = 8 * tree.stored()
+        )
+        build = _remembered_tree if len(factors) <= _REMEMBERED else contraction_tree
+        tree = build(factors, tuple(labels.tolist()), tuple(order.nodes), len(pieces.rows[0]))
+        size = 8 * tree.stored
         if size <= limit:
             return tree
         need = f"{size / 1e9:,.2f} GB"

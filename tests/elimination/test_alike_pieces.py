@@ -19,7 +19,7 @@ EVERY = np.array(list(itertools.product(range(LABELS), repeat=NODES)))
 def test_the_value_and_all_marginals_are_those_of_enumeration(float64, scale, shared):
     rng = np.random.default_rng(scale)
     nodes = scale * rng.normal(size=(MEMBERS, NODES, LABELS))
-    nodes[:, 1, 0] = nodes[2, 3, 1] = -np.inf
+    nodes[:, 1, 0] = nodes[2, 3, 2] = -np.inf
     tables = np.tile(scale * rng.normal(size=(len(PAIRS), LABELS, LABELS)), (MEMBERS, 1, 1, 1))
     tables[:, 3, 1, 2] = -np.inf
     tables[-1, 0, 2, 2] += scale * (not shared)
