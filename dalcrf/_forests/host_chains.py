@@ -111,9 +111,13 @@ def _walk(
     entering = np.ones_like(beliefs[0])
     factors = np.stack([factors.T, factors])
     any_cut = np.any(cuts, (1, 2, 3))
+    # By this step a new chain has started in every piece, which owes nothing to the guess.
+    all_cut = (~np.logical_or.accumulate(cuts)).sum(0).max()
     for walk in range(terms.shape[-1]):
         before = entering
         for step, belief in enumerate(beliefs):
+            if walk and step == all_cut:
+                return beliefs, masses
             due = (step + 1) % period == 0
             old = belief.copy() if walk and due else None
             np.matmul(factors, before, out=belief)
