@@ -128,8 +128,8 @@ def _up_and_back(
     flat = xp.concatenate([tables.ravel() for tables in (allowed, *scores[1:])])
     if plan.folded.size:
         flat += sum_by(plan.folded[1], flat[plan.folded[0]], len(flat))
-    values = []
-    found = []
+    values: list[tuple[Tensor, Tensor]] = []
+    found: Found = []
 
     def solve(batch: PieceBatch) -> None:
         eliminated = _upward(xp, batch.tree, flat[batch.positions], tick, purpose)
