@@ -7,6 +7,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Two workers fill two cores, so BLAS gets no threads.
 pytest floors: export OMP_NUM_THREADS ?= 1
+# XLA makes and frees millions of small objects, so glibc is asked to keep them at hand.
+pytest floors: export GLIBC_TUNABLES ?= glibc.malloc.tcache_count=60000:glibc.malloc.mxfast=0
 
 .PHONY: demo docs test pytest lint floors
 
@@ -21,7 +23,7 @@ test: .venv/.test
 	$(MAKE) --no-print-directory -j 2 lint pytest
 
 pytest: .venv/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -32,7 +34,7 @@ lint: .venv/.test
 
 # The tests, on the oldest versions that pyproject.toml allows. Those have wheels for Python 3.11.
 floors: .venv-floors/.test
-	.venv-floors/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
+	.venv-floors/bin/python -m pytest -n 2 --dist worksteal $(TESTS)
 
 .venv-floors/.test: pyproject.toml
 	$(PYTHON) -m venv .venv-floors
@@ -50,7 +52,9 @@ floors: .venv-floors/.test
 	$(BIN)/python $(INSTALL) -e ".[docs]"
 	touch $@ .venv/.package
 
+# uv takes a third of pip's time, but does not read pip's settings, such as a private index.
 .venv/.test: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) -e ".[test,docs]"
+	$(BIN)/python $(INSTALL) uv
+	$(BIN)/uv pip install --quiet --python .venv -e ".[test,docs]" || $(BIN)/python $(INSTALL) -e ".[test,docs]"
 	touch $@ .venv/.docs .venv/.package

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -16,6 +17,7 @@ for name, value, kind in [
     ("jax_disable_most_optimizations", 1, lambda text: bool(int(text))),
     ("jax_compilation_cache_dir", Path(__file__).parents[1] / ".jax_cache", str),
     ("jax_persistent_cache_min_compile_time_secs", 0.2, float),
+    ("jax_traceback_in_locations_limit", 0, int),  # Only a profiler reads where each operation came from.
 ]:
     jax.config.update(name, kind(os.environ.setdefault(name.upper(), str(value))))
 # The workers keep the cores busy, so a program need not be split among threads. The older code generator is
@@ -25,6 +27,19 @@ older = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)
 NO_HOISTING = " --xla_disable_hlo_passes=while-loop-invariant-code-motion"
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1" + older + NO_HOISTING)
 gc.set_threshold(200_000, 50, 1000)  # JAX keeps millions of objects, which each full collection would visit.
+
+
+def on_a_large_stack(run):
+    """CPython maps and unmaps its stack in pieces of 16 kB, which slows the deep calls of tracing."""
+    run()
+
+
+# A frame of over 1 MB gets a piece of 2 MB, and the rest of that takes all the frames below it.
+on_a_large_stack.__code__ = on_a_large_stack.__code__.replace(co_stacksize=2**17)
+
+
+def pytest_itemcollected(item):
+    item.runtest = partial(on_a_large_stack, item.runtest)
 
 
 def pytest_unconfigure():

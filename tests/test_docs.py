@@ -1,4 +1,4 @@
-"""The Python blocks of each page run in order, and its links lead somewhere."""
+"""The Python blocks of each page run in order. The build of the site checks its links."""
 
 import re
 from pathlib import Path
@@ -15,25 +15,8 @@ def each(pages):
     return pytest.mark.parametrize("page", list(pages), ids=lambda page: str(page.relative_to(ROOT)))
 
 
-def prose(page):
-    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@each(PAGES)
-def test_links_lead_to_a_file_and_a_heading(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-
-
 def test_the_changelog_starts_with_this_version():
-    headings = re.findall(r"^## (.*)", prose(ROOT / "CHANGELOG.md"), re.MULTILINE)
+    headings = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert headings[0] == dalcrf.__version__
 
 

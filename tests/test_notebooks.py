@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -130,9 +131,12 @@ def test_the_install_cell_keeps_colabs_gpu_and_asks_for_a_restart(tmp_path):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_draws_and_is_right(path, tmp_path, monkeypatch, optimised):
+def test_a_notebook_runs_draws_and_is_right(path, tmp_path, monkeypatch, request):
+    if path.name[:2] == "01":  # The others would take longer to optimise than that saves.
+        request.getfixturevalue("optimised")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"import gc; gc.set_threshold{gc.get_threshold()}"))
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.name[:2]]))
     try:
         # Started in the checkout, the kernel finds dalcrf there and installs nothing.

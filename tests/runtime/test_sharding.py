@@ -16,13 +16,6 @@ import dalcrf
 BATCH, ALL = PartitionSpec("batch"), PartitionSpec()
 
 
-@pytest.fixture(scope="module")
-def passed():
-    settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    command = [sys.executable, __file__]
-    return subprocess.check_output(command, env=os.environ | settings, text=True, timeout=600).split()
-
-
 def check_the_layer(mesh):
     rng = np.random.default_rng(0)
     batch = (
@@ -109,10 +102,11 @@ def check_a_partitioned_kernel(mesh):
 CHECKS = check_the_layer, check_fit, check_vmap, check_a_partitioned_kernel
 
 
-# Workers take the files with the fewest tests last. As a single test, this would leave one of them idle.
-@pytest.mark.parametrize("check", CHECKS)
-def test_explicit_axes_set_mesh_and_shard_map_give_the_values_of_one_device(check, passed):
-    assert check.__name__ in passed
+def test_explicit_axes_set_mesh_and_shard_map_give_the_values_of_one_device():
+    settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = [sys.executable, __file__]
+    passed = subprocess.check_output(command, env=os.environ | settings, text=True, timeout=600)
+    assert passed.split() == [check.__name__ for check in CHECKS]
 
 
 if __name__ == "__main__":
