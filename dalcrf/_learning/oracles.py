@@ -21,6 +21,7 @@ from dalcrf._data.arrays import (
     as_array,
     cliques_last,
     constant,
+    divide,
     is_traced,
     max_normalise,
     nan_unless,
@@ -56,6 +57,7 @@ CliqueWeights = Sequence[PerClique]
 
 _SWEEPS = 3  # In each visit to a block with loops.
 _MOST_EPOCHS = np.int32(200)  # Of one inference by an engine. The next goes on from it.
+_SPREAD_OF_PRODUCTS = 30.0  # A wider table may need logarithms, and its messages may be as large as it is.
 _SEED = np.zeros(2, np.uint32)
 
 
@@ -142,6 +144,28 @@ class ForestOracle(Oracle):
             gradient=(nodes.T, pairs.tables()),
             rounding=(weight * lost).sum(),
             gap=(edge_weight * disagreement_cost(forest, beliefs, lost)).sum(),
+        )
+
+
+class LaneOracle(Oracle):
+    """Chains with one table, in the lanes of a schedule. Matrix products sum them, and keep no messages."""
+
+    schedule: Schedule
+
+    def expect(self, scores: CliqueScores, weights: CliqueWeights, memory: Any) -> Expectation:
+        weight, edge_weight = weights
+        nodes, peaks = max_normalise(scores[0])
+        forest = Forest(self.schedule.replace(live=edge_weight > 0), nodes.T, Tabled(scores[1]))
+        gradient = forest_gradient(forest, weight)
+        # These are `value_rounding` and `disagreement_cost`, with the size of the scores for the messages'.
+        size = divide(abs(gradient.nodes * forest.nodes).sum(1), weight) + abs(gradient.values)
+        far = (-scores[1].min() - _SPREAD_OF_PRODUCTS).clip(0)
+        lost = epsilon(size) * (2 + len(nodes) ** 0.5 + 4 * size + far)
+        return Expectation(
+            value=forest_value(forest, weight, gradient) + accurate_sum(weight * peaks)[0],
+            gradient=(gradient.nodes.T, gradient.pairs.tables()),
+            rounding=(weight * (lost + 2 * epsilon(size) * abs(peaks))).sum(),
+            gap=(weight * size * lost).sum(),
         )
 
 

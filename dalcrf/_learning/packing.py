@@ -23,7 +23,7 @@ from dalcrf._data.arrays import (
 from dalcrf._data.pytree import Pytree
 from dalcrf._data.segments import components
 from dalcrf._forests.schedule import HUB_WIDTH, Schedule, in_lanes, schedule
-from dalcrf._learning.oracles import ChainOracle, ForestOracle, LoopOracle, Oracle
+from dalcrf._learning.oracles import ChainOracle, ForestOracle, LaneOracle, LoopOracle, Oracle
 from dalcrf._messages.timetable import Scope, Timetable, appearances, by_levels
 from dalcrf._planning.task import Task, are_alike, buckets
 from dalcrf._runtime.engine import HOST
@@ -109,7 +109,8 @@ def pack(task: Task, placement: Placement, blocks: int | None, in_chains: bool, 
             return Packing.of(task, [node_rows, edge_rows], ChainOracle(), placement)
         plan = in_lanes(lanes, node_rows.shape[1])
         rows = [node_rows.reshape(number, -1), edge_rows[:, 1:].reshape(number, -1)[:, plan.edge]]
-        return Packing.of(task, rows, _stacked([ForestOracle(plan)] * number), placement)
+        oracle = ForestOracle if placement.largest(not are_alike(task.groups[0])) else LaneOracle
+        return Packing.of(task, rows, _stacked([oracle(plan)] * number), placement)
 
     block = _balance(work, number)
     node_rows = _table(block[component], number, nodes, task.num_nodes, placement)

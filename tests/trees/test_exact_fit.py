@@ -321,3 +321,18 @@ def test_the_bounds_hold_on_a_long_chain_whose_weights_add_up_inexactly():
     with pytest.warns(dalcrf.ConvergenceWarning):
         result = fit(graph, labels, num_labels=2, sample_weight=weight, init=start, max_epochs=0, mesh=mesh)
     assert 1700 <= result.primal <= 1700.5  # The loss is about 0, so this is ‖w‖² / 2.
+
+
+def test_traced_bounds_on_chains_with_one_table_hold_at_any_weights():
+    rng = np.random.default_rng(1)
+    graph, labels = dalcrf.chain(rng.normal(size=(7, 2)).astype("f4")), rng.integers(3, size=7)
+    traced = jax.jit(lambda start: fit(graph, labels, init=start, max_epochs=10).history)
+    above_the_optimum = fit(graph, labels).primal
+    for scale in np.geomspace(0.1, 1e4, 20):
+        nodes, pairs = ((scale * rng.normal(size=shape)).astype("f4") for shape in [(2, 3), (3, 3)])
+        history = traced(dalcrf.Model(nodes[None], pairs[None, None]))
+        scores = graph.node_features @ nodes.astype(float), pairs.astype(float), graph.edges, np.ones(7, bool)
+        penalty = sum((weights.astype(float) ** 2).sum() for weights in (nodes, pairs)) / 2
+        value = forests.exact(*scores)[0] - forests.score(labels, *scores) + penalty
+        assert value <= float(history["primal"][0]) <= value * (1 + 1e-5)
+        assert history["dual"][history["valid"]].max() <= above_the_optimum
