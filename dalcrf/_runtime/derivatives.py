@@ -56,13 +56,18 @@ def self_adjoint(apply: Callable[[Tree], Tree], tangent: Tree, inputs: object = 
 
 
 class _Residuals(NamedTuple):
-    """The state of `conjugate_residuals`. `images` are those of the latest `directions`, and orthonormal."""
+    """The state of `conjugate_residuals`. `images` are those of the latest `directions`, and orthonormal.
+
+    Attributes:
+        error: The norm of the true residual, which the last turn measures. It is -1 before that.
+    """
 
     solution: Array
     residual: Array
     directions: Array
     images: Array
     steps: Array
+    error: Array
 
 
 def conjugate_residuals(
@@ -78,8 +83,11 @@ def conjugate_residuals(
     """
 
     def extend(search: _Residuals) -> _Residuals:
-        direction = search.residual
+        # The last turn checks the solution, so that the program holds only one copy of `apply`.
+        going = (jnp.linalg.norm(search.residual) > aim * norm) & (search.steps < steps)
+        direction = jnp.where(going, search.residual, search.solution)
         image = apply(direction)
+        error = jnp.where(going, -1, jnp.linalg.norm(image - target))
         for _ in range(min(memory, 2)):
             overlaps = jnp.tensordot(search.images, image, image.ndim, precision="highest")
             direction -= contract("m,m...->...", overlaps, search.directions)
@@ -90,24 +98,29 @@ def conjugate_residuals(
         length = (image * search.residual).sum()
         oldest = search.steps % memory
         return _Residuals(
-            solution=search.solution + length * direction,
+            solution=jnp.where(going, search.solution + length * direction, search.solution),
             residual=search.residual - length * image,
             directions=search.directions.at[oldest].set(direction),
             images=search.images.at[oldest].set(image),
             steps=search.steps + 1,
+            error=error,
         )
-
-    def going(search: _Residuals) -> Array:
-        return (jnp.linalg.norm(search.residual) > aim * norm) & (search.steps < steps)
 
     # At unit size, squares neither underflow nor overflow.
     size = abs(target).max(initial=jnp.finfo(target.dtype).tiny)
     target = target / size
     norm = jnp.linalg.norm(target)
     empty = jnp.zeros((memory, *target.shape), target.dtype)
-    start = _Residuals(solution=empty[0], residual=target, directions=empty, images=empty, steps=jnp.int32(0))
-    solution = lax.while_loop(going, extend, start).solution
-    return jnp.where(jnp.linalg.norm(apply(solution) - target) <= limit * norm, size * solution, jnp.nan)
+    start = _Residuals(
+        solution=empty[0],
+        residual=target,
+        directions=empty,
+        images=empty,
+        steps=jnp.int32(0),
+        error=jnp.full_like(norm, -1),
+    )
+    end = lax.while_loop(lambda search: search.error < 0, extend, start)
+    return jnp.where(end.error <= limit * norm, size * end.solution, jnp.nan)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
