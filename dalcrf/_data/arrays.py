@@ -33,7 +33,6 @@ Labels: TypeAlias = Int[Tensor, " nodes"]
 Mask: TypeAlias = Bool[Tensor, " cliques"]
 NodeRows: TypeAlias = Float[Tensor, "nodes labels"]
 EdgeRows: TypeAlias = Float[Tensor, "edges labels labels"]
-EndRows: TypeAlias = Float[Tensor, "edges 2 labels"]
 
 # As the kernels hold them: the clique axis last, so that vector lanes run across cliques.
 PerClique: TypeAlias = Float[Tensor, " cliques"]

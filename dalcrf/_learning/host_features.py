@@ -19,16 +19,13 @@ def design_matrix(group: Group) -> Any:
     features = group.features
     if isinstance(features, SparseRows):
         stored = features.tocsr()
-        values, columns, starts = stored.data, stored.indices, stored.indptr
     elif types > 1 or np.count_nonzero(features) < _SPARSE * features.size:
-        rows, columns = features.nonzero()
-        values = features[rows, columns]
-        starts = rows.searchsorted(np.arange(len(group) + 1))
+        stored = scipy.sparse.csr_array(features)
     else:
         return features.astype(group.weight.dtype, copy=False)
-    columns = columns + width * np.repeat(group.types, np.diff(starts))
-    values = values.astype(group.weight.dtype, copy=False)
-    return scipy.sparse.csr_array((values, columns, starts), (len(group), types * width))
+    columns = stored.indices + width * np.repeat(group.types, np.diff(stored.indptr))
+    shape = len(group), types * width
+    return scipy.sparse.csr_array((stored.data, columns, stored.indptr), shape, group.weight.dtype)
 
 
 class HostFeatures:

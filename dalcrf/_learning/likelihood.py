@@ -8,6 +8,7 @@ w. That is `fit`'s problem with soft labels, and the gap is the one of that prob
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, pairwise, starmap
@@ -26,7 +27,7 @@ from dalcrf._method.regulariser import tie
 from dalcrf._planning.task import Task
 from dalcrf._planning.whitening import rotate_weights, whiten
 from dalcrf._runtime.engine import HOST, Engine
-from dalcrf._runtime.host import side_by_side
+from dalcrf._runtime.threads import in_threads
 
 _ROUNDING = 16 * np.finfo(np.float64).eps
 _LEAST_VARIANCE = 1e-3  # Of each entry of a table, in the estimate of the curvature.
@@ -122,19 +123,19 @@ class Likelihood:
             scores[0] += scale(offsets.astype(float), 1 / self.strength)
         return scores
 
-    def _expect(self, scores: CliqueScores, tolerance: float) -> tuple[Expectation, Expectation]:
+    def _expect(self, scores: CliqueScores, tolerance: float) -> list[Expectation]:
         """Find A with the nodes free, and with them held. Each solve starts from its last multipliers."""
         expect = self.oracle.replace(tolerance=tolerance).expect
         free_start, held_start = self.multipliers
         free = partial(expect, scores, self.clique_weights, free_start)
         if self.allowed is None:
-            return free(), Expectation(
-                value=sum(map(np.vdot, self.truths, scores)), gradient=self.truths, rounding=0
-            )
+            true_score = sum(map(np.vdot, self.truths, scores))
+            return [free(), Expectation(value=true_score, gradient=self.truths, rounding=0)]
         nodes = np.where(self.allowed.T, scores[0], -np.inf)
         held = partial(expect, [nodes, *scores[1:]], self.clique_weights, held_start)
         # The first solve compiles the program that both threads use.
-        return side_by_side(free, held) if self.by_messages and free_start is not None else (free(), held())
+        threads = 2 if self.by_messages and free_start is not None else 1
+        return in_threads(operator.call, [free, held], threads)
 
     def moments(self, tables: Iterable[np.ndarray]) -> np.ndarray:
         """Apply Ψ to the tables of the nodes and of each group."""

@@ -55,9 +55,8 @@ class Blocks(NamedTuple):
                 run = 32
             if number >= 64 and size >= 512:  # The nodes have outgrown the cache, so long runs pay most.
                 run = 64
-            size = (
-                math.ceil(size / run) | 1
-            ) * run  # An odd multiple, so that rows do not collide in the cache.
+            # In an odd multiple of the run, rows do not collide in the cache.
+            size = (math.ceil(size / run) | 1) * run
         return cls(cliques, max(math.ceil(cliques / size), 1), size, run)
 
     def partition(self, array: Tensor, fill: float = 0) -> Tensor:

@@ -1,4 +1,4 @@
-"""Running on the host: the progress bar, Ctrl-C, BLAS's threads, and a second thread for a solve."""
+"""Running on the host: the progress bar, Ctrl-C, and BLAS's threads."""
 
 import contextlib
 import functools
@@ -6,12 +6,9 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from threadpoolctl import ThreadpoolController
 
-from dalcrf._data.arrays import Tree
-from dalcrf._data.environment import with_callers_settings
 from dalcrf._runtime.driver import Run
 
 _pools = functools.cache(ThreadpoolController)
@@ -80,10 +77,3 @@ def one_blas_thread() -> Iterator[None]:
             yield
     finally:
         _limiting.release()
-
-
-def side_by_side(first: Callable[[], Tree], second: Callable[[], Tree]) -> tuple[Tree, Tree]:
-    """Run two solves at once. Each of them keeps to one core, and lets go of Python's lock."""
-    with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(with_callers_settings(second))
-        return first(), other.result()

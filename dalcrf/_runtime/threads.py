@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import joblib
-
 from dalcrf._data.environment import held_warnings, warn, with_callers_settings
 from dalcrf._runtime.host import one_blas_thread
 
@@ -24,6 +22,8 @@ def thread_count(n_jobs: int) -> int:
     """Count the threads of `checked_jobs`. A worker of joblib, as in a parallel search, has only one core."""
     if n_jobs > 0:
         return n_jobs
+    import joblib  # A fit need not wait for it.
+
     backend, _ = joblib.parallel.get_active_backend()
     return 1 if backend.nesting_level else joblib.cpu_count() + 1 + n_jobs
 

@@ -28,34 +28,19 @@ def repeat(going: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: T
 
 
 @custom_vmap
-def unless_batched(single: Array, shared: Array) -> Array:
-    """Return `single`, or under `vmap` the value that all members of the batch share."""
+def unless_batched(single: Tree, batched: Tree) -> Tree:
+    """Return `single`, or under `vmap` the other."""
     return single
 
 
 @unless_batched.def_vmap
-def _unless_batched_batched(
-    size: int, batched: Sequence[bool], single: Array, shared: Array
-) -> tuple[Array, bool]:
-    return shared, batched[1]
+def _under_vmap(size: int, has_axis: Sequence[Any], single: Tree, batched: Tree) -> tuple[Tree, Any]:
+    return batched, has_axis[1]
 
 
 def freeze(done: Flag, old: Tree, new: Tree) -> Tree:
     """Inside `repeat`, keep `old` for the members of a batch that are done. Unbatched, this is `new`."""
-    return jax.tree.map(partial(_freeze, done), old, new)
-
-
-@custom_vmap
-def _freeze(done: Array, old: Array, new: Array) -> Array:
-    return new
-
-
-@_freeze.def_vmap
-def _freeze_batched(
-    size: int, batched: Sequence[bool], done: Array, old: Array, new: Array
-) -> tuple[Array, bool]:
-    axes = [0 if flag else None for flag in batched]
-    return jax.vmap(jnp.where, axes)(done, old, new), True
+    return unless_batched(new, jax.tree.map(partial(jnp.where, done), old, new))
 
 
 def call_back(function: Callable[..., Tree], state: Tree, *arguments: object) -> Tree:
