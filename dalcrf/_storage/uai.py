@@ -2,14 +2,16 @@
 
 import collections
 import decimal
+import functools
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from dalcrf._data.arrays import refuse
 from dalcrf._data.factors import Table, require_table_size
 from dalcrf._data.memory import require_memory
 from dalcrf._data.pytree import public
@@ -93,13 +95,13 @@ def read_factors(
     scopes = collections.defaultdict(list)
     tables = collections.defaultdict(list)
     for scope, table in factors:
-        axes = np.argsort(table.shape, kind="stable")
-        shape = tuple(sorted(table.shape))
-        scopes[shape].append(np.take(scope, axes))
-        tables[shape].append(table.transpose(axes.tolist()))
+        axes = _sorting(table.shape)
+        table = table.transpose(axes)
+        scopes[table.shape].append([scope[axis] for axis in axes])
+        tables[table.shape].append(table)
     # The constructor would round the scores to JAX's float type.
     return node_scores, [
-        Table._assemble(nodes=np.array(scopes[shape], np.int32), scores=np.stack(tables[shape]))
+        Table._assemble(nodes=np.array(scopes[shape], np.int32), scores=np.array(tables[shape]))
         for shape in scopes
     ]
 
@@ -128,9 +130,7 @@ def _read(
         + " So is every table, but not by read_factors." * pairwise,
         on_host=True,
     )
-    logarithms = format_suffix(path) == ".lg"
-    for number, factor in enumerate(factors):
-        factor.read_table(words, number, logarithms)
+    _read_tables(words, factors, logarithms=format_suffix(path) == ".lg")
     if order is None:
         _refuse_other_orders(path, factors, bayes)
     words.finish(f"the last of its {len(factors)} tables")
@@ -211,10 +211,13 @@ class _Factor:
         scope: Its variables. In a BAYES file the last is the child.
         shape: Their numbers of labels.
         comment: What follows its variables. pyAgrum names the child there.
+        places: Those of its entries among the file's words.
         logs: The logarithms of its entries, in the file's order.
         listed_axes: The axes in the order of the comment after the table's size, or none. pyAgrum lists
             the variables of a MARKOV factor there, the fastest first.
     """
+
+    logs: np.ndarray
 
     def __init__(self, words: _Words, number: int, sizes: list[int], pairwise: bool) -> None:
         count = words.integer(f"the variable count of factor {number}")
@@ -231,8 +234,8 @@ class _Factor:
         self.shape = [sizes[variable] for variable in scope]
         self.comment = words.comment()
 
-    def read_table(self, words: _Words, number: int, logarithms: bool) -> None:
-        """Read the table's size, the comment after that, and its entries, which may be `logarithms`."""
+    def find_table(self, words: _Words, number: int) -> None:
+        """Read the table's size and the comment after that, and pass over its entries."""
         count = words.integer(f"the size of table {number}")
         if count != math.prod(self.shape):
             raise words.error(
@@ -241,21 +244,8 @@ class _Factor:
         comment = words.comment()
         listed = [*map(int, comment.strip("{}").split(","))] if _VARIABLES.fullmatch(comment) else []
         self.listed_axes = [*map(self.scope.index, listed)] if sorted(listed) == sorted(self.scope) else []
-        logs = []
-        for position, word in enumerate(words.take(count, f"table {number}"), start=1):
-            try:
-                score = float(word) if logarithms else _log(word)
-            except (ValueError, decimal.InvalidOperation):
-                raise words.error(f"table {number} holds {word!r}, not a number.", count - position) from None
-            if not score < math.inf:
-                rule = (
-                    "logarithms must be finite or -inf"
-                    if logarithms
-                    else "entries must be finite and not negative. Name a file of logs *.LG"
-                )
-                raise words.error(f"table {number} holds {word}; {rule}.", count - position)
-            logs.append(score)
-        self.logs = np.array(logs)
+        words.take(count, f"table {number}")
+        self.places = slice(words.position - count, words.position)
 
     def scores(self, order: str | None, bayes: bool) -> np.ndarray:
         """Return the table with an axis for each variable of the scope, if the file has this `order`."""
@@ -269,7 +259,39 @@ class _Factor:
                 raise ValueError(f"The table over {list(self.scope)} lacks pyAgrum's comment on its order.")
             slowest_first = self.listed_axes[::-1]
         written = self.logs.reshape([self.shape[axis] for axis in slowest_first])
-        return written.transpose(np.argsort(slowest_first).tolist())
+        return written.transpose(_sorting(slowest_first))
+
+
+def _sorting(values: Sequence[int]) -> list[int]:
+    """Return a stable `argsort`, which for a few numbers is quicker than NumPy's."""
+    return sorted(range(len(values)), key=values.__getitem__)
+
+
+def _read_tables(words: _Words, factors: list[_Factor], *, logarithms: bool) -> None:
+    """Give each factor its `logs`. All the file's numbers are converted at once, after its first word."""
+
+    def error(place: int, fault: str) -> ValueError:
+        table = sum(factor.places.stop <= place for factor in factors)
+        return words.error(f"table {table} holds {fault}.", back=words.position - 1 - place)
+
+    for number, factor in enumerate(factors):
+        factor.find_table(words, number)
+    entries = [1.0]
+    try:
+        for word in words.words[1 : words.position]:
+            entries.append(float(word))
+    except ValueError:
+        raise error(len(entries), f"{word!r}, not a number") from None
+    scores = np.array(entries)
+    rule = "logarithms must be finite or -inf"
+    if not logarithms:
+        rule = "entries must be finite and not negative. Name a file of logs *.LG"
+        in_range = (scores >= sys.float_info.min) & (scores < np.inf)
+        np.log(scores, out=scores, where=in_range)
+        scores[~in_range] = [_log(words.words[place]) for place in np.flatnonzero(~in_range)]
+    refuse(~(scores < np.inf), lambda place: str(error(place, f"{words.words[place]}; {rule}")))
+    for factor in factors:
+        factor.logs = scores[factor.places]
 
 
 def _refuse_other_orders(path: FilePath, factors: list[_Factor], bayes: bool) -> None:
@@ -298,12 +320,11 @@ def _refuse_other_orders(path: FilePath, factors: list[_Factor], bayes: bool) ->
     )
 
 
+@functools.lru_cache(16)  # Most such numbers are 0.
 def _log(word: str) -> float:
     """Return the log of a number as written, even if float64 cannot hold it. A negative one gives NaN."""
-    entry = float(word)
-    if sys.float_info.min <= entry < math.inf:
-        return math.log(entry)
-    return float(decimal.Decimal(word).ln(decimal.Context(prec=20, traps=[])))
+    context = decimal.Context(prec=20, traps=[])
+    return float(decimal.Decimal(word, context).ln(context))
 
 
 def _read_evidence(path: FilePath) -> dict[int, int]:
