@@ -45,6 +45,9 @@ __all__ = [
     "token_accuracy_scorer",
 ]
 
+_FEW_NODES = 1000
+_FEW_LABELS = 512  # This spans the marks -100 and 255.
+
 
 class _Comparison:
     """The nodes that have a true label, of all examples end to end.
@@ -72,10 +75,13 @@ class _Comparison:
                     f"Example {number} has true labels of shape {list(labels.shape)}, "
                     f"but predictions of shape {list(predicted[number].shape)}."
                 )
-        if flat and weights is not None:
-            weights = [weights]
-        weight = np.concatenate(sample_weights(weights, [[labels.shape] for labels in truth]), None)
-        names, places, _ = index_labels(truth + predicted)
+        if weights is None:
+            weights = [None] * len(truth)
+        else:
+            weights = sample_weights([weights] if flat else weights, [[labels.shape] for labels in truth])
+        truth, predicted, weights = zip(*map(_merged, truth, predicted, weights), strict=True)
+        weight = np.concatenate(weights, None, dtype=float)
+        names, places, _ = index_labels(truth, predicted)
         names += set(members(names)).difference(names)
         true, guessed = np.concatenate(places, None, dtype=np.intp).reshape(2, -1)
         classes = set(map(plain, () if classes is None else classes))
@@ -203,6 +209,20 @@ def _examples(labels: Any) -> tuple[list[np.ndarray], bool]:
     labels = list(labels) if np.iterable(labels) and not hasattr(labels, "__array__") else as_labels(labels)
     flat = len(labels) > 0 and _is_label(labels[0])
     return [*map(as_labels, [labels] if flat else labels)], flat
+
+
+def _merged(true: np.ndarray, guessed: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, ...]:
+    """Make one node of all a mask's pixels that have the same two labels. Integers mark no spans to lose."""
+    if true.size > _FEW_NODES and true.dtype.kind in "iu" and guessed.dtype.kind in "iu":
+        low = int(min(true.min(), guessed.min(), 0))
+        width = int(max(true.max(), guessed.max())) - low + 1
+        if width <= _FEW_LABELS:
+            pairs = (true.astype(np.intp) * width + guessed.astype(np.intp) - low * (width + 1)).ravel()
+            counts = np.bincount(pairs)
+            totals = counts if weight is None else np.bincount(pairs, weight.ravel())
+            rows, columns = np.divmod(np.flatnonzero(counts), width)
+            return rows + low, columns + low, totals[counts > 0]
+    return true, guessed, np.ones(true.size) if weight is None else weight
 
 
 def _is_label(entry: Any) -> bool:

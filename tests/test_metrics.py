@@ -28,6 +28,24 @@ def test_accuracy_and_iou_match_scikit_learn_on_ragged_labels(classes):
     assert metrics.mean_iou(truth, predicted, ignore_label=void) == pytest.approx(iou)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("void", "dtype"), [(255, np.uint8), (-100, np.int8), (65535, np.uint64)])
+def test_large_masks_match_scikit_learn(void, dtype, weighted):
+    rng = np.random.default_rng(0)
+    truth = rng.choice(np.array([0, 1, 5, void], dtype), (2, 40, 50))
+    predicted = rng.choice([-1, 0, 1, 2, 5], truth.shape)
+    weight = rng.random(truth.shape) if weighted else None
+    kept = truth != void
+    pooled = truth[kept].astype(int), predicted[kept]
+    theirs = {"sample_weight": weight[kept] if weighted else None}
+    ours = {"sample_weight": weight, "ignore_label": void}
+    assert metrics.token_accuracy(truth, predicted, **ours) == pytest.approx(
+        accuracy_score(*pooled, **theirs)
+    )
+    iou = jaccard_score(*pooled, labels=[0, 1, 2, 5], average="macro", **theirs)
+    assert metrics.mean_iou(truth, predicted, **ours) == pytest.approx(iou)
+
+
 def test_void_labels_are_left_out():
     assert metrics.token_accuracy([0, -1, 1, -100], [0, 1, 0, 0], classes=[0, 1]) == 0.5
     assert metrics.span_f1([["B-A", -100, "I-A"], []], [["B-A", "O", "I-A"], []], ignore_label=-100) == 1
@@ -80,6 +98,7 @@ def test_scorers_drive_a_grid_search_and_use_the_estimators_ignore_label(name):
     [
         ([["O"], ["O"]], [["O"]], ValueError, "2 examples, but predicted has 1"),
         ([["O"], ["O"]], [["O"], ["O", "O"]], ValueError, r"Example 1 .* \[1\].* \[2\]"),
+        ([["O"], ["O"]], [["O"], [set()]], ValueError, "Example 1 has an empty set"),
         ([["1"]], [[1]], TypeError, "text never equals a number"),
         ([[-1]], [[0]], ValueError, "nothing to score"),
         ([["I-ORG "]], [["I-ORG"]], ValueError, "'I-ORG ' and 'I-ORG'"),

@@ -6,7 +6,7 @@ which could be read either way and so are refused.
 
 import collections
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,11 +41,11 @@ class IndexedLabels(NamedTuple):
     dtype: np.dtype
 
 
-def index_labels(arrays: list[np.ndarray]) -> IndexedLabels:
-    """Number the different labels in what `as_labels` gave for each example."""
+def index_labels(*sides: Sequence[np.ndarray]) -> IndexedLabels:
+    """Number the different labels in what `as_labels` gave for each example, on one or more sides."""
     seen: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
     places = []
-    for number, labels in enumerate(arrays):
+    for number, labels in itertools.chain(*map(enumerate, sides)):
         entries, inverse = (labels, ...) if labels.dtype == object else _distinct(labels)
         try:
             indices = [*map(seen.__getitem__, entries.ravel().tolist())]
@@ -54,7 +54,7 @@ def index_labels(arrays: list[np.ndarray]) -> IndexedLabels:
         if frozenset() in seen:
             raise ValueError(f"Example {number} has an empty set, which allows its node no label.")
         places.append(np.array(indices, np.int32)[inverse].reshape(labels.shape))
-    dtypes = {labels.dtype for labels in arrays if labels.size}
+    dtypes = {labels.dtype for labels in itertools.chain(*sides) if labels.size}
     return IndexedLabels([*map(plain, seen)], places, dtypes.pop() if len(dtypes) == 1 else np.dtype(object))
 
 
