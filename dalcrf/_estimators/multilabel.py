@@ -14,7 +14,7 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dalcrf._api.predict import ModelScores, most_likely
-from dalcrf._data.arrays import as_floats, refuse
+from dalcrf._data.arrays import as_floats, finite, refuse
 from dalcrf._data.columns import Names, column_names, reordered
 from dalcrf._data.edges import as_edges
 from dalcrf._data.environment import called_by
@@ -26,6 +26,8 @@ from dalcrf._estimators.estimator import INTERCEPT, LENIENCY, AxisNames, Estimat
 from dalcrf._estimators.labels import VOID, as_labels, as_weights
 
 _TABLES = {"accept_sparse": "csr", "ensure_all_finite": False}
+_SETS_PER_PAIR = 600  # Scoring so many sets of labels takes less time than `decode` spends on each pair.
+_BLOCK_ROWS = 32  # The scores of so many rows stay in the cache.
 
 
 @public()
@@ -121,10 +123,13 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         Args:
             known: [rows, labels]. An entry that is not negative is held at that value.
         """
-        if self._predicts_jointly():
-            codes = [scores.best(key=self._key())[0] for scores in self._scores(X, known)]
-        else:
+        check_is_fitted(self)
+        if not self._predicts_jointly():
             codes = [most_likely(marginals.reshape(-1, 2)) for marginals in self._marginals(X, known)]
+        elif 2**self._num_columns <= _SETS_PER_PAIR * len(self.edges_):
+            codes = [self._best_of_all(scores.nodes) for scores in self._scores(X, known, with_pairs=False)]
+        else:
+            codes = [scores.best(key=self._key())[0] for scores in self._scores(X, known)]
         return self.values_[np.concatenate(codes)].reshape(-1, self._num_columns)
 
     @called_by("estimator")
@@ -166,7 +171,22 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
             nodes, _ = scores.marginals(self.entropy_, key=self._key(), leniency=LENIENCY)
             yield self._tilted(np.asarray(nodes).reshape(-1, self._num_columns, 2))
 
-    def _scores(self, X: Any, known: Any) -> Iterator[ModelScores]:
+    def _best_of_all(self, nodes: np.ndarray) -> np.ndarray:
+        """Score every set of labels for each row, by one product, since all rows share the pair scores."""
+        count = self._num_columns
+        sets = np.indices((2,) * count, np.int8).reshape(count, -1)
+        one_hot = np.stack([1 - sets, sets], 1, dtype=nodes.dtype).reshape(2 * count, -1)
+        tables = np.zeros((count, 2, count, 2), nodes.dtype)
+        np.add.at(tables.swapaxes(1, 2), tuple(self.edges_.T), self.model_.edge_weights[:, 0])
+        pair_scores = (tables.reshape(2 * count, -1) @ one_hot * one_hot).sum(0)
+        nodes = nodes - np.maximum(*nodes.T)[:, None]
+        refuse(np.isnan(nodes), lambda _: "The features are too large for the model's weights.")
+        rows = finite(nodes).reshape(-1, 2 * count)
+        blocks = np.array_split(rows, 1 + len(rows) // _BLOCK_ROWS)
+        best = np.concatenate([(block @ one_hot + pair_scores).argmax(1) for block in blocks])
+        return sets.T[best].ravel()
+
+    def _scores(self, X: Any, known: Any, *, with_pairs: bool = True) -> Iterator[ModelScores]:
         """Score as many rows at a time as fit in bounded memory."""
         check_is_fitted(self)
         X = _finite(validate_data(self, X, reset=False, **_TABLES))
@@ -174,8 +194,9 @@ class MultiLabelCRF(ClassifierMixin, Estimator):
         rows, _ = X.shape
         if known is not None:
             known = _as_codes(self._in_order(known, "known"), rows, "known")
-        for chunk in chunks([_row_size(X, labels, self.edges_)] * rows):
-            graph = _graph(X[chunk], labels, self.edges_)
+        edges = self.edges_ if with_pairs else self.edges_[:0]
+        for chunk in chunks([_row_size(X, labels, edges)] * rows):
+            graph = _graph(X[chunk], labels, edges)
             yield self._model_scores(graph, None if known is None else known[chunk].ravel())
 
     def _axis_names(self) -> AxisNames:

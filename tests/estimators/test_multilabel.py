@@ -39,6 +39,20 @@ def test_it_predicts_the_best_of_all_label_sets(crf):
     assert crf.predict(rows).tolist() == sets[totals.argmax(1)].tolist()
 
 
+def test_many_rows_get_the_labels_that_decode_finds_and_keep_known_ones_at_any_scale(crf):
+    rng = np.random.default_rng(0)
+    shapes = crf.model_.node_weights.shape, crf.model_.edge_weights.shape
+    node_weights, edge_weights = (rng.normal(size=shape).astype("f4") for shape in shapes)
+    other = pickle.loads(pickle.dumps(crf))
+    other.model_ = crf.model_.replace(node_weights=node_weights, edge_weights=edge_weights)
+    rows, known = rng.normal(size=(50, 2)), rng.choice([-1, -1, 0, 1], (50, 3))
+    nodes = np.einsum("rd,ldk->rlk", np.c_[rows, np.ones(50)], node_weights).reshape(-1, 2)
+    edges = (crf.edges_ + 3 * np.arange(50)[:, None, None]).reshape(-1, 2)
+    best = dalcrf.decode(nodes, np.tile(edge_weights[:, 0], (50, 1, 1)), edges, known=known.ravel())
+    assert other.predict(rows, known=known).ravel().tolist() == best.labels.tolist()
+    assert (other.predict(1e33 * rows, known=known) == known)[known >= 0].all()
+
+
 def test_the_marginal_method_thresholds_the_probabilities(crf):
     marginal = pickle.loads(pickle.dumps(crf)).set_params(method="marginal")
     np.testing.assert_array_equal(marginal.predict(X / 3), crf.predict_proba(X / 3) > 0.5)
