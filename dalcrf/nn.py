@@ -18,7 +18,7 @@ from dalcrf._api.inference_task import restrict
 from dalcrf._data.arrays import as_array, as_floats, is_traced, namespace
 from dalcrf._data.environment import entry_point, usual_settings
 from dalcrf._distributions.graphs import Distribution
-from dalcrf._layer.padded import Batch, permuted, stacked
+from dalcrf._layer.padded import Batch, flat, permuted, stacked
 from dalcrf._layer.solving import as_distribution, solve, together, weighted_losses
 from dalcrf._method.entropies import Gini, Shearer, TreeReweighted
 from dalcrf._method.entropy import Entropy
@@ -237,7 +237,7 @@ class CRF(nnx.Module):
     def _marginals(self, function: Callable, logits: Any, options: dict) -> tuple[Array, Inference]:
         batch = _restricted(self._batch(logits, options))
         self._choose_entropy(batch)
-        _, result = solve(lambda *scores, **options: (None, function(*scores, **options)), batch)
+        _, result = solve(lambda **arguments: (None, function(**arguments)), batch)
         return jax.device_put(as_array(result.nodes).reshape(*batch.shape, self.num_labels)), result
 
     @entry_point
@@ -255,7 +255,7 @@ class CRF(nnx.Module):
         batch = self._batch(logits, options, "labels", "sample_weight")
         batch.options.setdefault("tolerance", _TRAINING_TOLERANCE)
         exact = self._choose_entropy(batch)
-        weight = batch.per_node.pop("sample_weight", None) if exact else None
+        weight = batch.arrays.pop("sample_weight", None) if exact else None
         total, result = solve(function, batch, by_example=reduction == "none")
         if weight is not None:
             weighted = weighted_losses(batch, weight)
@@ -289,7 +289,7 @@ class CRF(nnx.Module):
         batch = Batch(logits, options, *names)
         allowed = self.constraints
         if allowed is not None and len(allowed) > self.num_labels:
-            barred = np.where(allowed, 0, -np.inf).astype(batch.logits.dtype)
+            barred = np.where(allowed, 0, -np.inf).astype(batch.arrays["node_scores"].dtype)
             batch.score_ends(barred[-1, :-1], barred[:-1, -1])
             allowed = allowed[:-1, :-1]
         if self.boundaries:
@@ -316,12 +316,15 @@ def _given(**options: Any) -> dict:
 
 def _restricted(batch: Batch) -> Batch:
     """Forbid the labels that are not `allowed`, for the functions that have no such option."""
-    batch.logits = restrict(Checks(), batch.logits, batch.per_node.pop("allowed", None), batch.live.ravel())
+    if "allowed" in batch.arrays:
+        logits = batch.arrays["node_scores"]
+        rows = restrict(Checks(), flat(logits), flat(batch.arrays.pop("allowed")), batch.live.ravel())
+        batch.arrays["node_scores"] = rows.reshape(logits.shape)
     return batch
 
 
-def _loss_alone(*scores: Any, **options: Any) -> tuple[Array, None]:
-    return loss(*scores, **options), None
+def _loss_alone(**arguments: Any) -> tuple[Array, None]:
+    return loss(**arguments), None
 
 
 def _tied(kernel: Array, ties: tuple[str, ...]) -> Any:

@@ -5,6 +5,7 @@ A method is written for one member, and `for_each` applies it to all.
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from dalcrf._data.arrays import Tensor, Tree, as_array, is_traced, namespace
 from dalcrf._data.pytree import Pytree, public, static
-from dalcrf._runtime.engine import HOST, backend_for
+from dalcrf._runtime.engine import TRACE, Backend, backend_for
 
 Shape = tuple[int, ...]
 
@@ -101,21 +102,33 @@ def for_each(query: Query, *, compiled: bool) -> Any:
     backend = backend_for(query)
     if compiled:
         return backend.call(_mapped, query)
-    return _mapped(query, in_turn=backend is HOST)
+    return _mapped(query, backend)
 
 
-def _mapped(query: Query, in_turn: bool = False) -> Any:
+def _mapped(query: Query, backend: Backend = TRACE) -> Any:
     if not query.batch:
         return query.function(*query.arguments, *query.settings)
-    members = query.batch[0]
-    arrays, structure = jax.tree.flatten(query.replace(batch=query.batch[1:]))
+    inner = query.replace(batch=query.batch[1:])
+    return map_members(partial(_mapped, backend=backend), inner, query.batch[0], backend)
+
+
+def map_members(
+    function: Callable[[Tree], Any], tree: Tree, members: int, backend: Backend, *, in_turn: bool = False
+) -> Any:
+    """Map a function over the first axis of a tree's arrays. One of length 1 is shared, and stays concrete.
+
+    The host solves a member at a time. So does a trace `in_turn`, and otherwise it solves all under `vmap`.
+    """
+    arrays, structure = jax.tree.flatten(tree)
     varying = [None if len(array) == 1 else array for array in arrays]
 
     def answer(rows: list[Tensor | None]) -> Any:
         member = [array[0] if row is None else row for array, row in zip(arrays, rows, strict=True)]
-        return _mapped(jax.tree.unflatten(structure, member), in_turn)
+        return function(jax.tree.unflatten(structure, member))
 
-    if not (in_turn and members):
+    if backend is TRACE and in_turn:
+        return jax.lax.scan(lambda _, rows: (None, answer(rows)), None, varying, members)[1]
+    if backend is TRACE or not members:
         return jax.vmap(answer, axis_size=members)(varying)
     varying = jax.tree.map(as_array, varying)
     results = [answer(jax.tree.map(itemgetter(index), varying)) for index in range(members)]

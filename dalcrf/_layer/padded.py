@@ -1,4 +1,4 @@
-"""A network's padded batch, checked and laid out as the disjoint union of its examples."""
+"""A network's padded batch, checked and scored. Its arrays have a first axis for the examples."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from dalcrf._api.pair_arguments import Pairs, Potts
 from dalcrf._api.predict import model_scores
 from dalcrf._data.arrays import (
     EdgeList,
-    EdgeRows,
     Scopes,
     Tensor,
     as_array,
@@ -44,19 +43,16 @@ class Batch:
     Attributes:
         shape: The shape of the logits, without the labels.
         is_chains: Whether the examples are chains, with no `edges` given.
-        options: What `connect` leaves of the options, which all examples share.
-        logits: [nodes of the union, K].
-        per_node: `node_mask`, and the other options that have a row for each node of the union.
+        options: The arguments that all examples share, which begin as what `connect` leaves of the options.
+        arrays: The others, each [batch, nodes, ...] or [batch, edges, ...]. `node_scores` and `node_mask` are
+            always there. `pair_weight` is the weight of the `Pairs` among the options.
         live: [batch, nodes], which is False for padding.
         source: With `skip_masked`, the live positions of each chain move to its front, where they are
             neighbours. This is [batch, length], the position that each comes from.
         edges: [batch, edges, 2], with each example's nodes numbered from 0. The first axis has length 1 if
             all examples share their edges.
         edge_data: `edge_features` and `edge_types`, if there are any, with a row for each edge of the union.
-        edge_scores: The union's, as `infer` takes them.
     """
-
-    edge_scores: Any
 
     def __init__(self, logits: Tensor, options: dict, *names: str) -> None:
         if not 2 <= logits.ndim <= (3 if "edges" in options else 5):
@@ -84,15 +80,23 @@ class Batch:
                 refuse(are_signs(labels, mask), lambda _: SIGNS)
             mask = mask & (per_node["labels"] >= 0)
         per_node["node_mask"] = mask
-        logits = as_rows(nan_unless(valid, as_signed(logits, "logits")))
+        per_node["node_scores"] = as_rows(nan_unless(valid, as_signed(logits, "logits")))
 
         by_example = (1, *shape) if len(shape) == 1 else (shape[0], math.prod(shape[1:]))
         self.source = None
         if options.pop("skip_masked", False):
             self._require_chains()
             self.source = (~mask).reshape(by_example).argsort(axis=1, stable=True)
-        self.logits, self.per_node = permuted((logits, per_node), self.source)
-        self.live = self.per_node["node_mask"].reshape(by_example)
+        arrays = {name: rows.reshape(*by_example, *rows.shape[1:]) for name, rows in per_node.items()}
+        self.arrays = permuted(arrays, self.source)
+        self.live = self.arrays["node_mask"]
+
+    def arguments(self, arrays: dict) -> dict:
+        """Return the keywords of a call, given the `arrays` of the union or of an example."""
+        arguments = arrays | self.options
+        if "pair_weight" in arrays:
+            arguments["edge_scores"] = arguments["edge_scores"].replace(weight=arguments.pop("pair_weight"))
+        return arguments
 
     def connect(
         self,
@@ -130,9 +134,9 @@ class Batch:
             edge_features = _contrast(contrast, self.live.reshape(self.shape), edges, alpha)
         self.edge_data = {}
         if edge_features is not None:
-            self.edge_data["edge_features"] = self.per_edge(edge_features, "edge_features", trailing=1)
+            self.edge_data["edge_features"] = flat(self._per_edge(edge_features, "edge_features", 1))
         if edge_types is not None:
-            self.edge_data["edge_types"] = self.per_edge(edge_types, "edge_types")
+            self.edge_data["edge_types"] = flat(self._per_edge(edge_types, "edge_types"))
 
     def in_union(self, scopes: Tensor) -> Scopes:
         """Given the nodes of each example's edges or factors, or of all examples', return the union's."""
@@ -148,9 +152,8 @@ class Batch:
         xp = namespace(self.live, start, end)
         # Padding has the rank of the live position before it, and its scores are never read.
         rank = self.live.cumsum(1)[..., None]
-        self.logits = self.logits + flat(
-            xp.where(rank == 1, start, 0) + xp.where(rank == rank[:, -1:], end, 0)
-        )
+        ends = xp.where(rank == 1, start, 0) + xp.where(rank == rank[:, -1:], end, 0)
+        self.arrays["node_scores"] = self.arrays["node_scores"] + ends
 
     def score_edges(self, weights: Tensor, allowed: np.ndarray | None, *, potts: bool) -> None:
         """Score the edges with the layer's weights.
@@ -169,9 +172,7 @@ class Batch:
             )
         weights = weights[..., :1, :1] if potts else weights
         scores = self._tables(weights) if self.edge_data else weights[0, 0]
-        if allowed is not None:
-            scores = namespace(scores).where(allowed, scores, -np.inf)
-        self.edge_scores = Potts(scores[..., 0, 0]) if potts else scores
+        self._keep(Potts(scores[..., 0, 0]) if potts else scores, allowed)
 
     def take_edge_scores(self, scores: Any, allowed: np.ndarray | None) -> None:
         """Take the caller's `edge_scores`. `allowed` is [K, K], the pairs that any edge may have."""
@@ -187,19 +188,27 @@ class Batch:
                     "in the table of Scaled."
                 )
             if np.ndim(scores.weight):
-                scores = scores.replace(weight=self.per_edge(scores.weight, "The weight of edge_scores"))
-            self.edge_scores = scores
-            return
-        tables = as_signed(stacked(scores, "edge_scores"), "edge_scores")
-        labels = self.logits.shape[1]
-        if tables.shape[-2:] != (labels, labels):
-            raise ValueError(
-                f"edge_scores has shape {list(tables.shape)}, but must be one of dalcrf.pairs, or tables "
-                f"that end in [{labels}, {labels}]."
-            )
-        if tables.ndim > 2:
-            tables = self.per_edge(tables, "edge_scores", trailing=2)
-        self.edge_scores = tables if allowed is None else namespace(tables).where(allowed, tables, -np.inf)
+                scores = scores.replace(weight=self._per_edge(scores.weight, "The weight of edge_scores"))
+        else:
+            scores = as_signed(stacked(scores, "edge_scores"), "edge_scores")
+            labels = self.arrays["node_scores"].shape[-1]
+            if scores.shape[-2:] != (labels, labels):
+                raise ValueError(
+                    f"edge_scores has shape {list(scores.shape)}, but must be one of dalcrf.pairs, or tables "
+                    f"that end in [{labels}, {labels}]."
+                )
+            if scores.ndim > 2:
+                scores = self._per_edge(scores, "edge_scores", trailing=2)
+        self._keep(scores, allowed)
+
+    def _keep(self, scores: Any, allowed: np.ndarray | None) -> None:
+        """Put the edges' scores among the arrays if they differ by edge, and otherwise among the options."""
+        if allowed is not None:
+            scores = namespace(scores).where(allowed, scores, -np.inf)
+        if isinstance(scores, Pairs) and np.ndim(scores.weight):
+            self.arrays["pair_weight"] = scores.weight
+        holder = self.options if isinstance(scores, Pairs) or scores.ndim == 2 else self.arrays
+        holder["edge_scores"] = scores
 
     def _require_chains(self) -> None:
         if not self.is_chains:
@@ -208,8 +217,8 @@ class Batch:
                 "constraints on the first and last labels."
             )
 
-    def _tables(self, weights: Tensor) -> EdgeRows:
-        """Return each edge's table. Weights of -inf are kept out of the products, which would give NaN."""
+    def _tables(self, weights: Tensor) -> Tensor:
+        """Return [batch, edges, K, K]. Weights of -inf are kept out of the products, which would give NaN."""
         graph = Graph(
             np.zeros((self.live.size, 0), np.float32),
             self.in_union(self.edges),
@@ -218,9 +227,10 @@ class Batch:
             node_mask=self.live.ravel(),
         )
 
-        def products(weights: Tensor, graph: Graph) -> EdgeRows:
+        def products(weights: Tensor, graph: Graph) -> Tensor:
             model = Model(np.zeros((1, 0, weights.shape[-1]), weights.dtype), weights)
-            return model_scores(model, graph, plain=True).pairs
+            tables = model_scores(model, graph, plain=True).pairs
+            return tables.reshape(len(self.live), self.edges.shape[1], *weights.shape[2:])
 
         forbidden = weights == -np.inf
         scores = products(namespace(weights).where(forbidden, 0, weights), graph)
@@ -231,8 +241,8 @@ class Batch:
         # NaN marks invalid input, so it stays.
         return namespace(scores).where(blocked & (scores == scores), -np.inf, scores)
 
-    def per_edge(self, values: Any, name: str, trailing: int = 0) -> Tensor:
-        """Return a row for each edge of the union, from values given for each example or once for all."""
+    def _per_edge(self, values: Any, name: str, trailing: int = 0) -> Tensor:
+        """Return [batch, edges, ...], from values given for each example or once for all."""
         values = stacked(values, name)
         rows = len(self.live), self.edges.shape[1]
         axes = max(values.ndim - trailing, 0)
@@ -242,7 +252,7 @@ class Batch:
                 f"{name} has shape {list(values.shape)}, but must be [{rows[1]}{more}] or "
                 f"[{rows[0]}, {rows[1]}{more}]."
             )
-        values = flat(namespace(values).broadcast_to(values, rows + values.shape[axes:]))
+        values = namespace(values).broadcast_to(values, rows + values.shape[axes:])
         # An edge that spans a gap is like the old one into its second node.
         return values if self.source is None else permuted(values, (self.source[:, 1:] - 1).clip(0))
 

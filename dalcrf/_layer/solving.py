@@ -7,18 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from dalcrf._api.checks import Checks
 from dalcrf._api.infer import Inference
-from dalcrf._api.pair_arguments import Pairs, as_pair_scores
+from dalcrf._api.pair_arguments import as_pair_scores
 from dalcrf._data.arrays import Tensor, as_array, finite, is_traced, max_normalised_rows, nan_unless, surely
 from dalcrf._data.factors import Fixed, Table
-from dalcrf._distributions.batches import edge_places
+from dalcrf._distributions.batches import edge_places, map_members
 from dalcrf._distributions.graphs import Distribution
+from dalcrf._forests.passes import sweep
+from dalcrf._forests.schedule import in_lanes
 from dalcrf._layer.padded import Batch, flat, permuted
+from dalcrf._method.pair_scores import PairScores
 from dalcrf._runtime.driver import Status
-from dalcrf._runtime.engine import HOST, backend_for
+from dalcrf._runtime.engine import TRACE, Backend, backend_for
 
 LARGE = 1 << 20
 """With this many node scores, an example gains nothing from being solved beside others."""
@@ -30,13 +33,13 @@ def solve(function: Callable, batch: Batch, *, by_example: bool = False) -> tupl
     The results are the union's, or `by_example` have a first axis for the examples. In a trace, large
     examples take turns, so that only one holds a solver's memory, and each stops when it is done.
     """
-    examples, nodes = batch.live.shape
-    large = nodes * batch.logits.shape[1] >= LARGE
-    on_host = backend_for(vars(batch)) is HOST
+    examples, nodes, labels = batch.arrays["node_scores"].shape
+    large = nodes * labels >= LARGE
+    backend = backend_for(vars(batch))
     if by_example:
-        loss, result = _apart(function, batch, on_host, large)
-    elif large and len(batch.shape) > 2 and examples > 1 and not on_host:
-        losses, results = _apart(function, batch, on_host, large)
+        loss, result = _apart(function, batch, backend, large)
+    elif large and len(batch.shape) > 2 and examples > 1 and backend is TRACE:
+        losses, results = _apart(function, batch, backend, large)
         loss = jax.tree.map(jnp.sum, losses)
         result = None if results is None else _joined(results)
     else:
@@ -53,29 +56,15 @@ def solve(function: Callable, batch: Batch, *, by_example: bool = False) -> tupl
 
 def as_distribution(batch: Batch) -> Distribution:
     """Return the examples as the members of a distribution, which answers in the shape of the logits."""
-    examples, nodes = batch.live.shape
-    leading = (examples,) if len(batch.shape) > 1 else ()
-
-    def by_example(rows: Tensor, count: int) -> Tensor:
-        return rows.reshape(*leading, count, *rows.shape[1:])
-
-    pairs = batch.edge_scores
-    edges = batch.edges.shape[1]
-    if isinstance(pairs, Pairs) and np.ndim(pairs.weight):
-        pairs = pairs.replace(weight=by_example(pairs.weight, edges))
-    elif not isinstance(pairs, Pairs) and pairs.ndim == 3:
-        pairs = by_example(pairs, edges)
-    options = dict(batch.options)
-    distribution = Distribution(
-        by_example(batch.logits, nodes),
-        pairs,
-        batch.edges[0] if len(batch.edges) == 1 else batch.edges,
-        node_mask=None if surely(batch.live.all()) else by_example(batch.live.ravel(), nodes),
-        approximation=options.pop("entropy"),
-        **options,
+    arguments = batch.arguments(
+        batch.arrays | {"node_mask": None if surely(batch.live.all()) else batch.live}
     )
-    source = None if batch.source is None else by_example(batch.source.ravel(), nodes)
-    return distribution.replace(_source=source, _shape=batch.shape[len(leading) :])
+    edges = batch.edges[0] if len(batch.edges) == 1 else batch.edges
+    distribution = Distribution(edges=edges, approximation=arguments.pop("entropy"), **arguments)
+    distribution = distribution.replace(_source=batch.source)
+    if len(batch.shape) == 1:
+        return jax.tree.map(itemgetter(0), distribution)
+    return distribution.replace(_shape=batch.shape[1:])
 
 
 def together(function: Callable, batch: Batch) -> Any:
@@ -87,54 +76,39 @@ def together(function: Callable, batch: Batch) -> Any:
             repeated = repeated.replace(scores=group.scores)
         return repeated.replace(nodes=batch.in_union(group.nodes))
 
-    options = batch.per_node | batch.options
-    if "factors" in options:
-        options["factors"] = [*map(in_each_example, options["factors"])]
-    return function(batch.logits, batch.edge_scores, batch.in_union(batch.edges), **options)
+    arguments = batch.arguments(jax.tree.map(flat, batch.arrays))
+    if "factors" in arguments:
+        arguments["factors"] = [*map(in_each_example, arguments["factors"])]
+    return function(edges=batch.in_union(batch.edges), **arguments)
 
 
-def _apart(function: Callable, batch: Batch, on_host: bool, large: bool) -> Any:
-    """Call the function on each example, and stack its results.
-
-    Each of the `arrays` below has a first axis for the examples, or one of length 1 if it serves them all.
-    """
-    examples, nodes = batch.live.shape
-    edges = batch.edges.shape[1]
-    pairs = batch.edge_scores
+def _apart(function: Callable, batch: Batch, backend: Backend, large: bool) -> Any:
+    """Call the function on each example, and stack its results."""
+    examples, _, labels = batch.arrays["node_scores"].shape
+    arrays = batch.arrays | {"edges": batch.edges}
     init = batch.options.get("init")
-    scores = as_array(pairs.weight if isinstance(pairs, Pairs) else pairs)
-    differ_by_edge = scores.ndim in (1, 3)
-    rows = batch.per_node | {"logits": batch.logits}
-    arrays = {name: array.reshape(examples, nodes, *array.shape[1:]) for name, array in rows.items()}
-    arrays["edges"] = batch.edges
-    arrays["scores"] = scores.reshape(examples, edges, *scores.shape[1:]) if differ_by_edge else scores[None]
     if isinstance(init, Inference):
-        arrays["init"] = as_array(init._multipliers).reshape(examples, edges, 2, batch.logits.shape[1])
-    # What the examples share is not mapped over, so edges and masks that are concrete stay so. The logits
-    # always are, since something has to be.
-    shared = {name: array[0] for name, array in arrays.items() if name != "logits" and _is_shared(array)}
-    varying = {name: arrays[name] for name in arrays if name not in shared}
+        arrays["multipliers"] = as_array(init._multipliers).reshape(examples, batch.edges.shape[1], 2, labels)
 
     def solve_example(example: dict) -> Any:
-        options = batch.options | shared | example
-        scores = options.pop("scores")
+        arguments = batch.arguments(example)
         if isinstance(init, Inference):
-            options["init"] = init.replace(_multipliers=options["init"])
-        edge_scores = pairs.replace(weight=scores) if isinstance(pairs, Pairs) else scores
-        return function(options.pop("logits"), edge_scores, **options)
-
-    if examples and on_host:
-        results = [solve_example(jax.tree.map(itemgetter(index), varying)) for index in range(examples)]
-        if results[0][1] is not None and "slots" not in batch.options:
+            arguments["init"] = init.replace(_multipliers=arguments.pop("multipliers"))
+        loss, result = function(**arguments)
+        if result is not None and "slots" not in arguments:
             # Each example may have chosen its own slots, so only whole tables can be stacked.
-            results = [(loss, result.replace(edges=result.edges)) for loss, result in results]
-        return jax.device_put(jax.tree.map(lambda *rows: np.stack(rows), *results))
-    return lax.map(solve_example, varying) if large else jax.vmap(solve_example)(varying)
+            result = result.replace(edges=result.edges)
+        return loss, result
+
+    arrays = jax.tree.map(_once_if_alike, arrays)
+    results = map_members(solve_example, arrays, examples, backend, in_turn=large)
+    # JAX cannot transpose a scan whose results pass through `device_put`, if only some are differentiated.
+    return results if backend is TRACE else backend.put(results)
 
 
-def _is_shared(array: Tensor) -> bool:
-    """Say whether the examples along the first axis are known to be alike."""
-    return len(array) == 1 or (len(array) > 1 and not is_traced(array) and (array == array[0]).all())
+def _once_if_alike(array: Tensor) -> Tensor:
+    """Keep only the first example's rows if all are known to be the same, so that they stay concrete."""
+    return array if is_traced(array) or (array != array[:1]).any() else array[:1]
 
 
 def _joined(results: Inference) -> Inference:
@@ -156,56 +130,34 @@ def weighted_losses(batch: Batch, weight: Tensor) -> Array:
     With weights of 1 the terms sum to the negative log-likelihood. The scores must be checked elsewhere.
     """
     checks = Checks()
-    labels = batch.logits.shape[1]
-    pairs, dtype = as_pair_scores(batch.edge_scores, batch.live[:, 1:].size, labels, batch.logits.dtype)
-    weight = checks.weight(weight, batch.live.ravel(), dtype)
-    observed = batch.per_node.get("allowed", np.True_)
-    if "labels" in batch.per_node:
-        observed = observed & (batch.per_node["labels"][:, None] == np.arange(labels))
-    weight = nan_unless(checks.valid, weight)
-    return _chain_rule(batch.logits.astype(dtype), observed, pairs.tables(), batch.live, weight)
+    union = batch.arguments(jax.tree.map(flat, batch.arrays))
+    logits = union["node_scores"]
+    labels = logits.shape[1]
+    pairs, dtype = as_pair_scores(union["edge_scores"], batch.live[:, 1:].size, labels, logits.dtype)
+    weight = checks.weight(weight.ravel(), batch.live.ravel(), dtype)
+    observed = union.get("allowed", np.True_)
+    if "labels" in union:
+        observed = observed & (union["labels"][:, None] == np.arange(labels))
+    return _chain_rule(logits.astype(dtype), observed, pairs, batch.live, nan_unless(checks.valid, weight))
 
 
 @jax.jit
-def _chain_rule(logits: Array, observed: Array, tables: Array, live: Array, weight: Array) -> Array:
+def _chain_rule(logits: Array, observed: Array, pairs: PairScores, live: Array, weight: Array) -> Array:
     """Compare the mass of all labels at each token with that of its `observed` ones.
 
     Both take a message from the observed labels before the token, and one from all labels after it.
-
-    Args:
-        tables: [K, K, edges of the union], or [K, K, 1] for all edges.
-        live: [batch, length].
+    `live` is [batch, length], and the other arrays are the union's.
     """
     padding = ~live.reshape(-1, 1)
     free = max_normalised_rows(finite(jnp.where(padding, 0, logits)))
     clamped = finite(jnp.where(observed | padding, free, -np.inf))
-    # The scans need the positions on the first axis, and the examples on the second.
-    free, clamped = (
-        scores.reshape(*live.shape, logits.shape[1]).swapaxes(0, 1) for scores in (free, clamped)
-    )
-    joined = (live[:, :-1] & live[:, 1:]).T
-    tables = finite(tables)
-    if tables.shape[2] == 1:
-        tables = jnp.broadcast_to(tables.T, (len(joined), *tables.T.shape))
-    else:
-        tables = jnp.where(joined.T, tables.reshape(*tables.shape[:2], *joined.T.shape), 0).T
-    after = _messages(free[::-1], tables[::-1], joined[::-1])[::-1]
-    context = _messages(clamped, tables.mT, joined) + after
-    losses = jax.nn.logsumexp(context + free, 2) - jax.nn.logsumexp(context + clamped, 2)
-    return (weight.reshape(live.shape) * losses.T).sum(1)
-
-
-def _messages(nodes: Array, tables: Array, joined: Array) -> Array:
-    """Return the logarithm of the sum-product message into each position from the one before.
-
-    The rows of the tables are the sender's labels. An edge that is not `joined` sends zeros.
-    """
-
-    def step(received: Array, edge: tuple) -> tuple[Array, Array]:
-        scores, table, live = edge
-        sums = jax.nn.logsumexp((received + scores)[..., None] + table, 1)
-        sent = jnp.where(live[:, None], finite(max_normalised_rows(sums)), 0)
-        return sent, sent
-
-    first = jnp.zeros(nodes.shape[1:], nodes.dtype)
-    return jnp.concatenate([first[None], lax.scan(step, first, (nodes[:-1], tables, joined))[1]])
+    joined = live[:, :-1] & live[:, 1:]
+    context = jnp.zeros_like(free)
+    if joined.size:
+        chains = in_lanes(*live.shape).replace(live=joined.T.ravel())
+        pairs = chains.arrange(pairs.only(joined.ravel()).finite())
+        before = sweep(chains, clamped, pairs, upward=False, soft=True)
+        after = sweep(chains, free, pairs, upward=True, soft=True)
+        context = before.received + after.received
+    losses = jax.nn.logsumexp(context + free, 1) - jax.nn.logsumexp(context + clamped, 1)
+    return (weight * losses).reshape(live.shape).sum(1)
