@@ -11,17 +11,30 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from dalcrf._data.arrays import PerClique, Scalar, Tables, constant, divide, pad_rows
-from dalcrf._kernels.tables import lanes, total
+from dalcrf._kernels.fusion import apart, fenced, materialised, unfused
+from dalcrf._kernels.tables import add_in_lanes, lanes, total
 from dalcrf._messages.certificate import NodeSide, Surroundings, axis_marginals, node_side, over_cliques
-from dalcrf._messages.sweep import DEAD, Network, Potentials, Softmax, Sweeper, TemperedCliques, entropy
+from dalcrf._messages.sweep import (
+    DEAD,
+    Network,
+    Potentials,
+    State,
+    Sweeper,
+    TemperedCliques,
+    Window,
+    entropy,
+    message,
+)
 from dalcrf._messages.timetable import Timetable, in_slots
 from dalcrf._method.roundoff import epsilon
 from dalcrf._runtime.derivatives import conjugate_residuals, self_adjoint, with_derivative
 
-_MEMORY = 24  # The linear solve keeps so many directions,
-_MOST_STEPS = 2400  # and may try so many.
+_MEMORY = 24  # The linear solve keeps so many directions, or a third of them if they are large.
+_LARGE = 1 << 18  # With more entries, 24 directions cost more time and memory than the steps that they save.
+_MOST_STEPS = 2400
 _TINY = 1e-30  # A label with less probability does not move.
 
 
@@ -93,12 +106,10 @@ def _fixed_point_tangent(
         return NodeSide(jnp.where(point.nodes > _TINY, on_nodes, 0), network.heat * on_slots)
 
     at_rest, forces = jax.jvp(gradient, (potentials,), (tangent,))
-    return self_adjoint(partial(_response, network, marginals, messages, at_rest.cavities), forces, inputs)
+    return self_adjoint(partial(_response, network, point, at_rest.cavities), forces, inputs)
 
 
-def _response(
-    network: Network, marginals: Softmax, messages: Tables, sent_mass: Tables, forces: NodeSide
-) -> NodeSide:
+def _response(network: Network, point: NodeSide, sent_mass: Tables, forces: NodeSide) -> NodeSide:
     """Solve for the change that keeps the messages a fixed point. It is NaN if the solve fails.
 
     Args:
@@ -107,35 +118,53 @@ def _response(
     """
     sweeper = Sweeper.of(network)
     timetable = network.timetable
-    probabilities = lanes(marginals.tables, timetable.receivers)
+    probabilities = lanes(point.nodes, timetable.receivers)
     # In these units a message's change counts as much as the probability that it moves.
     unit = jnp.where(probabilities > _TINY, jnp.sqrt(network.heat * probabilities), 0)
     per_unit = divide(1.0, unit)
-    base_change = jnp.where(marginals.tables > _TINY, forces.nodes * divide(1.0, network.mass), 0)
+    base_change = jnp.where(point.nodes > _TINY, forces.nodes * divide(1.0, network.mass), 0)
     bias = forces.cavities * jnp.where(sent_mass > _TINY, divide(1.0, sent_mass), 0)
-    zeros = jnp.zeros_like(messages)
 
-    def belief_change(base_change: Tables, change: Tables) -> Tables:
-        return base_change + timetable.onto_nodes(network.share * change)
-
-    def next_change(base_change: Tables, bias: Tables, scaled_change: Tables) -> Tables:
-        change = scaled_change * per_unit
-        _, change = jax.jvp(
-            lambda state, bias: sweeper.sweep(state, bias=bias)[1],
-            ((marginals.logs, messages), zeros),
-            ((belief_change(base_change, change), change), bias),
-        )
-        return unit * (change - total(probabilities * change))
+    def swept(base_change: Tables, bias: Tables | None, change: Tables) -> Tables:
+        beliefs = base_change + timetable.onto_nodes(network.share * change)
+        take_turn = partial(sweeper.each_window, partial(_send_change, point.cavities, probabilities, bias))
+        return timetable.each_turn(take_turn, (beliefs, change))[1]
 
     def unexplained(scaled_change: Tables) -> Tables:
-        return scaled_change - next_change(0 * base_change, 0 * bias, scaled_change)
+        return scaled_change - unit * swept(0, None, scaled_change * per_unit)
 
-    direct = next_change(base_change, bias, zeros)
-    eps = epsilon(messages)
+    direct = unit * swept(base_change, bias, jnp.zeros_like(unit))
+    eps = epsilon(unit)
+    memory = _MEMORY // 3 if unit.size > _LARGE else _MEMORY
     change = per_unit * conjugate_residuals(
-        unexplained, direct, memory=_MEMORY, steps=_MOST_STEPS, aim=eps**0.75, limit=eps**0.4
+        unexplained, direct, memory=memory, steps=_MOST_STEPS, aim=eps**0.75, limit=eps**0.4
     )
-    beliefs = belief_change(base_change, change)
-    beliefs -= total(marginals.tables * beliefs)
+    beliefs = base_change + timetable.onto_nodes(network.share * change)
+    beliefs -= total(point.nodes * beliefs)
     cavities = jnp.where(unit > 0, lanes(beliefs, timetable.receivers) - change, 0)
-    return NodeSide(marginals.tables * beliefs, cavities)
+    return NodeSide(point.nodes * beliefs, cavities)
+
+
+def _send_change(
+    cavities: Tables, probabilities: Tables, bias: Tables | None, sent: Window, changes: State
+) -> State:
+    """Renew the changes of one window of messages, by the derivative of `message` at the given cavities.
+
+    Each has a mean of 0 under the `probabilities` of its receiver, and the `bias` is added to it.
+    """
+    beliefs, messages = changes
+    lines = sent.cliques.lines
+    slots = unfused(sent.slots)
+    ends = zip(lines(beliefs, unfused(sent.cliques.nodes)), lines(messages, slots), strict=True)
+    moves = [fenced(belief - own) for belief, own in ends]
+    _, new = jax.jvp(partial(message, sent.cliques), ([*map(fenced, lines(cavities, slots))],), (moves,))
+    new = pad_rows(apart(new), len(beliefs)) + (0 if bias is None else sent.cut(bias))
+    weights = apart(sent.cut(probabilities))
+    new = apart(jnp.where(weights > _TINY, new, 0))
+    # All is read before anything is written, or XLA would copy both arrays.
+    old = apart(sent.cut(messages))
+    new = apart(jnp.where(sent.wanted, new - materialised(total(weights * new)), old))
+    return (
+        add_in_lanes(beliefs, unfused(sent.receivers), unfused(materialised(sent.share) * (new - old))),
+        lax.dynamic_update_slice_in_dim(messages, new, sent.first, 1),
+    )
