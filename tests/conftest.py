@@ -2,12 +2,17 @@
 
 import gc
 import os
+import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import matplotlib
 import pytest
+from jax import clear_caches  # The slice of the soak patches the name in `jax`.
+
+from dalcrf._kernels import platforms
 
 matplotlib.use("Agg")
 
@@ -26,6 +31,7 @@ older = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11)
 # Hoisting values out of loops takes a seventh of the compiling, which small problems never earn back.
 NO_HOISTING = " --xla_disable_hlo_passes=while-loop-invariant-code-motion"
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1" + older + NO_HOISTING)
+platforms._MOST_PROGRAMS = 10_000  # `room_for_programs` drops them only when it has to.
 gc.set_threshold(200_000, 50, 1000)  # JAX keeps millions of objects, which each full collection would visit.
 
 
@@ -46,13 +52,21 @@ def pytest_unconfigure():
     gc.freeze()  # Python ends with full collections.
 
 
-@pytest.fixture(scope="module", autouse=True)
-def room_for_programs():
-    """Each compiled program keeps hundreds of memory maps, and Linux allows a process 65,530."""
+@pytest.fixture(scope="session")
+def last_count():
+    """When the memory maps were last counted, which takes too long to do for each test."""
+    return SimpleNamespace(time=time.monotonic())
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs(last_count):
+    """Each compiled program keeps 100 memory maps or more, and Linux allows a process 65,530."""
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
-        jax.clear_caches()
-        gc.collect()
+    if maps.exists() and time.monotonic() > last_count.time + 10:
+        if maps.read_bytes().count(b"\n") > 40_000:
+            clear_caches()
+            gc.collect()
+        last_count.time = time.monotonic()
 
 
 @pytest.fixture(scope="session")

@@ -15,10 +15,9 @@ SLICE = [form for forms in soak.forms().values() for form in soak.covering(forms
 
 @pytest.fixture(scope="module", autouse=True)
 def programs_are_kept():
-    """The soak empties JAX's caches after each derivative. For a slice, once at the end is enough."""
+    """The soak empties JAX's caches after each derivative. A slice has room for them all."""
     with mock.patch.object(jax, "clear_caches"):
         yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("form", SLICE, ids=lambda form: "-".join(filter(None, form)))
