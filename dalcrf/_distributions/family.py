@@ -131,7 +131,7 @@ class Family(Pytree):
         """Return the k best labellings and their scores. The first axis of each is k, and then the batch."""
         count = self._as_count(k, "k", 1)
         best = self._count_first(self._each(type(self)._top_k, settings=(count,)))
-        return best.replace(labels=self._in_place(best.labels))
+        return TopK(labels=self._in_place(best.labels), scores=jax.device_put(best.scores))
 
     @entry_point
     def sample(self, key: Any, num_samples: int | None = None) -> Any:
@@ -214,10 +214,8 @@ class Family(Pytree):
         """Turn the caller's array, with a `row` for each node, into [..., *batch, nodes, *row]."""
         member = (*self._shape, *row)
         leading = values.shape[: max(values.ndim - len(member), 0)]
-        pairs = zip(leading[::-1], self.batch_shape[::-1], strict=False)
-        if values.shape[len(leading) :] != member or any(
-            1 not in pair and pair[0] != pair[1] for pair in pairs
-        ):
+        sizes = zip(leading[::-1], self.batch_shape[::-1], strict=False)
+        if values.shape[len(leading) :] != member or any(len({1, *pair}) > 2 for pair in sizes):
             raise ValueError(
                 f"{name} has shape {list(values.shape)}, but must broadcast against "
                 f"{[*self.batch_shape, *member]}, and end in {list(member)}."
@@ -240,9 +238,7 @@ class Family(Pytree):
     def _count_first(self, results: Any) -> Any:
         """Move the axis that follows the batch's to the front."""
         xp = namespace(results)
-        return jax.device_put(
-            jax.tree.map(lambda rows: xp.moveaxis(as_array(rows), len(self.batch_shape), 0), results)
-        )
+        return jax.tree.map(lambda rows: xp.moveaxis(as_array(rows), len(self.batch_shape), 0), results)
 
     def _as_count(self, count: Any, name: str, least: int) -> int:
         """Check a number of labellings, and refuse more than fit in memory."""

@@ -250,12 +250,13 @@ class Distribution(Family):
         return self._infer(Wanted.NODES).nodes
 
     def _log_marginals(self) -> NodeRows:
-        xp = namespace(self)
-        if self._approximation is None:
-            return xp.where(self._live()[:, None], self._infer(Wanted.LOGARITHMS).nodes, -np.inf)
-        marginals = as_array(self._marginals())
-        empty = marginals <= 0
-        return namespace(marginals).where(empty, -np.inf, namespace(marginals).log(marginals + empty))
+        is_exact = self._approximation is None
+        rows = as_array(self._infer(Wanted.LOGARITHMS if is_exact else Wanted.NODES).nodes)
+        xp = namespace(rows)
+        if is_exact:
+            return xp.where(self._live()[:, None], rows, -np.inf)
+        empty = rows <= 0
+        return xp.where(empty, -np.inf, xp.log(rows + empty))
 
     def _edge_marginals(self) -> Tensor:
         return self._infer(Wanted.TABLES).edges

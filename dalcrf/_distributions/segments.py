@@ -188,9 +188,8 @@ class SegmentDistribution(Family):
             lambda _: "starts must hold True or False for each position, not indices.",
         )
         xp = namespace(labels, starts)
-        starts = xp.where(
-            np.arange(starts.shape[-1]) == 0, 1, starts
-        )  # The first position always starts one.
+        # The first position always starts a segment.
+        starts = xp.where(np.arange(starts.shape[-1]) == 0, 1, starts)
         return tuple(xp.broadcast_arrays(labels, starts))
 
     # These take one member.

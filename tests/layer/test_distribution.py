@@ -49,6 +49,13 @@ def test_a_taggers_distribution_has_its_constraints_boundaries_and_positions():
     assert all(np.isfinite(slope).all() and slope.any() for slope in jax.tree.leaves(slopes))
 
 
+def test_one_chain_is_a_distribution_with_no_batch():
+    layer, options = tagger(), {"mask": MASK[0], "skip_masked": True}
+    p = layer.distribution(LOGITS[0], **options)
+    assert p.batch_shape == ()
+    assert_close(p.marginals(), layer.marginals(LOGITS[0], **options))
+
+
 def test_images_keep_their_shape_and_the_layers_entropy():
     layer = dalcrf.nn.CRF(3, pairwise="potts", kernel_init=START, rngs=nnx.Rngs(0))
     logits = RNG.normal(size=(2, 2, 3, 3)).astype("f4")
