@@ -117,10 +117,12 @@ def _close(problem: Problem, slots: Problem, after: State, before: State) -> Sta
     rows = node_rows(nodes)
 
     def clean(received: NodeRows, block: tuple) -> tuple[NodeRows, tuple]:
-        """Clear the entries of inactive labels, and send the multipliers of all labels to the nodes."""
+        """Clear traces and the entries of inactive labels, and send the multipliers of all labels to the nodes."""
         edges, tables, multipliers, whole = block
         ends = at_ends(rows, edges.ends)
-        tables = refilled(jnp.where((ends[0] > 0)[:, None] & (ends[1] > 0), tables, 0), ends)
+        # No step can measure a trace whose square underflows, and one on a forbidden pair voids the bounds.
+        stays = (ends[0] > 0)[:, None] & (ends[1] > 0) & (tables > epsilon(tables))
+        tables = refilled(jnp.where(stays, tables, 0), ends)
         level = _level(entropy, edges, tables, reparametrised_scores(edges, after.weights[1], multipliers))
         whole = place(multipliers, end_labels(edges), whole)
         counted = jnp.hstack([whole, jnp.ones_like(whole[:, :1])])
