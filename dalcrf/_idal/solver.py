@@ -36,6 +36,7 @@ from dalcrf._idal.adaptation import (
 from dalcrf._idal.base import CliqueSolver, choose_layout
 from dalcrf._idal.counts import CountMemory, count_memory, step_under_counts
 from dalcrf._idal.start import resize
+from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.sweeps import map_blocks, sweep, take
 from dalcrf._kernels.tables import (
     at_ends,
@@ -62,6 +63,7 @@ from dalcrf._planning.task import Task
 from dalcrf._runtime.driver import CHUNK
 
 _PENALTY_WEIGHT = 0.8  # The least 1/ρ, in units of the entropy's curvature.
+_OVER_RELAXATION = 0.5  # In inference, the share of a multiplier step that follows each edge's step.
 _OPTIMISM = 0.35  # The share of its last coupling that an edge's step allows for; the line search guards it.
 
 
@@ -258,7 +260,11 @@ def _edge_step(
     coupling = jnp.clip((coupling + divide(shift, distance, coupling)) / 2, 1, most)
     penalty_weight = next_penalty_weight(penalty_weight, least, lag, length**2 * distance, coupling, limits)
 
-    stepped = multiplier_step(multipliers, mismatch(marginals, nodes, mirror), penalty_weight)
+    # The nodes step next. Moving ξ before them too is ADMM's over-relaxation.
+    violation = mismatch(marginals, nodes, mirror)
+    if not problem.has_weights:  # In learning, this can double the epochs.
+        multipliers = multiplier_step(multipliers, violation, _OVER_RELAXATION * penalty_weight)
+    stepped = unfused(multiplier_step(multipliers, violation, penalty_weight))
     message = jnp.hstack([stepped, jnp.stack([penalty_weight] * len(nodes))[:, None]])
     memory = _EdgeMemory(marginals, penalty_weight, coupling)
     return ((tables, multipliers), memory), (shared, send_to_nodes(edges, message, received))
