@@ -221,7 +221,7 @@ def _components(problem: Problem, like: Any) -> Any:
 def _times(problem: Problem, factors: Tensor, vector: Vector) -> Vector:
     """Multiply each component of a vector by its factor."""
     numbers = Vector(_components(problem, vector.cliques), (0,) * len(vector.weights))
-    return jax.tree.map(lambda array, number: array * factors[number], vector, numbers)
+    return jax.tree.map(lambda array, number: scaled(array, factors[number]), vector, numbers)
 
 
 def _dot(problem: Problem, *vectors: Vector) -> Tensor:

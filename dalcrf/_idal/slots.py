@@ -117,7 +117,7 @@ def _close(problem: Problem, slots: Problem, after: State, before: State) -> Sta
     rows = node_rows(nodes)
 
     def clean(received: NodeRows, block: tuple) -> tuple[NodeRows, tuple]:
-        """Clear traces and the entries of inactive labels, and send the multipliers of all labels to the nodes."""
+        """Clear traces and the entries of inactive labels, and send all multipliers to the nodes."""
         edges, tables, multipliers, whole = block
         ends = at_ends(rows, edges.ends)
         # No step can measure a trace whose square underflows, and one on a forbidden pair voids the bounds.

@@ -90,6 +90,9 @@ class QuadraticTRW(Entropy):
         given = spread(edge_marginals(tables) / (degrees[::-1, None] + 1))
         return diagonal + 2 * self.strength * self.epsilon * len(tables) * given
 
+    def _bend(self, tables: Array, move: Array, degrees: Array) -> Array:
+        return self.gradient(move, degrees)  # It is linear, and its own sums are quicker than their tangents.
+
 
 @public()
 class Shannon(Entropy):

@@ -35,7 +35,7 @@ from dalcrf._data.arrays import (
 from dalcrf._data.environment import usual_settings
 from dalcrf._data.pytree import Pytree, public
 from dalcrf._kernels.maxima import above_threshold, project
-from dalcrf._kernels.tables import largest, positive, total, totals
+from dalcrf._kernels.tables import largest, positive, scaled, total, totals
 from dalcrf._method.roundoff import epsilon, exp_log_error
 
 _TRIALS = 48  # The curvature is tried on so many pairs of tables,
@@ -153,18 +153,23 @@ class Entropy(Pytree):
         """Return how the maximiser, now at `tables`, moves with a small change of the scores."""
         low, high = self.curvature(tables, degrees)
         support = tables > 0
+        step = 2 / (low + high)
 
         def hessian(move: Array) -> Array:
-            along = jax.jvp(lambda at: self.gradient(at, degrees), (tables,), (centre(move, support),))[1]
-            return -centre(along, support)
+            return -centre(self._bend(tables, centre(move, support), degrees), support)
 
-        def solve(hessian: Callable[[Array], Array], target: Array) -> Array:
+        def solve(_: object, target: Array) -> Array:
             def refine(_: Array, move: Array) -> Array:
-                return move + 2 / (low + high) * (centre(target, support) - hessian(move))
+                return centre(move + scaled(target + self._bend(tables, move, degrees), step), support)
 
-            return lax.fori_loop(0, _rounds(low, high, tables), refine, jnp.zeros_like(target))
+            target = centre(target, support)
+            return lax.fori_loop(1, _rounds(low, high, tables), refine, scaled(target, step))
 
         return lax.custom_linear_solve(hessian, change, solve, symmetric=True)
+
+    def _bend(self, tables: Array, move: Array, degrees: Array) -> Array:
+        """Return how ∇h changes along a move."""
+        return jax.jvp(lambda at: self.gradient(at, degrees), (tables,), (move,))[1]
 
     def _support(self, tables: Array, noise: Array) -> Array:
         """Clear the entries of a maximiser that only a solve's remaining error, `noise`, put there."""
@@ -200,9 +205,10 @@ def centre(change: Array, support: Array) -> Array:
 def _ascend(entropy: Entropy, scores: Array, degrees: Array) -> Array:
     """Find the maximiser of an entropy that has no closed form for it, by projected gradient steps."""
     low, high = entropy.curvature(scores, degrees)
+    scores -= largest(scores)
 
     def ascend(_: Array, tables: Array) -> Array:
-        return project(tables + 2 / (low + high) * (scores + entropy.gradient(tables, degrees)))
+        return positive(entropy._excess(tables, scores, (low + high) / 2, degrees))
 
     return lax.fori_loop(0, _rounds(low, high, scores), ascend, project(scores / high))
 
