@@ -6,6 +6,7 @@ the loop then runs up to ten times slower.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import FORBIDDEN, EdgeTables, PerClique, Tables, constant
+from dalcrf._data.arrays import FORBIDDEN, EdgeTables, PerClique, Tables, constant, pad_rows
 from dalcrf._kernels.fusion import WORTH_A_FENCE, apart, materialised, out_of_place, unfused
 from dalcrf._kernels.platforms import by_platform, if_any
 from dalcrf._kernels.tables import largest, largest_along, positive, scaled, sums, total, totals
@@ -49,18 +50,15 @@ def log_sum_rows(scores: Array) -> Array:
     XLA may form the scores twice, and round them differently. At the size of `FORBIDDEN` a score could then
     lie far above its own peak, so each difference is held to 0, and the sum kept from 0.
     """
-
-    def below_peak(scores: Array) -> Array:
-        return _at_most_zero(scores - peaks)
-
     if len(scores) > _UNROLLED:
-        peaks = largest(scores.reshape(len(scores), -1)).reshape(scores.shape[1:])
-        return peaks + jnp.log(sums((_exp_alone(below_peak(scores)),), 0)[0] + _SAFE)
+        runs = math.ceil(len(scores) / _UNROLLED)
+        rows = math.ceil(len(scores) / runs)
+        padded = pad_rows(scores, rows * runs, FORBIDDEN)
+        return log_sum_rows(log_sum_rows(padded.reshape(rows, runs, *scores.shape[1:])))
     scores = unfused(scores)
     peaks = apart(constant(functools.reduce(lambda a, b: jnp.where(a > b, a, b), list(scores))))
-    return peaks + jnp.log(
-        apart(functools.reduce(jnp.add, (jnp.exp(below_peak(row)) for row in scores))) + _SAFE
-    )
+    powers = (jnp.exp(_at_most_zero(row - peaks)) for row in scores)
+    return peaks + jnp.log(apart(functools.reduce(jnp.add, powers)) + _SAFE)
 
 
 @jax.custom_jvp
@@ -163,8 +161,8 @@ def potts_max_message(vectors: Tables, equal: PerClique, unequal: PerClique) -> 
     return jnp.maximum(jnp.maximum(vectors + equal, moves) - unless_forbidden(first), FORBIDDEN), first
 
 
-def best_nearby(vectors: Tables, weight: PerClique, limit: PerClique, reach: int) -> tuple[Tables, PerClique]:
-    """Return the maximum over k of vectors[k] - weight · min(|k - l|, limit), and the vectors' peaks.
+def best_nearby(vectors: Tables, weight: PerClique, limit: PerClique, reach: int) -> Tables:
+    """Return the maximum over k of vectors[k] - weight · min(|k - l|, limit).
 
     No weight may be negative. Each round looks four times as far as the last, up to `reach`.
     """
@@ -177,8 +175,7 @@ def best_nearby(vectors: Tables, weight: PerClique, limit: PerClique, reach: int
         for step in steps:
             best = jnp.maximum(best, jnp.maximum(shifted(step), shifted(-step)) - weight * step)
         stride *= 4
-    peaks = top(vectors)
-    return jnp.maximum(best, peaks - weight * limit), peaks
+    return jnp.maximum(best, top(vectors) - weight * limit)
 
 
 def best_at_a_distance(vectors: Tables, weight: PerClique, limit: PerClique) -> Tables:

@@ -15,19 +15,12 @@ from dalcrf._kernels.fusion import in_big_loop
 from dalcrf._kernels.platforms import ACCELERATED_ENTRIES, runs_on_accelerator
 
 Block = TypeVar("Block")
-
-
 Carry = TypeVar("Carry")
-
-
 Output = TypeVar("Output")
-
 
 Used: TypeAlias = Int[Tensor, "1"] | None  # How many blocks come before the spare ones, if there may be any.
 
-
 _PRIMES = np.array([1000003, 1299709, 2750159, 4256233, 5800079, 7368787, 8960453, 15485863], np.uint32)
-
 
 CACHED_ENTRIES = 1 << 16
 """So many entries stay in a CPU's cache."""
@@ -67,10 +60,6 @@ def scan_blocks(
 ) -> tuple[Carry, Output]:
     """Like `lax.scan`, but an array with one block serves every turn. Spare blocks give zeros."""
     count = max(map(len, jax.tree.leaves(blocks)))
-    if used is None:
-        return lax.scan(
-            lambda carry, index: visit(carry, take(blocks, in_big_loop(index))), carry, jnp.arange(count)
-        )
 
     def turn(index: Count, state: tuple[Carry, Output]) -> tuple[Carry, Output]:
         carry, output = once(state[0], take(blocks, in_big_loop(index)))
@@ -79,7 +68,7 @@ def scan_blocks(
     once = jax.jit(visit)  # So that its shapes cost no second trace.
     shapes = once.eval_shape(carry, take(blocks, np.int32(0)))[1]
     outputs = jax.tree.map(lambda like: jnp.zeros((count, *like.shape), like.dtype), shapes)
-    return lax.fori_loop(np.int32(0), used[0], turn, (carry, outputs))
+    return lax.fori_loop(np.int32(0), np.int32(count) if used is None else used[0], turn, (carry, outputs))
 
 
 def map_blocks(function: Callable[..., Output], *blocks: object) -> Output:

@@ -30,6 +30,7 @@ from dalcrf._kernels.slots import pick
 from dalcrf._kernels.sweeps import scan_blocks
 from dalcrf._kernels.tables import (
     IN_BOUNDS,
+    add_in_lanes,
     largest,
     node_rows,
     node_tables,
@@ -191,7 +192,7 @@ def certify(problem: Problem, state: State) -> Audit:
 
     # The nodes come last, since their scores need the multipliers that all other cliques send them.
     received = jnp.zeros_like(node_rows(nodes))
-    components = _no_components(problem, received[:, 0])
+    components = None if problem.nodes.component is None else (received[:, 0],) * 3
     summaries = []
     errors = []
     for group, variables, group_weights in zip(problem.groups, state.groups, weights[1:], strict=True):
@@ -231,11 +232,8 @@ def certify(problem: Problem, state: State) -> Audit:
     )
     if components is None:
         return audit
-    bounds, unrepaired = components
-    gaps, primals = bounds.T
-    return audit.replace(
-        gaps=gaps, primals=primals, unrepaired=audit.unrepaired if unrepaired is None else unrepaired
-    )
+    gaps, primals, unrepaired = components
+    return audit.replace(gaps=gaps, primals=primals, unrepaired=unrepaired)
 
 
 def _visit_edges(
@@ -319,23 +317,16 @@ def _count_terms(counts: Counts, multipliers: Tensor, rows: NodeRows) -> _Terms:
     )
 
 
-def _no_components(problem: Problem, zeros: Array) -> tuple | None:
-    """Start the tally of `_by_component`, with a place for each node. In learning there is none."""
-    if problem.nodes.component is None:
-        return None
-    may_skip_repairs = problem.edges.forbids or problem.counts is not None
-    return jnp.stack([zeros, zeros], 1), zeros if may_skip_repairs else None
-
-
 def _by_component(components: tuple | None, owners: Array, weight: PerClique, terms: _Terms) -> tuple | None:
     """Add each clique's gap and upper bound to those of its component, and note there what is unrepaired."""
     if components is None:
         return None
-    bounds, unrepaired = components
-    added = jnp.stack([terms.gap * weight, (terms.primal + epsilon(bounds) * terms.size) * weight], 1)
-    if unrepaired is not None:
-        unrepaired = unrepaired.at[owners].max(terms.unrepaired, **IN_BOUNDS)
-    return bounds.at[owners].add(added, **IN_BOUNDS), unrepaired
+    gaps, primals, unrepaired = components
+    return (
+        add_in_lanes(gaps, owners, terms.gap * weight),
+        add_in_lanes(primals, owners, (terms.primal + epsilon(primals) * terms.size) * weight),
+        unrepaired.at[owners].max(terms.unrepaired, **IN_BOUNDS),
+    )
 
 
 def _summary(weight: PerClique, terms: _Terms) -> tuple[Array, Array]:

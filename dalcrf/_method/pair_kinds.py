@@ -128,13 +128,7 @@ class Distance(_Symmetric):
             return super().message(sent, False, soft=True)
         if self.reach is None:
             return finite(self.base + best_at_a_distance(sent, self.weight, self.limit))
-        return finite(self.base + best_nearby(sent, self.weight, self.limit, self.reach)[0])
-
-    def max_message(self, sent: Tables, backward: bool | Mask) -> tuple[Tables, PerClique]:
-        if self.reach is None:
-            return super().max_message(sent, backward)
-        best, peaks = best_nearby(sent, self.weight, self.limit, self.reach)
-        return finite(best - unless_forbidden(peaks) + self.base), peaks
+        return finite(self.base + best_nearby(sent, self.weight, self.limit, self.reach))
 
     def scaled(self, factor: Scalar) -> Self:
         return self.replace(weight=self.weight * factor, base=self.base * factor)
