@@ -1,3 +1,5 @@
+import itertools
+
 from experiments.accuracy import class_weights, span_calibration, sparse_labels
 
 
@@ -8,7 +10,7 @@ def test_the_default_on_a_wide_graph_of_labels_is_as_good_as_logistic_regression
 
 
 def test_a_light_outside_finds_more_entities(data):
-    plain, weighted, _ = class_weights.entities(data, quick=False)
+    plain, weighted = itertools.islice(class_weights.entities(data, quick=False), 2)
     assert weighted["span F1"] >= 0.18 and weighted["recall"] >= 2 * plain["recall"]
 
 

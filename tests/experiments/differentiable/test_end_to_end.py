@@ -8,7 +8,7 @@ from experiments.differentiable import end_to_end, networks
 
 
 def test_the_command_trains_both_ways_and_times_a_step(
-    data: Path, capsys: pytest.CaptureFixture[str]
+    data: Path, capsys: pytest.CaptureFixture[str], optimised: None
 ) -> None:
     end_to_end.main([str(data), "--quick", "--only", "ocr"])
     plain, crf = map(float, re.findall(r"\| ocr \| ([\d.]+) \| ([\d.]+) \|", capsys.readouterr().out)[0])
