@@ -46,7 +46,8 @@ def test_the_soak_notices_an_upper_bound_that_is_slightly_low(monkeypatch):
 
 def test_the_check_of_a_device_soaks_and_times(capsys, monkeypatch):
     # The slice checks the other forms.
-    monkeypatch.setattr(soak, "covering", lambda forms: [form for form in SLICE if form in forms][:1])
+    plain = [form for form in SLICE if not form.store]
+    monkeypatch.setattr(soak, "covering", lambda forms: [form for form in plain if form in forms][:1])
     assert device.main(["--side", "6", "--only", "infer"]) == 0
     printed = capsys.readouterr().out
     assert "0 false claims" in printed and printed.count("| infer |") == 2
