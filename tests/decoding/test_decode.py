@@ -114,7 +114,9 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_the_best_labellings_of_competition_networks_are_proved(data, name):
+def test_the_best_labellings_of_competition_networks_are_proved(data, name, request):
+    if name == "wcsp_13":  # Its messages run for longer than they compile.
+        request.getfixturevalue("optimised")
     nodes, factors = network(data, name)
     best = dalcrf.decode(nodes, factors=factors, time_limit=30)
     labels = np.asarray(best.labels)
