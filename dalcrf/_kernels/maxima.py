@@ -6,7 +6,6 @@ the loop then runs up to ten times slower.
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from dalcrf._data.arrays import FORBIDDEN, EdgeTables, PerClique, Tables, constant, pad_rows
+from dalcrf._data.arrays import FORBIDDEN, EdgeTables, PerClique, Tables, constant
 from dalcrf._kernels.fusion import WORTH_A_FENCE, apart, materialised, out_of_place, unfused
 from dalcrf._kernels.platforms import by_platform, if_any
 from dalcrf._kernels.tables import largest, largest_along, positive, scaled, sums, total, totals
@@ -50,12 +49,11 @@ def log_sum_rows(scores: Array) -> Array:
     XLA may form the scores twice, and round them differently. At the size of `FORBIDDEN` a score could then
     lie far above its own peak, so each difference is held to 0, and the sum kept from 0.
     """
-    if len(scores) > _UNROLLED:
-        runs = math.ceil(len(scores) / _UNROLLED)
-        rows = math.ceil(len(scores) / runs)
-        padded = pad_rows(scores, rows * runs, FORBIDDEN)
-        return log_sum_rows(log_sum_rows(padded.reshape(rows, runs, *scores.shape[1:])))
     scores = unfused(scores)
+    if len(scores) > _UNROLLED:
+        peaks = apart(largest_along(scores, 0))
+        exponentials = _exp_alone(_at_most_zero(out_of_place(scores) - peaks))
+        return peaks + jnp.log(apart(sums((exponentials,), 0)[0]) + _SAFE)
     peaks = apart(constant(functools.reduce(lambda a, b: jnp.where(a > b, a, b), list(scores))))
     powers = (jnp.exp(_at_most_zero(row - peaks)) for row in scores)
     return peaks + jnp.log(apart(functools.reduce(jnp.add, powers)) + _SAFE)
