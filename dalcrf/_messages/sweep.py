@@ -215,12 +215,10 @@ def message(cliques: TemperedCliques, cavities: list[Tables]) -> Tables:
     return Tabled(matrices).cooled_message(others, cliques.temperature)
 
 
-def _send(relaxation: PerClique, bias: Tables | None, sent: Window, state: State) -> State:
+def _send(relaxation: PerClique, sent: Window, state: State) -> State:
     """Renew one window of messages, and move their receivers' beliefs by as much."""
     beliefs, messages = state
     new = _normalised(message(sent.cliques, _cavities(sent, beliefs, messages)), len(beliefs))
-    if bias is not None:
-        new += sent.cut(bias)
     # All is read before anything is written, or XLA would copy both arrays.
     new, belief_change = _relaxed(sent, sent.cut(messages), new, sent.cut(relaxation))
     return (
@@ -281,22 +279,14 @@ class Sweeper(Pytree):
 
         return cls(network, tuple(map(senders, network.timetable.routes)))
 
-    def sweep(
-        self,
-        state: State,
-        relaxation: PerClique = _WHOLE_WAY,
-        *,
-        half: bool = False,
-        bias: Tables | None = None,
-    ) -> State:
+    def sweep(self, state: State, relaxation: PerClique = _WHOLE_WAY, *, half: bool = False) -> State:
         """Send every message once.
 
         Args:
             relaxation: For each slot, the share of the way to its new message that it goes.
             half: Whether to take only the first half of the turns.
-            bias: Something to add to each new message.
         """
-        take_turn = partial(self.each_window, partial(_send, relaxation, bias))
+        take_turn = partial(self.each_window, partial(_send, relaxation))
         return self.network.timetable.each_turn(take_turn, state, half=half)
 
     def each_window(self, visit: Callable[[Window, Carry], Carry], turn: Count, carry: Carry) -> Carry:
