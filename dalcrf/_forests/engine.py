@@ -57,13 +57,7 @@ def _solve(
     """Return the maximum, the wanted marginals, and a mark on a node of each tree that allows nothing."""
     forest = Forest(plan, scale(scores.nodes, 1 / strength), plan.arrange(scores.pairs.scaled(1 / strength)))
     beliefs = None
-    if request.wanted is Wanted.TABLES and plan.lanes:  # Scans have a reverse derivative of their own.
-        moving = sum_product(forest)
-        beliefs = constant(moving)
-        cavities = moving.at_earlier.T[plan.slot, :, None] + moving.at_later.T[plan.slot, None]
-        logits = cavities + cliques_first(scores.pairs.scaled(1 / strength).tables())
-        tables = [moving.nodes.T, jax.nn.softmax(logits, (1, 2))]
-    elif request.wanted is Wanted.TABLES:
+    if request.wanted is Wanted.TABLES:
         beliefs = sum_product(constant(forest))
         by_slot = jnp.broadcast_to(forest.pairs.tables(), (*forest.pairs.table, len(plan.edge)))
         by_table = forest_gradient(forest.replace(pairs=Tabled(by_slot)), jnp.ones_like(weight), beliefs)
