@@ -7,8 +7,6 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Two workers fill two cores, so BLAS gets no threads.
 pytest floors: export OMP_NUM_THREADS ?= 1
-# XLA makes and frees millions of small objects, so glibc is asked to keep them at hand.
-pytest floors: export GLIBC_TUNABLES ?= glibc.malloc.tcache_count=60000:glibc.malloc.mxfast=0
 
 .PHONY: demo docs test pytest lint floors
 
