@@ -156,7 +156,7 @@ def _send_change(
     lines = sent.cliques.lines
     slots = unfused(sent.slots)
     ends = zip(lines(beliefs, unfused(sent.cliques.nodes)), lines(messages, slots), strict=True)
-    moves = [fenced(belief - own) for belief, own in ends]
+    moves = [fenced(belief - received) for belief, received in ends]
     _, new = jax.jvp(partial(message, sent.cliques), ([*map(fenced, lines(cavities, slots))],), (moves,))
     new = pad_rows(apart(new), len(beliefs)) + (0 if bias is None else sent.cut(bias))
     weights = apart(sent.cut(probabilities))
