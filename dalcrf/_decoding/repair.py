@@ -3,6 +3,7 @@
 import numpy as np
 
 from dalcrf._data.arrays import FORBIDDEN, Labels, NodeRows, finite
+from dalcrf._data.segments import sum_by
 from dalcrf._decoding.integer_program import solve_above
 from dalcrf._method.counts import Counts
 from dalcrf._planning.task import Task
@@ -43,6 +44,7 @@ def _cheapest_changes(counts: Counts, scores: NodeRows, labels: Labels) -> Label
     A row counts for more with each round that it stays broken, until it is worth breaking another for.
     """
     nodes = np.arange(len(labels))
+    places = np.ravel_multi_index((counts.nodes, counts.labels), scores.shape)
     urgency = np.ones(len(counts.lower))
 
     def harm(rows: np.ndarray, sums: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -53,8 +55,7 @@ def _cheapest_changes(counts: Counts, scores: NodeRows, labels: Labels) -> Label
 
     def by_change(values: np.ndarray) -> NodeRows:
         """Sum over the entries that each new label of each node would turn on or off."""
-        sums = np.zeros(scores.shape)
-        np.add.at(sums, (counts.nodes, counts.labels), values.astype(float))
+        sums = sum_by(places, values.astype(float), scores.size).reshape(scores.shape)
         return np.where(labels[:, None] == np.arange(sums.shape[1]), 0, sums + sums[nodes, labels, None])
 
     for _ in range(_MOST_ROUNDS):

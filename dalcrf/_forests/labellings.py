@@ -110,6 +110,6 @@ def list_best(
     zeros = xp.zeros(count, np.int32)
     costs = xp.where(np.arange(count) == 0, 0, np.inf).astype(like.dtype)
     first = _Candidates(cost=costs, source=zeros, rank=zeros - 1, label=zeros)
-    return backend.repeat(going, take_cheapest, (np.int32(0), xp.full((count, nodes), -1, np.int32), first))[
-        1
-    ]
+    no_labellings = xp.full((count, nodes), -1, np.int32)
+    _, labellings, _ = backend.repeat(going, take_cheapest, (np.int32(0), no_labellings, first))
+    return labellings
