@@ -1,6 +1,7 @@
 """The engine that infers on graphs with loops, under `Shannon`, `Shearer`, `TreeReweighted` and `Bethe`."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from dalcrf._data.arrays import (
 from dalcrf._data.pytree import static
 from dalcrf._kernels.fusion import unfused
 from dalcrf._kernels.tables import lanes
+from dalcrf._messages.annealing import anneal
 from dalcrf._messages.bundles import Bundles, bundled, choose_bundles, rows_by_group
 from dalcrf._messages.certificate import Findings
 from dalcrf._messages.derivative import clique_tables, fixed_point, fixed_point_value
@@ -54,12 +56,14 @@ class MessageEngine(Engine):
     Attributes:
         temperatures: The temperatures of the nodes and of each bundle, as `Potentials` has them.
         sizes: At its root, the weight of each component's cliques, each counted by its share of the entropy.
+        anneals: Whether the temperatures are `Shearer`'s, on a graph that is known to have hubs.
     """
 
     timetable: Timetable = None  # type: ignore[assignment]
     temperatures: tuple[PerClique, ...] = ()
     sizes: PerClique = None
     bundles: Bundles = static(default=())
+    anneals: bool = static(default=False)
 
     def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> "MessageEngine":
         messages = task.num_labels * sum(group.nodes.size for group in task.cliques)
@@ -135,6 +139,29 @@ class MessageEngine(Engine):
         )
 
     def _solve(self, backend: Backend, task: Task, potentials: Potentials, request: Request) -> Run:
+        solve = partial(self._solve_from, backend, task)
+        messages = self._first_messages(backend, task, request)
+        if not self.anneals or request.multipliers is not None:
+            return solve(potentials, request, messages)
+        start = anneal(backend, solve, potentials, self.timetable, request, messages)
+        run = solve(potentials, request.replace(max_epochs=request.max_epochs - start.epochs), start.messages)
+        return run._replace(steps=start.epochs + run.steps)
+
+    def _first_messages(self, backend: Backend, task: Task, request: Request) -> Tables:
+        """Return zeros, or the messages of a warm start."""
+        xp = backend.xp
+        if request.multipliers is None:
+            return xp.zeros((task.num_labels, len(self.timetable.receivers)), task.dtype)
+        by_bundle = []
+        for bundle, slots in zip(self.bundles, self.timetable.slots, strict=True):
+            rows = xp.concatenate([request.multipliers.groups[place] for place in bundle])
+            by_bundle.append(cliques_last(pad_rows(rows, slots.shape[1])))
+        messages = in_slots(self.timetable.routes, by_bundle)
+        return xp.where(abs(messages) < _WIDEST_START, messages, 0)
+
+    def _solve_from(
+        self, backend: Backend, task: Task, potentials: Potentials, request: Request, messages: Tables
+    ) -> Run:
         xp = backend.xp
         root = self.timetable.root
         kind = KINDS[type(task.entropy)]
@@ -151,17 +178,10 @@ class MessageEngine(Engine):
         goal = goal._replace(leniency=xp.asarray(request.leniency, task.dtype))
 
         first_steps = np.int32(1)
-        if request.multipliers is None:
-            messages = xp.zeros((task.num_labels, len(self.timetable.receivers)), task.dtype)
-            if kind is not Kind.REWEIGHTED:  # An easy problem gains a digit in each step.
-                first_steps = xp.round(-xp.log10(xp.clip(tolerance, 1e-5, 0.1))).astype(np.int32)
-        else:
-            by_bundle = []
-            for bundle, slots in zip(self.bundles, self.timetable.slots, strict=True):
-                rows = xp.concatenate([request.multipliers.groups[place] for place in bundle])
-                by_bundle.append(cliques_last(pad_rows(rows, slots.shape[1])))
-            messages = in_slots(self.timetable.routes, by_bundle)
-            messages = xp.where(abs(messages) < _WIDEST_START, messages, 0)
+        if (
+            request.multipliers is None and kind is not Kind.REWEIGHTED
+        ):  # An easy problem gains a digit a step.
+            first_steps = xp.round(-xp.log10(xp.clip(tolerance, 1e-5, 0.1))).astype(np.int32)
         state = Iterate(
             Search.at(messages, xp.full_like(floors, kind.relaxation)),
             Findings(*(xp.zeros_like(floors) for _ in Findings._fields)),
@@ -200,6 +220,7 @@ def _plan(backend: Backend, task: Task) -> MessageEngine:
         temperatures=tuple(temperatures),
         sizes=task.replace(components=timetable.root[: task.num_nodes]).per_component(shares, sizes[0]),
         bundles=bundles,
+        anneals=isinstance(task.entropy, Shearer) and timetable.hubs and not is_traced(task.scopes),
     )
 
 
