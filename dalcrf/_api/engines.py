@@ -179,7 +179,8 @@ def plan_sampling(task: Task) -> EliminationPlan | None:
     """Plan to draw by elimination, or return None for a forest, which traced edges alone are taken to be."""
     if (task.is_pairwise and is_traced(task.edges)) or not _needs_elimination(task):
         return None
-    return ExactEngine().plan_inference(backend_for(task), task, Wanted.VALUE).plan
+    # Draws read the same conditionals as the logarithms of the marginals do.
+    return ExactEngine().plan_inference(backend_for(task), task, Wanted.LOGARITHMS).plan
 
 
 def is_short_chain(task: Task, count: int) -> bool:

@@ -1,5 +1,6 @@
 """The engine for `Exact` on graphs with loops, and for small forests on the host."""
 
+from functools import partial
 from typing import Self
 
 import jax
@@ -41,21 +42,26 @@ class ExactEngine(Engine):
         plan: It covers every edge that a traced mask might keep.
         components: The component of each node, and of each partial sum, under the same edges.
         evaluations: About how often the plan will be used.
+        on_device: Whether the host compiles the plan for an accelerator.
     """
 
     plan: EliminationPlan = None  # type: ignore[assignment]
     components: Labels = None
     evaluations: int = static(default=1)
+    on_device: bool = static(default=False)
 
     def plan_inference(self, backend: Backend, task: Task, wanted: Wanted) -> Self:
         _require_room(task, 0, "Pass fewer examples at a time, or use fewer labels.", on_host=backend is HOST)
         most_live = task.with_weight(possibly(task.weight > 0).astype(task.dtype))
         most_allowed = np.where(possibly(task.node_scores > FORBIDDEN), 0, -np.inf)
         widest = with_partial_sums(most_live.with_node_scores(most_allowed))
-        return self.replace(
-            plan=plan_elimination(widest, passes=_MARGINALS * self.evaluations),
-            components=widest.by_component().components,
-        )
+        plan_for = partial(plan_elimination, widest, passes=_MARGINALS * self.evaluations)
+        plan = plan_for(in_waves=backend is HOST and wanted is not Wanted.LOGARITHMS)
+        work = plan.work()
+        on_device = backend is HOST and sum(work) > _WORTH_A_DEVICE * len(work) and runs_on_accelerator()
+        if on_device and plan.waves is not None:
+            plan = plan_for(in_waves=False)
+        return self.replace(plan=plan, components=widest.by_component().components, on_device=on_device)
 
     def maximum(self, backend: Backend, task: Task, request: Request) -> Solution:
         xp = backend.xp
@@ -64,8 +70,7 @@ class ExactEngine(Engine):
         task = with_partial_sums(task)
         scores = scores_of(backend, task)
         solve = {Wanted.VALUE: log_partition, Wanted.LOGARITHMS: log_marginals}.get(request.wanted, marginals)
-        work = self.plan.work()
-        if backend is HOST and sum(work) > _WORTH_A_DEVICE * len(work) and runs_on_accelerator():
+        if self.on_device:
             values, tables = jax.tree.map(as_array, backend.call(solve, self.plan, scores))
         else:
             values, tables = solve(self.plan, scores)

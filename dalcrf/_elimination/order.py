@@ -15,6 +15,8 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order
 
+from dalcrf._elimination.contraction import Scope
+
 HOPELESS = 44  # The bits of a count of entries that no machine holds.
 _PATCH = 4000  # A larger graph is first tried on so many nodes, which shows at once that an image is wide.
 _SMALL_PATCH = 500  # The same, where only small tables are of use.
@@ -49,6 +51,38 @@ class EliminationOrder(NamedTuple):
     def entries(self) -> float:
         """The entries in all cliques, counted up to a hopeless number."""
         return 2 ** min(self.bits, HOPELESS)
+
+
+class BucketTree(NamedTuple):
+    """What an order makes of a graph's factors. Each node has a bucket, whose message goes to its parent's.
+
+    Attributes:
+        sizes: Each node's number of labels.
+        factors: The nodes of each factor.
+        order: The nodes, as they are eliminated.
+        homes: The node in whose bucket each factor lies.
+        cliques: The nodes of each node's bucket, in that order. So the second is its parent.
+    """
+
+    sizes: Scope
+    factors: tuple[Scope, ...]
+    order: Scope
+    homes: list[int]
+    cliques: list[Scope]
+
+
+def bucket_tree(factors: tuple[Scope, ...], sizes: Scope, order: Scope) -> BucketTree:
+    """Put each factor in the bucket of its first node, and each bucket's other nodes in its parent's."""
+    place = np.argsort(order).tolist()
+    homes = [min(scope, key=place.__getitem__) for scope in factors]
+    members: list[set[int]] = [set() for _ in place]
+    for scope, node in zip(factors, homes, strict=True):
+        members[node].update(scope)
+    for node in order[:-1]:
+        separator = members[node] - {node}
+        members[min(separator, key=place.__getitem__)] |= separator
+    cliques = [tuple(sorted(clique, key=place.__getitem__)) for clique in members]
+    return BucketTree(sizes=sizes, factors=factors, order=order, homes=homes, cliques=cliques)
 
 
 def find_order(links: np.ndarray, sizes: np.ndarray, uses: float, budget: float) -> EliminationOrder:

@@ -1,35 +1,38 @@
 """The passes over a plan: up to log Z or the best score, and back down to marginals or labels.
 
 All take `scores`: the nodes' [nodes, K], and then each group's. NumPy works in float64, and if any input is
-traced the passes are JAX's. `_upward` chooses among their three forms. A piece's value stands at its first
+traced the passes are JAX's. `_upward` chooses among their forms. A piece's value stands at its first
 node, and is below `FORBIDDEN / 2` if it allows nothing. Its marginals and labels then mean nothing.
 """
 
 import contextlib
 import enum
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dalcrf._data.arrays import FORBIDDEN, Labels, Namespace, NodeRows, PerClique, Tensor, namespace
-from dalcrf._data.memory import require_memory
+from dalcrf._data.memory import memory_limit
 from dalcrf._data.segments import sum_by
 from dalcrf._elimination import rolled, unrolled
 from dalcrf._elimination.contraction import Tree
 from dalcrf._elimination.halves import sum_by_halves
 from dalcrf._elimination.plan import EliminationPlan, PieceBatch
 from dalcrf._elimination.unrolled import Tick
+from dalcrf._elimination.waves import sum_in_waves
 from dalcrf._runtime.host import is_shown
 
 _AT_ONCE = 1 << 22  # NumPy takes as many members at a time as have so many entries.
+_KEPT_BYTES = 16  # For each entry that is kept between passes down, with as much again to work in.
 _MANY_ENTRIES = 5e7  # A run with fewer needs no progress bar.
 _DELAY = 3  # The seconds after which a bar appears.
 
 Eliminated = rolled.Eliminated | unrolled.Eliminated
 
-Found = list[tuple[PieceBatch, Any]]
-"""Each batch, with something that was found in it."""
+Found = list[tuple[Any, Any]]
+"""Each batch, and any waves, with something that was found in it."""
 
 
 class Purpose(enum.Enum):
@@ -91,22 +94,30 @@ def draw(plan: EliminationPlan, scores: list[Tensor], noise: Tensor = None) -> t
 def completion(
     plan: EliminationPlan, scores: list[Tensor]
 ) -> tuple[Labels, Callable[[NodeRows], tuple[Labels, NodeRows]]]:
-    """Pass up once for the best score. Return the two things that `labellings.list_best` asks for."""
+    """Return the two things that `labellings.list_best` asks for.
+
+    One pass up serves every labelling, unless there is no room to keep the tables of all pieces.
+    """
     xp = namespace(plan, scores)
+    pass_up = partial(_up_and_back, xp, plan, scores, purpose=Purpose.MAXIMUM)
     entries = sum(batch.tree.stored * batch.nodes.shape[1] for batch in plan.batches)
-    require_memory(8 * entries, "Listing the best labellings", "Pass fewer examples at a time.", on_host=True)
-    values, kept = _up_and_back(xp, plan, scores, lambda _, eliminated: eliminated, purpose=Purpose.MAXIMUM)
+    has_room = _KEPT_BYTES * entries <= memory_limit(on_host=True)
+    kept = pass_up(lambda _, eliminated: eliminated)[1] if has_room else None
     order = xp.concatenate([batch.nodes[np.flip(batch.tree.order)].ravel() for batch in plan.batches])
 
     def complete(clamps: NodeRows) -> tuple[Labels, NodeRows]:
         noise = xp.take_along_axis(clamps, plan.ranked, 1)[None]
-        ranks = []
-        margins = []
-        for batch, eliminated in kept:
-            chosen, rows = eliminated.backtrack(_noise_of(batch, noise))
-            ranks.append((batch, chosen))
-            margins.append((batch, xp.concatenate(rows)))
-        return _labels(xp, plan, ranks, 1)[0], _node_scores(xp, plan, margins, values.dtype)
+
+        def way_back(batch: PieceBatch, eliminated: Eliminated) -> tuple[Tensor, list[Tensor]]:
+            return eliminated.backtrack(_noise_of(batch, noise))
+
+        if kept is None:
+            _, found = pass_up(way_back)
+        else:
+            found = [(batch, way_back(batch, eliminated)) for batch, eliminated in kept]
+        ranks = [(batch, chosen) for batch, (chosen, _) in found]
+        margins = [(batch, xp.concatenate(rows)) for batch, (_, rows) in found]
+        return _labels(xp, plan, ranks, 1)[0], _node_scores(xp, plan, margins, scores[0].dtype)
 
     return order.argsort(), complete
 
@@ -115,7 +126,7 @@ def _up_and_back(
     xp: Namespace,
     plan: EliminationPlan,
     scores: list[Tensor],
-    way_back: Callable[[PieceBatch, Eliminated], Any],
+    way_back: Callable[[Any, Any], Any],
     *,
     passes: int = 1,
     purpose: Purpose = Purpose.SUMS,
@@ -143,6 +154,10 @@ def _up_and_back(
             for first in range(0, members, stride):
                 some = slice(first, first + stride)
                 solve(PieceBatch(whole.nodes[:, some], whole.positions[:, some], whole.tree))
+    if plan.waves is not None:
+        summed = sum_in_waves(plan.waves, flat)
+        values.append((plan.waves.nodes, summed.values))
+        found.append((plan.waves, way_back(plan.waves, summed)))
     return _scattered(xp, values, len(allowed), flat.dtype), found
 
 

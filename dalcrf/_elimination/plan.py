@@ -15,9 +15,10 @@ import numpy as np
 from dalcrf._data.arrays import FORBIDDEN, Mask, Tensor, possibly
 from dalcrf._data.memory import memory_limit
 from dalcrf._data.pytree import Pytree, static
-from dalcrf._elimination.contraction import Tree, contraction_tree
-from dalcrf._elimination.order import HOPELESS, EliminationOrder, find_order
+from dalcrf._elimination.contraction import Scope, Tree, contraction_tree
+from dalcrf._elimination.order import HOPELESS, BucketTree, EliminationOrder, bucket_tree, find_order
 from dalcrf._elimination.pieces import Pieces, all_pairs, connected_pieces, live_edges
+from dalcrf._elimination.waves import SmallPieces, Waves, bytes_if_quicker, lay_out_waves
 from dalcrf._planning.task import Group, Task
 
 _PLAN_FACTOR = 15_000  # The work of planning for one factor.
@@ -48,7 +49,8 @@ class EliminationPlan(Pytree):
         allowed: [nodes, K], the labels that each node may take.
         ranked: [nodes, K], each node's labels, the allowed ones first.
         folded: [2, entries]: the positions of the scores that are folded, and of the nodes' that they join.
-        solved: Marks the nodes that are in a batch. Given the held nodes, the others do not affect them.
+        solved: Marks the nodes that are eliminated. Given the held nodes, the others do not affect them.
+        waves: The pieces that are summed `in_waves`, which are in no batch.
     """
 
     batches: list[PieceBatch]
@@ -56,14 +58,16 @@ class EliminationPlan(Pytree):
     ranked: Tensor
     folded: Tensor
     solved: Mask
+    waves: Waves | None
 
     def work(self) -> list[int]:
-        """Count the entries of each step of a pass."""
-        return [step.entries * batch.nodes.shape[1] for batch in self.batches for step in batch.tree.steps]
+        """Count the entries of each step of a pass. Those that waves stand in for count 0."""
+        work = [step.entries * batch.nodes.shape[1] for batch in self.batches for step in batch.tree.steps]
+        return work if self.waves is None else work + [0] * self.waves.steps
 
 
 def plan_elimination(
-    task: Task, *, passes: float = 1, budget: float = math.inf, whole: bool = False
+    task: Task, *, passes: float = 1, budget: float = math.inf, whole: bool = False, in_waves: bool = False
 ) -> EliminationPlan:
     """Plan for the labels that may be allowed, and the cliques that may be live, whose nodes are concrete.
 
@@ -72,6 +76,7 @@ def plan_elimination(
         budget: The work of planning and of those passes. Small pieces get it first, and those that exceed
             it, or the memory, are left out. With no budget, a piece that is too wide raises `MemoryError`.
         whole: Whether to search for orders only briefly, and to leave out all pieces unless all fit.
+        in_waves: Whether to take the pieces with small tables together. Such a plan only sums, in NumPy.
     """
     live = possibly(task.weight > 0)
     allowed = np.where(live[:, None], possibly(task.node_scores > FORBIDDEN), np.arange(task.num_labels) == 0)
@@ -83,9 +88,10 @@ def plan_elimination(
     sizes = allowed.sum(1).clip(1)
 
     search = min(budget / 10, _BRIEF_SEARCH) if whole else budget
+    room = memory_limit(on_host=True) if in_waves else 0
     trees = []
     for pieces in connected_pieces(sizes > 1, [group.nodes for group in groups]):
-        tree = None
+        tree: Tree | BucketTree | None = None
         cost = (_PLAN_FACTOR + passes * _PASS_FACTOR) * sum(map(len, pieces.scopes))
         if cost <= budget:
             labels = sizes[pieces.rows[0]].max(0)
@@ -93,7 +99,12 @@ def plan_elimination(
             order = find_order(all_pairs(pieces.scopes), labels, uses, min(budget, search))
             cost += uses * order.entries
             budget -= order.effort
-            if cost <= budget:
+            if room and order.bits <= HOPELESS:
+                buckets = bucket_tree(_factors(pieces), tuple(labels.tolist()), tuple(order.nodes))
+                if (size := bytes_if_quicker(buckets, len(pieces.rows[0]))) <= room:
+                    tree = buckets
+                    room -= size
+            if tree is None and cost <= budget:
                 tree = _tree(pieces, labels, order, refuse=budget == math.inf)
         if tree is not None:
             budget -= cost
@@ -111,8 +122,18 @@ def plan_elimination(
     folds = [
         _folded(group, start, allowed, sizes > 1) for group, start in zip(groups, starts[1:], strict=False)
     ]
+    batches = []
+    small = []
+    for pieces, tree in trees:
+        members = pieces.rows[0].T
+        positions = _entry_positions(pieces, tree.sizes, [task.cliques[0], *groups], starts, ranked)
+        if isinstance(tree, BucketTree):
+            small.append(SmallPieces(nodes=members, positions=positions, tree=tree))
+        else:
+            batches.append(PieceBatch(nodes=members, positions=positions, tree=tree))
     return EliminationPlan(
-        batches=[_batch(pieces, tree, [task.cliques[0], *groups], starts, ranked) for pieces, tree in trees],
+        batches=batches,
+        waves=lay_out_waves(small) if small else None,
         allowed=allowed,
         ranked=ranked,
         folded=np.hstack(folds),
@@ -120,14 +141,17 @@ def plan_elimination(
     )
 
 
+def _factors(pieces: Pieces) -> tuple[Scope, ...]:
+    """List the free nodes of each factor."""
+    return tuple(tuple(node for node in row if node >= 0) for rows in pieces.scopes for row in rows.tolist())
+
+
 def _tree(pieces: Pieces, labels: np.ndarray, order: EliminationOrder, *, refuse: bool) -> Tree | None:
     """Return the tree of an order if its tables fit in memory. Otherwise `refuse`, or return None."""
     limit = memory_limit(on_host=True)
     need = f"2^{order.bits + 3:.0f} bytes"
     if order.bits <= HOPELESS:
-        factors = tuple(
-            tuple(node for node in row if node >= 0) for rows in pieces.scopes for row in rows.tolist()
-        )
+        factors = _factors(pieces)
         build = _remembered_tree if len(factors) <= _REMEMBERED else contraction_tree
         tree = build(factors, tuple(labels.tolist()), tuple(order.nodes), len(pieces.rows[0]))
         size = 8 * tree.stored
@@ -152,11 +176,11 @@ def _positions(group: Group, rows: np.ndarray, labels: list[np.ndarray]) -> np.n
     return np.ravel_multi_index((rows, *labels), (len(group), *group.table), mode="clip")
 
 
-def _batch(
-    pieces: Pieces, tree: Tree, cliques: list[Group], starts: np.ndarray, ranked: np.ndarray
-) -> PieceBatch:
+def _entry_positions(
+    pieces: Pieces, labels_of_nodes: Scope, cliques: list[Group], starts: np.ndarray, ranked: np.ndarray
+) -> np.ndarray:
     """Find the positions of the entries of each member's factors. A held node has only its first rank."""
-    sizes = np.array([*tree.sizes, 1])
+    sizes = np.array([*labels_of_nodes, 1])
     positions = []
     for group, start, rows, scopes in zip(cliques, starts, *pieces, strict=False):
         if len(scopes):
@@ -169,7 +193,7 @@ def _batch(
                 ranked[nodes[rows], rank[:, None]] for nodes, rank in zip(group.nodes.T, ranks, strict=True)
             ]
             positions.append(start + _positions(group, rows, labels))
-    return PieceBatch(nodes=pieces.rows[0].T, positions=np.concatenate(positions), tree=tree)
+    return np.concatenate(positions)
 
 
 def _folded(group: Group, start: int, allowed: np.ndarray, free: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from jax import lax
 
 from dalcrf._data.arrays import FORBIDDEN, Mask, Tensor, constant
 from dalcrf._elimination.contraction import Scope, Tree, log_softmax
+from dalcrf._elimination.order import bucket_tree
 
 _FEWEST_STEPS = 200  # Fewer take only seconds to compile when unrolled, and batches then run faster.
 _MOST_ENTRIES = 1 << 24  # In the padded buckets of all members.
@@ -94,9 +95,7 @@ def lay_out(tree: Tree, members: int) -> Layout | None:
     """Lay a tree out in buckets, unless it is short, or its tables are large or of very different sizes."""
     if len(tree.steps) < _FEWEST_STEPS:
         return None
-    place = np.argsort(tree.order).tolist()
-    first_nodes = [min(scope, key=place.__getitem__) for scope in tree.factors]
-    cliques = _cliques(tree, first_nodes, place)
+    *_, homes, cliques = bucket_tree(tree.factors, tree.sizes, tree.order)
     lengths = ([tree.sizes[node] for node in clique] for clique in cliques)
     shape = [*map(max, itertools.zip_longest(*lengths, fillvalue=1))]
     affordable = sum(_WASTE * step.entries * members + _ENTRIES_PER_STEP for step in tree.steps)
@@ -121,7 +120,7 @@ def lay_out(tree: Tree, members: int) -> Layout | None:
     bucket_of = nodes.argsort()
     by_shape = collections.defaultdict(list)
     start = 0
-    for scope, node, table in zip(tree.factors, first_nodes, tree.shapes, strict=False):
+    for scope, node, table in zip(tree.factors, homes, tree.shapes, strict=False):
         positions = start + entries_of(scope, table[:-1], node)
         by_shape[positions.shape].append((bucket_of[node], positions))
         start += math.prod(table[:-1])
@@ -136,17 +135,6 @@ def lay_out(tree: Tree, members: int) -> Layout | None:
         has_label=np.arange(shape[0]) < np.take(tree.sizes, nodes)[:, None],
         groups=[FactorGroup(*map(np.array, zip(*factors, strict=True))) for factors in by_shape.values()],
     )
-
-
-def _cliques(tree: Tree, first_nodes: list[int], place: list[int]) -> list[Scope]:
-    """List the nodes of each node's bucket, in the order of elimination. So the second is its parent."""
-    members: list[set[int]] = [set() for _ in place]
-    for scope, node in zip(tree.factors, first_nodes, strict=True):
-        members[node].update(scope)
-    for node in tree.order[:-1]:
-        separator = members[node] - {node}
-        members[min(separator, key=place.__getitem__)] |= separator
-    return [tuple(sorted(clique, key=place.__getitem__)) for clique in members]
 
 
 def _depth_first(order: Scope, parents: list[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ import pytest
 from scipy.special import logsumexp
 
 import dalcrf
+from dalcrf._elimination import waves
 
 MEMBERS, NODES, LABELS = 9, 5, 3
 PAIRS = np.array(list(itertools.combinations(range(NODES), 2)))
@@ -16,7 +17,8 @@ EVERY = np.array(list(itertools.product(range(LABELS), repeat=NODES)))
 
 @pytest.mark.parametrize("scale", [1, 30, 3000])
 @pytest.mark.parametrize("shared", [True, False])
-def test_the_value_and_all_marginals_are_those_of_enumeration(float64, scale, shared):
+def test_the_value_and_all_marginals_are_those_of_enumeration(float64, scale, shared, monkeypatch):
+    monkeypatch.setattr(waves, "_READS_PER_FACTOR", 0)  # So few members would go in waves.
     rng = np.random.default_rng(scale)
     nodes = scale * rng.normal(size=(MEMBERS, NODES, LABELS))
     nodes[:, 1, 0] = nodes[2, 3, 2] = -np.inf

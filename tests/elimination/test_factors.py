@@ -7,6 +7,7 @@ import pytest
 from scipy.special import logsumexp
 
 import dalcrf
+from dalcrf._elimination import waves
 from dalcrf._elimination.plan import plan_elimination
 from dalcrf._method.pair_scores import Tabled
 from dalcrf._planning.task import inference_task
@@ -71,7 +72,9 @@ def check(scopes, scores):
         )
 
 
-def test_sums_and_maxima_match_enumeration():
+@pytest.mark.parametrize("reads", [0, np.inf], ids=["by steps", "in waves"])
+def test_sums_and_maxima_match_enumeration(reads, monkeypatch):
+    monkeypatch.setattr(waves, "_READS_PER_FACTOR", reads)
     for seed in range(150):
         check(*random_factors(seed))
 
