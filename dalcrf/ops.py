@@ -205,4 +205,4 @@ def _as_block(graph: Graph, labels: Any, *tables: Any, **objective: Any) -> tupl
     checks = Checks()
     task = learning_task(checks, training_set(checks, options), options)
     state = Layout.whole(task).partition(State(nodes, edges, multipliers, None))
-    return *backend_for(task, state).put(jax.tree.map(jnp.asarray, (in_blocks(task), state))), checks.valid
+    return *backend_for(task, state).put((in_blocks(task), state)), checks.valid

@@ -96,18 +96,18 @@ class Entropy(Pytree):
         `degrees`, [nodes] or [edges, 2], matters to `QuadraticTRW` and `Shearer`. The default is a lone
         clique's.
         """
-        tables, degrees, shape = _inward(tables, degrees)
-        return jax.jit(type(self).height)(self, tables, degrees).reshape(shape[:-1][:1])
+        return _value(self, *_checked(tables, degrees, "tables"))
 
     @usual_settings()
     def conjugate(self, scores: Any, *, degrees: Any = None) -> tuple[Array, Array]:
         """Return f(z) = max ⟨z, μ⟩ + h(μ) over the simplex, and the maximiser. Shapes are as in `value`."""
-        scores, degrees, shape = _inward(as_floats(scores, "scores"), degrees)
+        scores, degrees = _checked(scores, degrees, "scores")
         value, best = _conjugate(self, scores, degrees)
-        for failed, message in curvature_faults(self, len(scores), scores.dtype, (scores.ndim - 1,)):
+        order = max(scores.ndim - 1, 1)
+        for failed, message in curvature_faults(self, scores.shape[-1], scores.dtype, (order,)):
             refuse(failed, message)
             value, best = (nan_unless(~failed.any(), part) for part in (value, best))
-        return value.reshape(shape[:-1][:1]), cliques_first(best).reshape(shape)
+        return value, best
 
     def gradient(self, tables: Array, degrees: Array) -> Array:
         """Return ∇h, up to a constant per table."""
@@ -187,11 +187,33 @@ class Entropy(Pytree):
         return above_threshold(points, tables > trace)
 
 
+def _checked(tables: Any, degrees: Any, name: str) -> tuple[Tensor, Tensor]:
+    """Convert a user's tables and their degrees, which keep the clique axis first."""
+    tables = as_floats(tables, name)
+    shape = tables.shape
+    if not 1 <= tables.ndim <= 3 or (tables.ndim == 3 and shape[1] != shape[2]):
+        raise ValueError(
+            f"Tables must be [K], [nodes, K] or [edges, K, K], not {list(shape)}. For a batch of "
+            "nodes, reshape it to [nodes, K] or use jax.vmap."
+        )
+    if degrees is None:
+        degrees = np.ones((len(tables), 2)) if tables.ndim == 3 else np.zeros(shape[:-1])
+    return tables, as_array(degrees).astype(tables.dtype)
+
+
 @jax.jit
-def _conjugate(entropy: Entropy, scores: Array, degrees: Array) -> tuple[Array, Array]:
-    scores = jnp.maximum(scores, FORBIDDEN)
+def _value(entropy: Entropy, rows: Array, degrees: Array) -> Array:
+    heights = entropy.height(cliques_last(jnp.atleast_2d(rows)), jnp.atleast_1d(degrees).T)
+    return heights.reshape(rows.shape[:-1][:1])
+
+
+@jax.jit
+def _conjugate(entropy: Entropy, rows: Array, degrees: Array) -> tuple[Array, Array]:
+    scores = jnp.maximum(cliques_last(jnp.atleast_2d(rows)), FORBIDDEN)
+    degrees = jnp.atleast_1d(degrees).T
     best = entropy._maximiser(scores, degrees)
-    return total(jnp.where(best > 0, scores, 0) * best) + entropy.height(best, degrees), best
+    values = total(jnp.where(best > 0, scores, 0) * best) + entropy.height(best, degrees)
+    return values.reshape(rows.shape[:-1][:1]), cliques_first(best).reshape(rows.shape)
 
 
 def centre(change: Array, support: Array) -> Array:
@@ -228,21 +250,6 @@ def _rounds(low: PerClique, high: PerClique, like: Array) -> Array:
     """Count the gradient steps that shrink an error to rounding, given bounds on the curvature."""
     rate = jnp.max(jnp.asarray((high - low) / (high + low)), initial=1e-30)
     return jnp.ceil(jnp.log(jnp.finfo(like.dtype).eps) / jnp.log(rate)).clip(1, 10_000).astype(int)
-
-
-def _inward(tables: Any, degrees: Any) -> tuple[Array, Array, tuple[int, ...]]:
-    """Put the clique axis of a user's tables and degrees last, and also return the shape of the tables."""
-    tables = jnp.asarray(as_floats(tables, "tables"))
-    shape = tables.shape
-    if not 1 <= tables.ndim <= 3 or (tables.ndim == 3 and shape[1] != shape[2]):
-        raise ValueError(
-            f"Tables must be [K], [nodes, K] or [edges, K, K], not {list(shape)}. For a batch of "
-            "nodes, reshape it to [nodes, K] or use jax.vmap."
-        )
-    tables = jnp.atleast_2d(tables)
-    if degrees is None:
-        degrees = jnp.ones((len(tables), 2)) if tables.ndim == 3 else jnp.zeros(len(tables))
-    return cliques_last(tables), jnp.array(degrees, tables.dtype, ndmin=1).T, shape
 
 
 def curvature_faults(
