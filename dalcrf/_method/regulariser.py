@@ -120,7 +120,7 @@ class Regulariser(Pytree):
             return values
         if metric is None:
             return jax.tree.map(lambda v: v - v.clip(-l1, l1), values)
-        return jax.tree.map(lambda v, h: v - v.clip(-l1 * h, l1 * h), values, metric)
+        return jax.tree.map(lambda v, h: h * self.shrink(v / h), values, metric)
 
 
 def _squared_norm(tree: Tree, noise: Weights | None = None) -> Scalar:
