@@ -11,7 +11,7 @@ import scipy.optimize
 import dalcrf
 from experiments.benchmark.matrix import plain
 from experiments.benchmark.matrix.cells import BOTH, EVERY, TRACED, VARIANT, Work
-from experiments.benchmark.matrix.inputs import Scores, chain, grid, matching, strip
+from experiments.benchmark.matrix.inputs import Scores, chain, grid, hubs, matching, molecules, strip
 
 ON_LOOPS = ("Gini", "QuadraticTRW", "Shannon", "Shearer", "TreeReweighted", "Bethe")
 BEST = 4  # The k of `top_k`.
@@ -81,6 +81,11 @@ def works() -> Iterator[Work]:
         yield Work(f"loss {case}", inputs, partial(_loss, entropy), value, doors, sizes)
         marginals = partial(_through_model, dalcrf.marginals, entropy)
         yield Work(f"marginals {case}", inputs, marginals, (infer,), sizes=sizes)
+
+    for inputs, name in (molecules, "Exact"), (hubs, "Shearer"):
+        case = f"infer {inputs.__name__}"
+        call = partial(_infer, getattr(dalcrf, name)())
+        yield Work(f"{case} {name}", inputs, call, (f"{case} Bethe",), sizes=VARIANT)
 
     for inputs, against in _BEST_LABELS.items():
         decode = f"decode {inputs.__name__}"
@@ -162,6 +167,8 @@ def on_scores(function: Callable[[jax.Array, jax.Array], Any]) -> Callable[[Any]
 
 
 def yardsticks() -> Iterator[Work]:
+    for graph in molecules, hubs:
+        yield Work(f"infer {graph.__name__} Bethe", graph, partial(_infer, dalcrf.Bethe()))
     mapped = ("eager", "vmap")
     differentiated = (*mapped, "grad")
     yield Work("plain log Z", chain, on_scores(plain.log_partition), doors=differentiated)

@@ -87,6 +87,34 @@ def chains(size: str) -> Scores:
     return _on_chains(*{SMALL: (5, 19, 7), LARGE: (48, 110, 29)}[size])
 
 
+def _on_graph(rng: np.random.Generator, edges: np.ndarray, count: int) -> Scores:
+    nodes = rng.standard_normal((edges.max() + 1, count), np.float32)
+    labels = (nodes + rng.gumbel(size=nodes.shape)).argmax(1).astype(np.int32)
+    table = 0.8 * np.eye(count, dtype=np.float32)
+    return Scores(nodes=nodes, table=table, edges=edges, labels=labels, shape=labels.shape)
+
+
+def molecules(size: str) -> Scores:
+    """Many small graphs that all differ: each is a tree with two more edges."""
+    rng = np.random.default_rng(_SEED)
+    edges = []
+    first = 0
+    for count in rng.integers(7, 25, {SMALL: 5, LARGE: 300}[size]):
+        children = np.arange(1, count)
+        edges += [first + np.stack([rng.integers(children), children], 1)]
+        edges += [first + rng.choice(count, (2, 2), replace=False)]
+        first += count
+    return _on_graph(rng, np.concatenate(edges), 5)
+
+
+def hubs(size: str) -> Scores:
+    """Each node cites two earlier ones, and mostly the earliest."""
+    rng = np.random.default_rng(_SEED)
+    citing = np.arange(2, {SMALL: 60, LARGE: 4300}[size]).repeat(2)
+    cited = (citing * rng.random(len(citing)) ** 3).astype(int)
+    return _on_graph(rng, np.unique(np.stack([cited, citing], 1), axis=0), 5)
+
+
 def matching(size: str) -> Scores:
     """Scores of as many nodes as labels, with no edges."""
     count = {SMALL: 7, LARGE: 43}[size]

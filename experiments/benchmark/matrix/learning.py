@@ -11,7 +11,7 @@ from sklearn.multioutput import ClassifierChain
 import dalcrf
 from experiments.benchmark.matrix.cells import EAGER, EVERY, VARIANT, Work
 from experiments.benchmark.matrix.inference import BEST, ON_LOOPS
-from experiments.benchmark.matrix.inputs import chains, label_sets, pictures, sentences
+from experiments.benchmark.matrix.inputs import chains, label_sets, molecules, pictures, sentences
 
 _CONCAVE = [name for name in ON_LOOPS if name != "Bethe"]
 
@@ -43,6 +43,11 @@ def _pictures(size: str) -> Training:
 def _chains(size: str) -> Training:
     given = chains(size)
     return _joined([*map(dalcrf.chain, given.nodes)], given.labels)
+
+
+def _molecules(size: str) -> Training:
+    given = molecules(size)
+    return _joined([dalcrf.Graph(given.nodes, given.edges)], given.labels)
 
 
 def _fit(entropy: dalcrf.Entropy, given: Training) -> np.ndarray:
@@ -122,6 +127,8 @@ def works() -> Iterator[Work]:
         yield Work(f"CRFClassifier.fit pictures {name}", pictures, train, (fit,), sizes=VARIANT)
     yield Work("fit chains Gini", _chains, partial(_fit, dalcrf.Gini()), ("CRFsuite.fit chains",))
     yield Work("fit chains Exact", _chains, partial(_fit, dalcrf.Exact()), ("CRFsuite.fit chains",), EVERY)
+    exact = partial(_fit, dalcrf.Exact())
+    yield Work("fit molecules Exact", _molecules, exact, ("fit molecules Shearer",), sizes=VARIANT)
     yield Work("fit_latent chains", _chains, _fit_latent, ("fit chains Exact",))
     yield Work("fit_latent pictures", _pictures, _fit_latent, ("fit pictures TreeReweighted",))
     yield Work("factors.Learned fit", _pictures, _fit_triples, quickest)
@@ -163,6 +170,7 @@ def works() -> Iterator[Work]:
 
 
 def yardsticks() -> Iterator[Work]:
+    yield Work("fit molecules Shearer", _molecules, partial(_fit, dalcrf.Shearer()))
     yield Work("CRFsuite.fit chains", _chains_as_dicts, partial(_train, _crfsuite))
     yield Work("plain list of weights", tagger, lambda given: sorted(given.estimator.state_features_.items()))
     for peer, make, inputs, methods in [
