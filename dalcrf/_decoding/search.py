@@ -13,7 +13,7 @@ import scipy.sparse
 
 from dalcrf._data.arrays import FORBIDDEN, Labels, Mask, PerClique, Scalar, Seed
 from dalcrf._data.memory import memory_limit
-from dalcrf._decoding.integer_program import branch_and_cut
+from dalcrf._decoding.integer_program import SearchResult, branch_and_cut
 from dalcrf._decoding.persistency import forbidden_score, possible_labels
 from dalcrf._decoding.repair import meet_counts
 from dalcrf._elimination.engine import is_small, scores_of
@@ -107,27 +107,32 @@ def search(best: Incumbent, task: Task, wanted: Mask, seconds: Scalar, seed: See
         nodes = np.flatnonzero(inside)
         subtask = task.part(inside)
         labels = best.labels[nodes]
-        is_broken = subtask.score(labels) == -np.inf
-        if is_broken:
+        if subtask.score(labels) == -np.inf:
             share = max(share, _LEAST_SHARE * seconds)
         if share <= 0:
             continue
-        begun = time.monotonic()
-        is_large = not searchable[turn] or subtask.num_entries - subtask.node_scores.size > _MANY_ENTRIES
-        bound = 0.0
-        solved = False
-        with contextlib.suppress(MemoryError):  # The labelling that was found so far stays.
-            if subtask.counts is not None and is_broken and is_large:
-                labels = meet_counts(subtask, labels, share / 2 if searchable[turn] else 0)
-            if searchable[turn]:
-                if subtask.counts is None:
-                    labels = improve(subtask, labels, seed, begun + share / 2)
-                labels, bound, solved = branch_and_cut(subtask, labels, begun + share)
+        labels, bound, solved = _search_component(subtask, labels, share, seed, searchable=searchable[turn])
         bounds = best.bounds[nodes]
         if bound < bounds.sum(dtype=float):
             bounds = np.where(nodes == nodes[0], bound, 0)
         best = best.updated(nodes, labels, bounds, solved)
     return best
+
+
+def _search_component(
+    task: Task, labels: Labels, seconds: float, seed: Seed, *, searchable: bool
+) -> SearchResult:
+    """Mend the counts or improve the labels in the first half of the time, and then branch and cut."""
+    begun = time.monotonic()
+    is_large = not searchable or task.num_entries - task.node_scores.size > _MANY_ENTRIES
+    with contextlib.suppress(MemoryError):  # The labelling that was found so far stays.
+        if task.counts is None and searchable:
+            labels = improve(task, labels, seed, begun + seconds / 2)
+        if task.counts is not None and is_large and task.score(labels) == -np.inf:
+            labels = meet_counts(task, labels, seconds / 2 if searchable else 0)
+        if searchable:
+            return branch_and_cut(task, labels, begun + seconds)
+    return SearchResult(labels, 0.0, False)
 
 
 def improve(task: Task, labels: Labels, seed: Seed, deadline: float) -> Labels:
