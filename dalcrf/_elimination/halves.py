@@ -107,7 +107,8 @@ def _halves(sizes: Scope, factors: tuple[Scope, ...], count: int) -> Halves | No
 
     in_first = (asked[:, middle:] < 0).all(1)
     others = np.flatnonzero(~in_first)
-    kinds = np.unique(asked[others, :middle], axis=0, return_inverse=True)[1]
+    _, kinds = np.unique(asked[others, :middle], axis=0, return_inverse=True)
+    kinds = kinds.ravel()  # NumPy 2.0.0 gives a column.
     return Halves(
         first=marks(slice(middle)),
         second=marks(slice(middle, None)),
