@@ -1,8 +1,8 @@
 """The passes over a plan: up to log Z or the best score, and back down to marginals or labels.
 
 All take `scores`: the nodes' [nodes, K], and then each group's. NumPy works in float64, and if any input is
-traced the passes are JAX's. `_upward` chooses among their forms. A piece's value stands at its first
-node, and is below `FORBIDDEN / 2` if it allows nothing. Its marginals and labels then mean nothing.
+traced the passes are JAX's. `_upward` chooses among their forms for a batch. A piece's value stands at its
+first node, and is below `FORBIDDEN / 2` if it allows nothing. Its marginals and labels then mean nothing.
 """
 
 import contextlib

@@ -24,6 +24,7 @@ from dalcrf._planning.task import Group, Task
 _PLAN_FACTOR = 15_000  # The work of planning for one factor.
 _PASS_FACTOR = 5000  # The work of a pass for one factor, beside that for the entries.
 _BRIEF_SEARCH = 1.25e7
+_WAVES_SHARE = 0.25  # Of the memory. Pieces beyond it go in batches, which take far less.
 _REMEMBERED = 2000  # The most factors in a tree that is kept, as its order is. Each takes about a kilobyte.
 
 _remembered_tree = functools.lru_cache(32)(contraction_tree)
@@ -88,7 +89,7 @@ def plan_elimination(
     sizes = allowed.sum(1).clip(1)
 
     search = min(budget / 10, _BRIEF_SEARCH) if whole else budget
-    room = memory_limit(on_host=True) if in_waves else 0
+    room = _WAVES_SHARE * memory_limit(on_host=True) if in_waves else 0
     trees = []
     for pieces in connected_pieces(sizes > 1, [group.nodes for group in groups]):
         tree: Tree | BucketTree | None = None

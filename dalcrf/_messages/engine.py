@@ -178,9 +178,8 @@ class MessageEngine(Engine):
         goal = goal._replace(leniency=xp.asarray(request.leniency, task.dtype))
 
         first_steps = np.int32(1)
-        if (
-            request.multipliers is None and kind is not Kind.REWEIGHTED
-        ):  # An easy problem gains a digit a step.
+        if request.multipliers is None and kind is not Kind.REWEIGHTED:
+            # An easy problem gains a digit in each step.
             first_steps = xp.round(-xp.log10(xp.clip(tolerance, 1e-5, 0.1))).astype(np.int32)
         state = Iterate(
             Search.at(messages, xp.full_like(floors, kind.relaxation)),

@@ -39,6 +39,18 @@ def test_they_are_summed_together(scale, monkeypatch):
     np.testing.assert_allclose(out.edges.sum(2), out.nodes[union[2][:, 0]], atol=1e-9)
 
 
+def test_those_that_find_no_room_in_the_waves_are_summed_one_by_one(monkeypatch):
+    examples, union = molecules(40)
+    alone = []
+    upward = unrolled.upward
+    monkeypatch.setattr(unrolled, "upward", lambda *given, **more: alone.append(1) or upward(*given, **more))
+    monkeypatch.setenv("DALCRF_MEMORY_LIMIT_GB", "5e-4")
+    out = dalcrf.infer(*union, entropy=dalcrf.Exact())
+    true = [oracle.log_partition(*example, 1.0).nodes for example in examples]
+    assert 0 < len(alone) < 35
+    np.testing.assert_allclose(out.nodes, np.concatenate(true), atol=1e-9)
+
+
 def test_one_that_allows_nothing_leaves_the_others_their_answers():
     examples, (nodes, tables, edges) = molecules(5)
     size = len(examples[0][0])
